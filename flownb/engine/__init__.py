@@ -1,0 +1,1 @@
+"""Graph, scheduler, events and task context: no I/O, no clock, standard library only."""

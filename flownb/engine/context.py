@@ -1,0 +1,53 @@
+"""What running task code can find out about itself, in any lane."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from flownb.engine.events import Event
+
+
+class Host(Protocol):
+    """The run, as seen from one of its tasks."""
+
+    stopping: bool
+
+    def now(self) -> float: ...
+    def post(self, event: Event) -> None: ...
+
+
+class Attempt:
+    """One try at one task. Defaults live on the class, as most attempts change none of them."""
+
+    told_to_stop = False
+    over = False  # ended or abandoned: what it still prints belongs to no run
+    held: frozenset[str] = frozenset()  # resources, so that asking again does not deadlock
+    flush: Callable[[], None] | None = None  # sends the output that is still buffered
+
+    def __init__(self, host: Host, task: str, number: int) -> None:
+        self.host = host
+        self.task = task
+        self.number = number
+
+
+current: ContextVar[Attempt | None] = ContextVar("flownb.attempt", default=None)
+observer: ContextVar[Any] = ContextVar("flownb.observer", default=None)
+"""Collects what the running code touches. Like `current`, it follows a task into its threads."""
+
+
+def stop_requested() -> bool:
+    """Whether the task should leave at its next safe point.
+
+    A task that was told so ends as `stopped`, and its partial result is not kept.
+    """
+    running = current.get()
+    if running is None or not (running.host.stopping or running.over):
+        return False
+    running.told_to_stop = True
+    return True
+
+
+def attempt() -> int:
+    """Which try this is, counting from 1."""
+    running = current.get()
+    return running.number if running else 1

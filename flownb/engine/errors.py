@@ -1,0 +1,14 @@
+"""The error for a flow that is written or called wrongly."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FlowError(Exception):
+    """Says what happened, where, and what to do."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence offering the known name nearest to `name`, or nothing."""
+    near = get_close_matches(name, list(known), n=1)
+    return f" Did you mean `{near[0]}`?" if near else ""

@@ -1,0 +1,138 @@
+"""What happens in a run. The ordered list of these is all that a view reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flownb.engine.graph import Node
+
+SUCCEEDED = frozenset({"done", "reused"})
+
+
+@dataclass(slots=True)
+class Event:
+    time: float  # seconds from the run's start
+    task: str  # empty when it concerns the whole run
+
+
+@dataclass(slots=True)
+class Opened(Event):
+    """The first event. A preview lists what would run, and runs nothing."""
+
+    flow: str
+    workers: int | None
+    clock: float  # seconds since the epoch
+    preview: bool = False
+
+
+@dataclass(slots=True)
+class Planned(Event):
+    """Tasks join the run, each after its own ancestors. One that has ended starts over."""
+
+    nodes: Sequence[Node]
+
+
+@dataclass(slots=True)
+class Started(Event):
+    attempt: int
+    where: str  # the thread, process or worker
+    queued_for: str = ""  # the resource that held it back
+
+
+@dataclass(slots=True)
+class Waiting(Event):
+    """A task's turn came, but it must let these tasks end first."""
+
+    on: tuple[str, ...]
+    why: str = ""
+
+
+@dataclass(slots=True)
+class Ended(Event):
+    state: str  # done, reused, failed, blocked, stopped or cancelled
+    cpu: float = 0.0
+    reason: str = ""
+    traceback: str = ""
+
+
+@dataclass(slots=True)
+class Retrying(Event):
+    """An attempt failed, and the next one starts after `delay`."""
+
+    delay: float
+    cpu: float
+    reason: str
+
+
+@dataclass(slots=True)
+class Printed(Event):
+    text: str  # whole lines, except for a task's last words
+    stream: str = "stdout"
+
+
+@dataclass(slots=True)
+class Displayed(Event):
+    data: dict[str, Any]  # by MIME type, as in a notebook file
+    metadata: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Noted(Event):
+    """A remark: why a task runs, or something about the whole run."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class Counted(Event):
+    """Progress through a task's items. Each item that ends afterwards adds to these counts."""
+
+    total: int
+    done: int = 0
+    reused: int = 0
+    failed: int = 0
+
+
+@dataclass(slots=True)
+class Idled(Event):
+    """A task waits at a bookmark, and gives up its worker meanwhile."""
+
+    bookmark: str
+
+
+@dataclass(slots=True)
+class Resumed(Event):
+    bookmark: str
+
+
+@dataclass(slots=True)
+class Holding(Event):
+    """A running task "wants", "holds" or "frees" a resource, in a `with flownb.uses()`."""
+
+    resource: str
+    action: str
+
+
+@dataclass(slots=True)
+class Stopping(Event):
+    now: bool = False
+
+
+@dataclass(slots=True)
+class Cancelling(Event):
+    """These tasks are no longer wanted. What follows them is not blocked."""
+
+    tasks: tuple[str, ...]
+    why: str = ""
+
+
+@dataclass(slots=True)
+class Tick(Event):
+    """Time has passed. Never logged."""
+
+
+@dataclass(slots=True)
+class Closed(Event):
+    """The last event."""
+
+    state: str  # done, failed or stopped

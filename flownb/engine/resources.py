@@ -1,0 +1,80 @@
+"""Ready tasks and the counted resources that they queue for.
+
+`workers`, `--limit` and `--uses` are all claims. Tasks with equal claims share one line, so
+that finding the next task costs the same however many are held back.
+"""
+
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+
+from flownb.engine.graph import Claim, Node
+
+WORKERS = "a worker"
+PROCESSES = "a process"
+DEFAULT_WORKERS = 32
+
+
+@dataclass(slots=True, eq=False)
+class Line:
+    claims: tuple[Claim, ...]
+    gap: float
+    ready: list[tuple[float, str]] = field(default_factory=list)  # a heap of (position, task)
+    next_start: float = 0.0
+    stalled_on: str = ""
+
+
+class Resources:
+    def __init__(self, workers: int | None, cpus: int) -> None:
+        threads: tuple[Claim, ...] = ((WORKERS, workers or DEFAULT_WORKERS),)
+        self._by_lane = {"thread": threads, "process": ((PROCESSES, workers or cpus),)}
+        self._other_lanes: tuple[Claim, ...] = ()
+        if workers == 1:
+            self._by_lane, self._other_lanes = {}, threads
+        self._lines: dict[object, Line] = {}
+        self.busy: dict[Line, None] = {}  # lines that have a ready task
+        self.holders: dict[str, set[str]] = {}
+
+    def line_for(self, node: Node) -> Line:
+        key = (node.lane, node.uses, node.parent) if node.uses or node.gap else node.lane
+        line = self._lines.get(key)
+        if line is None:
+            claims = self._by_lane.get(node.lane, self._other_lanes) + node.uses
+            line = self._lines[key] = Line(claims, node.gap)
+            for resource, _ in claims:
+                self.holders.setdefault(resource, set())
+        return line
+
+    def enqueue(self, line: Line, node: Node) -> None:
+        if not line.ready:
+            self.busy[line] = None
+            line.stalled_on = ""
+        heappush(line.ready, (node.position, node.name))
+
+    def next_line(self, now: float) -> Line | None:
+        """The line of the lowest-placed task that can have all it claims."""
+        best = None
+        for line in self.busy:
+            for resource, cap in line.claims:
+                if len(self.holders[resource]) >= cap:
+                    line.stalled_on = resource
+                    break
+            else:
+                if line.next_start > now:
+                    line.stalled_on = "its rate"
+                elif best is None or line.ready[0] < best.ready[0]:
+                    best = line
+        return best
+
+    def dequeue(self, line: Line) -> str:
+        name = heappop(line.ready)[1]
+        if not line.ready:
+            del self.busy[line]
+        return name
+
+    def take(self, claims: tuple[Claim, ...], task: str) -> None:
+        for resource, _ in claims:
+            self.holders[resource].add(task)
+
+    def free(self, claims: tuple[Claim, ...], task: str) -> None:
+        for resource, _ in claims:
+            self.holders[resource].discard(task)

@@ -1,0 +1,410 @@
+"""Decides what starts when: events in, commands out.
+
+A task is *pending* until everything it waits for has ended, then *ready* in a line, then *active*
+from its `Start` until its lane answers with `Ended` or `Waiting`. A failed attempt with retries
+left is pending again until its back-off has passed. Any other state is final.
+
+A cancelled attempt *lingers*: the task's fate is settled at once, but the attempt keeps its
+resources, and bars the next one, until its lane reports that it has really gone.
+
+The commands are `Start`, `Cancel`, `Wake`, and events, which are to be logged.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from random import Random
+from typing import Any
+
+from flownb.engine import events as ev
+from flownb.engine.graph import Claim, Node
+from flownb.engine.resources import WORKERS, Line, Resources
+
+FIRST_BACKOFF, LONGEST_BACKOFF = 0.2, 30.0
+PATIENCE = 10.0  # seconds that a run with nothing else to do waits for a lingering attempt
+OPEN = ("pending", "ready", "active")
+
+
+@dataclass(slots=True)
+class Start:
+    node: Node
+    attempt: int
+    queued_for: str
+
+
+@dataclass(slots=True)
+class Cancel:
+    task: str
+
+
+@dataclass(slots=True)
+class Wake:
+    """Send a `Tick` at this time."""
+
+    at: float
+
+
+Command = Start | Cancel | Wake | ev.Event
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    node: Node
+    line: Line
+    followers: list["Task"]  # blocked if this one does not succeed
+    state: str = "pending"
+    unmet: int = 0
+    attempts: int = 0
+    watchers: list["Task"] | None = None  # only want it out of the way
+    excused: bool = False  # cancelled on purpose, so what follows may go on
+
+
+class Scheduler:
+    def __init__(
+        self, workers: int | None = None, cpus: int = 1, fail_fast: bool = False, seed: int = 0
+    ) -> None:
+        self.tasks: dict[str, Task] = {}
+        self.resources = Resources(workers, cpus)
+        self.unfinished = 0
+        self.halted = ""  # once set, nothing starts, and what has not started ends in this state
+        self.lingering: dict[str, tuple[Claim, ...]] = {}
+        self._fail_fast = fail_fast
+        self._seed = seed
+        self._active: dict[str, Task] = {}
+        self._idle: dict[str, str] = {}  # task → bookmark
+        self._resuming: dict[str, str] = {}  # the same, while it queues for its worker
+        self._wants: dict[str, str] = {}  # task → resource
+        self._sync = ""  # the task that occupies the scheduler's thread
+        self._timers: list[tuple[float, str, int, str]] = []  # when, task, attempt, kind
+        self._wake = float("inf")
+        self._give_up: float | None = None
+        self._now = 0.0
+        self._out: list[Command] = []
+
+    def step(self, event: ev.Event) -> list[Command]:
+        out = self._out = []
+        if event.time > self._now:
+            self._now = event.time
+        _HANDLERS.get(type(event), Scheduler._log)(self, event)
+        if self.resources.busy:
+            self._start_ready()
+        if self.unfinished and not self._active:
+            self._detect_stall()
+        return out
+
+    def inherit(self, task: str, claims: tuple[Claim, ...]) -> None:
+        """Take over an attempt that lingers from an earlier run."""
+        self.lingering[task] = claims
+        for resource, _ in claims:
+            self.resources.holders.setdefault(resource, set()).add(task)
+
+    def outcome(self) -> str:
+        ends = {
+            task.state
+            for task in self.tasks.values()
+            if task.state != "done" and not (task.node.optional and task.state == "failed")
+        }
+        return "failed" if "failed" in ends else "stopped" if "stopped" in ends else "done"
+
+    def _log(self, event: ev.Event) -> None:
+        self._out.append(event)
+
+    def _planned(self, event: ev.Planned) -> None:
+        self._out.append(event)
+        tasks, line_for = self.tasks, self.resources.line_for
+        for node in event.nodes:
+            old = tasks.get(node.name)
+            if old is not None and old.state in OPEN:
+                if old.state == "active":  # its turn showed that it belongs in another line
+                    self._take_back(old)
+                    old.node, old.line = node, line_for(node)
+                    self._make_ready(old)
+                continue
+            task = tasks[node.name] = Task(node, line_for(node), [])
+            self.unfinished += 1
+            for name in node.needs + node.after:
+                upstream = tasks[name]
+                if upstream.state in OPEN:
+                    upstream.followers.append(task)
+                    task.unmet += 1
+                elif task.state == "pending" and self._blocks(upstream, task):
+                    self._finish(task, self._held_back(task, upstream))
+            if task.state == "pending" and (self.halted or not task.unmet):
+                self._make_ready(task)
+
+    def _waiting(self, event: ev.Waiting) -> None:
+        task = self._active.get(event.task)
+        if task is None:  # cancelled in the same breath
+            return self._ended(ev.Ended(event.time, event.task, "cancelled"))
+        self._out.append(event)
+        self._take_back(task)
+        for name in event.on:
+            other = self.tasks[name]
+            if other.state in OPEN:
+                other.watchers = other.watchers or []
+                other.watchers.append(task)
+                task.unmet += 1
+        return self._make_ready(task) if self.halted or not task.unmet else None
+
+    def _started(self, event: ev.Started) -> None:
+        # The clock runs from here, so that starting a worker process is not held against a task.
+        self._out.append(event)
+        task = self._active.get(event.task)
+        if task and task.node.timeout and task.node.lane != "sync":
+            self._set_timer(event.time + task.node.timeout, task, "timeout")
+
+    def _ended(self, event: ev.Ended) -> None:
+        task = self._active.get(event.task)
+        if task is not None:
+            self._deactivate(task)
+            self.resources.free(task.line.claims, event.task)
+            self._settle(task, event)
+        elif event.task in self.lingering:
+            self.resources.free(self.lingering.pop(event.task), event.task)
+            task = self.tasks.get(event.task)
+            if task and task.state == "pending" and not task.unmet:
+                self._make_ready(task)
+
+    def _tick(self, event: ev.Tick) -> None:
+        self._wake = float("inf")
+        while self._timers and self._timers[0][0] <= self._now:
+            _, name, attempt, kind = heappop(self._timers)
+            task = self.tasks[name]
+            if task.attempts != attempt:
+                continue
+            if kind == "retry" and task.state == "pending":
+                task.unmet = 0
+                self._make_ready(task)
+            elif kind == "timeout" and task.state == "active":
+                self._abort(task, "failed", f"timed out after {task.node.timeout:g} s")
+        if self._timers:
+            self._wake_at(self._timers[0][0])
+
+    def _stopping(self, event: ev.Stopping) -> None:
+        self._out.append(event)
+        self._halt("stopped", "stopped immediately" if event.now else "")
+
+    def _cancelling(self, event: ev.Cancelling) -> None:
+        tasks = [t for t in map(self.tasks.__getitem__, event.tasks) if t.state in OPEN]
+        for task in tasks:
+            task.excused = True
+        for task in tasks:
+            self._abort(task, "cancelled", event.why)
+
+    def _idled(self, event: ev.Idled) -> None:
+        self._out.append(event)
+        if event.task in self._active:
+            self._idle[event.task] = event.bookmark
+            self.resources.holders.get(WORKERS, set()).discard(event.task)
+            if self.halted:
+                self._halt(self.halted, "")
+
+    def _resumed(self, event: ev.Resumed) -> None:
+        # Logging the event is what lets the task go on. It needs its worker back first.
+        if self._idle.pop(event.task, None) is not None:
+            task = self.tasks[event.task]
+            self._resuming[event.task] = event.bookmark
+            lane = self.resources.line_for(Node("", lane=task.node.lane))
+            self.resources.enqueue(lane, task.node)
+
+    def _holding(self, event: ev.Holding) -> None:
+        self._out.append(event)
+        holders = self.resources.holders.setdefault(event.resource, set())
+        self._wants.pop(event.task, None)
+        if event.action == "holds":
+            holders.add(event.task)
+        elif event.action == "frees":
+            holders.discard(event.task)
+        elif event.task in self._active:
+            self._wants[event.task] = event.resource
+            self._detect_deadlock(event.task)
+
+    def _make_ready(self, task: Task) -> None:
+        name = task.node.name
+        if self.halted:
+            self._finish(task, ev.Ended(self._now, name, self.halted, 0.0, self._halt_reason()))
+        elif name not in self.lingering:
+            task.state = "ready"
+            self.resources.enqueue(task.line, task.node)
+
+    def _start_ready(self) -> None:
+        resources, now = self.resources, self._now
+        while resources.busy and not self._sync:
+            line = resources.next_line(now)
+            if line is None:
+                for line in resources.busy:
+                    if line.next_start > now:
+                        self._wake_at(line.next_start)
+                return
+            name = resources.dequeue(line)
+            task = self.tasks[name]
+            if task.state == "ready":
+                task.state = "active"
+                task.attempts += 1
+                self._active[name] = task
+                self._give_up = None
+                if line.claims:
+                    resources.take(line.claims, name)
+                if line.gap:
+                    line.next_start = now + line.gap
+                if task.node.lane == "sync":
+                    self._sync = name
+                self._out.append(Start(task.node, task.attempts, line.stalled_on))
+            elif name in self._resuming:
+                resources.take(line.claims, name)
+                self._out.append(ev.Resumed(now, name, self._resuming.pop(name)))
+
+    def _deactivate(self, task: Task) -> None:
+        name = task.node.name
+        del self._active[name]
+        task.state = "pending"
+        if self._sync == name:
+            self._sync = ""
+        if self._idle or self._resuming or self._wants:
+            for waits in (self._idle, self._resuming, self._wants):
+                waits.pop(name, None)
+
+    def _take_back(self, task: Task) -> None:
+        """Undo a `Start` after which nothing ran."""
+        self._deactivate(task)
+        self.resources.free(task.line.claims, task.node.name)
+        task.attempts -= 1
+
+    def _abort(self, task: Task, state: str, reason: str) -> None:
+        name = task.node.name
+        if task.state == "active":
+            self._deactivate(task)
+            self.lingering[name] = task.line.claims
+            self._out.append(Cancel(name))
+        if task.state in OPEN:
+            self._settle(task, ev.Ended(self._now, name, state, 0.0, reason))
+
+    def _settle(self, task: Task, end: ev.Ended) -> None:
+        if end.state != "failed":
+            self._finish(task, end)
+        elif task.attempts <= task.node.retries and not self.halted:
+            longest = min(FIRST_BACKOFF * 2 ** min(task.attempts - 1, 16), LONGEST_BACKOFF)
+            jitter = Random(f"{self._seed} {end.task} {task.attempts}").uniform(0.5, 1.0)
+            task.unmet = 1  # the back-off
+            self._out.append(ev.Retrying(end.time, end.task, longest * jitter, end.cpu, end.reason))
+            self._set_timer(self._now + longest * jitter, task, "retry")
+        else:
+            self._finish(task, end)
+            if self._fail_fast and not task.node.optional:
+                self._halt("cancelled", f'"{end.task}" failed')
+
+    def _finish(self, task: Task, end: ev.Ended) -> None:
+        task.state = end.state
+        ending = [(task, end)]
+        for task, end in ending:  # grows as a failure spreads
+            self.unfinished -= 1
+            self._out.append(end)
+            succeeded = end.state in ev.SUCCEEDED
+            for follower in task.followers:
+                if follower.state != "pending":
+                    continue
+                if succeeded or not self._blocks(task, follower):
+                    self._meet(follower)
+                else:
+                    held = self._held_back(follower, task)
+                    follower.state = held.state
+                    ending.append((follower, held))
+            for watcher in task.watchers or ():
+                if watcher.state == "pending":
+                    self._meet(watcher)
+
+    def _meet(self, task: Task) -> None:
+        task.unmet -= 1
+        if not task.unmet and not self.halted and not task.excused:
+            self._make_ready(task)
+
+    def _blocks(self, upstream: Task, task: Task) -> bool:
+        if upstream.state in ev.SUCCEEDED:
+            return False
+        tolerated = upstream.excused or (upstream.node.optional and upstream.state == "failed")
+        return not tolerated or upstream.node.name in task.node.needs
+
+    def _held_back(self, task: Task, upstream: Task) -> ev.Ended:
+        state = "blocked" if upstream.state in ("failed", "blocked") else upstream.state
+        was = "" if upstream.state == "failed" else "was "
+        reason = f'"{upstream.node.name}" {was}{upstream.state}'
+        return ev.Ended(self._now, task.node.name, state, 0.0, reason)
+
+    def _halt(self, state: str, abort_because: str) -> None:
+        """Start nothing more. Running tasks are cancelled if a reason is given."""
+        self.halted = self.halted or state
+        for name, task in self.tasks.items():
+            if task.state == "active" and abort_because:
+                self._abort(task, state, abort_because)
+            elif task.state in ("pending", "ready") or name in self._idle:
+                self._abort(task, self.halted, self._halt_reason())
+
+    def _halt_reason(self) -> str:
+        return "the run was stopped" if self.halted == "stopped" else "another task failed"
+
+    def _set_timer(self, at: float, task: Task, kind: str) -> None:
+        heappush(self._timers, (at, task.node.name, task.attempts, kind))
+        self._wake_at(at)
+
+    def _wake_at(self, at: float) -> None:
+        if at < self._wake:
+            self._wake = at
+            self._out.append(Wake(at))
+
+    def _detect_deadlock(self, first: str) -> None:
+        story, name, seen = [], first, set()
+        while name in self._wants and name not in seen:
+            seen.add(name)
+            holders = self.resources.holders[self._wants[name]]
+            if len(holders) != 1:
+                return
+            (holder,) = holders
+            story.append(f'"{name}" waits for `{self._wants[name]}`, held by "{holder}"')
+            name = holder
+        if name == first:
+            self._abort(self.tasks[first], "failed", "deadlock: " + "; ".join(story))
+
+    def _detect_stall(self) -> None:
+        """Nothing runs. Unless time alone will change that, fail the tasks that are stuck."""
+        if any(line.next_start > self._now for line in self.resources.busy) or any(
+            kind == "retry" and self.tasks[name].state == "pending"
+            for _, name, _, kind in self._timers
+        ):
+            return
+        if self.lingering:
+            self._give_up = self._give_up or self._now + PATIENCE
+            if self._now < self._give_up:
+                self._wake_at(self._give_up)
+                return
+        stuck = [t for t in self.tasks.values() if t.state in OPEN]
+        for task in sorted(stuck, key=lambda t: t.unmet > 0):
+            if task.state in OPEN:
+                reason = f"can make no progress: it waits for {self._obstacle(task)}"
+                self._finish(task, ev.Ended(self._now, task.node.name, "failed", 0.0, reason))
+
+    def _obstacle(self, task: Task) -> str:
+        if task.node.name in self.lingering:
+            return "its own abandoned attempt, which is still running"
+        if task.state == "ready":
+            resource = task.line.stalled_on
+            holders = ", ".join(f'"{n}"' for n in sorted(self.resources.holders.get(resource, ())))
+            return f"`{resource}`, held by the abandoned {holders}"
+        return ", ".join(
+            f'"{name}"' for name, other in self.tasks.items() if task in (other.watchers or ())
+        )
+
+
+_HANDLERS: dict[type[ev.Event], Callable[[Scheduler, Any], None]] = {
+    ev.Planned: Scheduler._planned,
+    ev.Waiting: Scheduler._waiting,
+    ev.Started: Scheduler._started,
+    ev.Ended: Scheduler._ended,
+    ev.Tick: Scheduler._tick,
+    ev.Stopping: Scheduler._stopping,
+    ev.Cancelling: Scheduler._cancelling,
+    ev.Idled: Scheduler._idled,
+    ev.Resumed: Scheduler._resumed,
+    ev.Holding: Scheduler._holding,
+}
+SCHEDULED = frozenset(_HANDLERS)
+"""The events that the scheduler acts on. The others may go straight to the log."""
