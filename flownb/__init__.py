@@ -1,0 +1,65 @@
+"""Run Jupyter cells, or plain functions, as a workflow."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from flownb.engine.context import attempt, stop_requested
+from flownb.engine.errors import FlowError
+from flownb.flow.flow import Flow
+from flownb.flow.run import Run, RunFailed, RunStopped, Shown
+from flownb.flow.waits import bookmark, uses
+
+if TYPE_CHECKING:
+    from flownb.flow.launch import run, start
+    from flownb.flow.targets import LocalFileTarget, Target, Task
+    from flownb.notebook.extension import (
+        current_flow,
+        load_ipython_extension,
+        unload_ipython_extension,
+    )
+
+__version__ = "0.1.0"
+__all__ = [
+    "Flow",
+    "FlowError",
+    "LocalFileTarget",
+    "Run",
+    "RunFailed",
+    "RunStopped",
+    "Target",
+    "Task",
+    "attempt",
+    "bookmark",
+    "current_flow",
+    "load_ipython_extension",
+    "run",
+    "start",
+    "stop_requested",
+    "unload_ipython_extension",
+    "uses",
+]
+
+# Loaded on first use, so that `import flownb` costs no pandas, IPython or widget code.
+_LAZY = {
+    "LocalFileTarget": "flownb.flow.targets",
+    "Target": "flownb.flow.targets",
+    "Task": "flownb.flow.targets",
+    "run": "flownb.flow.launch",
+    "start": "flownb.flow.launch",
+    "current_flow": "flownb.notebook.extension",
+    "load_ipython_extension": "flownb.notebook.extension",
+    "unload_ipython_extension": "flownb.notebook.extension",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'flownb' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+Shown.viewer = lambda subject: import_module("flownb.views.display").display(subject)

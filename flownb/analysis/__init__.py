@@ -1,0 +1,1 @@
+"""What code reads, writes and touches; fingerprints of code and data."""

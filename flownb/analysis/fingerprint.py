@@ -1,0 +1,283 @@
+"""A digest of a value that is the same in every process, and a list of what was met inside it.
+
+The value is pickled into a hash. Arrays go in straight from their buffers, and the user's classes
+and functions by their code. A function's globals are only listed: who reads the fingerprint knows
+which version of them counts.
+"""
+
+import functools
+import importlib.util
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import xxhash
+
+from flownb.analysis import bytecode, libraries
+from flownb.analysis.pickling import ATOMS, CachedFunction, is_copied
+
+Global = tuple[dict[str, Any], str]
+_ADDRESS = ("base_url", "url", "host", "port", "dsn", "database")
+_CLASS_NOISE = frozenset(
+    "__dict__ __weakref__ __module__ __doc__ __firstlineno__ __slotnames__ __static_attributes__ "
+    "__annotations_cache__ _abc_impl".split()
+)
+_SET_OPCODES = (b"\x8f\x94(", b"\x94\x91\x94")
+_FEW_CELLS, _FEW_COLUMNS = 1_000_000, 500
+
+
+@dataclass(slots=True)
+class Fingerprint:
+    digest: str
+    definitions: list[Any] = field(default_factory=list)  # the user's classes and functions
+    reads: list[Global] = field(default_factory=list)
+    libraries: set[str] = field(default_factory=set)
+    # What a digest cannot tell, as trait → the name of a type that has it:
+    #   client    stands for something outside      opaque   has state that cannot be read
+    #   iterator  is changed by being used          figure   is drawn on, and changed by being shown
+    #   bound     works only on its own thread      set      may come back in another order
+    #   queue     is a flownb.Queue                 object   is not plain data
+    traits: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def blind(self) -> bool:
+        """Whether two different values could have this digest."""
+        return any(trait in self.traits for trait in ("opaque", "client", "figure"))
+
+
+def digest_of(*parts: object) -> str:
+    """A digest of plain text and numbers, and of containers of them."""
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+def fingerprint(value: object, *, by_value: bool = False) -> Fingerprint:
+    """`by_value` ignores which equal parts of the value are one object."""
+    if type(value) in ATOMS:
+        return Fingerprint(xxhash.xxh3_128_hexdigest(pickle.dumps(value, 5)))
+    found = Fingerprint("")
+    sink = _Sink(found)
+    hasher = _Hasher(sink, found)
+    hasher.fast = by_value
+    try:
+        hasher.dump(value)
+    except Exception:
+        if by_value:  # it refers to itself
+            return fingerprint(value)
+        found.traits["opaque"] = type(value).__name__
+    found.digest = sink.hash.hexdigest()
+    return found
+
+
+class _Sink:
+    def __init__(self, found: Fingerprint) -> None:
+        self.hash = xxhash.xxh3_128()
+        self._traits = found.traits
+
+    def write(self, data: Any) -> None:
+        self.hash.update(data)
+        # The pickler reports no sets, but its output shows them. A false alarm costs only time.
+        if type(data) is bytes and any(opcodes in data for opcodes in _SET_OPCODES):
+            self._traits["set"] = "set"
+
+    def buffer(self, buffer: pickle.PickleBuffer) -> None:
+        self.hash.update(xxhash.xxh3_128_digest(buffer.raw()))
+
+
+def _record(label: str, *parts: object) -> tuple[Any, ...]:
+    # The parts go in as state, which is written after the object is memoised: cycles end there.
+    return str, (label,), parts
+
+
+class _Hasher(pickle.Pickler):
+    def __init__(self, sink: _Sink, found: Fingerprint) -> None:
+        super().__init__(sink, 5, buffer_callback=sink.buffer)
+        self._found = found
+        self._reducers: dict[type, Callable[[Any], Any]] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is str:
+            return NotImplemented
+        kind = type(obj)
+        if kind not in self._reducers:
+            self._reducers[kind] = self._choose(kind)
+        return self._reducers[kind](obj)
+
+    def _choose(self, kind: type) -> Callable[[Any], Any]:
+        if issubclass(kind, type):
+            return self._class
+        if issubclass(kind, types.ModuleType):
+            return self._module
+        if kind is types.FunctionType:
+            return self._function
+        if kind in _SIMPLE:
+            return _SIMPLE[kind]
+        library = self._library(kind.__module__)
+        traits, name = self._found.traits, kind.__name__
+        if library == "flownb" and name == "Queue":
+            traits["queue"] = traits["client"] = name
+            return lambda queue: _record(name, queue.name)
+        if libraries.is_client(kind):
+            traits["client"] = name
+            if any(base.__module__ == "sqlite3" for base in kind.__mro__):
+                traits["bound"] = name
+            return self._client
+        if library == "flownb" and name in ("Flow", "Run", "Notebook"):
+            return self._opaque
+        if any(base.__name__ == "Artist" for base in kind.__mro__):
+            traits["figure"] = name
+            return lambda artist: _record(name)
+        if issubclass(kind, Iterator) or name in ("Generator", "RandomState", "Random"):
+            return self._iterator
+        if library == "numpy" and name == "ndarray":
+            return _array
+        if library == "pandas":
+            return self._pandas
+        if library == "polars" and name in ("DataFrame", "Series"):
+            return self._polars
+        if library not in ("numpy", "datetime", "decimal", "fractions", "pathlib", "builtins"):
+            traits.setdefault("object", name)
+        return self._instance
+
+    def _library(self, module: str | None) -> str:
+        if module is None or libraries.is_local(module):
+            return ""
+        top = module.partition(".")[0]
+        self._found.libraries.add(top)
+        return top
+
+    def _class(self, kind: type) -> Any:
+        if self._library(kind.__module__):
+            return _record("class", f"{kind.__module__}.{kind.__qualname__}")
+        self._found.definitions.append(kind)
+        body = [(k, v) for k, v in vars(kind).items() if k not in _CLASS_NOISE]
+        # Reading a class's annotations may create them.
+        body = [(k, v) for k, v in body if k != "__annotations__" or v]
+        return _record("class", kind.__qualname__, type(kind), kind.__bases__, body)
+
+    def _module(self, module: types.ModuleType) -> Any:
+        if not self._library(module.__name__) and module.__name__ != "__main__":
+            space = vars(module)
+            self._found.reads += [(space, name) for name in space if not name.startswith("__")]
+        return _record("module", module.__name__)
+
+    def _function(self, function: types.FunctionType) -> Any:
+        space = function.__globals__
+        extras = (function.__defaults__, function.__kwdefaults__, function.__closure__)
+        if "__file__" in space and self._library(space.get("__name__")):
+            name = f"{space['__name__']}.{function.__qualname__}"
+            # A decorator's wrapper holds the user's function.
+            return _record("function", name, *(extras if is_copied(function) else ()))
+        code = bytecode.read(function.__code__)
+        self._found.definitions.append(function)
+        self._found.reads += [(space, name) for name in code.reads]
+        imported = [self._imported(space, *entry) for entry in code.imports]
+        return _record("function", code.digest, *extras, vars(function), imported)
+
+    def _imported(self, space: dict[str, Any], name: str, level: int, names: Any) -> object:
+        if level or libraries.is_local(name):
+            try:
+                return __import__(name, space, None, names, level)
+            except ImportError:
+                return None
+        self._library(name)
+        return name
+
+    def _client(self, client: object) -> Any:
+        address = (getattr(client, name, None) for name in _ADDRESS)
+        shown = [a for a in address if isinstance(a, str | int) or type(a).__name__ == "URL"]
+        return _record(type(client).__name__, *map(str, shown))
+
+    def _opaque(self, obj: object) -> Any:
+        self._found.traits.setdefault("opaque", type(obj).__name__)
+        return _record(type(obj).__name__)
+
+    def _iterator(self, obj: Any) -> Any:
+        if isinstance(obj, io.IOBase) and obj.closed:
+            return _record("closed file", getattr(obj, "name", None))
+        self._found.traits["iterator"] = type(obj).__name__
+        if isinstance(obj, types.GeneratorType) and (frame := getattr(obj, "gi_frame", None)):
+            reads = bytecode.read(frame.f_code).reads
+            self._found.reads += [(frame.f_globals, name) for name in reads]
+        return self._instance(obj)
+
+    def _instance(self, obj: Any) -> Any:
+        try:
+            special = cloudpickle.Pickler.dispatch_table.get(type(obj))
+            reduced = special(obj) if special else obj.__reduce_ex__(5)
+        except Exception:
+            return self._opaque(obj)
+        if isinstance(reduced, str):
+            self._library(getattr(obj, "__module__", None))
+            return _record("global", getattr(obj, "__module__", None), reduced)
+        return reduced
+
+    def _pandas(self, obj: Any) -> Any:
+        name = type(obj).__name__
+        if name == "DataFrame" and obj.shape[1] <= _FEW_COLUMNS:
+            # By column, so that the way pandas happens to group them does not count.
+            columns = list(obj._iter_column_arrays())
+            strided = (c for c in columns if hasattr(c, "strides") and not c.flags.c_contiguous)
+            if obj.size <= _FEW_CELLS or next(strided, None) is None:
+                return _record(name, obj.columns, obj.index, columns, obj.attrs)
+        if name == "Series":
+            return _record(name, obj.name, obj.index, obj._values, obj.attrs)
+        if hasattr(obj, "__arrow_array__") and "_pa_array" in getattr(obj, "__dict__", ()):
+            return _record(name, repr(obj.dtype), _compact(obj._pa_array))
+        if name in ("DatetimeArray", "TimedeltaArray", "PeriodArray", "Categorical", "StringArray"):
+            return _record(name, obj.dtype, obj._ndarray, getattr(obj, "freq", None))
+        reduced = self._instance(obj)
+        if len(reduced) > 2 and isinstance(reduced[2], dict):
+            state = {k: v for k, v in reduced[2].items() if k not in ("_cache", "_readonly")}
+            return (*reduced[:2], state, *reduced[3:])
+        return reduced
+
+    def _polars(self, obj: Any) -> Any:
+        if importlib.util.find_spec("pyarrow") is None:
+            return self._instance(obj)
+        newest = sys.modules["polars"].CompatLevel.newest()
+        frame = obj if hasattr(obj, "schema") else obj.to_frame()
+        chunks = [column.chunks for column in frame.to_arrow(compat_level=newest).columns]
+        return _record(type(obj).__name__, repr(frame.schema), chunks)
+
+
+def _array(array: Any) -> Any:
+    kind = repr(array.dtype.descr) if array.dtype.names else array.dtype.str
+    if array.dtype.hasobject:
+        return _record("objects", kind, array.shape, array.tolist())
+    transposed = array.flags.f_contiguous and not array.flags.c_contiguous
+    flat = (array.T if transposed else array).ravel()
+    content = xxhash.xxh3_128_digest(flat.view("u1") if flat.nbytes else b"")
+    return _record("array", f"{kind}{array.shape}{transposed}".encode() + content)
+
+
+def _compact(column: Any) -> Any:
+    """Arrow data, without the rest of the buffers that a small slice looks into."""
+    if 0 < len(column) < 100_000:
+        return sys.modules["pyarrow"].concat_arrays(column.chunks)
+    return column.chunks
+
+
+def _cell(cell: types.CellType) -> Any:
+    try:
+        return _record("cell", cell.cell_contents)
+    except ValueError:
+        return _record("empty cell")
+
+
+_SIMPLE: dict[type, Callable[[Any], Any]] = {
+    types.CellType: _cell,
+    types.CodeType: lambda code: _record("code", bytecode.read(code).digest),
+    types.MethodType: lambda method: _record("method", method.__func__, method.__self__),
+    types.MemberDescriptorType: lambda slot: _record("slot", slot.__name__),
+    types.MappingProxyType: lambda proxy: _record("proxy", dict(proxy)),
+    property: lambda p: _record("property", p.fget, p.fset, p.fdel),
+    classmethod: lambda method: _record("classmethod", method.__func__),
+    staticmethod: lambda method: _record("staticmethod", method.__func__),
+    functools.cached_property: lambda p: _record("cached property", p.func),
+    CachedFunction: lambda cached: _record("cached", cached.__wrapped__),
+}

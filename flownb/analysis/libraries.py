@@ -1,0 +1,104 @@
+"""Whose code a module is, and what is known about libraries."""
+
+import importlib.util
+import os
+import re
+import site
+import sys
+from functools import cache
+
+OUTSIDE_STDLIB = frozenset(
+    "ctypes dbm ftplib getpass imaplib multiprocessing poplib secrets shelve smtplib socket "
+    "socketserver sqlite3 _sqlite3 _socket ssl subprocess webbrowser xmlrpc".split()
+)
+SELF_CONTAINED = frozenset(
+    "IPython PIL altair attr attrs bs4 cloudpickle cycler dateutil flownb jinja2 joblib lightgbm "
+    "markupsafe matplotlib matplotlib_inline mpl_toolkits mpmath networkx numba numpy openpyxl "
+    "pandas patsy plotly polars pyarrow pydantic pydantic_core pytz regex scipy seaborn shapely "
+    "skimage sklearn statsmodels sympy tabulate toolz tqdm typing_extensions vega_datasets "
+    "xgboost xlsxwriter yaml".split()
+)
+"""Their results follow from their arguments, and from files and sockets that can be watched."""
+
+DRAWING = frozenset({"matplotlib", "mpl_toolkits", "seaborn"})
+READS_FILES_IN_C = frozenset({"lightgbm", "polars", "pyarrow", "xgboost"})
+_CLIENT = re.compile(
+    r"(Client|Connection|Cursor|Engine|Executor|Pool|PoolManager|Redis|Server|Session|socket)$"
+)
+_CLIENTS_IN_DISGUISE = re.compile(r"(polars.*\.LazyFrame|pyarrow\..*(Dataset|ParquetFile))$")
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+INSTALLED = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        os.path.dirname(os.__file__),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
+)
+
+
+def is_local_file(path: str) -> bool:
+    """Whether this file holds the user's own code, as opposed to a library's."""
+    return not (
+        path.startswith((*INSTALLED, _OURS, "<frozen"))
+        or f"{os.sep}site-packages{os.sep}" in path
+        or f"{os.sep}dist-packages{os.sep}" in path
+    )
+
+
+def is_local(module: str | None) -> bool:
+    """Whether the module is the user's own: the notebook, a script, or a file beside them."""
+    if module is None or module == "__main__":
+        return True
+    top = module.partition(".")[0]
+    if top in sys.builtin_module_names or top == "flownb":
+        return False
+    loaded = sys.modules.get(module) or sys.modules.get(top)
+    try:
+        spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(top)
+    except ValueError:
+        return False
+    if spec is None:
+        return top not in sys.stdlib_module_names and top not in SELF_CONTAINED and bool(loaded)
+    path = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
+    return path not in ("frozen", "built-in", "") and is_local_file(path)
+
+
+def is_self_contained(library: str) -> bool:
+    if library in sys.stdlib_module_names:
+        return library not in OUTSIDE_STDLIB
+    return library in SELF_CONTAINED or library.startswith(("_cython", "cython_"))
+
+
+def is_client(kind: type) -> bool:
+    """Whether instances stand for something outside this process, so their state says nothing."""
+    for base in kind.__mro__:
+        top = str(base.__module__).partition(".")[0]
+        if _CLIENTS_IN_DISGUISE.match(f"{base.__module__}.{base.__name__}"):
+            return True
+        if _CLIENT.search(base.__name__) and top not in SELF_CONTAINED and not is_local(top):
+            return True
+    return False
+
+
+def version(library: str) -> str:
+    """The version that is loaded, else the one that an import would load."""
+    loaded = getattr(sys.modules.get(library), "__dict__", {}).get("__version__")
+    return loaded if isinstance(loaded, str) else _installed_version(library)
+
+
+@cache
+def _installed_version(library: str) -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        names = metadata.packages_distributions().get(library, ())
+        return ",".join(metadata.version(name) for name in sorted(names))
+
+
+def versions(libraries: set[str]) -> dict[str, str]:
+    others = libraries - sys.stdlib_module_names - {"flownb"}
+    found = {name: version(name) for name in others if not name.startswith(("_", "cython_"))}
+    return {"Python": sys.version.split()[0], **found}

@@ -1,0 +1,179 @@
+"""Values as bytes, for the store and for other processes.
+
+Two things never travel as copies. A *known* object (a class, say) is written as a token that the
+reader resolves, so it comes back as itself. A function of the notebook's *namespace* is written
+without its globals, and comes back attached to the reader's namespace.
+"""
+
+import functools
+import io
+import linecache
+import marshal
+import pickle
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CachedFunction = type(functools.cache(len))
+DEFINITIONS = (types.FunctionType, type, CachedFunction)
+_FUNCTION_STATE = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__annotations__",
+    "__dict__",
+)
+_IN_BAND = 1 << 16  # smaller buffers are not worth a place of their own
+
+
+@dataclass(slots=True)
+class Packed:
+    data: bytes
+    buffers: Sequence[Any] = ()  # large arrays, as views of their own memory
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed, (self.data, [bytearray(buffer) for buffer in self.buffers])
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + sum(map(len, self.buffers))
+
+
+def is_copied(definition: Any) -> bool:
+    """Whether another process cannot import this class or function, and so gets a copy."""
+    module = getattr(definition, "__module__", None)
+    if module == "__main__" or module not in sys.modules:
+        return True
+    found: Any = sys.modules[module]
+    for part in getattr(definition, "__qualname__", "<none>").split("."):
+        found = getattr(found, part, None)
+    return found is not definition
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self, known: Mapping[int, object] | None = None, namespace: dict[str, Any] | None = None
+    ) -> None:
+        self._file = io.BytesIO()
+        buffers: list[memoryview] = []
+
+        def set_aside(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if len(raw) >= _IN_BAND:
+                buffers.append(raw)
+            return len(raw) < _IN_BAND
+
+        super().__init__(self._file, 5, set_aside)
+        self._buffers = buffers
+        self._known = known or {}
+        self._namespace = namespace
+        self.copied: list[Any] = []  # the classes and functions that were written out whole
+
+    def pack(self, value: object) -> Packed:
+        self.dump(value)
+        return Packed(self._file.getvalue(), self._buffers)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, DEFINITIONS):
+            if id(obj) in self._known:
+                return resolve, (self._known[id(obj)],)
+            if is_copied(obj):
+                self.copied.append(obj)
+            if isinstance(obj, types.FunctionType) and obj.__globals__ is self._namespace:
+                state = {name: getattr(obj, name) for name in _FUNCTION_STATE}
+                return _function, (obj.__code__, obj.__closure__), state, None, None, _fill
+            if isinstance(obj, CachedFunction) and is_copied(obj):
+                return _cached, (obj.__wrapped__, obj.cache_parameters())
+        elif isinstance(obj, types.CodeType):
+            # The lines travel too, or a traceback could not show a notebook's code.
+            lines = linecache.cache.get(obj.co_filename, ())
+            in_memory = len(lines) == 4 and lines[1] is None
+            return _code, (marshal.dumps(obj), lines if in_memory else None)
+        elif isinstance(obj, types.CellType):
+            # Filled afterwards, so that closures which share a cell still do.
+            state = {"cell_contents": obj.cell_contents} if obj != types.CellType() else None  # type: ignore[assignment]
+            return _cell, (), state, None, None, _fill
+        elif isinstance(obj, io.IOBase) and obj.closed:
+            return _closed_file, (getattr(obj, "name", None),)
+        return super().reducer_override(obj)
+
+
+def pack(
+    value: object,
+    known: Mapping[int, object] | None = None,
+    namespace: dict[str, Any] | None = None,
+) -> Packed:
+    if type(value) in ATOMS:
+        return Packed(pickle.dumps(value, 5))
+    return Packer(known, namespace).pack(value)
+
+
+def unpack(
+    packed: Packed,
+    known: Callable[[Any], object] | None = None,
+    namespace: dict[str, Any] | None = None,
+) -> Any:
+    if known is None and namespace is None:
+        return pickle.loads(packed.data, buffers=packed.buffers)
+    return _Unpacker(packed, known, namespace).load()
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, packed: Packed, known: Any, namespace: dict[str, Any] | None) -> None:
+        super().__init__(io.BytesIO(packed.data), buffers=packed.buffers)
+        self._known = known
+        self._namespace = namespace
+
+    def persistent_load(self, token: Any) -> Any:
+        return self._known(token)
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and name == "resolve":
+            return self._known
+        if module == __name__ and name == "_function":
+            return functools.partial(_function, namespace=self._namespace)
+        return super().find_class(module, name)
+
+
+def resolve(token: object) -> object:
+    """Stands in a pickle for the reader's own way of finding a known object."""
+    raise pickle.UnpicklingError(f"nothing is known as {token!r}")
+
+
+def _function(code: types.CodeType, closure: Any, namespace: Any = None) -> types.FunctionType:
+    return types.FunctionType(code, namespace, closure=closure)
+
+
+def _fill(obj: object, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(obj, name, value)
+
+
+def _cell() -> types.CellType:
+    return types.CellType()
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _code(data: bytes, lines: Any) -> types.CodeType:
+    code: types.CodeType = marshal.loads(data)
+    if lines:
+        linecache.cache.setdefault(code.co_filename, lines)
+    return code
+
+
+def _closed_file(name: object) -> io.StringIO:
+    file = io.StringIO()
+    file.name = name
+    file.close()
+    return file

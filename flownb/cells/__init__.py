@@ -1,0 +1,1 @@
+"""Cells as tasks: positions, versions and order."""

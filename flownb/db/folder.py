@@ -1,0 +1,30 @@
+"""The store's folder: where it is, and how it is kept private."""
+
+import os
+from pathlib import Path
+
+from flownb.engine.errors import FlowError
+
+
+class StoreError(FlowError):
+    """The store cannot be read or written."""
+
+
+def store_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    """The absolute path of `given`, else of `FLOWNB_STORE`, else of `.flownb`."""
+    return Path(given or os.environ.get("FLOWNB_STORE") or ".flownb").expanduser().absolute()
+
+
+def prepare(folder: Path) -> Path:
+    """Create the folder, for its owner only and ignored by git."""
+    try:
+        ignore = folder / ".gitignore"
+        if not ignore.exists():
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            ignore.write_text("*\n")
+    except OSError as error:
+        raise StoreError(
+            f"cannot write to the store at {folder}: {error.strerror}. "
+            "Set FLOWNB_STORE to a folder that you can write to."
+        ) from None
+    return folder

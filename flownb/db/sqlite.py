@@ -1,0 +1,103 @@
+"""SQLite files in the store, opened safely and brought up to the current format."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import apsw
+
+from flownb.db.folder import StoreError, prepare
+
+BUSY_SECONDS = 60
+NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "ceph", "9p", "fuse")
+
+
+def connect(path: Path, migrations: Sequence[str], *, fsync: bool) -> apsw.Connection:
+    """Open the database at `path`. Script `migrations[n]` turns format n into format n + 1."""
+    prepare(path.parent)
+    with explained(path):
+        if not path.exists():
+            # SQLite gives its journal files the database's own permissions.
+            path.touch(mode=0o600)
+        db = apsw.Connection(str(path))
+        db.set_busy_timeout(BUSY_SECONDS * 1000)
+        found = db.pragma("user_version")
+        if found > len(migrations):
+            db.close()
+            raise StoreError(
+                f"{path} has format {found}, written by a newer flownb; this one reads up to "
+                f"format {len(migrations)}. It was left untouched. Upgrade flownb to use it."
+            )
+        if found == 0:
+            db.pragma("auto_vacuum", "incremental")
+        # WAL needs shared memory, which machines that share a folder do not have.
+        wal = not on_network(path)
+        _set_journal(db, "wal" if wal else "delete")
+        db.pragma("synchronous", "normal" if wal and not fsync else "full")
+        if found < len(migrations):
+            with transaction(db):
+                for script in migrations[db.pragma("user_version") :]:
+                    db.execute(script)
+                db.pragma("user_version", len(migrations))
+    return db
+
+
+@contextmanager
+def transaction(db: apsw.Connection) -> Iterator[None]:
+    """Takes the write lock at the start, since a reader that upgrades is refused, not queued."""
+    db.execute("begin immediate")
+    try:
+        yield
+        db.execute("commit")
+    finally:
+        if db.in_transaction:
+            db.execute("rollback")
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turn a full disk, a read-only folder or a damaged file into a message that names it."""
+    try:
+        yield
+    except FAULTS as error:
+        raise fault(path, error) from None
+
+
+FAULTS = (
+    OSError,
+    apsw.FullError,
+    apsw.ReadOnlyError,
+    apsw.CantOpenError,
+    apsw.IOError,
+    apsw.BusyError,
+    apsw.CorruptError,
+    apsw.NotADBError,
+)
+
+
+def fault(path: Path, error: Exception) -> StoreError:
+    return StoreError(f"cannot use the store at {path}: {getattr(error, 'strerror', 0) or error}")
+
+
+def on_network(path: Path) -> bool:
+    import psutil
+
+    real = Path(os.path.realpath(path))
+    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
+    return nearest is None or bool(nearest.fstype.startswith(NETWORK_FILE_SYSTEMS))
+
+
+def _set_journal(db: apsw.Connection, mode: str) -> None:
+    # Changing the mode ignores the busy timeout when two processes create one file together.
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            db.pragma("journal_mode", mode)
+            return
+        except apsw.BusyError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)

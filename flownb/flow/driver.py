@@ -1,0 +1,352 @@
+"""Joins the scheduler to the lanes and to a `Work`.
+
+There is no scheduling thread. Whoever has news puts it in the inbox and, if nobody else is doing
+so, drains the inbox: it steps the scheduler and carries out its commands. The thread that ends a
+task thus starts the next, and nobody ever waits for a lock. Only `sync` tasks go to one particular
+thread, the run's *owner*.
+"""
+
+import contextvars
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
+from time import perf_counter
+from typing import Any
+
+from flownb.engine import events as ev
+from flownb.engine.errors import FlowError
+from flownb.engine.graph import Node
+from flownb.engine.scheduler import SCHEDULED, Cancel, Scheduler, Start, Wake
+from flownb.flow import waits
+from flownb.flow.work import Work
+from flownb.lanes import threads
+from flownb.lanes.job import Job, summary, user_traceback
+from flownb.lanes.output import routing, shell
+
+Submit = Callable[[Job, contextvars.Context], None]
+GRACE = 2.0  # seconds for a cancelled coroutine or a killed process to go, before the run ends
+_REMOTE_LANES = {"process": "flownb.lanes.processes", "dask": "flownb.lanes.cluster"}
+
+abandoned: dict[Job, tuple[str, Node]] = {}
+"""Attempts that were cancelled but still run, from any run in this process, with their flow."""
+
+
+class Driver:
+    def __init__(self, work: Work, *, echo: bool) -> None:
+        options = work.options
+        self.work = work
+        self.log: list[ev.Event] = []
+        self.errors: dict[str, BaseException] = {}
+        self.state = "running"
+        self.stopping = False
+        self.closed = threading.Event()
+        self.bookmarks = waits.Bookmarks(self)
+        self.lanes: dict[str, Submit] = {"thread": threads.submit, "sync": self._to_owner}
+        self.owner_queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.wake_owner: Callable[[Callable[[], None] | None], None] = self.owner_queue.put
+        self.scheduler = Scheduler(options.workers, _cpus(), options.fail_fast, time.time_ns())
+        self._echo = echo
+        self._context = contextvars.copy_context()  # tasks see the caller's context variables
+        self._private = contextvars.Context()
+        self._inbox: deque[Any] = deque()
+        self._draining = threading.Lock()
+        self._jobs: dict[str, tuple[Node, Job]] = {}
+        self._heirs: list[Driver] = []  # later runs that wait for our abandoned attempts
+        self._in_sync: Job | None = None
+        self._timer: threading.Timer | None = None
+        self._closing_at: float | None = None
+        self._zero = perf_counter()
+        self.clock = time.time()
+        work.driver = self
+
+    def open(self) -> None:
+        """Plan the run. Nothing starts until the owner serves it."""
+        self.log.append(ev.Opened(0.0, "", self.work.flow, self.work.options.workers, self.clock))
+        self._inbox.append(ev.Planned(0.0, "", self.work.plan()))
+        for job, (flow, node) in list(abandoned.items()):
+            name = node.name if flow == self.work.flow else f"{flow}/{node.name}"
+            job.host._heirs.append(self)  # type: ignore[attr-defined]
+            if job in abandoned:
+                self.scheduler.inherit(name, node.uses)
+        routing.acquire()
+        self.wake_owner(self._drain)
+
+    def serve(self, poll: Callable[[], None] | None = None) -> None:
+        """Be the run's owner until it closes, calling `poll` a few times a second meanwhile."""
+        take = self.owner_queue.get
+        with self.interruptible():
+            while True:
+                try:
+                    call = take(True, 0.05 if poll else None)
+                except Empty:
+                    call = poll
+                if call is None:
+                    return
+                call()
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Make an interrupt an immediate stop, instead of an error in the midst of our books."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def interrupt(*_: object) -> None:
+            self.stopping = True
+            self._inbox.append(ev.Stopping(self.now(), "", True))
+            self.wake_owner(self._drain)
+            if self._in_sync is not None:
+                self._in_sync = None
+                raise KeyboardInterrupt
+
+        usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        nested = getattr(signal.getsignal(signal.SIGINT), "__code__", None) is interrupt.__code__
+        before = signal.signal(signal.SIGINT, interrupt) if usual or nested else None
+        try:
+            yield
+        finally:
+            if before:
+                signal.signal(signal.SIGINT, before)
+
+    def stop(self, *, now: bool) -> None:
+        self.stopping = True
+        self.post(ev.Stopping(self.now(), "", now))
+        for module in _REMOTE_LANES.values():
+            if module in sys.modules:
+                sys.modules[module].request_stop(self)
+
+    def now(self) -> float:
+        return perf_counter() - self._zero
+
+    def post(self, event: ev.Event) -> None:
+        if type(event) in SCHEDULED:
+            self._inbox.append(event)
+            self._drain()
+        elif self.state == "running":
+            self.log.append(event)
+            if self._echo and isinstance(event, ev.Printed | ev.Displayed):
+                contextvars.Context().run(_echo, event)
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Have `function` called between two steps, unless the run closes first."""
+        self._inbox.append(function)
+        self._drain()
+
+    def note(self, task: str, text: str) -> None:
+        self.log.append(ev.Noted(self.now(), task, text))
+
+    def started(self, job: Job, event: ev.Started) -> None:
+        if self._jobs[job.task][0].timeout:
+            self.post(event)
+        elif not job.over:
+            self.log.append(event)
+
+    def finished(self, job: Job) -> None:
+        self._inbox.append(job)
+        self._drain()
+
+    def _drain(self) -> None:
+        while self._inbox and self._draining.acquire(False):
+            try:
+                self._private.run(self._take_inbox)
+            finally:
+                self._draining.release()
+
+    def _take_inbox(self) -> None:
+        inbox, scheduler, log, work = self._inbox, self.scheduler, self.log, self.work
+        while inbox:
+            news = inbox.popleft()
+            try:
+                if type(news) is Job:
+                    news = self._conclude(news)
+                if self.state != "running":
+                    continue
+                if not isinstance(news, ev.Event):
+                    news()
+                else:
+                    for command in scheduler.step(news):
+                        kind = type(command)
+                        if kind is Start:
+                            self._start(command)  # type: ignore[arg-type]
+                        elif kind is ev.Ended:
+                            log.append(command)  # type: ignore[arg-type]
+                            work.ended(command)  # type: ignore[arg-type]
+                        else:
+                            self._obey(command)
+                if not scheduler.unfinished and not inbox:
+                    self._wind_up()
+            except BaseException as error:  # a fault of ours must not leave the owner waiting
+                self.errors[""] = error
+                self.note("", summary(error))
+                self._close("failed")
+
+    def _obey(self, command: object) -> None:
+        if isinstance(command, Cancel):
+            if command.task in self._jobs:
+                self._cancel(*self._jobs[command.task])
+        elif isinstance(command, Wake):
+            self._wake_at(command.at)
+        elif isinstance(command, ev.Event):
+            self.log.append(command)
+            if isinstance(command, ev.Resumed):
+                self.bookmarks.release(command.bookmark)
+
+    def _start(self, start: Start) -> None:
+        node = start.node
+        job = Job(self, node.name, start.attempt)
+        job.queued_for = start.queued_for
+        try:
+            verdict = self.work.begin(node, job)
+            if verdict is None:
+                submit = self.lanes.get(node.lane) or self._load_lane(node.lane)
+        except Exception as error:
+            verdict = self._failure(job, error)
+        if verdict is not None:
+            # Ahead of other news, so that nothing can cancel a task that has no job.
+            self._inbox.extendleft(reversed(verdict) if type(verdict) is list else [verdict])
+            return
+        if node.uses:
+            waits.hold_while_running(node, job)
+        self._jobs[node.name] = (node, job)
+        submit(job, self._context.copy())
+
+    def _load_lane(self, lane: str) -> Submit:
+        if lane == "async":
+            from flownb.lanes.loop import shared_lane
+
+            self.lanes[lane] = shared_lane().submit
+        else:
+            self.lanes[lane] = importlib.import_module(_REMOTE_LANES[lane]).submit
+        return self.lanes[lane]
+
+    def _to_owner(self, job: Job, context: contextvars.Context) -> None:
+        def run() -> None:
+            if len(self._jobs) > 1:
+                self._let_earlier_jobs_begin(job)
+            try:
+                self._in_sync = job
+                context.run(job.call)
+                self._in_sync = None
+            except KeyboardInterrupt as interrupt:  # just outside the task's own code
+                job.error = interrupt
+            self.finished(job)
+
+        self.wake_owner(run)
+
+    def _let_earlier_jobs_begin(self, sync: Job) -> None:
+        """Tasks start in order of position, even when one thread is slower to wake."""
+        deadline = self.now() + 1
+        for node, job in list(self._jobs.values()):
+            while node.lane in ("thread", "async") and not (job.began or job.over):
+                if self.now() > deadline or self.wake_owner != self.owner_queue.put:
+                    return
+                time.sleep(0.0002)
+
+    def _cancel(self, node: Node, job: Job) -> None:
+        abandoned[job] = (self.work.flow, node)
+        job.cancel()
+        if node.lane == "thread" and (line := threads.current_line(job)):
+            self.note(node.name, f"abandoned at {line}")
+
+    def _conclude(self, job: Job) -> ev.Ended:
+        node = self._jobs.pop(job.task)[0]
+        error, cancelled = job.error, job.over
+        job.over = True
+        if error is None and not cancelled and not job.told_to_stop:
+            try:
+                self.work.finish(node, job)
+                return ev.Ended(perf_counter() - self._zero, job.task, "done", job.cpu)
+            except Exception as raised:
+                return self._failure(job, raised)
+        self.work.discard(node, job)
+        if cancelled:
+            self._release(job)
+        elif isinstance(error, KeyboardInterrupt):
+            self.stop(now=True)
+        elif error is not None and not job.told_to_stop:
+            return self._failure(job, error)
+        reason = "interrupted" if error else "left at a safe point"
+        return ev.Ended(self.now(), job.task, "stopped", job.cpu, reason)
+
+    def _release(self, job: Job) -> None:
+        """A cancelled attempt has gone at last."""
+        flow, node = abandoned.pop(job)
+        for heir in self._heirs:
+            name = node.name if flow == heir.work.flow else f"{flow}/{node.name}"
+            if name in heir.scheduler.lingering:
+                heir.post(ev.Ended(heir.now(), name, "cancelled"))
+        if self.state != "running" and not self._jobs:
+            routing.release()
+
+    def _failure(self, job: Job, error: BaseException) -> ev.Ended:
+        self.errors[job.task] = error
+        ours = isinstance(error, FlowError) and error is not job.error
+        trace = "" if ours else job.trace or user_traceback(error)
+        reason = str(error) if isinstance(error, FlowError) else summary(error)
+        if "attached to a different loop" in reason or "Timeout context manager" in reason:
+            reason += (
+                ". It uses an object that belongs to another event loop: make that object in a "
+                "task, or use `await flow.run_async()`, which runs on the caller's loop."
+            )
+        return ev.Ended(self.now(), job.task, "failed", job.cpu, reason, trace)
+
+    def _wake_at(self, at: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = threading.Timer(
+            at - self.now(), lambda: self.post(ev.Tick(max(at, self.now()), ""))
+        )
+        self._timer.daemon = True
+        self._timer.start()
+
+    def _wind_up(self) -> None:
+        if any(node.lane != "thread" for node, _ in self._jobs.values()):
+            if self._closing_at is None:
+                self._closing_at = self.now() + GRACE
+            if self.now() < self._closing_at:
+                return self._wake_at(self._closing_at)
+        if not self.scheduler.halted and (again := self.work.replan()):
+            self._closing_at = None
+            return self._inbox.append(ev.Planned(self.now(), "", again))
+        return self._close(self.scheduler.outcome())
+
+    def _close(self, state: str) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self.state != "running":
+            return
+        for node, job in list(self._jobs.values()):
+            if not job.over:
+                self._cancel(node, job)
+        try:
+            self.work.close(state)
+        except Exception as error:
+            self.errors.setdefault("", error)
+            self.note("", str(error))
+            state = "failed"
+        self.log.append(ev.Closed(self.now(), "", state))
+        self.state = state
+        if not self._jobs:
+            routing.release()
+        self.closed.set()
+        self.wake_owner(None)
+
+
+def _cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _echo(event: ev.Printed | ev.Displayed) -> None:
+    if isinstance(event, ev.Printed):
+        getattr(sys, event.stream).write(event.text)
+    elif running := shell():
+        running.display_pub.publish(event.data, event.metadata)
+    else:
+        print(event.data.get("text/plain", ""))

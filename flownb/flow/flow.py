@@ -1,0 +1,116 @@
+"""`Flow`: a named set of tasks, and the ways to run it."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from typing import Any, TypeVar, overload
+
+from flownb.engine import events as ev
+from flownb.engine.errors import FlowError
+from flownb.flow import run as runs
+from flownb.flow.functions import NO_OPTIONS, FunctionTask, FunctionWork, declare
+from flownb.flow.options import Options, RunOptions, parse_keep, task_name
+from flownb.flow.run import Run, Shown
+from flownb.flow.work import Work
+from flownb.lanes.output import shell
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Flow(Shown):
+    """A workflow. `store=None` keeps and checks nothing; `keep` is its tasks' default."""
+
+    def __init__(
+        self,
+        name: str = "flow",
+        *,
+        store: str | os.PathLike[str] | None = "",
+        keep: str | float | None = None,
+    ) -> None:
+        self.name = name
+        self.store = store
+        self.keep = None if keep is None else parse_keep(keep)
+        self.tasks: dict[str, FunctionTask] = {}
+        self._shell = shell()
+        self._declared_in: dict[str, object] = {}  # by task: what the cell before it gave
+
+    @overload
+    def task(self, fn: F, /, **options: Any) -> F: ...
+    @overload
+    def task(self, /, **options: Any) -> Callable[[F], F]: ...
+    def task(
+        self,
+        fn: Any = None,
+        /,
+        *,
+        name: str | None = None,
+        needs: Iterable[object] | None = None,
+        on: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Add a function as a task, directly or as a decorator. Returns the function.
+
+        Each of its parameters names another task or a key of a run's `params`, unless `needs`
+        lists what to pass by position. The other keywords are the options of `%%task`.
+        """
+        if fn is None:
+            return partial(self.task, name=name, needs=needs, on=on, **options)
+        if not callable(fn):
+            raise FlowError(f'a task is a function, not {fn!r}. To name one, write name="…".')
+        name = name or task_name(fn)
+        old = self.tasks.get(name)
+        if old is not None and not self._redefines(fn, old):
+            raise FlowError(f'flow "{self.name}" already has a task "{name}". Give one a new name.')
+        if needs is not None:
+            needs = (needs,) if type(needs) is str else tuple(needs)
+            for need in needs:
+                if type(need) is not str:
+                    needs = tuple(map(task_name, needs))
+                    break
+        parsed = Options.parse({"on": on, **options}) if options else NO_OPTIONS
+        position = old.position if old else len(self.tasks)
+        self.tasks[name] = declare(fn, name, position, on and _lane(on), needs, parsed)  # type: ignore[arg-type]
+        if self._shell is not None:
+            self._declared_in[name] = self._shell.last_execution_result
+        return fn
+
+    def _redefines(self, fn: Callable[..., Any], old: FunctionTask) -> bool:
+        """Whether a notebook is executing the cell that declared this task once more."""
+        return (
+            self._shell is not None
+            and self._declared_in[old.name] is not self._shell.last_execution_result
+            and getattr(fn, "__qualname__", None) == getattr(old.fn, "__qualname__", None)
+        )
+
+    def run(self, *tasks: object, **options: Any) -> Run:
+        """Bring the named tasks, or all, up to date. Raises `RunFailed` or `RunStopped`.
+
+        The keywords are `params`, `workers`, `force`, `fail_fast`, `resume` and `reuse`.
+        """
+        return runs.run_here(self._work(tasks, options))
+
+    def start(self, *tasks: object, **options: Any) -> Run:
+        """As `run`, but in the background: returns at once."""
+        return runs.run_in_background(self._work(tasks, options))
+
+    async def run_async(self, *tasks: object, **options: Any) -> Run:
+        """As `run`, with async tasks on the caller's event loop."""
+        return await runs.run_on_loop(self._work(tasks, options))
+
+    def preview(self, *tasks: object, **options: Any) -> list[ev.Event]:
+        """The plan as events, with what is up to date and why the rest would run."""
+        return self._work(tasks, options).preview()
+
+    def _work(self, tasks: Sequence[object], options: dict[str, Any]) -> Work:
+        return self.work([task_name(task) for task in tasks], RunOptions.parse(options))
+
+    def work(self, wanted: Sequence[str], options: RunOptions) -> Work:
+        return FunctionWork(self.name, options, self.tasks, wanted)
+
+    def __repr__(self) -> str:
+        return f"<Flow {self.name!r}: {len(self.tasks)} tasks>"
+
+
+@lru_cache(maxsize=8)
+def _lane(name: str) -> str | None:
+    return Options.parse({"on": name}).on

@@ -1,0 +1,137 @@
+"""A task with `each`: one sub-task for every item, and their results put back together."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from flownb.analysis.fingerprint import fingerprint
+from flownb.engine import events as ev
+from flownb.engine.errors import FlowError
+from flownb.engine.graph import Node
+from flownb.flow.options import Options
+from flownb.flow.progress import Progress
+from flownb.flow.waits import LIMIT
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_ITEMS = 5_000_000
+
+
+@dataclass(slots=True, eq=False)
+class Item(Node):
+    index: int = 0
+
+
+class Batch:
+    def __init__(self, node: Node, options: Options, collection: Any) -> None:
+        self.node = node
+        self._options = options
+        self._collection = collection
+        self.values = _split(node.name, collection)
+        self.results: list[Any] = [None] * len(self.values)
+        self.states = ["pending"] * len(self.values)
+        self.errors: dict[int, str] = {}
+        self._traces: dict[int, str] = {}
+
+    def keys(self) -> list[str]:
+        """Each item's value and occurrence number: never its position, nor its neighbours."""
+        seen: Counter[str] = Counter()
+        keys = []
+        for value in self.values:
+            if type(value).__name__ == "Series":  # a row's label is a position by another name
+                value = list(zip(value.index, value.array, strict=True))
+            digest = fingerprint(value, by_value=True).digest
+            seen[digest] += 1
+            keys.append(f"{digest} {seen[digest]}")
+        return keys
+
+    def reuse(self, index: int, result: object) -> None:
+        self.results[index], self.states[index] = result, "reused"
+
+    def launch(self, now: float) -> list[ev.Event]:
+        """The events that start the outstanding items, and make their task wait for them."""
+        node, options, total = self.node, self._options, len(self.states)
+        limit = ((LIMIT + node.name, options.limit),) if options.limit else ()
+        items = [
+            Item(
+                f"{node.name}[{index}]",
+                node.position + index / total,
+                node.lane,
+                retries=options.retries,
+                timeout=options.timeout,
+                optional=True,  # their task decides whether a failure matters
+                uses=node.uses + limit,
+                parent=node.name,
+                gap=1 / options.rate if options.rate else 0.0,
+                index=index,
+            )
+            for index, state in enumerate(self.states)
+            if state == "pending"
+        ]
+        return [
+            ev.Counted(now, node.name, total, reused=total - len(items)),
+            ev.Planned(now, "", items),
+            ev.Waiting(now, node.name, tuple(item.name for item in items)),
+        ]
+
+    def ended(self, item: Item, event: ev.Ended) -> None:
+        self.states[item.index] = event.state
+        if event.state == "failed":
+            self.errors[item.index], self._traces[item.index] = event.reason, event.traceback
+
+    def verdict(self, now: float) -> ev.Ended:
+        """How the task ends, now that all its items have."""
+        name, total = self.node.name, len(self.states)
+        counts = Counter(self.states)
+        reason = f"{total} items" + "".join(f", {n} {state}" for state, n in counts.items())
+        if len(self.errors) > self._options.tolerated(total):
+            first = min(self.errors)
+            reason += f"; item {first}: {self.errors[first]}"
+            return ev.Ended(now, name, "failed", 0.0, reason, self._traces[first])
+        if counts["stopped"] or counts["cancelled"]:
+            return ev.Ended(now, name, "stopped", 0.0, reason)
+        return ev.Ended(now, name, "reused" if counts["reused"] == total > 0 else "done", 0, reason)
+
+    def gather(self) -> Any:
+        """The results, in the shape of the collection."""
+        if isinstance(self._collection, Mapping):
+            return dict(zip(self._collection, self.results, strict=True))
+        pandas = sys.modules.get("pandas")
+        if pandas and isinstance(self._collection, pandas.DataFrame | pandas.Series):
+            return pandas.Series(self.results, self._collection.index, name=self.node.name)
+        return list(self.results)
+
+    def table(self, progress: Progress) -> "pd.DataFrame":
+        import pandas as pd
+
+        rows = []
+        for index, (value, result) in enumerate(zip(self.values, self.results, strict=True)):
+            row = progress.rows.get(f"{self.node.name}[{index}]")
+            ran = (row.attempts, progress.wall(row)) if row else (0, 0.0)
+            rows.append((value, self.states[index], result, self.errors.get(index, ""), *ran))
+        columns = ["item", "state", "result", "error", "attempts", "wall"]
+        return pd.DataFrame(rows, columns=columns, dtype=object).astype(
+            {"state": str, "error": str, "attempts": int, "wall": float}
+        )
+
+
+def _split(task: str, collection: Any) -> list[Any]:
+    if isinstance(collection, str | bytes) or not isinstance(collection, Iterable):
+        raise FlowError(
+            f'task "{task}" runs for each item of a collection, but was given one '
+            f"{type(collection).__name__}. Give it a list, a dict or a DataFrame."
+        )
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(collection, pandas.DataFrame):
+        # As objects, or whole numbers would turn into floats beside a column of floats.
+        collection = (row for _, row in collection.astype(object).iterrows())
+    elif isinstance(collection, Mapping):
+        collection = collection.values()
+    values = list(islice(collection, MOST_ITEMS + 1))
+    if len(values) > MOST_ITEMS:
+        raise FlowError(f'task "{task}" has more than {MOST_ITEMS:,} items. Put them in batches.')
+    return values

@@ -1,0 +1,225 @@
+"""The state of a run, folded from its events. Tables and views are all built from this."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from flownb.engine import events as ev
+from flownb.engine.graph import Node
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+COLUMNS = "task lane state start end wall cpu waited slack attempts reason".split()
+LIVE = ("pending", "running", "retrying", "idle")
+
+
+@dataclass(slots=True)
+class Span:
+    """A stretch of time in which a task ran."""
+
+    start: float
+    end: float | None
+    where: str
+
+
+@dataclass(slots=True)
+class Row:
+    node: Node
+    state: str = "pending"  # one of LIVE, or the state in which it ended
+    planned: float = 0.0
+    start: float | None = None
+    end: float | None = None
+    cpu: float = 0.0
+    attempts: int = 0
+    spans: list[Span] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    error: str = ""  # why it did not succeed
+    traceback: str = ""
+    waits_on: tuple[str, ...] = ()  # order that was found during the run
+    queued_for: str = ""
+    bookmark: str = ""
+    output: list[ev.Printed | ev.Displayed] = field(default_factory=list)
+    count: ev.Counted | None = None
+
+    @property
+    def upstream(self) -> tuple[str, ...]:
+        return self.node.needs + self.node.after + self.waits_on
+
+    @property
+    def reason(self) -> str:
+        queued = [f"waited for {self.queued_for}"] if self.queued_for else []
+        return "; ".join(filter(None, [self.error, *self.notes, *queued]))
+
+    def text(self) -> str:
+        """All that it printed and displayed, as plain text."""
+        return "".join(
+            part.text if isinstance(part, ev.Printed) else part.data.get("text/plain", "") + "\n"
+            for part in self.output
+        )
+
+
+class Progress:
+    def __init__(self, events: Iterable[ev.Event] = ()) -> None:
+        self.opened = ev.Opened(0.0, "", "", None, 0.0)
+        self.state = "running"  # then stopping, or done, failed or stopped
+        self.now = 0.0
+        self.notes: list[str] = []
+        self.rows: dict[str, Row] = {}  # with items and plain cells; `tasks` leaves those out
+        self.seen = 0
+        self._tasks: dict[str, Row] = {}
+        for event in events:
+            self.apply(event)
+
+    def catch_up(self, events: list[ev.Event]) -> "Progress":
+        """Apply what has been added to a growing log."""
+        for event in events[self.seen :]:
+            self.apply(event)
+        return self
+
+    def tasks(self) -> list[Row]:
+        """The rows to show, by position: no items, and plain cells only if they had to run."""
+        rows = (
+            row
+            for row in self._tasks.values()
+            if not row.node.plain or row.attempts or row.state == "failed"
+        )
+        return sorted(rows, key=lambda row: row.node.position)
+
+    def apply(self, event: ev.Event) -> None:
+        self.seen += 1
+        self.now = max(self.now, event.time)
+        if event.task:
+            if row := self.rows.get(event.task):
+                self._apply_to(row, event)
+            return
+        match event:
+            case ev.Opened():
+                self.opened = event
+            case ev.Planned():
+                for node in event.nodes:
+                    row = self.rows.setdefault(node.name, Row(node, planned=event.time))
+                    row.node, row.state, row.end, row.error = node, "pending", None, ""
+                    if not node.parent:
+                        self._tasks[node.name] = row
+            case ev.Noted():
+                self.notes.append(event.text)
+            case ev.Stopping():
+                self.state = "stopping"
+            case ev.Closed():
+                self.state = event.state
+
+    def _apply_to(self, row: Row, event: ev.Event) -> None:
+        parent = self.rows.get(row.node.parent)
+        match event:
+            case ev.Started():
+                row.state, row.error, row.traceback = "running", "", ""
+                row.start = event.time if row.start is None else row.start
+                row.attempts += 1
+                row.queued_for = event.queued_for or row.queued_for
+                row.spans.append(Span(event.time, None, event.where))
+                if row.attempts > 1 and event.attempt == 1:
+                    row.output = []  # done over: only the last time counts
+                if parent:
+                    parent.start = event.time if parent.start is None else parent.start
+                    parent.state, parent.attempts = "running", max(parent.attempts, row.attempts)
+            case ev.Ended():
+                # A task that ran, and was then found up to date in a later pass, did run.
+                ran = event.state == "reused" and row.attempts
+                row.state = "done" if ran else event.state
+                row.end = row.spans[-1].end if ran and row.spans else event.time
+                row.traceback, row.bookmark = event.traceback, ""
+                self._pause(row, event.time, event.cpu)
+                if event.state not in ev.SUCCEEDED:
+                    row.error = event.reason
+                elif event.reason and not ran:
+                    row.notes.append(event.reason)
+                if parent and parent.count:
+                    parent.cpu += row.cpu
+                    parent.count.done += event.state == "done"
+                    parent.count.failed += event.state == "failed"
+            case ev.Printed() | ev.Displayed():
+                row.output.append(event)
+                if parent:
+                    parent.output.append(event)
+            case ev.Noted() if event.text not in row.notes:
+                row.notes.append(event.text)
+            case ev.Retrying():
+                row.state, row.error = "retrying", event.reason
+                self._pause(row, event.time, event.cpu)
+            case ev.Waiting():
+                others = (name for name in event.on if not self.rows[name].node.parent)
+                row.waits_on = tuple(dict.fromkeys((*row.waits_on, *others)))
+                if event.why and event.why not in row.notes:
+                    row.notes.append(event.why)
+            case ev.Counted():
+                row.count = ev.Counted(
+                    event.time, event.task, event.total, event.done, event.reused, event.failed
+                )
+            case ev.Idled() if row.state == "running":
+                row.state, row.bookmark = "idle", event.bookmark
+                self._pause(row, event.time, 0.0)
+            case ev.Resumed():
+                row.state, row.bookmark = "running", ""
+                row.spans.append(Span(event.time, None, row.spans[-1].where))
+            case ev.Holding() if event.action == "wants":
+                row.queued_for = event.resource
+
+    @staticmethod
+    def _pause(row: Row, time: float, cpu: float) -> None:
+        row.cpu += cpu
+        if row.spans and row.spans[-1].end is None:
+            row.spans[-1].end = time
+
+    def wall(self, row: Row) -> float:
+        if row.start is None:
+            return 0.0
+        return (self.now if row.end is None else row.end) - row.start
+
+    def waited(self, row: Row) -> float:
+        """How long it was ready but not started: held by workers, resources or a sync task."""
+        if row.start is None:
+            return 0.0
+        ends = (self.rows[name].end for name in row.upstream)
+        ready = max((end for end in ends if end is not None and end <= row.start), default=0.0)
+        return max(0.0, row.start - max(ready, row.planned))
+
+    def slack(self) -> dict[str, float]:
+        """How much longer each task could have taken without lengthening the critical path."""
+        order = self._in_order()
+        finish: dict[str, float] = {}
+        for row in order:
+            before = max((finish.get(name, 0.0) for name in row.upstream), default=0.0)
+            finish[row.node.name] = before + self.wall(row)
+        latest = dict.fromkeys(finish, max(finish.values(), default=0.0))
+        for row in reversed(order):
+            begin = latest[row.node.name] - self.wall(row)
+            for name in row.upstream:
+                if name in latest:
+                    latest[name] = min(latest[name], begin)
+        return {name: max(0.0, round(latest[name] - finish[name], 9)) for name in finish}
+
+    def critical_path(self) -> list[str]:
+        """The tasks that ran and had no slack, in order."""
+        slack = self.slack()
+        rows = [r for r in self._in_order() if r.start is not None and not slack[r.node.name]]
+        return [row.node.name for row in rows]
+
+    def _in_order(self) -> list[Row]:
+        # A task ends after all that it waited for, and the sort keeps the plan's order otherwise.
+        return sorted(self._tasks.values(), key=lambda r: self.now + 1 if r.end is None else r.end)
+
+    def table(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        slack, nan = self.slack(), float("nan")
+        rows = [
+            (
+                *(row.node.name, row.node.lane, row.state),
+                *(nan if time is None else time for time in (row.start, row.end)),
+                *(self.wall(row), row.cpu, self.waited(row), slack[row.node.name]),
+                *(row.attempts, row.reason),
+            )
+            for row in self.tasks()
+        ]
+        return pd.DataFrame(rows, columns=COLUMNS)

@@ -1,0 +1,197 @@
+"""A run as its user holds it, and the three ways to carry one out."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from flownb.engine import events as ev
+from flownb.engine.errors import FlowError, suggest
+from flownb.flow.driver import Driver
+from flownb.flow.options import task_name
+from flownb.flow.progress import Progress, Row
+from flownb.flow.work import Work
+from flownb.lanes.output import shell
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_FAILURES_LISTED = 10
+
+
+class Shown:
+    """Displays itself in a notebook. The views are a layer above, and are plugged in here."""
+
+    viewer: ClassVar[Callable[[Any], None]]
+
+    def _ipython_display_(self) -> None:
+        Shown.viewer(self)
+
+
+class Record(Shown):
+    """What can be read of any run, live or from the history."""
+
+    def __init__(self, events: list[ev.Event]) -> None:
+        self.events = events
+        self._progress = Progress()
+        self._reading = threading.Lock()
+
+    @property
+    def progress(self) -> Progress:
+        with self._reading:
+            return self._progress.catch_up(self.events)
+
+    @property
+    def state(self) -> str:
+        """ "running", then "done", "failed" or "stopped"."""
+        last = self.events[-1]
+        return last.state if isinstance(last, ev.Closed) else "running"
+
+    @property
+    def timings(self) -> "pd.DataFrame":
+        """One row for each task, with times in seconds from the run's start."""
+        return self.progress.table()
+
+    def output(self, task: object) -> str:
+        """The plain text of all that a task printed and displayed."""
+        return self._row(task).text()
+
+    def _row(self, task: object) -> Row:
+        name, rows = task_name(task), self.progress.rows
+        if name not in rows:
+            raise UnknownTask(f'this run has no task "{name}".{suggest(name, rows)}')
+        return rows[name]
+
+    def summary(self) -> str:
+        """The tasks counted by state, such as "2 done, 1 reused"."""
+        states = [row.state for row in self.progress.tasks()]
+        return ", ".join(f"{states.count(s)} {s}" for s in dict.fromkeys(states)) or "no tasks"
+
+    def __repr__(self) -> str:
+        return f"<Run of {self.progress.opened.flow!r}, {self.state}: {self.summary()}>"
+
+
+class Run(Record):
+    def __init__(self, work: Work, *, echo: bool = False) -> None:
+        self.driver = Driver(work, echo=echo)
+        super().__init__(self.driver.log)
+
+    @property
+    def state(self) -> str:
+        return self.driver.state
+
+    def __getitem__(self, task: object) -> Any:
+        name = self.driver.work.name_of(task)
+        known = self.driver.scheduler.tasks.get(name)
+        if known is None or known.state not in ev.SUCCEEDED:
+            row = self._row(name)
+            because = f" ({row.error})" if row.error else ""
+            raise UnknownTask(f'task "{name}" has no result: its state is {row.state}{because}.')
+        return self.driver.work.value(name)
+
+    def items(self, task: object) -> "pd.DataFrame":
+        """One row for each item of a task that has `each`."""
+        name = self._row(task).node.name
+        return self.driver.work.batch(name).table(self.progress)
+
+    def wait(self, timeout: float | None = None) -> "Run":
+        """Wait for the run to end, however it does. An interrupt stops it immediately."""
+        with self.driver.interruptible():
+            self.driver.closed.wait(timeout)
+        return self
+
+    def request_stop(self) -> None:
+        """Start nothing new, and let running tasks finish or leave at a safe point."""
+        self.driver.stop(now=False)
+
+    def stop(self) -> None:
+        """Stop immediately: coroutines are cancelled, processes killed and threads abandoned."""
+        self.driver.stop(now=True)
+
+    def resume_bookmark(self, name: str, value: object = None) -> None:
+        self.driver.bookmarks.resume(name, value)
+
+    def check(self) -> "Run":
+        """Raise `RunFailed` or `RunStopped` unless the run is done."""
+        if self.state == "stopped":
+            raise RunStopped(f"the run was stopped: {self.summary()}.", self)
+        if self.state == "failed":
+            rows = self.progress.tasks()
+            failed = [r for r in rows if r.state == "failed" and not r.node.optional]
+            lines = [
+                row.error
+                if row.error.startswith("task ")
+                else f'task "{row.node.name}" failed: {row.error}'
+                for row in failed[:MOST_FAILURES_LISTED]
+            ]
+            errors = self.driver.errors
+            if "" in errors:
+                lines.insert(0, str(errors[""]))
+            cause = errors.get("") or errors.get(failed[0].node.name if failed else "")
+            error = RunFailed("\n".join([*lines, f"({self.summary()})"]), self)
+            if failed and failed[0].traceback and cause and not cause.__traceback__:
+                error.add_note(failed[0].traceback)  # it was raised in another process
+            raise error from (None if isinstance(cause, FlowError) else cause)
+        return self
+
+
+class UnknownTask(FlowError, KeyError):
+    __str__ = FlowError.__str__
+
+
+class RunEnded(Exception):
+    def __init__(self, message: str, run: Run) -> None:
+        super().__init__(message)
+        self.run = run
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the task's own lines, and none of ours."""
+        traces = [row.traceback for row in self.run.progress.tasks() if row.state == "failed"]
+        return [*filter(None, traces[:1]), f"{type(self).__name__}: {self}"]
+
+
+class RunFailed(RunEnded):
+    """A task failed. `.run` has the results of the others."""
+
+
+class RunStopped(RunEnded):
+    """The run was stopped. `.run` has what was finished."""
+
+
+def run_here(work: Work) -> Run:
+    run = Run(work, echo=True)
+    run.driver.open()
+    run.driver.serve()
+    return run.check()
+
+
+def run_in_background(work: Work) -> Run:
+    # In a kernel, echoed output would land in whichever cell happened to be running.
+    run = Run(work, echo=not hasattr(shell(), "kernel"))
+    run.driver.open()
+    threading.Thread(target=run.driver.serve, name="scheduler", daemon=True).start()
+    return run
+
+
+async def run_on_loop(work: Work) -> Run:
+    import asyncio
+
+    from flownb.lanes.loop import AsyncLane
+
+    loop = asyncio.get_running_loop()
+    closed = asyncio.Event()
+
+    def wake_owner(call: Callable[[], None] | None) -> None:
+        loop.call_soon_threadsafe(call or closed.set)
+
+    run = Run(work, echo=True)
+    run.driver.lanes["async"] = AsyncLane(loop).submit
+    run.driver.wake_owner = wake_owner
+    run.driver.open()
+    try:
+        with run.driver.interruptible():
+            await closed.wait()
+    except asyncio.CancelledError:
+        run.stop()
+        await closed.wait()
+        raise
+    return run.check()

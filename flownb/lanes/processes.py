@@ -1,0 +1,193 @@
+"""The process lane: reusable workers, each with a pipe of its own so that it can die alone."""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from contextvars import Context
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+from flownb.analysis.modules import load_same_code, local_code
+from flownb.analysis.pickling import pack
+from flownb.engine.errors import FlowError
+from flownb.engine.events import Event, Started
+from flownb.lanes import shipping
+from flownb.lanes.job import Job, user_traceback
+from flownb.lanes.threads import pool
+
+_STOP = "stop"
+
+Surroundings = tuple[str, list[str], dict[str, str], dict[str, str]]
+"""Working folder, `sys.path`, environment, and the digests of the local modules in use."""
+
+
+class Worker:
+    def __init__(self) -> None:
+        from loky.backend import get_context
+
+        context = get_context("loky")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs,))
+        self._process.start()
+        theirs.close()
+        self._sending = threading.Lock()
+        self._surroundings: object = None
+        self.code: dict[str, str] = {}
+        self.job: Job | None = None
+        _workers.add(self)
+
+    def run(self, job: Job, order: shipping.Order, code: dict[str, str]) -> shipping.Outcome:
+        self.code |= code
+        # The raw environment, because decoding all of it would cost more than an empty task.
+        seen = (os.getcwd(), sys.path[:], dict(vars(os.environ)["_data"]), code)
+        news = None if seen == self._surroundings else (*seen[:2], dict(os.environ), code)
+        self._surroundings = seen
+        self.send((order, news))
+        self.job = job
+        if job.host.stopping:
+            self.send(_STOP)
+        while isinstance(message := self._pipe.recv(), Event):
+            message.time = job.host.now()
+            if isinstance(message, Started):
+                job.begin(message.where)
+            elif not job.over:
+                job.host.post(message)
+        self.job = None
+        return message  # type: ignore[no-any-return]
+
+    def send(self, message: object) -> None:
+        with self._sending:
+            self._pipe.send(message)
+
+    def alive(self) -> bool:
+        return bool(self._process.is_alive())
+
+    def kill(self) -> None:
+        if self.alive():
+            _kill_with_children(self._process.pid)
+
+    def bury(self) -> str:
+        """Make sure that it is gone, and say how it went."""
+        self._process.join(0.5 if self.job else 0)
+        self.kill()
+        self._process.join()
+        self._pipe.close()
+        _workers.discard(self)
+        code = self._process.exitcode
+        return f"exit status {code}" if code >= 0 else f"killed by {signal.Signals(-code).name}"
+
+
+_workers: set[Worker] = set()
+_idle: list[Worker] = []
+
+
+def submit(job: Job, context: Context) -> None:
+    pool.submit(lambda: _run(job))
+
+
+def request_stop(host: object) -> None:
+    """Let the tasks of this run see `stop_requested()`."""
+    for worker in list(_workers):
+        if worker.job is not None and worker.job.host is host:
+            with suppress(OSError):
+                worker.send(_STOP)
+
+
+def _run(job: Job) -> None:
+    try:
+        order, copied = shipping.prepare(job)
+        code = local_code(job.modules)
+        worker = _take_worker(code)
+        job.kill = worker.kill
+        try:
+            if job.over:
+                raise EOFError
+            outcome = worker.run(job, order, code)
+        except (EOFError, OSError):
+            raise FlowError(f'the process running "{job.task}" died: {worker.bury()}') from None
+        finally:
+            job.kill = None
+        if job.over:  # a kill may still be on its way
+            worker.bury()
+        else:
+            _idle.append(worker)
+        shipping.settle(job, outcome, copied)
+    except Exception as error:
+        job.error = error
+    job.host.finished(job)
+
+
+def _take_worker(code: dict[str, str]) -> Worker:
+    while True:
+        try:
+            worker = _idle.pop()
+        except IndexError:
+            return Worker()
+        if worker.alive() and all(worker.code.get(m, d) == d for m, d in code.items()):
+            return worker
+        worker.bury()
+
+
+def _kill_with_children(pid: int) -> None:
+    with suppress(OSError):
+        if hasattr(os, "killpg") and os.getpgid(pid) == pid:
+            os.killpg(pid, signal.SIGKILL)
+        else:
+            os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def shut_down() -> None:
+    for worker in list(_workers):
+        worker.kill()
+    while _idle:
+        _idle.pop().bury()
+
+
+def _serve(pipe: Connection) -> None:
+    if hasattr(os, "setsid"):
+        os.setsid()  # an interrupt meant for the kernel must not reach its workers
+    orders: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(pipe, orders), daemon=True).start()
+    surroundings: Surroundings | None = None
+    while True:
+        host, order, news = orders.get()
+        surroundings = news or surroundings
+        assert surroundings is not None
+        try:
+            _adopt(surroundings, first_time=news is not None)
+        except Exception as error:
+            pipe.send(shipping.Outcome(pack(error), user_traceback(error), 0.0, False))
+            continue
+        pipe.send(shipping.carry_out(order, host))
+        del order
+
+
+def _listen(pipe: Connection, orders: SimpleQueue[Any]) -> None:
+    host = shipping.RemoteHost(pipe.send)
+    with suppress(EOFError, OSError):
+        while True:
+            message = pipe.recv()
+            if message == _STOP:
+                host.stopping = True
+            else:
+                host = shipping.RemoteHost(pipe.send)
+                orders.put((host, *message))
+            del message
+    _kill_with_children(os.getpid())  # the parent has gone
+
+
+def _adopt(surroundings: Surroundings, first_time: bool) -> None:
+    folder, sys.path[:], environment, code = surroundings
+    os.chdir(folder)
+    if first_time:
+        os.environ.clear()
+        os.environ.update(environment, MPLBACKEND="agg")
+    load_same_code(code)
+
+
+# Runs before multiprocessing's own handler, which would wait for the workers for ever.
+atexit.register(shut_down)

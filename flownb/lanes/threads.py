@@ -1,0 +1,91 @@
+"""The thread lane: one pool for the whole process. The scheduler, not the pool, caps its use.
+
+At most one thread is being woken at any moment, and it wakes the next if work is left. Tasks that
+wait therefore fan out at once, while a thread that finishes short tasks simply takes the next one
+and saves the cost of a hand-over.
+"""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from itertools import count
+
+from flownb.lanes.job import Job
+
+IDLE_SECONDS = 20
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._calls: deque[Callable[[], None]] = deque()
+        self._idle: list[threading.Lock] = []
+        self._waking = False
+        self._numbers = count(1)
+
+    def submit(self, call: Callable[[], None]) -> None:
+        self._calls.append(call)
+        if not self._waking:
+            self._wake()
+
+    def _wake(self) -> None:
+        self._waking = True
+        try:
+            self._idle.pop().release()
+        except IndexError:
+            name = f"thread {next(self._numbers)}"
+            # In an empty context, or the thread would belong to the task that happened to ask.
+            Context().run(lambda: threading.Thread(None, self._serve, name, daemon=True).start())
+
+    def _serve(self) -> None:
+        calls, bell = self._calls, threading.Lock()
+        bell.acquire()
+        while True:
+            self._waking = False
+            while calls:
+                try:
+                    call = calls.popleft()
+                except IndexError:
+                    break
+                if calls and not self._waking:
+                    self._wake()
+                call()
+                del call
+            self._idle.append(bell)
+            if not bell.acquire(timeout=IDLE_SECONDS):
+                try:
+                    return self._idle.remove(bell)
+                except ValueError:  # rung just as it gave up
+                    bell.acquire()
+
+
+pool = Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: Pool.__init__(pool))
+
+
+def submit(job: Job, context: Context) -> None:
+    def run() -> None:
+        context.run(job.call)
+        job.host.finished(job)
+
+    pool.submit(run)
+
+
+def current_line(job: Job) -> str:
+    """Where in the user's code a job's thread is now, or nothing if it has none."""
+    library = (os.path.dirname(os.__file__), sys.prefix, os.path.dirname(os.path.dirname(__file__)))
+    for frame in sys._current_frames().values():
+        place = None
+        while frame.f_back and frame.f_code is not Job.call.__code__:
+            if place is None and not frame.f_code.co_filename.startswith(library):
+                place = frame
+            frame = frame.f_back
+        if place and frame.f_code is Job.call.__code__ and frame.f_locals["self"] is job:
+            from linecache import getline
+
+            text = getline(place.f_code.co_filename, place.f_lineno).strip()
+            return f"line {place.f_lineno}: {text}"
+    return ""

@@ -1,0 +1,1 @@
+"""Keys, reasons to run again, stored results and the run journal."""
