@@ -1,0 +1,1 @@
+"""A run's events as graph, timeline, table and widgets."""

@@ -1,0 +1,116 @@
+"""Why a run took longer than it might have, in sentences."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from flownb.engine.resources import PROCESSES, WORKERS
+from flownb.flow.progress import Progress, Row
+from flownb.lanes.loop import BLOCKED_THE_LOOP
+from flownb.views.look import duration
+
+NOTICEABLE = 0.05  # seconds
+GIL_TURNS = 0.01  # of CPU time: two turns at the GIL
+MOST_OF_A_KIND = 3
+MOST_NAMES = 4
+
+
+def diagnose(progress: Progress) -> list[str]:
+    sentences = []
+    for rule in (_shared_the_gil, _held_up_by_sync, _blocked_the_loop, _queued):
+        sentences += list(rule(progress))[:MOST_OF_A_KIND]
+    return sentences
+
+
+def _shared_the_gil(progress: Progress) -> Iterator[str]:
+    """Threads that overlapped and computed, yet together kept only one CPU busy."""
+    busy = [
+        row
+        for row in progress.rows.values()
+        if row.node.lane == "thread" and row.spans and row.cpu >= GIL_TURNS
+    ]
+    for rows, elapsed in _overlapping(busy, progress):
+        cpu, wall = sum(row.cpu for row in rows), sum(map(progress.wall, rows))
+        if elapsed < 2 * NOTICEABLE or wall < 1.4 * elapsed or not 0.6 < cpu / elapsed < 1.2:
+            continue
+        # Each got about its share of that CPU. One that got far less was mostly waiting, and one
+        # that got nearly all of it was not held back.
+        fair = cpu / wall
+        slowed = [row for row in rows if fair / 2 <= row.cpu / progress.wall(row) <= 0.8]
+        if len(slowed) > 1:
+            yield (
+                f"The threads of {_names(slowed)} took turns on the GIL, with {duration(cpu)} of "
+                f"CPU in {duration(elapsed)}: try `--on process`."
+            )
+
+
+def _overlapping(rows: list[Row], progress: Progress) -> Iterator[tuple[list[Row], float]]:
+    group: list[Row] = []
+    began = reached = 0.0
+    for row in sorted(rows, key=lambda row: row.spans[0].start):
+        start = row.spans[0].start
+        if group and start >= reached:
+            yield group, reached - began
+            group = []
+        if not group:
+            began = start
+        group.append(row)
+        reached = max(reached, start + progress.wall(row))
+    if group:
+        yield group, reached - began
+
+
+def _held_up_by_sync(progress: Progress) -> Iterator[str]:
+    if progress.opened.workers == 1:
+        return  # nothing could have overlapped anyway
+    ran = [(row, row.start) for row in progress.tasks() if row.start is not None]
+    waits = [(row, at - progress.waited(row), at) for row, at in ran if not row.queued_for]
+    sync = [(progress.wall(row), row, at) for row, at in ran if row.node.lane == "sync"]
+    for wall, row, start in sorted(sync, key=lambda found: -found[0])[: 10 * MOST_OF_A_KIND]:
+        held = [
+            other
+            for other, ready, began in waits
+            if min(began, start + wall) - max(ready, start) >= NOTICEABLE
+        ]
+        if held:
+            others = "1 other" if len(held) == 1 else f"{len(held)} others"
+            yield (
+                f"The sync task {_names([row])} held up {others} ({_names(held)}): nothing new "
+                "starts while a sync task runs. Try `--on thread`."
+            )
+
+
+def _blocked_the_loop(progress: Progress) -> Iterator[str]:
+    told = set()
+    for row in progress.rows.values():
+        for note in row.notes:
+            if note.startswith(BLOCKED_THE_LOOP) and (name := _names([row])) not in told:
+                told.add(name)
+                yield (
+                    f"The coroutine {name} {note}, and no other async task could run meanwhile: "
+                    "`await` the slow call, or try `--on thread`."
+                )
+
+
+def _queued(progress: Progress) -> Iterator[str]:
+    lines: defaultdict[str, list[Row]] = defaultdict(list)
+    for row in progress.tasks():
+        lines[row.queued_for].append(row)
+    for resource, rows in lines.items():
+        longest = max(map(progress.waited, rows))
+        if resource in (WORKERS, PROCESSES):
+            if longest >= NOTICEABLE and progress.opened.workers != 1:
+                yield (
+                    f"{_names(rows)} waited up to {duration(longest)} for {resource}: "
+                    "`--workers` sets how many there are."
+                )
+        elif resource:
+            # A wait inside `with uses()` is part of the task's own time, and has no length here.
+            how_long = f"up to {duration(longest)} " if longest >= NOTICEABLE else ""
+            yield f"{_names(rows)} waited {how_long}for `{resource}`."
+
+
+def _names(rows: Iterable[Row]) -> str:
+    names = [f'"{name}"' for name in dict.fromkeys(r.node.parent or r.node.name for r in rows)]
+    if len(names) > MOST_NAMES:
+        names[MOST_NAMES - 1 :] = [f"{len(names) - MOST_NAMES + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -1,0 +1,77 @@
+"""Runs Graphviz in a lasting helper process.
+
+In this process it would hold the GIL against running tasks, could not be given up on, and would
+write its font warnings into the cell.
+"""
+
+import atexit
+import pickle
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+from flownb.engine.errors import FlowError
+
+LAYOUT_SECONDS = 10.0
+
+_HELPER = """
+import pickle, sys, pygraphviz
+while True:
+    source, form = pickle.load(sys.stdin.buffer)
+    pickle.dump(pygraphviz.AGraph(string=source).draw(format=form, prog="dot"), sys.stdout.buffer)
+    sys.stdout.flush()
+"""
+
+
+class NotDrawn(FlowError):
+    """The graph is past a limit."""
+
+
+class Graphviz:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        atexit.register(self._end)
+
+    def draw(self, source: str, form: str) -> bytes:
+        """DOT source in one of Graphviz's output formats."""
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self._end()
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _HELPER],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,  # out of reach of a kernel interrupt
+                )
+            process = self._process
+            assert process.stdin and process.stdout
+            timer = threading.Timer(LAYOUT_SECONDS, process.kill)
+            timer.daemon = True
+            timer.start()
+            try:
+                pickle.dump((source, form), process.stdin)
+                process.stdin.flush()
+                return bytes(pickle.load(process.stdout))
+            except (EOFError, OSError, pickle.UnpicklingError):
+                self._end()
+                raise NotDrawn(
+                    f"Graphviz failed on this graph, or needed over {LAYOUT_SECONDS:g} s. "
+                    "Name some tasks to see their part of it."
+                ) from None
+            except BaseException:
+                self._end()  # or its answer would be taken for that of the next graph
+                raise
+            finally:
+                timer.cancel()
+
+    def _end(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
+
+
+draw = Graphviz().draw

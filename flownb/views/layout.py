@@ -1,0 +1,182 @@
+"""Which nodes and edges a graph has, and where Graphviz puts them.
+
+A layout depends on the shape alone, so a run is laid out once and then only recoloured.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import graphviz
+
+from flownb.flow.progress import Progress
+from flownb.views import graphviz_process
+from flownb.views.graphviz_process import NotDrawn
+from flownb.views.look import GREY, one_line
+
+MOST_NODES, MOST_EDGES = 1_000, 3_000
+MOST_LABELLED_EDGES = 200  # labels double the ranks that Graphviz has to order
+LONGEST_LABEL = 32
+FONT = "Helvetica,Arial,sans-serif"
+
+
+class Edge(NamedTuple):
+    tail: str
+    head: str
+    label: str
+    data: bool  # or else order alone
+
+
+class Shape(NamedTuple):
+    groups: tuple[tuple[str, tuple[str, ...]], ...]  # each task, with the clusters that hold it
+    edges: tuple[Edge, ...]
+
+
+class Box(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Curve(NamedTuple):
+    edge: Edge
+    path: str
+    label_at: tuple[float, float] | None
+
+
+@dataclass
+class Layout:
+    width: float = 0
+    height: float = 0
+    nodes: dict[str, Box] = field(default_factory=dict)
+    curves: list[Curve] = field(default_factory=list)
+    clusters: list[tuple[str, Box]] = field(default_factory=list)
+    refusal: str = ""  # why there is nothing to draw
+
+
+def shape_of(progress: Progress) -> Shape:
+    shown = progress.tasks()
+    groups = tuple((row.node.name, row.node.group) for row in shown)
+    if len(shown) > MOST_NODES:
+        return Shape(groups, ())
+    bits = {row.node.name: 1 << index for index, row in enumerate(shown)}
+    into: dict[str, dict[str, Edge]] = {}  # by task, hidden or not: the edges from shown tasks
+    above: dict[str, int] = {}  # by task: the bits of its shown ancestors
+    for name, row in progress.rows.items():
+        if row.node.parent:
+            continue
+        edges = into[name] = {}
+        for upstream in row.upstream:
+            data = upstream in row.node.needs
+            if upstream in bits:
+                found = [Edge(upstream, name, (row.node.labels or {}).get(upstream, ""), data)]
+            else:
+                through = into.get(upstream, {}).values()
+                found = [Edge(e.tail, name, e.label, e.data and data) for e in through]
+            for edge in found:
+                known = edges.get(edge.tail)
+                if known is None or (edge.data, upstream in bits) > (known.data, False):
+                    edges[edge.tail] = edge
+        implied = direct = 0
+        for tail in edges:
+            implied |= above.get(tail, 0)
+            direct |= bits[tail]
+        above[name] = implied | direct
+        # Order that already follows from other edges would only be clutter.
+        into[name] = {t: e for t, e in edges.items() if e.data or not bits[t] & implied}
+    return Shape(groups, tuple(edge for name in bits for edge in into[name].values()))
+
+
+def label(text: str) -> str:
+    return one_line(text, LONGEST_LABEL)
+
+
+def _quoted(*lines: str) -> Any:
+    # Graphviz would read a backslash, an entity or enclosing <> as markup.
+    escaped = (graphviz.escape(label(line).replace("&", "&amp;")) for line in lines)
+    return graphviz.nohtml(r"\n".join(escaped))
+
+
+def to_dot(shape: Shape, styles: Mapping[str, Mapping[str, str]] | None = None) -> str:
+    """DOT source. `styles` gives tasks a `caption` and any Graphviz attributes."""
+    ids = {name: f"n{index}" for index, (name, _) in enumerate(shape.groups)}
+    dot = graphviz.Digraph(
+        graph_attr={"rankdir": "LR", "nodesep": "0.16", "ranksep": "0.4", "fontname": "Helvetica"},
+        node_attr={"shape": "box", "style": "rounded,filled", "fontname": "Helvetica-Bold"},
+        edge_attr={"fontname": "Helvetica", "fontsize": "11", "arrowsize": "0.7", "color": GREY},
+    )
+    dot.node_attr.update(fontsize="13", width="1.6", height="0.56", margin="0.16,0.04")
+    if len(shape.edges) > MOST_LABELLED_EDGES:
+        dot.graph_attr.update(nslimit="2", mclimit="0.2")  # less polish, much sooner
+    clusters: dict[tuple[str, ...], Any] = {(): dot}
+    for group, name in _clusters(shape).items():
+        clusters[group] = graphviz.Digraph(name)
+        clusters[group].attr(label=_quoted(group[-1]), labeljust="l", fontsize="11", color=GREY)
+    for name, group in shape.groups:
+        style = dict((styles or {}).get(name, {}))
+        clusters[group].node(ids[name], _quoted(name, style.pop("caption", " ")), **style)
+    for group in sorted(clusters, key=len, reverse=True)[:-1]:
+        clusters[group[:-1]].subgraph(clusters[group])
+    for index, edge in enumerate(shape.edges):
+        labelled = edge.label and len(shape.edges) <= MOST_LABELLED_EDGES
+        dot.edge(
+            ids[edge.tail],
+            ids[edge.head],
+            _quoted(edge.label) if labelled else None,
+            style=None if edge.data else "dashed",
+            id=f"e{index}",
+        )
+    return str(dot.source)
+
+
+def check_size(shape: Shape) -> Shape:
+    if len(shape.groups) > MOST_NODES or len(shape.edges) > MOST_EDGES:
+        raise NotDrawn(
+            f"A graph of over {MOST_NODES:,} tasks or {MOST_EDGES:,} edges is not drawn. "
+            "Name some tasks to see their part of it."
+        )
+    return shape
+
+
+@lru_cache(maxsize=16)
+def lay_out(shape: Shape) -> Layout:
+    if not shape.groups:
+        return Layout()
+    try:
+        drawn = json.loads(graphviz_process.draw(to_dot(check_size(shape)), "json0"))
+    except NotDrawn as error:
+        return Layout(refusal=str(error))
+    _, _, width, height = map(float, drawn["bb"].split(","))
+    layout = Layout(width, height)
+
+    def point(text: str) -> tuple[float, float]:
+        x, y = text.split(",")[-2:]
+        return round(float(x), 1), round(height - float(y), 1)  # Graphviz counts upwards
+
+    titles = {name: group[-1] for group, name in _clusters(shape).items()}
+    for part in drawn["objects"]:
+        if part["name"] in titles:
+            left, bottom, right, top = map(float, part["bb"].split(","))
+            box = Box(left, height - top, right - left, top - bottom)
+            layout.clusters.append((titles[part["name"]], box))
+        else:
+            x, y = point(part["pos"])
+            across, down = round(float(part["width"]) * 72), round(float(part["height"]) * 72)
+            name = shape.groups[int(part["name"][1:])][0]
+            layout.nodes[name] = Box(round(x - across / 2), round(y - down / 2), across, down)
+    for part in drawn.get("edges", ()):
+        if "pos" in part:
+            _tip, start, *rest = ("{:g},{:g}".format(*point(p)) for p in part["pos"].split())
+            at = point(part["lp"]) if "lp" in part else None
+            edge = shape.edges[int(part["id"][1:])]
+            layout.curves.append(Curve(edge, f"M{start}C{' '.join(rest)}", at))
+    return layout
+
+
+def _clusters(shape: Shape) -> dict[tuple[str, ...], str]:
+    """Graphviz's name for each cluster, outer ones first."""
+    paths = (group[: depth + 1] for _, group in shape.groups for depth in range(len(group)))
+    return {path: f"cluster{index}" for index, path in enumerate(dict.fromkeys(paths))}

@@ -1,0 +1,175 @@
+"""Follows a run from a thread of its own, as a widget or as text, and then leaves it static."""
+
+import sys
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context
+from importlib.resources import files
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+import anywidget
+import traitlets
+
+from flownb.engine.errors import FlowError
+from flownb.flow.progress import Progress
+from flownb.flow.run import Run
+from flownb.views import graph, kernel, output, render, text
+from flownb.views.layout import Layout, lay_out, shape_of
+
+TICK_SECONDS = 0.1
+CPU_SHARE = 0.025  # of one core, for drawing: a costly frame is followed by a long pause
+LONGEST_PAUSE = 10.0
+
+
+def asset(name: str) -> str:
+    return files("flownb.views").joinpath("browser", name).read_text(encoding="utf-8")
+
+
+class Widget(anywidget.AnyWidget):
+    layout = None  # by default it is a second widget, which closing this one would leave behind
+
+
+class Screen(Protocol):
+    def refresh(self) -> None: ...
+    def finish(self) -> None: ...
+
+
+class Refresher(threading.Thread):
+    def __init__(self, run: Run, steps: list[Callable[[], object]], screen: Screen | None) -> None:
+        super().__init__(name="flownb views", daemon=True)
+        self._closed = run.driver.closed
+        self._steps = steps
+        self._screen = screen
+        Context().run(self.start)  # so that it is not taken for part of a task
+
+    def run(self) -> None:
+        steps = self._steps + ([self._screen.refresh] if self._screen else [])
+        while not self._closed.is_set():
+            # A step that fails is reported once, and must not take the others with it.
+            steps = [step for step in steps if _succeeds(step)]
+            self._closed.wait(TICK_SECONDS)
+        for step in self._steps + ([self._screen.finish] if self._screen else []):
+            _succeeds(step)
+
+
+def _succeeds(step: Callable[[], object]) -> bool:
+    try:
+        step()
+    except Exception:
+        traceback.print_exc()
+        return False
+    return True
+
+
+class Terminal:
+    """Printed lines as they come, then the table."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._seen = 0
+
+    def refresh(self) -> None:
+        news = self._run.events[self._seen :]
+        self._seen += len(news)
+        print(text.printed(news), end="", file=sys.stdout, flush=True)
+
+    def finish(self) -> None:
+        self.refresh()
+        print(text.timings(self._run.progress), flush=True)
+
+
+class DashboardWidget(Widget):
+    _esm = asset("dashboard.js")
+    _css = asset("dashboard.css")
+
+    # A trait each, so that only what has changed is sent.
+    heading = traitlets.Unicode().tag(sync=True)
+    graph = traitlets.Unicode().tag(sync=True)
+    table = traitlets.Unicode().tag(sync=True)
+    log = traitlets.Unicode().tag(sync=True)
+    outputs: Any = traitlets.List().tag(sync=True)  # (task, HTML) for each row that is open
+    bookmarks: Any = traitlets.List().tag(sync=True)  # (name, task)
+    hears_clicks = traitlets.Bool(True).tag(sync=True)
+
+
+class Dashboard:
+    """The live widget, which static HTML replaces when the run ends."""
+
+    def __init__(self, run: Run, *, blocking: bool) -> None:
+        self._run = run
+        self._progress = Progress()  # our own: we move its clock, and others move the run's
+        self._clicks: SimpleQueue[Any] = SimpleQueue()
+        self._open: list[str] = []
+        self._due = 0.0
+        self._layout = Layout()
+        self._laying_out: Future[Layout] | None = None
+        self._helper = ThreadPoolExecutor(1, "flownb layout")
+        self._id = uuid.uuid4().hex
+        widget = self._widget = DashboardWidget()
+        widget.on_msg(lambda _, click, buffers: self._clicks.put(click))
+        widget.hears_clicks = kernel.listen(widget.model_id, self._clicks.put) or not blocking
+        view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+        bundle = {"application/vnd.jupyter.widget-view+json": view, "text/plain": "running…"}
+        kernel.publish(bundle, self._id, new=True)
+
+    def refresh(self) -> None:
+        while not self._clicks.empty():
+            self._obey(self._clicks.get())
+            self._due = 0.0
+        if time.monotonic() >= self._due:
+            before = time.thread_time()
+            self._draw()
+            pause = (time.thread_time() - before) / CPU_SHARE
+            self._due = time.monotonic() + min(pause, LONGEST_PAUSE)
+        elif self._laying_out and self._laying_out.done() and not self._layout.nodes:
+            self._due = 0.0  # the first picture should not wait for a pause to end
+
+    def _obey(self, click: Any) -> None:
+        match click:
+            case {"do": "stop"}:
+                self._run.request_stop()
+            case {"do": "stop now"}:
+                self._run.stop()
+            case {"do": "open", "tasks": list(tasks)}:
+                self._open = tasks
+            case {"do": "resume", "bookmark": str(name), "text": str(answer)}:
+                try:
+                    self._run.resume_bookmark(name, answer)
+                except FlowError as error:  # it has been answered from elsewhere, or cancelled
+                    self._progress.notes.append(str(error))
+
+    def _draw(self) -> None:
+        progress, widget = self._progress.catch_up(self._run.events), self._widget
+        progress.now = max(progress.now, self._run.driver.now())
+        if self._laying_out and self._laying_out.done():
+            self._layout, self._laying_out = self._laying_out.result(), None
+        if self._laying_out is None and progress.rows:
+            self._laying_out = self._helper.submit(lay_out, shape_of(progress))
+        rows = progress.rows
+        with widget.hold_sync():
+            widget.heading = render.heading(progress)
+            widget.graph = graph.html(progress, self._layout, inline=True)
+            widget.table = render.table(progress, live=True)
+            widget.log = render.log(progress)
+            widget.outputs = [(n, output.html(rows[n])) for n in self._open if n in rows]
+            widget.bookmarks = [(r.bookmark, name) for name, r in rows.items() if r.bookmark]
+
+    def finish(self) -> None:
+        try:
+            progress = self._progress.catch_up(self._run.events)
+            progress.now = self._run.events[-1].time
+            bundle = {"text/html": render.dashboard(progress), "text/plain": text.timings(progress)}
+            kernel.publish(bundle, self._id, new=False)
+        finally:
+            self._helper.shutdown(wait=False)
+            kernel.forget(self._widget.model_id)
+            # nbclient saves the last state of every widget, closed or not.
+            with self._widget.hold_sync():
+                self._widget.graph = self._widget.table = self._widget.log = ""
+                self._widget.outputs = []
+            self._widget.close()

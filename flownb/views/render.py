@@ -1,0 +1,162 @@
+"""A `Progress` as HTML that needs no script, style sheet or kernel.
+
+Every style is inline and the graph is an image, because that is what survives saving, an untrusted
+notebook and export. The live dashboard is made of the same parts.
+"""
+
+from collections.abc import Mapping
+from itertools import cycle
+from typing import NamedTuple
+
+from flownb.flow.progress import Progress, Row
+from flownb.views import graph, output, timeline
+from flownb.views.diagnosis import diagnose
+from flownb.views.look import LOOKS, TASK_INKS, Look, ended, look, remark, share_done, tally
+from flownb.views.templating import macros
+from flownb.views.timeline import Axis, Bar
+
+MOST_ROWS = 1_000
+MOST_NOTES = 20
+MOST_OUTPUT_BYTES = 10_000_000  # of all tasks together, in one saved dashboard
+
+
+class TableRow(NamedTuple):
+    row: Row
+    look: Look
+    bars: list[Bar]
+    wall: float
+    waited: float
+    slack: float
+    critical: bool
+    remark: str
+    share: float
+    output: str
+    open: bool
+
+
+def dashboard(progress: Progress) -> str:
+    """Everything about a run at one moment, or about a preview."""
+    if progress.opened.preview:
+        return graph_view(progress)
+    return _frame(heading(progress), graph.html(progress), table(progress), log(progress))
+
+
+def graph_view(progress: Progress) -> str:
+    """The graph, and for a preview the reason why each task would run."""
+    rows = shown_rows(progress) if progress.opened.preview else []
+    reasons = [(row.node.name, look(row, progress), row.reason) for row in rows if row.reason]
+    return _frame(heading(progress), graph.html(progress), macros("run.html").reasons(reasons))
+
+
+def timings(progress: Progress) -> str:
+    return _frame(heading(progress), table(progress))
+
+
+def side_by_side(runs: Mapping[str, Progress]) -> str:
+    """Timelines on one scale, each with its total and its speed-up over the first."""
+    axis = Axis(max((progress.now for progress in runs.values()), default=0.0))
+    panels = [
+        (title, progress, verdict, _table_rows(progress, axis, outputs=False), diagnose(progress))
+        for (title, progress), verdict in zip(runs.items(), speed_ups(runs), strict=True)
+    ]
+    return _frame(macros("run.html").side_by_side(panels, axis))
+
+
+def speed_ups(runs: Mapping[str, Progress]) -> list[str]:
+    """How each run compares with the first, if both got to the end."""
+    verdicts = []
+    for progress in runs.values():
+        title, first = next(iter(runs.items()))
+        if progress is first or not (progress.state == first.state == "done" and progress.now):
+            verdicts.append("")
+        else:
+            verdicts.append(f"{first.now / progress.now:.1f}× as fast as {title}")  # noqa: RUF001
+    return verdicts
+
+
+def page(progress: Progress) -> str:
+    """The dashboard as a file of its own."""
+    return str(macros("run.html").page(progress.opened.flow, dashboard(progress)))
+
+
+def heading(progress: Progress) -> str:
+    """The flow's name, state and counts, then the remarks on the whole run."""
+    state = None if progress.opened.preview else LOOKS[progress.state]
+    notes = list(dict.fromkeys(progress.notes))
+    if len(notes) > MOST_NOTES:
+        notes[MOST_NOTES - 1 : -1] = [f"… and {len(notes) - MOST_NOTES} more remarks"]
+    counts = tally(progress.tasks(), progress)
+    return str(macros("run.html").heading(progress, state, counts, notes))
+
+
+def table(progress: Progress, *, live: bool = False) -> str:
+    """The timeline and timing table, with the diagnosis under it.
+
+    A `live` one leaves out the tasks' output, which the page asks for when a row is opened.
+    """
+    axis = Axis(progress.now, growing=not ended(progress))
+    rows = _table_rows(progress, axis, outputs=not live)
+    if not rows:
+        return ""
+    hidden = len(progress.tasks()) - len(rows)
+    threads = timeline.by_thread(progress, axis, _inks(progress))
+    return str(macros("run.html").table(rows, axis, hidden, diagnose(progress), threads, live))
+
+
+def log(progress: Progress) -> str:
+    """The latest printed lines in the order they happened, coloured by task."""
+    lines, cut = output.log(progress)
+    if not lines:
+        return ""
+    inks = _inks(progress)
+    inked = [(line, inks[progress.rows[line.task].node.parent or line.task]) for line in lines]
+    return str(macros("run.html").log(inked, cut))
+
+
+def shown_rows(progress: Progress) -> list[Row]:
+    """The tasks in their order. Of too many, the failed, the running and the longest."""
+    rows = progress.tasks()
+    if len(rows) <= MOST_ROWS:
+        return rows
+    telling = sorted(
+        rows, key=lambda row: (row.state not in ("failed", "running", "idle"), -progress.wall(row))
+    )
+    return sorted(telling[:MOST_ROWS], key=lambda row: row.node.position)
+
+
+def _table_rows(progress: Progress, axis: Axis, *, outputs: bool) -> list[TableRow]:
+    rows, slack = shown_rows(progress), progress.slack()
+    failure = next((row for row in rows if row.state == "failed" and not row.node.optional), None)
+    room = MOST_OUTPUT_BYTES
+    found = []
+    for row in rows:
+        detail = ""
+        if outputs and (row.output or row.traceback):
+            fits = room > 0 or row is failure
+            detail = output.html(row) if fits else macros("parts.html").left_out(row.node.name)
+            room -= len(detail)
+        name = row.node.name
+        found.append(
+            TableRow(
+                row,
+                look(row, progress),
+                timeline.bars(row, progress, axis),
+                progress.wall(row),
+                progress.waited(row),
+                slack[name],
+                row.start is not None and not slack[name],
+                remark(row, progress),
+                share_done(row) if row.end is None else 0.0,
+                detail,
+                outputs and row is failure,
+            )
+        )
+    return found
+
+
+def _inks(progress: Progress) -> dict[str, str]:
+    return {row.node.name: ink for row, ink in zip(progress.tasks(), cycle(TASK_INKS))}
+
+
+def _frame(*parts: str) -> str:
+    return str(macros("parts.html").frame(parts))

@@ -1,0 +1,154 @@
+"""What a `%%task` cell shows under itself.
+
+A status line is plain HTML that is replaced in place, so it is cheap, and whatever it shows can be
+saved. Its Run button is hidden until one widget, shared by all lines, reveals and wires it. A
+notebook that is exported or opened without its kernel thus has no dead button.
+"""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import traitlets
+
+from flownb.engine.events import Displayed
+from flownb.flow.progress import LIVE, Progress, Row
+from flownb.flow.run import RunEnded
+from flownb.lanes.job import summary
+from flownb.views import kernel, output
+from flownb.views.live import Widget, asset
+from flownb.views.look import LOOKS, NOT_RUN, Look, duration, look, one_line, remark, share_done
+from flownb.views.templating import macros
+
+BYTES_A_SECOND = 500_000  # at which a running task's output is sent again
+
+_NOTHING = {"text/html": "", "text/plain": ""}
+_lines: dict[str, "StatusLine"] = {}
+
+
+class RunButtons(Widget):
+    _esm = asset("buttons.js")
+    session = traitlets.Unicode().tag(sync=True)  # tells our buttons from another kernel's
+
+
+@cache
+def _buttons() -> RunButtons:
+    def clicked(_: object, line_id: str, buffers: object) -> None:
+        if line := _lines.get(line_id):
+            kernel.between_cells(line.run)
+
+    widget = RunButtons(session=uuid.uuid4().hex)
+    widget.on_msg(clicked)
+    return widget
+
+
+class StatusLine:
+    def __init__(
+        self,
+        name: str,
+        *,
+        lane: str,
+        inputs: Iterable[tuple[str, str]],
+        notes: Iterable[str],
+        on_run: Callable[[], object],
+    ) -> None:
+        self.name = name
+        self._lane = lane
+        self._inputs = list(inputs)
+        self._notes = list(notes)
+        self._on_run = on_run
+        self._id = uuid.uuid4().hex
+        self._lock = threading.Lock()
+        self._signature: tuple[object, ...] = ()
+        self._state = ""
+        self._due = 0.0
+        self._output = self._text = ""
+        self._special: Displayed | None = None
+
+    def show(self) -> None:
+        if kernel.running() is None:
+            sources = [f"{variable} from {source}" for variable, source in self._inputs]
+            facts = [f"{self.name}: {NOT_RUN.word}", self._lane, *sources, *self._notes]
+            print(one_line(" · ".join(facts), 1_000))
+            return
+        _lines[self._id] = self
+        kernel.publish(self._bundle(NOT_RUN, self._lane, button=True), self._id, new=True)
+        # A place for the one kind of output that HTML cannot hold.
+        kernel.publish(_NOTHING, f"{self._id}-special", new=True)
+
+    def update(self, row: Row, progress: Progress) -> None:
+        """Show the task as it is in this run. May be called from any thread, at any time."""
+        if self._id not in _lines:
+            return
+        live = row.state in LIVE
+        counts = row.count and (row.count.total, row.count.done, row.count.failed)
+        run = progress.opened.clock
+        signature = (run, row.state, row.end, row.attempts, row.reason, counts, len(row.output))
+        with self._lock:
+            if signature == self._signature:
+                return
+            if live and row.state == self._state and time.monotonic() < self._due:
+                return
+            self._signature, self._state = signature, row.state
+            # As under any cell, the last output stays until there is a new run of it to show.
+            if row.output or row.start is not None or row.state not in ("pending", "reused"):
+                self._take_output(row)
+            seen = look(row, progress)
+            took = "" if live or row.start is None else duration(progress.wall(row))
+            bundle = self._bundle(
+                seen,
+                row.node.lane,
+                took=took,
+                reason=remark(row, progress),
+                share=share_done(row) if live else 0.0,
+                button=row.state in ("failed", "blocked", "stopped", "cancelled"),
+            )
+            self._due = time.monotonic() + len(bundle["text/html"]) / BYTES_A_SECOND
+            kernel.publish(bundle, self._id, new=False)
+
+    def run(self) -> None:
+        """What the Run button does. No cell is running, so the line itself shows a refusal."""
+        try:
+            self._on_run()
+        except RunEnded:
+            pass  # the lines of the tasks concerned have said so
+        except Exception as error:
+            with self._lock:
+                self._signature = ()
+                bundle = self._bundle(LOOKS["failed"], self._lane, summary(error), button=True)
+                kernel.publish(bundle, self._id, new=False)
+
+    def close(self) -> None:
+        """Stop updating. What is shown stays."""
+        _lines.pop(self._id, None)
+
+    def _take_output(self, row: Row) -> None:
+        self._output, self._text = output.html(row, own_cell=True), output.plain(row)
+        displays = (part for part in reversed(row.output) if isinstance(part, Displayed))
+        special = next((part for part in displays if output.needs_front_end(part.data)), None)
+        if special is not self._special:
+            self._special = special
+            data, metadata = (special.data, special.metadata) if special else (_NOTHING, None)
+            kernel.publish(data, f"{self._id}-special", metadata, new=False)
+
+    def _bundle(
+        self,
+        seen: Look,
+        lane: str,
+        reason: str = "",
+        *,
+        took: str = "",
+        share: float = 0.0,
+        button: bool,
+    ) -> dict[str, Any]:
+        facts = [one_line(fact, 1_000) for fact in (took, lane, reason) if fact]
+        notes = [note for note in self._notes if note not in reason]
+        target = (_buttons().session, self._id) if button else None
+        html = macros("parts.html").status(
+            self.name, seen, facts, self._inputs, notes, share, target, self._output
+        )
+        first = " · ".join([f"{self.name}: {seen.word}", *facts])
+        return {"text/html": str(html), "text/plain": f"{first}\n{self._text}".rstrip("\n")}

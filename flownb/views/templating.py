@@ -1,0 +1,28 @@
+"""The Jinja macros. Everything that passes through them is escaped unless marked otherwise."""
+
+from base64 import b64encode
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from flownb.views import look
+
+_environment = Environment(
+    loader=PackageLoader("flownb.views"),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=StrictUndefined,
+)
+_environment.filters.update(duration=look.duration, one_line=look.one_line)
+_environment.globals.update(GREY=look.GREY, LOOKS=look.LOOKS)
+
+
+@cache
+def macros(template: str) -> Any:
+    return _environment.get_template(template).module
+
+
+def svg_uri(svg: str) -> str:
+    return "data:image/svg+xml;base64," + b64encode(svg.encode(errors="replace")).decode()
