@@ -1,5 +1,6 @@
 """The graph of a run or a preview, as SVG, PNG or DOT."""
 
+from itertools import zip_longest
 from typing import NamedTuple
 
 from flownb.flow.progress import Progress, Row
@@ -7,7 +8,7 @@ from flownb.views import graphviz_process
 from flownb.views.graphviz_process import NotDrawn
 from flownb.views.layout import FONT, Box, Layout, check_size, label, lay_out, shape_of, to_dot
 from flownb.views.look import Look, duration, items, look, one_line, remark, share_done
-from flownb.views.templating import macros, svg_uri
+from flownb.views.templating import GRAPH, PARTS, svg_uri
 
 MARGIN = 4
 SMALLEST_SCALE = 0.7  # a wider graph scrolls, so that it can still be read
@@ -39,19 +40,19 @@ def svg(progress: Progress, layout: Layout | None = None) -> str:
         for name, box in layout.nodes.items()
         if (row := progress.rows.get(name))
     ]
-    critical = set(progress.critical_path())
-    return str(macros("graph.svg").graph(layout, vertices, critical, label, FONT, MARGIN))
+    path = progress.critical_path()
+    critical = dict(zip_longest(path, path[1:]))  # each task on it, and the next
+    return str(GRAPH.graph(layout, vertices, critical, label, FONT, MARGIN))
 
 
 def html(progress: Progress, layout: Layout | None = None, *, inline: bool = False) -> str:
     """The graph in a box that scrolls. Only an image survives saving; inline SVG takes clicks."""
     layout = layout or lay_out(shape_of(progress))
-    parts = macros("parts.html")
     if layout.refusal or not layout.nodes:
-        return str(parts.faint(layout.refusal))
+        return str(PARTS.faint(layout.refusal))
     picture, width = svg(progress, layout), layout.width + 2 * MARGIN
     source = "" if inline else svg_uri(picture)
-    return str(parts.picture(picture, source, round(width), round(width * SMALLEST_SCALE)))
+    return str(PARTS.picture(picture, source, round(width), round(width * SMALLEST_SCALE)))
 
 
 def dot(progress: Progress) -> str:

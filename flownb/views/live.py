@@ -22,7 +22,8 @@ from flownb.views import graph, kernel, output, render, text
 from flownb.views.layout import Layout, lay_out, shape_of
 
 TICK_SECONDS = 0.1
-CPU_SHARE = 0.025  # of one core, for drawing: a costly frame is followed by a long pause
+# Of one core, for drawing: a costly frame is followed by a long pause.
+CPU_SHARE, CPU_SHARE_WHILE_WAITING = 0.025, 0.1
 LONGEST_PAUSE = 10.0
 
 
@@ -49,10 +50,11 @@ class Refresher(threading.Thread):
 
     def run(self) -> None:
         steps = self._steps + ([self._screen.refresh] if self._screen else [])
-        while not self._closed.is_set():
+        pause = TICK_SECONDS / 10  # the run's first tasks start before we draw
+        while not self._closed.wait(pause):
             # A step that fails is reported once, and must not take the others with it.
             steps = [step for step in steps if _succeeds(step)]
-            self._closed.wait(TICK_SECONDS)
+            pause = TICK_SECONDS
         for step in self._steps + ([self._screen.finish] if self._screen else []):
             _succeeds(step)
 
@@ -106,7 +108,8 @@ class Dashboard:
         self._clicks: SimpleQueue[Any] = SimpleQueue()
         self._open: list[str] = []
         self._due = 0.0
-        self._layout = Layout()
+        self._usage = time.monotonic(), time.process_time()  # by every thread but the refresher
+        self._layout: Layout | None = None
         self._laying_out: Future[Layout] | None = None
         self._helper = ThreadPoolExecutor(1, "flownb layout")
         self._id = uuid.uuid4().hex
@@ -121,13 +124,20 @@ class Dashboard:
         while not self._clicks.empty():
             self._obey(self._clicks.get())
             self._due = 0.0
-        if time.monotonic() >= self._due:
+        first_picture = self._layout is None and self._laying_out and self._laying_out.done()
+        if first_picture or time.monotonic() >= self._due:
             before = time.thread_time()
             self._draw()
-            pause = (time.thread_time() - before) / CPU_SHARE
+            share = CPU_SHARE if self._tasks_compute() else CPU_SHARE_WHILE_WAITING
+            pause = (time.thread_time() - before) / share
             self._due = time.monotonic() + min(pause, LONGEST_PAUSE)
-        elif self._laying_out and self._laying_out.done() and not self._layout.nodes:
-            self._due = 0.0  # the first picture should not wait for a pause to end
+
+    def _tasks_compute(self) -> bool:
+        """Whether drawing has lately competed with the run for the GIL or for a core."""
+        then, used = self._usage
+        self._usage = now, using = time.monotonic(), time.process_time() - time.thread_time()
+        elsewhere = (row for row in self._progress.tasks() if row.node.lane == "process")
+        return using - used > 0.25 * (now - then) or any(r.state == "running" for r in elsewhere)
 
     def _obey(self, click: Any) -> None:
         match click:
@@ -153,7 +163,7 @@ class Dashboard:
         rows = progress.rows
         with widget.hold_sync():
             widget.heading = render.heading(progress)
-            widget.graph = graph.html(progress, self._layout, inline=True)
+            widget.graph = graph.html(progress, self._layout or Layout(), inline=True)
             widget.table = render.table(progress, live=True)
             widget.log = render.log(progress)
             widget.outputs = [(n, output.html(rows[n])) for n in self._open if n in rows]

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from flownb.engine.events import Displayed, Printed
 from flownb.flow.progress import Progress, Row
-from flownb.views.templating import macros, svg_uri
+from flownb.views.templating import PARTS, svg_uri
 
 MOST_LINES = 500  # of one task, and of its traceback
 MOST_LOG_LINES = 200  # of all tasks together
@@ -79,7 +79,7 @@ def html(row: Row, *, own_cell: bool = False) -> str:
     Only its `own_cell` runs the scripts in displayed HTML, which expect to be in a page once.
     """
     parts, cut = _latest(row, lambda event: _rich(event, own_cell))
-    return str(macros("parts.html").output(row.node.name, parts, cut)) if parts or cut else ""
+    return str(PARTS.output(row.node.name, parts, cut)) if parts or cut else ""
 
 
 def plain(row: Row) -> str:

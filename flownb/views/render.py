@@ -12,7 +12,7 @@ from flownb.flow.progress import Progress, Row
 from flownb.views import graph, output, timeline
 from flownb.views.diagnosis import diagnose
 from flownb.views.look import LOOKS, TASK_INKS, Look, ended, look, remark, share_done, tally
-from flownb.views.templating import macros
+from flownb.views.templating import PARTS, RUN
 from flownb.views.timeline import Axis, Bar
 
 MOST_ROWS = 1_000
@@ -45,7 +45,7 @@ def graph_view(progress: Progress) -> str:
     """The graph, and for a preview the reason why each task would run."""
     rows = shown_rows(progress) if progress.opened.preview else []
     reasons = [(row.node.name, look(row, progress), row.reason) for row in rows if row.reason]
-    return _frame(heading(progress), graph.html(progress), macros("run.html").reasons(reasons))
+    return _frame(heading(progress), graph.html(progress), RUN.reasons(reasons))
 
 
 def timings(progress: Progress) -> str:
@@ -59,7 +59,7 @@ def side_by_side(runs: Mapping[str, Progress]) -> str:
         (title, progress, verdict, _table_rows(progress, axis, outputs=False), diagnose(progress))
         for (title, progress), verdict in zip(runs.items(), speed_ups(runs), strict=True)
     ]
-    return _frame(macros("run.html").side_by_side(panels, axis))
+    return _frame(RUN.side_by_side(panels, axis))
 
 
 def speed_ups(runs: Mapping[str, Progress]) -> list[str]:
@@ -76,7 +76,7 @@ def speed_ups(runs: Mapping[str, Progress]) -> list[str]:
 
 def page(progress: Progress) -> str:
     """The dashboard as a file of its own."""
-    return str(macros("run.html").page(progress.opened.flow, dashboard(progress)))
+    return str(RUN.page(progress.opened.flow, dashboard(progress)))
 
 
 def heading(progress: Progress) -> str:
@@ -86,7 +86,7 @@ def heading(progress: Progress) -> str:
     if len(notes) > MOST_NOTES:
         notes[MOST_NOTES - 1 : -1] = [f"… and {len(notes) - MOST_NOTES} more remarks"]
     counts = tally(progress.tasks(), progress)
-    return str(macros("run.html").heading(progress, state, counts, notes))
+    return str(RUN.heading(progress, state, counts, notes))
 
 
 def table(progress: Progress, *, live: bool = False) -> str:
@@ -99,8 +99,10 @@ def table(progress: Progress, *, live: bool = False) -> str:
     if not rows:
         return ""
     hidden = len(progress.tasks()) - len(rows)
-    threads = timeline.by_thread(progress, axis, _inks(progress))
-    return str(macros("run.html").table(rows, axis, hidden, diagnose(progress), threads, live))
+    thorough = not live or len(progress.rows) <= MOST_ROWS  # these two read every item
+    threads = timeline.by_thread(progress, axis, _inks(progress)) if thorough else {}
+    diagnosis = diagnose(progress) if thorough else []
+    return str(RUN.table(rows, axis, hidden, diagnosis, threads, live))
 
 
 def log(progress: Progress) -> str:
@@ -110,7 +112,7 @@ def log(progress: Progress) -> str:
         return ""
     inks = _inks(progress)
     inked = [(line, inks[progress.rows[line.task].node.parent or line.task]) for line in lines]
-    return str(macros("run.html").log(inked, cut))
+    return str(RUN.log(inked, cut))
 
 
 def shown_rows(progress: Progress) -> list[Row]:
@@ -133,7 +135,7 @@ def _table_rows(progress: Progress, axis: Axis, *, outputs: bool) -> list[TableR
         detail = ""
         if outputs and (row.output or row.traceback):
             fits = room > 0 or row is failure
-            detail = output.html(row) if fits else macros("parts.html").left_out(row.node.name)
+            detail = output.html(row) if fits else PARTS.left_out(row.node.name)
             room -= len(detail)
         name = row.node.name
         found.append(
@@ -159,4 +161,4 @@ def _inks(progress: Progress) -> dict[str, str]:
 
 
 def _frame(*parts: str) -> str:
-    return str(macros("parts.html").frame(parts))
+    return str(PARTS.frame(parts))

@@ -10,18 +10,19 @@ import time
 import uuid
 from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import count
 from typing import Any
 
 import traitlets
 
-from flownb.engine.events import Displayed
+from flownb.engine.events import SUCCEEDED, Displayed
 from flownb.flow.progress import LIVE, Progress, Row
 from flownb.flow.run import RunEnded
 from flownb.lanes.job import summary
 from flownb.views import kernel, output
 from flownb.views.live import Widget, asset
 from flownb.views.look import LOOKS, NOT_RUN, Look, duration, look, one_line, remark, share_done
-from flownb.views.templating import macros
+from flownb.views.templating import PARTS
 
 BYTES_A_SECOND = 500_000  # at which a running task's output is sent again
 
@@ -29,19 +30,25 @@ _NOTHING = {"text/html": "", "text/plain": ""}
 _lines: dict[str, "StatusLine"] = {}
 
 
-class RunButtons(Widget):
-    _esm = asset("buttons.js")
+class Bridge(Widget):
+    _esm = asset("status.js")
     session = traitlets.Unicode().tag(sync=True)  # tells our buttons from another kernel's
 
 
 @cache
-def _buttons() -> RunButtons:
-    def clicked(_: object, line_id: str, buffers: object) -> None:
-        if line := _lines.get(line_id):
-            kernel.between_cells(line.run)
+def _bridge() -> Bridge:
+    pages = count()
 
-    widget = RunButtons(session=uuid.uuid4().hex)
-    widget.on_msg(clicked)
+    def heard(_: object, message: Any, buffers: object) -> None:
+        match message:
+            case {"do": "run", "line": str(line)} if line in _lines:
+                kernel.between_cells(_lines[line].run)
+            case {"do": "greet"} if next(pages):
+                for each in list(_lines.values()):
+                    each.mirror()
+
+    widget = Bridge(session=uuid.uuid4().hex)
+    widget.on_msg(heard)
     return widget
 
 
@@ -65,7 +72,8 @@ class StatusLine:
         self._signature: tuple[object, ...] = ()
         self._state = ""
         self._due = 0.0
-        self._output = self._text = ""
+        self._html = self._output = self._text = ""
+        self._mirrored = False
         self._special: Displayed | None = None
 
     def show(self) -> None:
@@ -75,7 +83,9 @@ class StatusLine:
             print(one_line(" · ".join(facts), 1_000))
             return
         _lines[self._id] = self
-        kernel.publish(self._bundle(NOT_RUN, self._lane, button=True), self._id, new=True)
+        bundle = self._bundle(NOT_RUN, self._lane, button=True)
+        self._html = bundle["text/html"]
+        kernel.publish(bundle, self._id, new=True)
         # A place for the one kind of output that HTML cannot hold.
         kernel.publish(_NOTHING, f"{self._id}-special", new=True)
 
@@ -104,10 +114,10 @@ class StatusLine:
                 took=took,
                 reason=remark(row, progress),
                 share=share_done(row) if live else 0.0,
-                button=row.state in ("failed", "blocked", "stopped", "cancelled"),
+                button=row.state not in SUCCEEDED and (progress.opened.preview or not live),
             )
             self._due = time.monotonic() + len(bundle["text/html"]) / BYTES_A_SECOND
-            kernel.publish(bundle, self._id, new=False)
+            self._replace(bundle)
 
     def run(self) -> None:
         """What the Run button does. No cell is running, so the line itself shows a refusal."""
@@ -119,11 +129,25 @@ class StatusLine:
             with self._lock:
                 self._signature = ()
                 bundle = self._bundle(LOOKS["failed"], self._lane, summary(error), button=True)
-                kernel.publish(bundle, self._id, new=False)
+                self._replace(bundle)
 
     def close(self) -> None:
         """Stop updating. What is shown stays."""
         _lines.pop(self._id, None)
+
+    def mirror(self) -> None:
+        """A page has been loaded since `show`, and such a page ignores updates to older outputs.
+
+        From now on the bridge redraws this line there, although the page will not save that.
+        """
+        self._mirrored = True
+        _bridge().send({"line": self._id, "html": self._html})
+
+    def _replace(self, bundle: dict[str, Any]) -> None:
+        self._html = bundle["text/html"]
+        kernel.publish(bundle, self._id, new=False)
+        if self._mirrored:
+            self.mirror()
 
     def _take_output(self, row: Row) -> None:
         self._output, self._text = output.html(row, own_cell=True), output.plain(row)
@@ -146,9 +170,9 @@ class StatusLine:
     ) -> dict[str, Any]:
         facts = [one_line(fact, 1_000) for fact in (took, lane, reason) if fact]
         notes = [note for note in self._notes if note not in reason]
-        target = (_buttons().session, self._id) if button else None
-        html = macros("parts.html").status(
-            self.name, seen, facts, self._inputs, notes, share, target, self._output
+        session = _bridge().session if button else ""
+        html = PARTS.status(
+            self._id, self.name, seen, facts, self._inputs, notes, share, session, self._output
         )
         first = " · ".join([f"{self.name}: {seen.word}", *facts])
         return {"text/html": str(html), "text/plain": f"{first}\n{self._text}".rstrip("\n")}

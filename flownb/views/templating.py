@@ -1,7 +1,6 @@
 """The Jinja macros. Everything that passes through them is escaped unless marked otherwise."""
 
 from base64 import b64encode
-from functools import cache
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -19,9 +18,10 @@ _environment.filters.update(duration=look.duration, one_line=look.one_line)
 _environment.globals.update(GREY=look.GREY, LOOKS=look.LOOKS)
 
 
-@cache
-def macros(template: str) -> Any:
-    return _environment.get_template(template).module
+# Compiled now, so that neither a task cell nor a run pays for it.
+GRAPH: Any = _environment.get_template("graph.svg").module
+PARTS: Any = _environment.get_template("parts.html").module
+RUN: Any = _environment.get_template("run.html").module
 
 
 def svg_uri(svg: str) -> str:

@@ -1,4 +1,5 @@
-// Reveals the Run buttons of this kernel's status lines, and reports clicks on them.
+// Reveals the Run buttons of this kernel's status lines, reports clicks on them, and redraws
+// the lines that a reloaded page would not.
 
 function initialize({ model }) {
   const ours = `button[data-flownb-session="${model.get("session")}"]`;
@@ -22,7 +23,7 @@ function initialize({ model }) {
     const button = target.closest?.(ours);
     if (!button) return;
     try {
-      model.send(button.dataset.flownbLine);
+      model.send({ do: "run", line: button.closest("[data-flownb-line]").dataset.flownbLine });
     } catch {
       withdraw(); // the kernel has gone
     }
@@ -35,6 +36,10 @@ function initialize({ model }) {
 
   document.addEventListener("click", clicked);
   model.on("comm_live_update", withdraw);
+  model.on("msg:custom", ({ line, html }) => {
+    for (const old of document.querySelectorAll(`[data-flownb-line="${line}"]`)) old.outerHTML = html;
+  });
+  model.send({ do: "greet" });
   return withdraw;
 }
 
