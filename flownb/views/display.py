@@ -1,5 +1,6 @@
 """Shows flows and runs in a notebook, or as text where there is none."""
 
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,9 +11,8 @@ from flownb.flow.progress import Progress
 from flownb.flow.run import Record, Run
 from flownb.lanes.output import shell
 from flownb.views import kernel, render, text
-from flownb.views.live import Dashboard, Refresher, Screen, Terminal
-
-Tick = Callable[[], object]
+from flownb.views.live import Dashboard, Terminal
+from flownb.views.refresher import Step, refresh
 
 
 def display(subject: Flow | Record) -> None:
@@ -39,30 +39,27 @@ def show_side_by_side(runs: Mapping[str, Iterable[Event]]) -> None:
     _show(render.side_by_side, text.side_by_side, folded)
 
 
-def watch(run: Run, *, dashboard: bool = True, tick: Tick | None = None) -> None:
+def watch(run: Run, *, dashboard: bool = True, tick: Step | None = None) -> None:
     """Serve an opened run on this thread until it ends, showing it meanwhile.
 
     `tick` is called about ten times a second from another thread, and once more at the end.
     """
-    refresher = None
+    shown = None
     try:
-        screen = _screen(run, blocking=True) if dashboard else None
-        steps = [kernel.pump()] if dashboard else []
-        refresher = Refresher(run, [*steps, tick] if tick else steps, screen)
+        shown = _start(run, dashboard, tick, blocking=True)
     except BaseException:
         run.stop()  # an opened run holds its lock and the output streams until it is served
         raise
     finally:
         run.driver.serve()
-        if refresher:
+        if shown:
             with run.driver.interruptible():
-                refresher.join()
+                shown.wait()
 
 
-def follow(run: Run, *, dashboard: bool = True, tick: Tick | None = None) -> None:
+def follow(run: Run, *, dashboard: bool = True, tick: Step | None = None) -> None:
     """As `watch`, for a run that is served in the background. Returns at once."""
-    screen = _screen(run, blocking=False) if dashboard else None
-    refresher = Refresher(run, [tick] if tick else [], screen)
+    shown = _start(run, dashboard, tick, blocking=False)
     if not _widgets_work():
         return
     events = shell().events
@@ -70,7 +67,7 @@ def follow(run: Run, *, dashboard: bool = True, tick: Tick | None = None) -> Non
     def settle() -> None:
         # nbclient drops what arrives after its last cell, so a cell outlasts the final update.
         if run.state != "running":
-            refresher.join()
+            shown.wait()
             events.unregister("post_execute", settle)
 
     events.register("post_execute", settle)
@@ -81,8 +78,14 @@ def _widgets_work() -> bool:
     return kernel.running() is not None and current.get() is None
 
 
-def _screen(run: Run, *, blocking: bool) -> Screen:
-    return Dashboard(run, blocking=blocking) if _widgets_work() else Terminal(run)
+def _start(run: Run, dashboard: bool, tick: Step | None, *, blocking: bool) -> threading.Event:
+    last = [tick] if tick else []
+    steps = [kernel.pump(), *last] if blocking else [*last]
+    if dashboard:
+        screen = Dashboard(run, blocking=blocking) if _widgets_work() else Terminal(run)
+        steps.append(screen.refresh)
+        last.append(screen.finish)
+    return refresh(run.driver.closed, steps, last)
 
 
 def _show(as_html: Callable[[Any], str], as_text: Callable[[Any], str], subject: Any) -> None:

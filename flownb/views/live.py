@@ -1,16 +1,11 @@
-"""Follows a run from a thread of its own, as a widget or as text, and then leaves it static."""
+"""A run in progress, as a widget or as text. When it ends, what is left is static."""
 
-import sys
-import threading
 import time
-import traceback
 import uuid
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import Context
 from importlib.resources import files
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Any
 
 import anywidget
 import traitlets
@@ -21,7 +16,6 @@ from flownb.flow.run import Run
 from flownb.views import graph, kernel, output, render, text
 from flownb.views.layout import Layout, lay_out, shape_of
 
-TICK_SECONDS = 0.1
 # Of one core, for drawing: a costly frame is followed by a long pause.
 CPU_SHARE, CPU_SHARE_WHILE_WAITING = 0.025, 0.1
 LONGEST_PAUSE = 10.0
@@ -35,39 +29,6 @@ class Widget(anywidget.AnyWidget):
     layout = None  # by default it is a second widget, which closing this one would leave behind
 
 
-class Screen(Protocol):
-    def refresh(self) -> None: ...
-    def finish(self) -> None: ...
-
-
-class Refresher(threading.Thread):
-    def __init__(self, run: Run, steps: list[Callable[[], object]], screen: Screen | None) -> None:
-        super().__init__(name="flownb views", daemon=True)
-        self._closed = run.driver.closed
-        self._steps = steps
-        self._screen = screen
-        Context().run(self.start)  # so that it is not taken for part of a task
-
-    def run(self) -> None:
-        steps = self._steps + ([self._screen.refresh] if self._screen else [])
-        pause = TICK_SECONDS / 10  # the run's first tasks start before we draw
-        while not self._closed.wait(pause):
-            # A step that fails is reported once, and must not take the others with it.
-            steps = [step for step in steps if _succeeds(step)]
-            pause = TICK_SECONDS
-        for step in self._steps + ([self._screen.finish] if self._screen else []):
-            _succeeds(step)
-
-
-def _succeeds(step: Callable[[], object]) -> bool:
-    try:
-        step()
-    except Exception:
-        traceback.print_exc()
-        return False
-    return True
-
-
 class Terminal:
     """Printed lines as they come, then the table."""
 
@@ -78,7 +39,7 @@ class Terminal:
     def refresh(self) -> None:
         news = self._run.events[self._seen :]
         self._seen += len(news)
-        print(text.printed(news), end="", file=sys.stdout, flush=True)
+        print(text.printed(news), end="", flush=True)
 
     def finish(self) -> None:
         self.refresh()

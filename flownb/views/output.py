@@ -62,13 +62,13 @@ def _backwards(row: Row) -> Iterator[Line]:
 
 def _visible_backwards(row: Row) -> Iterator[Printed | Displayed]:
     """Newest first, without the lines that a progress bar has since written over."""
-    later = None
+    later = ""
     for part in reversed(row.output):
         if isinstance(part, Printed):
-            open_line = "\n" not in part.text and "\r" in part.text
-            over = later is not None and (later.startswith("\r") or part.text.endswith("\r"))
+            bar = "\r" in part.text and "\n" not in part.text
+            over = later.startswith("\r") or (later and part.text.endswith("\r"))
             later = part.text
-            if open_line and over:
+            if bar and over:
                 continue
         yield part
 
