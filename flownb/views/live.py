@@ -134,8 +134,8 @@ class Dashboard:
         try:
             progress = self._progress.catch_up(self._run.events)
             progress.now = self._run.events[-1].time
-            bundle = {"text/html": render.dashboard(progress), "text/plain": text.timings(progress)}
-            kernel.publish(bundle, self._id, new=False)
+            html, plain = render.dashboard(progress, self._open), text.timings(progress)
+            kernel.publish({"text/html": html, "text/plain": plain}, self._id, new=False)
         finally:
             self._helper.shutdown(wait=False)
             kernel.forget(self._widget.model_id)

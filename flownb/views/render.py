@@ -4,7 +4,7 @@ Every style is inline and the graph is an image, because that is what survives s
 notebook and export. The live dashboard is made of the same parts.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import cycle
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from flownb.views.timeline import Axis, Bar
 
 MOST_ROWS = 1_000
 MOST_NOTES = 20
+ROWS_IN_SIGHT = 20  # a longer table scrolls, so the heading gives an overview
+MOST_FAILURES = 5  # named in that overview
 MOST_OUTPUT_BYTES = 10_000_000  # of all tasks together, in one saved dashboard
 
 
@@ -34,11 +36,12 @@ class TableRow(NamedTuple):
     open: bool
 
 
-def dashboard(progress: Progress) -> str:
-    """Everything about a run at one moment, or about a preview."""
+def dashboard(progress: Progress, opened: Collection[str] = ()) -> str:
+    """Everything about a run at one moment, or about a preview. `opened` tasks show output."""
     if progress.opened.preview:
         return graph_view(progress)
-    return _frame(heading(progress), graph.html(progress), table(progress), log(progress))
+    timed = table(progress, opened=opened)
+    return _frame(heading(progress), graph.html(progress), timed, log(progress))
 
 
 def graph_view(progress: Progress) -> str:
@@ -86,10 +89,15 @@ def heading(progress: Progress) -> str:
     if len(notes) > MOST_NOTES:
         notes[MOST_NOTES - 1 : -1] = [f"… and {len(notes) - MOST_NOTES} more remarks"]
     counts = tally(progress.tasks(), progress)
-    return str(RUN.heading(progress, state, counts, notes))
+    html = str(RUN.heading(progress, state, counts, notes))
+    rows = shown_rows(progress)
+    if len(rows) > ROWS_IN_SIGHT:
+        failed = [row for row in rows if row.state == "failed"][:MOST_FAILURES]
+        html += str(RUN.overview([(row.node.name, look(row, progress)) for row in rows], failed))
+    return html
 
 
-def table(progress: Progress, *, live: bool = False) -> str:
+def table(progress: Progress, *, live: bool = False, opened: Collection[str] = ()) -> str:
     """The timeline and timing table, with the diagnosis under it.
 
     A `live` one leaves out the tasks' output, which the page asks for when a row is opened.
@@ -102,6 +110,7 @@ def table(progress: Progress, *, live: bool = False) -> str:
     thorough = not live or len(progress.rows) <= MOST_ROWS  # these two read every item
     threads = timeline.by_thread(progress, axis, _inks(progress)) if thorough else {}
     diagnosis = diagnose(progress) if thorough else []
+    rows = [each._replace(open=True) if each.row.node.name in opened else each for each in rows]
     return str(RUN.table(rows, axis, hidden, diagnosis, threads, live))
 
 

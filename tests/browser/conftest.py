@@ -79,9 +79,10 @@ class Notebook:
     def __init__(self, lab, page, path):
         self.lab, self.page, self.path = lab, page, path
         self.folder = path.parent  # the kernel's working folder
-        self._load()
+        self.load()
 
-    def _load(self):
+    def load(self):
+        """Load the page afresh. A kernel that is running stays."""
         name = self.path.relative_to(self.lab.root).as_posix()
         self.page.goto(f"{self.lab.url}/lab/tree/{name}?reset&token={self.lab.token}")
         self.page.wait_for_function(
@@ -132,7 +133,7 @@ class Notebook:
         if not trusted:
             saved.metadata["changed"] = "elsewhere"  # so that its signature no longer fits
             nbformat.write(saved, self.path)
-        self._load()
+        self.load()
 
     def theme(self, name):
         """ "Light" or "Dark"."""

@@ -79,7 +79,9 @@ def test_thousands_of_items_are_one_row_with_the_time_left():
 def test_of_too_many_rows_the_failed_one_is_kept_and_opened():
     names = [f"t{i}" for i in range(render.MOST_ROWS + 5)]
     failure = ran(names[-1], 0, 0, state="failed", traceback="the cause")
-    html = render.table(fold(names, *(ran(name, 0, 1) for name in names[:-1]), failure))
+    progress = fold(names, *(ran(name, 0, 1) for name in names[:-1]), failure)
+    assert f"<b>{names[-1]}</b>" in render.heading(progress)
+    html = render.table(progress)
     assert html.count("<tr data-task") == render.MOST_ROWS
     assert "5 shorter tasks are left out" in html
     assert "the cause" in html.split("<details open>")[1]

@@ -108,11 +108,12 @@ function render({ model, el }) {
 
   root.addEventListener("click", ({ target }) => {
     const task = target.closest("[data-task]");
-    const details = task && !target.closest("details") && rowOf(task.dataset.task)?.querySelector("details");
+    if (!task || target.closest("details")) return; // a summary opens by itself
+    const details = rowOf(task.dataset.task)?.querySelector("details");
     if (!details) return;
-    const fromGraph = parts.graph.contains(task);
-    details.open = fromGraph || !details.open;
-    if (fromGraph) details.scrollIntoView({ block: "nearest" });
+    const fromAfar = !parts.table.contains(task);
+    details.open = fromAfar || !details.open;
+    if (fromAfar) details.scrollIntoView({ block: "center" });
   });
   const askForOutputs = () => {
     const open = rows().filter((row) => row.querySelector("details").open);
