@@ -27,6 +27,10 @@ _CLASS_NOISE = frozenset(
     "__dict__ __weakref__ __module__ __doc__ __firstlineno__ __slotnames__ __static_attributes__ "
     "__annotations_cache__ _abc_impl".split()
 )
+_DATA_LIBRARIES = frozenset(
+    "builtins collections datetime decimal fractions numpy pandas pathlib polars pyarrow".split()
+)
+_SIGNALS = frozenset("Barrier BoundedSemaphore Condition Event Lock RLock Semaphore lock".split())
 _SET_OPCODES = (b"\x8f\x94(", b"\x94\x91\x94")
 _FEW_CELLS, _FEW_COLUMNS = 1_000_000, 500
 
@@ -42,12 +46,13 @@ class Fingerprint:
     #   iterator  is changed by being used          figure   is drawn on, and changed by being shown
     #   bound     works only on its own thread      set      may come back in another order
     #   queue     is a flownb.Queue                 object   is not plain data
+    #   signal    is a lock or the like, which is there to be shared
     traits: dict[str, str] = field(default_factory=dict)
 
     @property
     def blind(self) -> bool:
         """Whether two different values could have this digest."""
-        return any(trait in self.traits for trait in ("opaque", "client", "figure"))
+        return any(trait in self.traits for trait in ("opaque", "client", "figure", "signal"))
 
 
 def digest_of(*parts: object) -> str:
@@ -71,6 +76,29 @@ def fingerprint(value: object, *, by_value: bool = False) -> Fingerprint:
         found.traits["opaque"] = type(value).__name__
     found.digest = sink.hash.hexdigest()
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def traits_of(kind: type) -> dict[str, str]:
+    """The traits that all instances of a type have."""
+    library, name = str(kind.__module__).partition(".")[0], kind.__name__
+    traits: tuple[str, ...] = ()
+    if library == "flownb" and name == "Queue":
+        traits = ("queue", "client")
+    elif library == "flownb" and hasattr(kind, "_ipython_display_"):
+        traits = ("opaque",)
+    elif library in ("threading", "_thread", "asyncio") and name in _SIGNALS:
+        traits = ("signal",)
+    elif libraries.is_client(kind):
+        bound = any(base.__module__ == "sqlite3" for base in kind.__mro__)
+        traits = ("client", "bound") if bound else ("client",)
+    elif any(base.__name__ == "Artist" for base in kind.__mro__):
+        traits = ("figure",)
+    elif issubclass(kind, Iterator) or name in ("Generator", "RandomState", "Random"):
+        traits = ("iterator",)
+    elif library not in _DATA_LIBRARIES:
+        traits = ("object",)
+    return dict.fromkeys(traits, name)
 
 
 class _Sink:
@@ -117,30 +145,22 @@ class _Hasher(pickle.Pickler):
         if kind in _SIMPLE:
             return _SIMPLE[kind]
         library = self._library(kind.__module__)
-        traits, name = self._found.traits, kind.__name__
-        if library == "flownb" and name == "Queue":
-            traits["queue"] = traits["client"] = name
-            return lambda queue: _record(name, queue.name)
-        if libraries.is_client(kind):
-            traits["client"] = name
-            if any(base.__module__ == "sqlite3" for base in kind.__mro__):
-                traits["bound"] = name
-            return self._client
-        if library == "flownb" and name in ("Flow", "Run", "Notebook"):
-            return self._opaque
-        if any(base.__name__ == "Artist" for base in kind.__mro__):
-            traits["figure"] = name
-            return lambda artist: _record(name)
-        if issubclass(kind, Iterator) or name in ("Generator", "RandomState", "Random"):
+        traits, name = traits_of(kind), kind.__name__
+        if "iterator" in traits:
             return self._iterator
+        self._found.traits |= traits
+        if "queue" in traits:
+            return lambda queue: _record(name, queue.name)
+        if "client" in traits:
+            return self._client
+        if traits.keys() & {"opaque", "figure", "signal"}:
+            return lambda obj: _record(name)
         if library == "numpy" and name == "ndarray":
             return _array
         if library == "pandas":
             return self._pandas
         if library == "polars" and name in ("DataFrame", "Series"):
             return self._polars
-        if library not in ("numpy", "datetime", "decimal", "fractions", "pathlib", "builtins"):
-            traits.setdefault("object", name)
         return self._instance
 
     def _library(self, module: str | None) -> str:

@@ -26,6 +26,7 @@ _CLIENT = re.compile(
     r"(Client|Connection|Cursor|Engine|Executor|Pool|PoolManager|Redis|Server|Session|socket)$"
 )
 _CLIENTS_IN_DISGUISE = re.compile(r"(polars.*\.LazyFrame|pyarrow\..*(Dataset|ParquetFile))$")
+_PYTHON = sys.version.split()[0]
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 INSTALLED = tuple(
     os.path.join(folder, "")
@@ -83,6 +84,8 @@ def is_client(kind: type) -> bool:
 
 def version(library: str) -> str:
     """The version that is loaded, else the one that an import would load."""
+    if library == "Python":
+        return _PYTHON
     loaded = getattr(sys.modules.get(library), "__dict__", {}).get("__version__")
     return loaded if isinstance(loaded, str) else _installed_version(library)
 
@@ -99,6 +102,6 @@ def _installed_version(library: str) -> str:
 
 
 def versions(libraries: set[str]) -> dict[str, str]:
-    others = libraries - sys.stdlib_module_names - {"flownb"}
+    others = {name for name in libraries if name not in sys.stdlib_module_names} - {"flownb"}
     found = {name: version(name) for name in others if not name.startswith(("_", "cython_"))}
-    return {"Python": sys.version.split()[0], **found}
+    return {"Python": _PYTHON, **found}

@@ -3,16 +3,22 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any, TypeVar, overload
 
+from flownb.db.folder import store_folder
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.flow import run as runs
 from flownb.flow.functions import NO_OPTIONS, FunctionTask, FunctionWork, declare
 from flownb.flow.options import Options, RunOptions, parse_keep, task_name
 from flownb.flow.run import Run, Shown
+from flownb.flow.stored import StoredWork
+from flownb.flow.why import Why, explain
 from flownb.flow.work import Work
 from flownb.lanes.output import shell
+from flownb.reuse import history
+from flownb.reuse.store import open_store
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -105,7 +111,30 @@ class Flow(Shown):
         return self.work([task_name(task) for task in tasks], RunOptions.parse(options))
 
     def work(self, wanted: Sequence[str], options: RunOptions) -> Work:
-        return FunctionWork(self.name, options, self.tasks, wanted)
+        if self.store is None or not options.reuse:
+            return FunctionWork(self.name, options, self.tasks, wanted)
+        return StoredWork(self.name, options, self.tasks, wanted, self.folder, self.keep)
+
+    def why(self, *tasks: object, **options: Any) -> Why:
+        """What a run would do, each task with the chain to its root cause. Nothing runs."""
+        return explain(self.preview(*tasks, **options), [task_name(task) for task in tasks])
+
+    def history(self, run: int | None = None) -> Any:
+        """A table of earlier runs, or one of them by its number; -1 is the last."""
+        store = open_store(self.folder)
+        if run is None:
+            return history.table(store, self.name)
+        return runs.Record(history.events(store, self.name, run))
+
+    def clean(self, *tasks: object) -> tuple[int, int]:
+        """Free stored results. Returns how many went, and their size in bytes."""
+        return open_store(self.folder).clean(self.name, [task_name(task) for task in tasks])
+
+    @property
+    def folder(self) -> Path:
+        if self.store is None:
+            raise FlowError(f'flow "{self.name}" has store=None, so nothing is kept.')
+        return store_folder(self.store)
 
     def __repr__(self) -> str:
         return f"<Flow {self.name!r}: {len(self.tasks)} tasks>"

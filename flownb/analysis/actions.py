@@ -1,0 +1,326 @@
+"""What a cell or function does to the values that it is given: its stores and its calls.
+
+Every expression is traced back to the outer names (globals and parameters) that it may be
+connected to. Whether an action matters depends on values, and is judged in `conduct`.
+"""
+
+import ast
+import inspect
+import linecache
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+from flownb.analysis.paths import Template, template
+
+SAME, PART, ELEMENT, MADE = range(4)
+"""The object itself; a piece or view of it; an element, through a copy; only made by it."""
+
+_GIVES_PART = frozenset(
+    "get pop popitem popleft setdefault reshape ravel view transpose squeeze swapaxes".split()
+)
+_GIVES_SELF = frozenset("fit partial_fit set_params asarray asanyarray getattr".split())
+_GIVES_COPY = frozenset(
+    "copy dict enumerate filter items iter list reversed set sorted tuple values zip".split()
+)
+_GIVES_ELEMENT = frozenset("choice max min next".split())
+
+
+class Link(NamedTuple):
+    root: str
+    relation: int = SAME
+    depth: int = 0  # how many new containers lie around it
+
+
+Links = frozenset[Link]
+NONE: Links = frozenset()
+
+
+@dataclass(slots=True)
+class Call:
+    chain: tuple[str, ...]  # ("np", "random", "seed"), if it is a plain dotted name
+    name: str
+    receiver: Links
+    arguments: dict[int | str, Links]
+    texts: dict[int | str, Template]  # each argument, and the receiver as -1, read as a path
+    discarded: bool
+
+
+@dataclass(slots=True)
+class Actions:
+    parameters: tuple[str, ...] = ()
+    stores: set[Link] = field(default_factory=set)
+    calls: list[Call] = field(default_factory=list)
+    imports: dict[str, str] = field(default_factory=dict)  # name → what it stands for
+    defines: dict[str, dict[str, "Actions"]] = field(default_factory=dict)  # "" or methods
+    derives: dict[str, Links] = field(default_factory=dict)  # the names that it binds
+    mentions: set[str] = field(default_factory=set)  # every name that it loads
+    quoted: set[str] = field(default_factory=set)  # names inside queries and formulas
+    stopwatch: bool = False  # it subtracts from `time.time()`
+
+
+def actions_of(body: Sequence[ast.AST], parameters: Iterable[str] = ()) -> Actions:
+    tracer = _Tracer(Actions(tuple(parameters)))
+    for node in body:
+        tracer.visit(node)
+    return tracer.actions
+
+
+def function_actions(code: CodeType) -> Actions | None:
+    """From the function's source, or None if that cannot be found."""
+    lines = linecache.getlines(code.co_filename)
+    return _from_lines(code, "".join(lines)) if lines else None
+
+
+@lru_cache(maxsize=2048)
+def _from_lines(code: CodeType, source: str) -> Actions | None:
+    found = _functions_in(source).get((code.co_firstlineno, code.co_name), [])
+    count = code.co_argcount + code.co_kwonlyargcount
+    count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    body = [part for f in found for part in (f.body if isinstance(f.body, list) else [f.body])]
+    return actions_of(body, code.co_varnames[:count]) if found else None
+
+
+@lru_cache(maxsize=64)
+def _functions_in(source: str) -> dict[tuple[int, str], list[ast.FunctionDef | ast.Lambda]]:
+    found: dict[tuple[int, str], list[ast.FunctionDef | ast.Lambda]] = {}
+    try:
+        nodes = ast.walk(ast.parse(re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", source)))
+    except SyntaxError:
+        return found
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            line = min(n.lineno for n in [node, *getattr(node, "decorator_list", ())])
+            found.setdefault((line, getattr(node, "name", "<lambda>")), []).append(node)  # type: ignore[arg-type]
+    return found
+
+
+def _part(links: Links) -> Links:
+    return frozenset(
+        Link(r, rel, depth - 1) if depth else Link(r, max(rel, PART)) for r, rel, depth in links
+    )
+
+
+def _wrapped(links: Iterable[Link]) -> Links:
+    return frozenset(Link(root, relation, min(depth + 1, 3)) for root, relation, depth in links)
+
+
+def _copied(links: Links) -> Links:
+    return frozenset(k if k.depth else Link(k.root, max(k.relation, ELEMENT), 1) for k in links)
+
+
+class _Tracer(ast.NodeVisitor):
+    """Visiting an expression returns its links."""
+
+    def __init__(self, actions: Actions) -> None:
+        self.actions = actions
+        self._texts: dict[str, Template] = {}
+        self._maybe = 0
+        self._discarded: ast.AST | None = None
+        self._elements = NONE  # what a lambda's parameters would be given
+
+    def generic_visit(self, node: ast.AST) -> Links:
+        branches = isinstance(node, ast.If | ast.While | ast.Try | ast.Match)
+        self._maybe += branches
+        links = NONE.union(*[self.visit(child) for child in ast.iter_child_nodes(node)])
+        self._maybe -= branches
+        if isinstance(node, ast.List | ast.Tuple | ast.Set | ast.Dict):
+            return _wrapped(links)
+        if isinstance(node, ast.BinOp):
+            if isinstance(node.op, ast.Sub) and ast.unparse(node.left).endswith("time()"):
+                self.actions.stopwatch = True
+            return _copied(links)
+        return links if isinstance(node, ast.IfExp | ast.BoolOp | ast.Await) else NONE
+
+    def visit_Constant(self, node: ast.Constant) -> Links:
+        if isinstance(node.value, str) and len(node.value) < 10_000:
+            self.actions.quoted.update(re.findall(r"(?<!\w)@([^\W\d]\w*)", node.value))
+            if "~" in node.value:  # a model formula may call the notebook's functions
+                self.actions.quoted.update(re.findall(r"([^\W\d]\w*)[(.]", node.value))
+        return NONE
+
+    def visit_Name(self, node: ast.Name) -> Links:
+        self.actions.mentions.add(node.id)
+        return self.actions.derives.get(node.id, frozenset({Link(node.id)}))
+
+    def visit_Attribute(self, node: ast.Attribute | ast.Starred) -> Links:
+        return _part(self.visit(node.value))
+
+    visit_Starred = visit_Attribute
+
+    def visit_Subscript(self, node: ast.Subscript) -> Links:
+        self.visit(node.slice)
+        return _part(self.visit(node.value))
+
+    def visit_Expr(self, node: ast.Expr) -> Links:
+        self._discarded = node.value.value if isinstance(node.value, ast.Await) else node.value
+        self.visit(node.value)
+        return NONE
+
+    def _assign(self, target: ast.AST, links: Links, value: ast.expr | None = None) -> None:
+        if isinstance(target, ast.Name):
+            text = template(value, self._texts)
+            if self._maybe:
+                links |= self.actions.derives.get(target.id, {Link(target.id)})
+                text = text if self._texts.get(target.id, text) == text else template(None, {})
+            self.actions.derives[target.id], self._texts[target.id] = links, text
+        elif isinstance(target, ast.Tuple | ast.List):
+            for element in target.elts:
+                self._assign(element, _part(links))
+        elif isinstance(target, ast.Starred):
+            self._assign(target.value, _wrapped(links))
+        else:
+            self._store(target, links)
+
+    def _store(self, target: ast.AST, links: Links = NONE) -> None:
+        """`x.a[k] = …` changes `x`, and makes it hold the value."""
+        holder = self.visit(target.value)  # type: ignore[attr-defined]
+        self.visit(target)
+        base = target
+        while isinstance(base, ast.Attribute | ast.Subscript):
+            base = base.value
+        direct = self.visit(base) if isinstance(base, ast.Name) else NONE
+        self.actions.stores.update(k for k in holder | direct if not k.depth and k.relation < MADE)
+        self._holds(base, links)
+
+    def _holds(self, base: ast.AST, links: Links) -> None:
+        if isinstance(base, ast.Name) and links:
+            self.actions.derives[base.id] = self.visit(base) | _wrapped(links)
+
+    def visit_Assign(self, node: ast.Assign | ast.AnnAssign | ast.NamedExpr) -> Links:
+        links = self.visit(node.value) if node.value else NONE
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            if node.value:
+                self._assign(target, links, node.value)
+        return links
+
+    visit_AnnAssign = visit_NamedExpr = visit_Assign
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Links:
+        links = _part(self.visit(node.value))
+        if isinstance(node.target, ast.Name):
+            own = self.visit(node.target)
+            self.actions.stores.update(k for k in own if not k.depth and k.relation < MADE)
+            self._holds(node.target, links)
+            self._texts[node.target.id] = template(None, {})
+        else:
+            self._store(node.target, links)
+        return NONE
+
+    def visit_Delete(self, node: ast.Delete) -> Links:
+        for target in node.targets:
+            if isinstance(target, ast.Attribute | ast.Subscript):
+                self._store(target)
+        return NONE
+
+    def visit_For(self, node: ast.For | ast.AsyncFor) -> Links:
+        self._assign(node.target, _part(self.visit(node.iter)))
+        self._maybe += 1
+        for statement in [*node.body, *node.orelse]:
+            self.visit(statement)
+        self._maybe -= 1
+        return NONE
+
+    visit_AsyncFor = visit_For
+
+    def visit_withitem(self, node: ast.withitem) -> Links:
+        links = self.visit(node.context_expr)
+        if node.optional_vars:
+            self._assign(node.optional_vars, links, node.context_expr)
+        return NONE
+
+    def _scoped(self, bindings: Iterable[tuple[ast.AST, ast.AST | None]], *body: ast.AST) -> Links:
+        outer = dict(self.actions.derives), dict(self._texts), self._maybe
+        self._maybe = 0
+        for target, source in bindings:
+            self._assign(target, _part(self.visit(source)) if source else self._elements)
+        links = NONE.union(*[self.visit(part) for part in body])
+        self.actions.derives, self._texts, self._maybe = outer
+        return links
+
+    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp) -> Links:
+        tests = [ast.Assert(test) for loop in node.generators for test in loop.ifs]
+        results = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+        loops = [(loop.target, loop.iter) for loop in node.generators]
+        return _wrapped(self._scoped(loops, *tests, *results))
+
+    visit_SetComp = visit_GeneratorExp = visit_DictComp = visit_ListComp  # type: ignore[assignment]
+
+    def visit_Lambda(self, node: ast.Lambda) -> Links:
+        self._scoped([(ast.Name(name), None) for name in _parameters(node.args)], node.body)
+        return NONE
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> Links:
+        self.actions.defines[node.name] = {"": actions_of(node.body, _parameters(node.args))}
+        for part in [*node.decorator_list, *node.args.defaults]:
+            self.visit(part)
+        return NONE
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> Links:
+        inside = actions_of(node.body)
+        methods = {name: found[""] for name, found in inside.defines.items() if "" in found}
+        self.actions.defines[node.name] = methods
+        self.actions.calls += inside.calls
+        for part in [*node.decorator_list, *node.bases]:
+            self.visit(part)
+        return NONE
+
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> Links:
+        for alias in node.names:
+            name = alias.asname or alias.name.partition(".")[0]
+            if isinstance(node, ast.ImportFrom):
+                self.actions.imports[name] = f"{node.module or ''}.{alias.name}"
+            else:
+                self.actions.imports[name] = alias.name if alias.asname else name
+            self.actions.derives.pop(name, None)
+        return NONE
+
+    visit_ImportFrom = visit_Import
+
+    def visit_Call(self, node: ast.Call) -> Links:
+        discarded, func = node is self._discarded, node.func
+        is_method = isinstance(func, ast.Attribute)
+        receiver = self.visit(func.value if isinstance(func, ast.Attribute) else func)
+        name = getattr(func, "attr", None) or getattr(func, "id", "")
+        given: dict[int | str, ast.expr] = dict(enumerate(node.args))
+        given |= {keyword.arg or "**": keyword.value for keyword in node.keywords}
+        arguments = {k: self.visit(v) for k, v in given.items() if not isinstance(v, ast.Lambda)}
+        passed = NONE.union(*arguments.values())
+        for key in given.keys() - arguments.keys():
+            self._elements = _part(receiver | passed)
+            arguments[key] = self.visit(given[key])
+        texts = {key: template(value, self._texts) for key, value in given.items()}
+        if isinstance(func, ast.Attribute):
+            texts[-1] = template(func.value, self._texts)
+            if name in ("append", "extend", "insert", "add", "update", "setdefault"):
+                self._holds(func.value, passed)
+        if name in ("sql", "eval", "evaluate") and isinstance(given.get(0), ast.Constant):
+            self.actions.quoted.update(re.findall(r"[^\W\d]\w*", ast.unparse(given[0])))
+        self.actions.calls.append(Call(_chain(func), name, receiver, arguments, texts, discarded))
+        made = frozenset(Link(link.root, MADE) for link in receiver)
+        subject = (receiver if is_method else NONE) | passed
+        if name in _GIVES_COPY:
+            return _copied(subject)
+        if name in _GIVES_PART or name in _GIVES_ELEMENT:
+            return made | _part(subject)
+        if name in _GIVES_SELF:
+            return receiver if name in ("fit", "partial_fit", "set_params") else made | passed
+        return made | _wrapped(passed)
+
+
+def _parameters(arguments: ast.arguments) -> list[str]:
+    named = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
+    return [a.arg for a in [*named, arguments.vararg, arguments.kwarg] if a]
+
+
+def _chain(node: ast.expr) -> tuple[str, ...]:
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return (node.id, *reversed(parts)) if isinstance(node, ast.Name) else ()

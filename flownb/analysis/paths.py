@@ -1,0 +1,104 @@
+"""Guesses from source at the files that code will use, as patterns with `*` for the unknown."""
+
+import ast
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+
+class Variable(NamedTuple):
+    name: str
+
+
+Template = tuple[str | Variable, ...]
+ANYTHING: Template = ("*",)
+NOT_A_FILE = "\0"
+
+_OPEN = frozenset({"open", "ZipFile", "File", "TarFile"})
+_READS_SELF = frozenset("read_text read_bytes exists is_file is_dir stat".split())
+_WRITES_SELF = frozenset("write_text write_bytes touch unlink".split())
+_LISTS = frozenset("iterdir listdir scandir walk".split())
+_READS = re.compile(
+    r"(read|scan)_(?!sql|clipboard|database)\w+|load(txt|_workbook|mat)?|genfromtxt|fromfile|"
+    r"imread|ExcelFile|ParquetFile|dataset|memory_map|load_model|isfile|isdir|getsize"
+)
+_WRITES = re.compile(
+    r"to_(csv|excel|feather|hdf|html|json|latex|markdown|orc|parquet|pickle|stata|xml)|"
+    r"(write|sink)_\w+|save(fig|txt|z|z_compressed|mat|_model)?|tofile|imsave|ExcelWriter"
+)
+_WRITES_LAST = frozenset("dump write_table write_feather write_to_dataset urlretrieve".split())
+_SYSTEM_WRITES = frozenset(
+    "remove rename replace rmdir rmtree move copy copy2 copyfile copytree".split()
+)
+_PATH_WORDS = ("path", "path_or_buf", "filepath_or_buffer", "file", "fname", "filename", "source")
+
+
+def template(node: ast.AST | None, local: Mapping[str, Template]) -> Template:
+    match node:
+        case ast.Constant(value=value):
+            return (str(value),)
+        case ast.Name(id=name):
+            return local.get(name, (Variable(name),))
+        case ast.JoinedStr(values=parts):
+            return tuple(piece for part in parts for piece in template(part, local))
+        case ast.FormattedValue(value=value, format_spec=None, conversion=-1):
+            return template(value, local)
+        case ast.BinOp(op=ast.Add() | ast.Div() as op, left=left, right=right):
+            between = ("/",) if isinstance(op, ast.Div) else ()
+            return (template(left, local) + between + template(right, local))[:64]
+        case ast.Call(func=func, args=args):
+            name = getattr(func, "attr", None) or getattr(func, "id", "")
+            if name in ("StringIO", "BytesIO"):
+                return (NOT_A_FILE,)
+            if name == "open" and isinstance(func, ast.Attribute):
+                return template(func.value, local)
+            if name in ("str", "open", "ExcelWriter", "ExcelFile") and args:
+                return template(args[0], local)
+            if args and (name == "Path" or (name == "join" and "path" in ast.dump(func))):
+                return tuple(p for arg in args for p in ("/", *template(arg, local)))[1:]
+    return ANYTHING
+
+
+def fill(text: Template, value_of: Callable[[str], object]) -> str:
+    values = (value_of(part.name) if isinstance(part, Variable) else part for part in text)
+    return "".join(str(v) if isinstance(v, str | int | os.PathLike) else "*" for v in values)
+
+
+def file_uses(
+    name: str, library: str, text: Callable[[int | str], str | None]
+) -> list[tuple[str, str]]:
+    """What a call does to files, as ("read", "write" or "mkdir", pattern). -1 is its receiver."""
+    first = next((t for key in (0, *_PATH_WORDS) if (t := text(key)) is not None), None)
+    subject = first if library else text(-1)
+    uses: list[tuple[str, str | None]] = []
+    if name in _OPEN:
+        mode = text("mode") or text(1 if library else 0) or "r"
+        uses = [("write" if set(mode) & set("wax+*") else "read", subject)]
+    elif name in _READS_SELF or name in _WRITES_SELF:
+        uses = [("read" if name in _READS_SELF else "write", subject)]
+    elif name in ("mkdir", "makedirs"):
+        uses = [("mkdir", subject)]
+    elif name in _LISTS or name in ("glob", "iglob", "rglob"):
+        uses = [("read", "*" if name in _LISTS else f"{text(-1)}/" * (not library) + str(first))]
+    elif name in _WRITES_LAST:
+        uses = [("write", text(1))]
+    elif name in _SYSTEM_WRITES and library in ("os", "shutil"):
+        tree = "tree" in name
+        uses = [("write", "*" if tree else first), ("write", text(1))]
+    elif _READS.fullmatch(name) or _WRITES.fullmatch(name):
+        uses = [("read" if _READS.fullmatch(name) else "write", first)]
+    return [(how, p) for how, p in uses if p and NOT_A_FILE not in p and "://" not in p]
+
+
+def may_meet(one: str, other: str) -> bool:
+    """Whether two patterns may name one file. Only last parts are compared: folders have aliases."""
+    (*above_a, a), (*above_b, b) = (re.split(r"[/\\]", pattern) for pattern in (one, other))
+    if a in above_b or b in above_a:
+        return True
+    parts_a, parts_b = (re.split(r"[*?]|\[.*?\]", name) for name in (a, b))
+    if len(parts_a) == 1 or len(parts_b) == 1:
+        plain, parts = (a, parts_b) if len(parts_a) == 1 else (b, parts_a)
+        return re.fullmatch(".*".join(map(re.escape, parts)), plain, re.DOTALL) is not None
+    starts = parts_a[0].startswith(parts_b[0]) or parts_b[0].startswith(parts_a[0])
+    return starts and (parts_a[-1].endswith(parts_b[-1]) or parts_b[-1].endswith(parts_a[-1]))

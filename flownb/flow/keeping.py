@@ -1,0 +1,173 @@
+"""A run's dealings with the store, which are the same for functions, cells and targets."""
+
+import glob
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from flownb.analysis.conduct import Conduct
+from flownb.analysis.effects import Effects
+from flownb.analysis.fingerprint import digest_of, fingerprint
+from flownb.engine import events as ev
+from flownb.engine.context import observer
+from flownb.flow.work import Work
+from flownb.reuse.history import Recorder
+from flownb.reuse.journal import Journal
+from flownb.reuse.keys import Key
+from flownb.reuse.results import Output, Results, Stale
+from flownb.reuse.rules import Terms
+from flownb.reuse.store import Entry, open_store
+
+LEAVES_NOTHING = "leaves no value and no file"
+LONGEST_CHAIN = 8
+
+
+class Keeper:
+    def __init__(self, work: Work, folder: Path, named: Collection[str], scope: str = "") -> None:
+        self._work = work
+        self._named = named
+        unseen = observer.set(None)  # a task that runs a flow does not depend on the store's files
+        try:
+            self.store = open_store(folder)
+            params = sorted((k, fingerprint(v).digest) for k, v in work.options.params.items())
+            self.journal = Journal(
+                self.store, work.flow, digest_of(params, scope), work.options.resume
+            )
+        finally:
+            observer.reset(unseen)
+        self.results = Results(self.store, work.flow)
+        self.incomplete: set[str] = set()  # tasks that succeeded with failed items
+        self._output: dict[str, Output] = {}
+        self._read = 0
+
+    def open(self, tasks: Collection[str], since: float | None = None) -> None:
+        driver = self._work.driver
+        self.journal.open(tasks, since or driver.clock)
+        self.recorder = Recorder(self.store, self._work.flow, driver.log)
+        if self.journal.note:
+            driver.note("", self.journal.note)
+
+    def terms(self, task: str, keep: str | float | None, **more: Any) -> Terms:
+        return Terms(keep, self.journal.resumed_since(task), **more)
+
+    def forced(self, task: str, terms: Terms) -> bool:
+        if not self._work.options.force:
+            return False
+        return task in self._named if self._named else terms.keep != "forever"
+
+    def find(self, task: str, key: Key, terms: Terms, of: str = "") -> Entry | Stale:
+        """`of` is the task that an item belongs to."""
+        if terms.keep == "never":
+            return Stale("it is never kept")
+        found = self.results.find(task, key, terms)
+        if self.forced(of or task, terms):
+            replaces = [found.id] if isinstance(found, Entry) else found.replaces
+            return Stale("forced", None, replaces)
+        return found
+
+    def output(self, task: str) -> Output:
+        """What a task's last attempt printed and displayed."""
+        fresh = self._work.driver.log[self._read :]
+        self._read += len(fresh)
+        for event in fresh:
+            kind = type(event)
+            if kind is ev.Printed or kind is ev.Displayed:
+                self._output.setdefault(event.task, []).append(event)  # type: ignore[arg-type]
+            elif kind is ev.Started and self._output:
+                self._output.pop(event.task, None)
+        return self._output.pop(task, [])
+
+    def close(self, state: str, declared: Collection[str] | None) -> None:
+        """`declared` are all the flow's tasks, in this run or not, if all are known."""
+        driver = self._work.driver
+        tasks = [t for t in driver.scheduler.tasks.values() if not (t.node.parent or t.node.plain)]
+        unfinished = {t.node.name for t in tasks if t.state not in ev.SUCCEEDED}
+        counts = Counter(task.state for task in tasks)
+        try:
+            summary = ", ".join(f"{count} {end}" for end, count in counts.items())
+            self.recorder.close(ev.Closed(driver.now(), "", state), summary)
+            self.results.close(driver.clock)
+        finally:
+            self.journal.close(
+                unfinished if state != "done" else set(),
+                {task.node.name for task in tasks},
+                self.incomplete,
+                declared,
+            )
+
+
+def replay(work: Work, task: str, output: Output) -> None:
+    for part in output:
+        work.driver.post(replace(part, time=work.driver.now(), task=task))
+
+
+def expected_effects(key: Key, conduct: Conduct) -> Effects:
+    """What is known of a task's effects before it runs."""
+    effects = Effects(snapshot=conduct.snapshot or key.snapshot_cause())
+    if "queue" in key.traits:
+        effects.queue()
+    if any(conduct.uses.values()):
+        effects.external = f"writes to {next(s for s, writes in conduct.uses.items() if writes)}"
+    for how, pattern in conduct.files_in_c:
+        if "*" in pattern:
+            effects.outside(
+                "may use a file, through a library, whose name cannot be seen", external=False
+            )
+        elif how == "write":
+            effects.wrote(os.path.abspath(pattern))
+        else:
+            path = os.path.abspath(pattern)
+            inside = glob.glob(os.path.join(glob.escape(path), "**"), recursive=True)
+            for found in [path, *inside]:
+                effects.looked("list *" if os.path.isdir(found) else "read", os.path.abspath(found))
+    return effects
+
+
+def localised(effects: Effects, lane: str) -> Effects:
+    """Files on a cluster's machines are not this machine's, so they can vouch for nothing."""
+    if lane == "dask" and (effects.looks or effects.writes or effects.environ):
+        effects.outside("uses files or variables on another machine", external=bool(effects.writes))
+        return Effects(
+            snapshot=effects.snapshot, external=effects.external, every_run=effects.every_run
+        )
+    return effects
+
+
+def tokens_for(definitions: Sequence[Any]) -> tuple[dict[int, object], Mapping[Any, Any]]:
+    """Names for the user's classes and functions, by which a stored value refers to them."""
+    by_token: dict[Any, Any] = {}
+    tokens: dict[int, object] = {}
+    seen: Counter[str] = Counter()
+    for definition in definitions:
+        if id(definition) not in tokens:
+            seen[definition.__qualname__] += 1
+            token = tokens[id(definition)] = (
+                f"{definition.__qualname__} {seen[definition.__qualname__]}"
+            )
+            by_token[token] = definition
+    return tokens, by_token
+
+
+def foresee(
+    keeper: Keeper | None,
+    task: str,
+    key: Key,
+    stale: Stale,
+    unknown: Sequence[str],
+    causes: dict[str, str],
+) -> list[ev.Event]:
+    """A task's events in a preview. `unknown` are the tasks it follows that would run first."""
+    if not stale.reason and not unknown:
+        return [ev.Ended(0.0, task, "reused")]
+    if stale.reason:
+        causes[task] = stale.reason
+    else:
+        links = f"{unknown[0]} ← {causes[unknown[0]]}".split(" ← ")
+        causes[task] = " ← ".join(
+            links if len(links) <= LONGEST_CHAIN else [*links[:3], "…", *links[-3:]]
+        )
+    diff = keeper.results.diff(stale.earlier, key) if keeper and stale.earlier else ""
+    return [ev.Noted(0.0, task, causes[task]), *([ev.Printed(0.0, task, diff)] if diff else [])]

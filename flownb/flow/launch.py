@@ -1,0 +1,32 @@
+"""`flownb.run` and `flownb.start`, for every way of writing a workflow."""
+
+from typing import Any
+
+from flownb.db.folder import store_folder
+from flownb.engine.errors import FlowError
+from flownb.flow import run as runs
+from flownb.flow.flow import Flow
+from flownb.flow.options import RunOptions
+from flownb.flow.targets import Task
+from flownb.flow.work import Work
+
+
+def run(workflow: object, **options: Any) -> runs.Run:
+    """Run a `Task`, a list of them, or a `Flow`. The keywords are those of `Flow.run`."""
+    return runs.run_here(work_for(workflow, RunOptions.parse(options)))
+
+
+def start(workflow: object, **options: Any) -> runs.Run:
+    """As `run`, but in the background: returns at once."""
+    return runs.run_in_background(work_for(workflow, RunOptions.parse(options)))
+
+
+def work_for(workflow: object, options: RunOptions) -> Work:
+    if isinstance(workflow, Flow):
+        return workflow.work([], options)
+    roots = list(workflow) if isinstance(workflow, list | tuple) else [workflow]
+    if not all(isinstance(root, Task) for root in roots):
+        raise FlowError(f"cannot run {workflow!r}. Give a flow or a task, such as `Report()`.")
+    from flownb.flow.target_work import TargetWork
+
+    return TargetWork(roots, options, store_folder())

@@ -1,0 +1,102 @@
+"""What a result is filed under. The parts of a key are kept apart, so that "why?" is a diff."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from flownb.analysis import libraries
+from flownb.analysis.fingerprint import Fingerprint, Global, digest_of, fingerprint
+from flownb.analysis.known import kind_of
+from flownb.analysis.pickling import DEFINITIONS
+
+CODE = "its code"
+
+
+@dataclass(slots=True)
+class Key:
+    parts: dict[str, str] = field(default_factory=dict)  # what it depends on → digest
+    sources: dict[str, Any] = field(default_factory=dict)  # digest → text or definition, for diffs
+    libraries: set[str] = field(default_factory=set)
+    definitions: list[Any] = field(default_factory=list)
+    traits: dict[str, str] = field(default_factory=dict)
+    modules: set[str] = field(default_factory=set)  # the local modules that it reaches
+    variables: list[Global] = field(default_factory=list)  # the globals that are data, not code
+
+    @property
+    def digest(self) -> str:
+        return digest_of(sorted(self.parts.items()))
+
+    def extended(self, parts: dict[str, str]) -> "Key":
+        return Key(self.parts | parts, self.sources, self.libraries, self.definitions, self.traits)
+
+    def add(self, label: str, found: Fingerprint, value: object = None) -> None:
+        self.parts[label] = found.digest
+        self.libraries |= found.libraries
+        self.definitions += found.definitions
+        self.traits |= found.traits
+        if isinstance(value, (*DEFINITIONS, str)) and (found.definitions or label == CODE):
+            self.sources[found.digest] = value
+
+    def follow(
+        self,
+        reads: Iterable[Global],
+        skip: dict[str, Any] | None = None,
+        find: Callable[[Any], Fingerprint] = fingerprint,
+    ) -> None:
+        """Add the globals that code reads, and theirs, except those of the namespace `skip`."""
+        todo, seen = list(reads), set()
+        for space, name in todo:
+            if space is skip or name not in space or (id(space), name) in seen:
+                continue
+            seen.add((id(space), name))
+            value, module = space[name], space.get("__name__", "__main__")
+            if module != "__main__" and "__file__" in space:
+                self.modules.add(module)
+            found = find(value)
+            self.add(
+                label(name if module == "__main__" else f"{module}.{name}", value), found, value
+            )
+            todo += found.reads
+            if kind_of(value) not in ("module", "definition"):
+                self.variables.append((space, name))
+
+    def snapshot_cause(self) -> str:
+        """What, among the things it reaches, makes its result a snapshot."""
+        for trait in ("client", "signal"):
+            if trait in self.traits:
+                return f"uses a {self.traits[trait]}"
+        unknown = sorted(name for name in self.libraries if not libraries.is_self_contained(name))
+        return f"uses {unknown[0]}, which may reach outside" if unknown else ""
+
+
+def label(name: str, value: object) -> str:
+    kind = (
+        "class "
+        if isinstance(value, type)
+        else "function "
+        if isinstance(value, DEFINITIONS)
+        else ""
+    )
+    return f"{kind}`{name}`"
+
+
+def source_of(definition: Any) -> str:
+    if isinstance(definition, str):
+        return definition
+    members = vars(definition).values() if isinstance(definition, type) else [definition]
+    functions = (inspect.unwrap(m) for m in members if isinstance(m, FunctionType))
+    texts = []
+    for function in functions:
+        try:
+            texts.append(inspect.getsource(function))
+        except (OSError, TypeError):
+            continue
+    return "".join(texts)
+
+
+def changed_parts(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    changed = [part for part in {**new, **old} if old.get(part) != new.get(part)]
+    # Parts that come or go are the doing of one that changed.
+    return [part for part in changed if part in old and part in new] or changed

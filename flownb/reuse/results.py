@@ -1,0 +1,164 @@
+"""One flow's results in the store: finding one that will do, saying why none does, and saving."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flownb.analysis import files, libraries
+from flownb.analysis.effects import Effects
+from flownb.analysis.pickling import Packed
+from flownb.analysis.secrets import secret_in
+from flownb.engine import events as ev
+from flownb.reuse import rules
+from flownb.reuse.keys import Key, changed_parts, source_of
+from flownb.reuse.rules import Past, Terms
+from flownb.reuse.store import Entry, Store
+
+NEW = "not run before"
+Output = list[ev.Printed | ev.Displayed]
+
+
+@dataclass(slots=True)
+class Stale:
+    """Why a task has to run."""
+
+    reason: str
+    earlier: Entry | None = None
+    replaces: Sequence[int] = ()  # rows that the new result makes pointless
+
+
+class Results:
+    def __init__(self, store: Store, flow: str) -> None:
+        self.store = store
+        self.flow = flow
+        self._used: dict[bool, list[int]] = {False: [], True: []}  # by whether they are pinned
+        self.saved = False
+
+    def find(self, task: str, key: Key, terms: Terms) -> Entry | Stale:
+        stale = None
+        replaces = []
+        for entry in self.store.find(self.flow, task, key.digest):
+            earlier = past(entry)
+            reason = rules.objection(earlier, terms) or entry.info.get("unstored", "")
+            if not reason and not self.store.is_whole(entry):
+                reason = "its stored value is damaged"
+            if not reason:
+                return entry
+            stale = stale or Stale(reason, entry, replaces)
+            # One that read other files may do again, when those are put back.
+            if earlier.effects.snapshot or not rules.input_changed(earlier, terms):
+                replaces.append(entry.id)
+        return stale or self.explain(task, key)
+
+    def explain(self, task: str, key: Key, unknown: Sequence[str] = ()) -> Stale:
+        """How the key differs from the latest result's, leaving aside its `unknown` parts."""
+        latest = self.store.latest(self.flow, task)
+        if latest is None:
+            return Stale(NEW)
+        old = {part: digest for part, digest in latest.info["parts"].items() if part not in unknown}
+        return Stale(describe(changed_parts(old, key.parts)), latest)
+
+    def diff(self, earlier: Entry, key: Key) -> str:
+        """The changes in code since an earlier result."""
+        lines: list[str] = []
+        for part in changed_parts(earlier.info["parts"], key.parts):
+            old = self.store.source(earlier.info["parts"].get(part, ""))
+            if old and key.parts.get(part) in key.sources:
+                new = source_of(key.sources[key.parts[part]])
+                changes = difflib.unified_diff(old.splitlines(), new.splitlines(), n=2, lineterm="")
+                lines += [line for line in list(changes)[2:] if not line.startswith("@@")]
+        return "".join(f"{line}\n" for line in lines)
+
+    def use(self, entry: Entry, terms: Terms) -> str:
+        """Count an entry as reused. Returns what to say about it."""
+        self._used[terms.keep == "forever"].append(entry.id)
+        return reuse_note(entry.created, entry.info.get("effects", {}).get("snapshot", ""))
+
+    def save(
+        self,
+        task: str,
+        key: Key,
+        effects: Effects,
+        values: Sequence[Packed],
+        output: Output,
+        terms: Terms,
+        stale: Stale,
+        **info: Any,
+    ) -> Entry:
+        """Commit a result. With `unstored=reason`, only the fact that there was one is kept."""
+        for value in values:
+            if name := secret_in(value.data, value.buffers):
+                info["unstored"] = f"its value is not stored, as it holds the secret {name}"
+        info |= {"parts": key.parts, "versions": libraries.versions(key.libraries)}
+        if stored_effects := effects.to_json():
+            info["effects"] = stored_effects
+        if "unstored" in info:
+            values = ()
+        elif output:
+            info["output"] = [_output_to_json(part) for part in output]
+        store = self.store
+        store.keep_sources(key.sources)
+        for path, state in effects.writes.items():
+            self.mark_written(path, task, state)
+        entry = store.save(self.flow, task, key.digest, info, values, terms.keep == "forever")
+        if stale.replaces:
+            store.delete(stale.replaces)
+        self.saved = True
+        return entry
+
+    def mark_written(self, path: str, task: str, state: str) -> None:
+        statement = "insert or replace into written values (?, ?, ?, ?)"
+        self.store.sql(statement, self.flow, _printable(path), task, state)
+
+    def last_write(self, path: str) -> tuple[str, str] | None:
+        """The task of this flow that last wrote a file, and the state that it left."""
+        query = "select task, state from written where flow = ? and path = ?"
+        return next(iter(self.store.sql(query, self.flow, _printable(path))), None)
+
+    def left_by(self, path: str) -> str | None:
+        """The task that left a file as it is now, if any did."""
+        task, state = self.last_write(path) or (None, "")
+        return task if files.same(files.content(path, state), state) else None
+
+    def close(self, started: float) -> None:
+        for pinned, ids in self._used.items():
+            if ids:
+                self.store.touch(ids, pin=pinned)
+        if self.saved:
+            self.store.evict(started)
+
+
+def past(entry: Entry) -> Past:
+    stored = entry.info.get("effects")
+    effects = Effects.from_json(stored) if stored else Effects()
+    return Past(entry.created, effects, entry.info["versions"])
+
+
+def describe(changed: Sequence[str]) -> str:
+    if not changed:
+        return ""
+    more = f" and {len(changed) - 3} more" if len(changed) > 3 else ""
+    return f"{', '.join(changed[:3])}{more} changed"
+
+
+def reuse_note(created: float, snapshot: str) -> str:
+    return f"a snapshot from {rules.age(created)} ago: it {snapshot}" if snapshot else ""
+
+
+def stored_output(entry: Entry) -> Output:
+    return [
+        ev.Printed(0.0, "", *part) if isinstance(part[0], str) else ev.Displayed(0.0, "", *part)
+        for part in entry.info.get("output", ())
+    ]
+
+
+def _output_to_json(part: ev.Printed | ev.Displayed) -> list[Any]:
+    if isinstance(part, ev.Printed):
+        return [part.text, part.stream]
+    # A widget lives only as long as its kernel.
+    return [{k: v for k, v in part.data.items() if "jupyter.widget" not in k}, part.metadata]
+
+
+def _printable(path: str) -> str:
+    return path.encode(errors="backslashreplace").decode()

@@ -1,0 +1,97 @@
+"""The reasons to run a task again. Each is one small rule, and the same rules answer "why?"."""
+
+import time
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from datetime import date
+
+from flownb.analysis import files, libraries
+from flownb.analysis.effects import Effects
+
+
+@dataclass(slots=True)
+class Past:
+    """What is known of an earlier result."""
+
+    created: float
+    effects: Effects
+    versions: dict[str, str]
+
+
+@dataclass(slots=True)
+class Terms:
+    """On which a task may reuse a result now."""
+
+    keep: str | float | None = None
+    resumed_since: float | None = None
+    held_since: float | None = (
+        None  # a kernel holds the snapshots taken since the cell was executed
+    )
+    not_before: float = 0.0  # when the last of the tasks that it follows had its effect
+    excused: Container[str] = ()  # files that the caller vouches for
+    # Whether a file is as a later task of the flow left it.
+    overwritten: Callable[[str], bool] = lambda path: False
+
+
+def objection(past: Past, terms: Terms) -> str:
+    """Why the result will not do, or nothing."""
+    for rule in RULES:
+        if reason := rule(past, terms):
+            return reason
+    return ""
+
+
+def uses_a_queue(past: Past, terms: Terms) -> str:
+    return "it uses a queue" if past.effects.every_run else ""
+
+
+def package_changed(past: Past, terms: Terms) -> str:
+    if terms.keep != "forever":
+        for name, version in past.versions.items():
+            if version != (now := libraries.version(name)):
+                return f"{name} changed from {version} to {now}"
+    return ""
+
+
+def input_changed(past: Past, terms: Terms) -> str:
+    return past.effects.changed_input(terms.excused)
+
+
+def output_changed(past: Past, terms: Terms) -> str:
+    for path, state in past.effects.writes.items():
+        if path in past.effects.appends or path in terms.excused:
+            continue
+        now = files.content(path, state)
+        if not files.same(now, state) and not terms.overwritten(path):
+            return f"its file {files.shown(path)} {'is missing' if now == files.MISSING else 'changed'}"
+    return ""
+
+
+def too_old(past: Past, terms: Terms) -> str:
+    def held(since: float | None) -> bool:
+        return since is not None and past.created >= max(since, terms.not_before)
+
+    keep = terms.keep
+    if keep == "forever" or held(terms.resumed_since):
+        return ""
+    if keep is None:
+        if past.effects.snapshot and not held(terms.held_since):
+            return f"{SNAPSHOT}: it {past.effects.snapshot}"
+    elif keep == "today":
+        if date.fromtimestamp(past.created) != date.today():
+            return "its result is not from today"
+    elif isinstance(keep, str) or time.time() - past.created > keep:
+        return f"its result is {age(past.created)} old, which is longer than it is kept"
+    return ""
+
+
+SNAPSHOT = "a snapshot, taken afresh"
+RULES = (uses_a_queue, package_changed, input_changed, output_changed, too_old)
+
+
+def age(created: float) -> str:
+    seconds = max(0.0, time.time() - created)
+    unit, length = next(
+        u for u in (("d", 86400), ("h", 3600), ("min", 60), ("s", 0)) if seconds >= u[1]
+    )
+    return f"{seconds // max(length, 1):.0f} {unit}"

@@ -1,0 +1,306 @@
+"""Stored results: rows in SQLite, with large values in files beside it.
+
+A row's `info` is JSON. Its `values` say where each value is: `[offset, length]` in the row's own
+`inline` bytes, or `[file, checksum, lengths]`. Everything is checked against a checksum when read,
+so a torn write shows as damage and nothing needs to be synced.
+"""
+
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from flownb.analysis.pickling import Packed
+from flownb.analysis.secrets import mask
+from flownb.db import sqlite
+from flownb.db.cipher import Cipher, Tampered
+from flownb.db.folder import StoreError
+from flownb.reuse.keys import source_of
+
+MIGRATIONS = (
+    """
+    create table results(
+        id integer primary key, flow text not null, task text not null, key text not null,
+        created real not null, used real not null, size integer not null, pinned integer not null,
+        files text not null, sealed integer not null, checksum text not null,
+        info blob not null, inline blob not null);
+    create index results_by_key on results(flow, task, key);
+    create index results_in_files on results(size) where files != '';
+    create table sources(digest text primary key, sealed integer not null, text blob not null);
+    create table written(
+        flow text not null, path text not null, task text not null, state text not null,
+        primary key (flow, path)) without rowid;
+    create table unfinished(
+        flow text not null, params text not null, since real not null, left_at real not null,
+        tasks text not null, whole integer not null, primary key (flow, params));
+    create table runs(
+        id integer primary key, flow text not null, clock real not null, state text not null,
+        seconds real not null, summary text not null);
+    create index runs_by_flow on runs(flow);
+    create table logs(run integer not null, sealed integer not null, events blob not null);
+    create index logs_by_run on logs(run);
+    create table salt(salt blob not null);
+    insert into salt values (randomblob(16));
+    """,
+)
+DEFAULT_CAP = "10GB"
+LARGEST_INLINE = 1 << 15
+_ORPHAN_SECONDS = 3600  # a younger file without a row may be about to get one
+_COLUMNS = "id, key, created, sealed, checksum, info, inline"
+_FREE_TO_GO = """not exists (
+    select 1 from unfinished where unfinished.flow = results.flow and results.used >= since)"""
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
+
+
+class Damaged(Exception):
+    """A stored value is gone, or is not what was written."""
+
+
+@dataclass(slots=True)
+class Entry:
+    id: int
+    key: str
+    created: float
+    info: dict[str, Any]
+    inline: bytes = b""
+    sealed: bool = False
+
+
+class Store:
+    def __init__(self, folder: Path, secret: str) -> None:
+        self.folder = folder
+        self.path = folder / "results.db"
+        self.lock = threading.RLock()  # one connection serves all threads
+        self._db = sqlite.connect(self.path, MIGRATIONS, fsync=False)
+        self._identity = self.path.stat().st_ino
+        self._sources: set[str] = set()
+        self._cipher = Cipher(secret, self.sql("select salt from salt")[0][0]) if secret else None
+
+    def sql(self, statement: str, *values: Any) -> list[Any]:
+        try:
+            with self.lock:
+                return self._db.execute(statement, values).fetchall()
+        except sqlite.FAULTS as error:
+            raise sqlite.fault(self.path, error) from None
+
+    def seal(self, data: bytes) -> bytes:
+        return self._cipher.seal(data, b"results") if self._cipher else data
+
+    def unseal(self, data: bytes, sealed: bool) -> bytes:
+        if not sealed:
+            return data
+        with suppress(Tampered):
+            if self._cipher:
+                return self._cipher.open(data, b"results")
+        raise StoreError(
+            f"the results in {self.folder} are encrypted, and FLOWNB_SECRET is "
+            f"{'not the right one' if self._cipher else 'not set'}. Set it, or clean the store."
+        )
+
+    @property
+    def sealing(self) -> bool:
+        return self._cipher is not None
+
+    def find(self, flow: str, task: str, key: str) -> Iterator[Entry]:
+        """The results under one key, newest first. They differ in the files that they read."""
+        where = "flow = ? and task = ? and key = ? order by id desc"
+        return self._entries(
+            self.sql(f"select {_COLUMNS} from results where {where}", flow, task, key)
+        )
+
+    def latest(self, flow: str, task: str) -> Entry | None:
+        newest = "select id from results where flow = ? and task = ? order by used desc limit 1"
+        rows = self.sql(f"select {_COLUMNS} from results where id = ({newest})", flow, task)
+        return next(self._entries(rows), None)
+
+    def _entries(self, rows: list[Any]) -> Iterator[Entry]:
+        for id_, key, created, sealed, checksum, info, inline in rows:
+            if checksum == xxhash.xxh3_128_hexdigest(info + inline):
+                if sealed:
+                    info, inline = self.unseal(info, True), self.unseal(inline, True)
+                yield Entry(id_, key, created, json.loads(info.decode()), inline, sealed)
+
+    def save(
+        self,
+        flow: str,
+        task: str,
+        key: str,
+        info: dict[str, Any],
+        values: Sequence[Packed],
+        pin: bool,
+    ) -> Entry:
+        inline, names, size = b"", [], 0
+        places: list[list[Any]] = []
+        try:
+            for value in values:
+                if value.buffers or len(value.data) > LARGEST_INLINE:
+                    names.append(os.urandom(16).hex())
+                    places.append(self._write_file(names[-1], value))
+                    size += value.size
+                else:
+                    places.append([len(inline), len(value.data)])
+                    inline += value.data
+            info["values"] = places
+            text, stored, now = self.seal(encode(info).encode()), self.seal(inline), time.time()
+            with self.lock:
+                self.sql(
+                    "insert into results values (null, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    *(flow, task, key, now, now, size + len(text) + len(stored), pin),
+                    *(" ".join(names), self.sealing, xxhash.xxh3_128_hexdigest(text + stored)),
+                    *(text, stored),
+                )
+                return Entry(self._db.last_insert_rowid(), key, now, info, inline, self.sealing)
+        except BaseException:
+            self._unlink(names)
+            raise
+
+    def _write_file(self, name: str, value: Packed) -> list[Any]:
+        # No row names the file until it is whole, which is what makes the write atomic.
+        path, checksum = self.folder / "values" / name, xxhash.xxh3_128()
+        parts = [value.data, *value.buffers]
+        with sqlite.explained(path.parent):
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            with open(path, "xb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+                lengths = []
+                for part in parts:
+                    part = self.seal(bytes(part)) if self._cipher else part
+                    lengths.append(file.write(part))
+                    checksum.update(part)
+        return [name, checksum.hexdigest(), lengths]
+
+    def is_whole(self, entry: Entry) -> bool:
+        """A quick look at the sizes of its files. Their content is checked when it is loaded."""
+        try:
+            return all(
+                os.path.getsize(self.folder / "values" / place[0]) == sum(place[2])
+                for place in entry.info["values"]
+                if len(place) == 3
+            )
+        except OSError:
+            return False
+
+    def load(self, entry: Entry, index: int) -> Packed:
+        place = entry.info["values"][index]
+        if len(place) == 2:
+            return Packed(entry.inline[place[0] : place[0] + place[1]])
+        import numpy
+
+        name, expected, lengths = place
+        checksum, parts = xxhash.xxh3_128(), []
+        with suppress(OSError), open(self.folder / "values" / name, "rb") as file:
+            for length in lengths:
+                # NumPy's memory is aligned, not zeroed first, and writable, as the arrays must be.
+                parts.append(numpy.empty(length, "u1").data)
+                file.readinto(parts[-1])
+                checksum.update(parts[-1])
+        if checksum.hexdigest() != expected:
+            raise Damaged
+        if entry.sealed:
+            parts = [memoryview(bytearray(self.unseal(bytes(part), True))) for part in parts]
+        return Packed(bytes(parts[0]), parts[1:])
+
+    def keep_sources(self, sources: dict[str, Any]) -> None:
+        for digest in sources.keys() - self._sources:
+            text = self.seal(mask(source_of(sources[digest])).encode(errors="replace"))
+            self.sql("insert or ignore into sources values (?, ?, ?)", digest, self.sealing, text)
+            self._sources.add(digest)
+
+    def source(self, digest: str) -> str:
+        rows = self.sql("select text, sealed from sources where digest = ?", digest)
+        return self.unseal(*rows[0]).decode() if rows else ""
+
+    def touch(self, ids: Iterable[int], *, pin: bool) -> None:
+        self.sql(
+            "update results set used = ?, pinned = ? where id in (select value from json_each(?))",
+            *(time.time(), pin, encode(list(ids))),
+        )
+
+    def delete(self, ids: Iterable[int]) -> int:
+        """Returns the bytes that were freed."""
+        rows = self.sql(
+            "delete from results where id in (select value from json_each(?)) returning files, size",
+            encode(list(ids)),
+        )
+        self._unlink(name for names, _ in rows for name in names.split())
+        return sum(size for _, size in rows)
+
+    def clean(self, flow: str | None = None, tasks: Sequence[str] = ()) -> tuple[int, int]:
+        """Free a flow's results, or all. Returns how many went, and their size in bytes.
+
+        Those of an unfinished run stay, and so do those kept for ever unless their task is named.
+        """
+        query = (
+            f"select id, task, pinned from results where flow = coalesce(?, flow) and {_FREE_TO_GO}"
+        )
+        ids = [
+            id_
+            for id_, task, pinned in self.sql(query, flow)
+            if (re.sub(r"\[\w+ \d+\]$", "", task) in tasks if tasks else not pinned)
+        ]
+        freed = self.delete(ids)
+        self._tidy()
+        return len(ids), freed
+
+    def evict(self, spare_since: float) -> None:
+        """Bring the store under its cap, least recently used results first."""
+        ((in_files,),) = self.sql("select total(size) from results where files != ''")
+        ((pages,),), ((page,),) = self.sql("pragma page_count"), self.sql("pragma page_size")
+        if in_files + pages * page <= cap():
+            return
+        excess = self.sql("select total(size) from results")[0][0] - cap()
+        query = f"select id, size from results where not pinned and used < ? and {_FREE_TO_GO} order by used"
+        rows = self.sql(query, spare_since)
+        before = accumulate((size for _, size in rows), initial=0)
+        self.delete(id_ for (id_, _), freed in zip(rows, before, strict=False) if freed < excess)
+        self._tidy()
+
+    def _tidy(self) -> None:
+        rows = self.sql("select files from results where files != ''")
+        named = {name for (names,) in rows for name in names.split()}
+        for path in (self.folder / "values").glob("*"):
+            with suppress(OSError):
+                if path.name not in named and time.time() - path.stat().st_mtime > _ORPHAN_SECONDS:
+                    path.unlink()
+        self.sql("pragma incremental_vacuum")
+
+    def _unlink(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(OSError):
+                (self.folder / "values" / name).unlink()
+
+    def is_current(self) -> bool:
+        try:
+            return self.path.stat().st_ino == self._identity
+        except OSError:
+            return False
+
+
+def cap() -> float:
+    text = os.environ.get("FLOWNB_STORE_CAP", DEFAULT_CAP)
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT]?)B?\s*", text.upper())
+    if not match:
+        raise StoreError(f"FLOWNB_STORE_CAP must be a size such as 500MB or 10GB, not {text!r}.")
+    return float(float(match[1]) * 1000 ** " KMGT".index(match[2] or " "))
+
+
+def open_store(folder: Path) -> Store:
+    """The store in this folder. Opening costs more than a small run, so a few are kept open."""
+    arguments = (folder, os.environ.get("FLOWNB_SECRET", ""), os.getpid())
+    if not _opened(*arguments).is_current():  # its folder was deleted meanwhile
+        _opened.cache_clear()
+    return _opened(*arguments)
+
+
+@lru_cache(maxsize=4)
+def _opened(folder: Path, secret: str, pid: int) -> Store:
+    return Store(folder, secret)
