@@ -17,12 +17,17 @@ if TYPE_CHECKING:
         load_ipython_extension,
         unload_ipython_extension,
     )
+    from flownb.queue.errors import BusinessError, LeaseLost
+    from flownb.queue.queue import Queue
 
 __version__ = "0.1.0"
 __all__ = [
+    "BusinessError",
     "Flow",
     "FlowError",
+    "LeaseLost",
     "LocalFileTarget",
+    "Queue",
     "Run",
     "RunFailed",
     "RunStopped",
@@ -41,6 +46,9 @@ __all__ = [
 
 # Loaded on first use, so that `import flownb` costs no pandas, IPython or widget code.
 _LAZY = {
+    "BusinessError": "flownb.queue.errors",
+    "LeaseLost": "flownb.queue.errors",
+    "Queue": "flownb.queue.queue",
     "LocalFileTarget": "flownb.flow.targets",
     "Target": "flownb.flow.targets",
     "Task": "flownb.flow.targets",
@@ -62,4 +70,9 @@ def __dir__() -> list[str]:
     return __all__
 
 
-Shown.viewer = lambda subject: import_module("flownb.views.display").display(subject)
+def _view(subject: object) -> None:
+    of_a_queue = any(kind.__module__ == "flownb.queue.queue" for kind in type(subject).__mro__)
+    import_module(f"flownb.views.{'control_room' if of_a_queue else 'display'}").display(subject)
+
+
+Shown.viewer = _view

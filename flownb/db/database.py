@@ -1,0 +1,218 @@
+"""One interface to SQLite and PostgreSQL, so that the code above is written once.
+
+Statements take `?` parameters. The few words in which the dialects differ are written in braces,
+such as `{skip_locked}`, and each kind of database has a table of them.
+"""
+
+import os
+import threading
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import xxhash
+
+from flownb.db import sqlite
+from flownb.db.folder import StoreError
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+
+class Unreachable(StoreError):
+    """The database server does not answer."""
+
+
+class Dialect(dict[str, str]):
+    """Statements in one database's own words, translated when first asked for."""
+
+    def __init__(self, placeholder: str, words: Mapping[str, str]) -> None:
+        self._placeholder = placeholder
+        self._words = words
+
+    def __missing__(self, sql: str) -> str:
+        self[sql] = translated = sql.format_map(self._words).replace("?", self._placeholder)
+        return translated
+
+
+class Database(ABC):
+    """One connection, opened when first needed, which threads take turns to use."""
+
+    kind: str
+    where: str  # for messages, so it never holds a password
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        _all.add(self)
+
+    @abstractmethod
+    def write(self, change: Callable[..., T], *args: Any, alone: bool = False) -> T:
+        """Call `change(now, *args)` in a transaction, which takes effect once or not at all.
+
+        `change` may be called again if a try is rolled back. With `alone`, no other transaction
+        overlaps this one. `now` is the database's time, so all machines agree on it.
+        """
+
+    @abstractmethod
+    def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
+        """A query on its own, outside `write`."""
+
+    @abstractmethod
+    def run(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
+        """A statement inside `write`, as are `run_each` and `insert`."""
+
+    @abstractmethod
+    def run_each(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
+        """Returns how many rows were changed."""
+
+    @abstractmethod
+    def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None: ...
+
+    @abstractmethod
+    def numbers(self, numbers: Iterable[int]) -> object:
+        """The parameter for `{among}`."""
+
+    @abstractmethod
+    def turn(self, name: str) -> AbstractContextManager[None]:
+        """Keep out all others who ask for this name, without holding up any transaction."""
+
+    @abstractmethod
+    def scrub(self, *tables: str) -> None:
+        """Rewrite the tables' files, so that overwritten and deleted values are really gone."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """The next use connects again."""
+
+    def forked(self) -> None:
+        """This is now a copy in a child process."""
+        self.lock = threading.RLock()
+
+
+class SQLite(Database):
+    kind = "sqlite"
+    _sql = Dialect(
+        "?",
+        {
+            "among": "in (select value from json_each(?))",
+            "blob": "blob",
+            "for_update": "",
+            "skip_locked": "",
+        },
+    )
+
+    def __init__(self, path: Path, migrations: Sequence[str], *, fsync: bool) -> None:
+        super().__init__()
+        self.where = str(path)
+        self._path = path
+        self._migrations = [self._sql[script] for script in migrations]
+        self._fsync = fsync
+        self._cursor: Any = None
+
+    def _connect(self) -> Any:
+        connection = sqlite.connect(self._path, self._migrations, fsync=self._fsync)
+        connection.pragma("temp_store", "memory")
+        connection.set_busy_handler(_wait_briefly)
+        self._cursor = connection.cursor()
+        return self._cursor
+
+    def write(self, change: Callable[..., T], *args: Any, alone: bool = False) -> T:
+        with self.lock:
+            cursor = self._cursor or self._connect()
+            try:
+                try:
+                    cursor.execute("begin immediate")
+                    result = change(time.time(), *args)
+                    cursor.execute("commit")
+                except BaseException:
+                    if cursor.connection.in_transaction:
+                        cursor.execute("rollback")
+                    raise
+            except sqlite.FAULTS as error:
+                raise sqlite.fault(self._path, error) from None
+        return result
+
+    def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
+        with self.lock, sqlite.explained(self._path):
+            if self._cursor is None:
+                self._connect()
+            return self.run(sql, values)
+
+    def run(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
+        return self._cursor.execute(self._sql[sql], values).fetchall()  # type: ignore[no-any-return]
+
+    def run_each(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
+        # Not `executemany`, whose only count includes what triggers did.
+        sql, execute, changes = (
+            self._sql[sql],
+            self._cursor.execute,
+            self._cursor.connection.changes,
+        )
+        changed = 0
+        for row in rows:
+            execute(sql, row)
+            changed += changes()
+        return changed
+
+    def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        marks = ", ".join("?" * len(columns))
+        self._cursor.executemany(
+            f"insert or rollback into {table} ({', '.join(columns)}) values ({marks})", rows
+        )
+
+    def numbers(self, numbers: Iterable[int]) -> object:
+        return str(list(numbers))
+
+    @contextmanager
+    def turn(self, name: str) -> Iterator[None]:
+        from filelock import FileLock
+
+        lock = self._path.with_suffix(f".{xxhash.xxh3_64_hexdigest(name.encode())}.lock")
+        with FileLock(lock, mode=0o600):
+            yield
+
+    def scrub(self, *tables: str) -> None:
+        self.read("vacuum")
+        self.read("pragma wal_checkpoint(truncate)")
+
+    def close(self) -> None:
+        with self.lock:
+            if self._cursor is not None:
+                self._cursor.connection.close(True)
+                self._cursor = None
+
+
+def _wait_briefly(tries: int) -> bool:
+    """SQLite's own waits grow to 100 ms, in which busier writers can starve a lease renewal."""
+    time.sleep(0.001)
+    return tries < sqlite.BUSY_SECONDS * 1000
+
+
+_all: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_forking: list[Database] = []
+
+
+def _before_fork() -> None:
+    """Neither kind of connection survives being shared with a child."""
+    for database in sorted(_all, key=id):
+        database.lock.acquire()
+        _forking.append(database)
+        database.close()
+
+
+def _in_parent() -> None:
+    while _forking:
+        _forking.pop().lock.release()
+
+
+def _in_child() -> None:
+    while _forking:
+        _forking.pop().forked()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,0 +1,245 @@
+"""A schema in a PostgreSQL database, used through connections that may break at any moment."""
+
+import re
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import xxhash
+
+from flownb.db.database import Database, Dialect, Row, Unreachable
+from flownb.db.folder import StoreError
+
+try:
+    import psycopg
+    from psycopg.conninfo import conninfo_to_dict
+except ImportError:
+    raise StoreError("a `url` needs PostgreSQL's driver: pip install 'flownb[postgres]'") from None
+
+T = TypeVar("T")
+PATIENCE = 30.0  # seconds for a server that was reached before to come back
+_DEFAULTS = {
+    "connect_timeout": 5,
+    "tcp_user_timeout": 30_000,
+    "keepalives_idle": 15,
+    "application_name": "flownb",
+    "client_encoding": "utf8",
+}
+# A frozen client must not keep its locks. And a queue's tables change too fast for the planner's
+# statistics, which would otherwise choose a scan for a table that was empty a second ago.
+_SESSION = """
+set search_path = {schema}; set idle_in_transaction_session_timeout = '30s';
+set default_transaction_isolation = 'read committed'; set synchronous_commit = {synchronous};
+set enable_seqscan = off; set enable_bitmapscan = off; set jit = off
+"""
+_CREATE = """
+create schema if not exists {schema};
+create table format (number integer not null);
+insert into format values (0);
+create table receipts (client uuid primary key, serial bigint not null, time timestamptz not null)
+"""
+# The receipt is how a client learns whether a commit got through when the answer did not.
+_BEGIN = """
+begin; select pg_advisory_xact_lock{shared}({lock});
+insert into receipts values ('{client}', {serial}, now())
+on conflict (client) do update set serial = excluded.serial, time = excluded.time
+returning extract(epoch from clock_timestamp())::float8
+"""
+# An update, so that it waits for the lost transaction if the server is still busy with it.
+_RECEIPT = """
+insert into receipts values (?, 0, now())
+on conflict (client) do update set time = excluded.time returning serial
+"""
+
+
+class Postgres(Database):
+    kind = "postgres"
+    _sql = Dialect(
+        "%s",
+        {
+            "among": "= any(?::bigint[])",
+            "blob": "bytea",
+            "for_update": "for update",
+            "skip_locked": "for update skip locked",
+        },
+    )
+
+    def __init__(self, url: str, schema: str, migrations: Sequence[str], *, fsync: bool) -> None:
+        """`schema` is a plain identifier. With no migrations, nothing is created."""
+        super().__init__()
+        self._options = _DEFAULTS | _parse(url)
+        host, port, name = (self._options.get(part) for part in ("host", "port", "dbname"))
+        self.where = f"postgresql://{host or ''}{f':{port}' if port else ''}/{name or ''}"
+        self._schema = schema
+        self._migrations = migrations
+        self._fsync = fsync
+        self._cursor: Any = None
+        self._reached = False
+        self._client = uuid.uuid4()
+        self._serial = 0
+
+    def _open(self) -> psycopg.Connection[Row]:
+        return psycopg.connect(**self._options, autocommit=True)  # type: ignore[arg-type]
+
+    def _connect(self) -> None:
+        connection = self._open()
+        self._hang_up = weakref.finalize(self, connection.close)
+        self._cursor = connection.cursor()
+        try:
+            synchronous = "on" if self._fsync else "off"
+            self._cursor.execute(_SESSION.format(schema=self._schema, synchronous=synchronous))
+            if self._migrations and not self._reached:
+                self._migrate()
+        except BaseException:
+            self.close()
+            raise
+        self._reached = True
+
+    def _migrate(self) -> None:
+        wanted = len(self._migrations)
+        with self._cursor.connection.transaction():
+            self.run("select pg_advisory_xact_lock(?)", [self._lock_number("format")])
+            exists = "select 1 from pg_tables where schemaname = ? and tablename = 'format'"
+            if not self.run(exists, [self._schema]):
+                self._cursor.execute(_CREATE.format(schema=self._schema))
+            [(found,)] = self.run("select number from format")
+            if found > wanted:
+                raise StoreError(
+                    f"{self._schema} at {self.where} has format {found}, written by a newer "
+                    f"flownb; this one reads up to format {wanted}. Upgrade flownb to use it."
+                )
+            for script in self._migrations[found:]:
+                self._cursor.execute(self._sql[script])
+                self.run("update format set number = number + 1")
+            self.run("delete from receipts where time < now() - interval '7 days'")
+
+    def _lock_number(self, name: str) -> int:
+        return xxhash.xxh3_64_intdigest(f"{self._schema} {name}".encode()) >> 1
+
+    def _persist(self, action: Callable[[], T]) -> T:
+        """Try again after a deadlock, and on a new connection after losing one."""
+        give_up = None
+        with self.lock:
+            while True:
+                try:
+                    if self._cursor is None:
+                        self._connect()
+                    return action()
+                except psycopg.errors.DeadlockDetected:
+                    continue
+                except psycopg.Error as error:
+                    if self._cursor is not None and not self._cursor.connection.closed:
+                        raise StoreError(f"cannot use {self.where}: {self._why(error)}") from None
+                    self.close()
+                    give_up = give_up or time.monotonic() + PATIENCE
+                    if not self._reached or time.monotonic() > give_up:
+                        raise self._unreachable(error) from None
+                time.sleep(0.1)
+
+    def _why(self, error: psycopg.Error) -> str:
+        # Only the first line: the server's details can quote the values of a row.
+        return str(error).partition("\n")[0]
+
+    def _unreachable(self, error: psycopg.Error) -> Unreachable:
+        return Unreachable(
+            f"cannot reach {self.where}: {self._why(error)}. "
+            "Check the URL, and that the server is running."
+        )
+
+    def write(self, change: Callable[..., T], *args: Any, alone: bool = False) -> T:
+        in_doubt: list[T] = []
+
+        def once() -> T:
+            if in_doubt and self.run(_RECEIPT, [self._client]) == [(self._serial,)]:
+                return in_doubt[0]
+            in_doubt.clear()
+            self._serial += 1
+            begin = _BEGIN.format(
+                shared="" if alone else "_shared",
+                lock=self._lock_number("write"),
+                client=self._client,
+                serial=self._serial,
+            )
+            try:
+                self._cursor.execute(begin, prepare=False)
+                while self._cursor.nextset():
+                    pass
+                in_doubt.append(change(self._cursor.fetchone()[0], *args))
+                self._cursor.execute("commit", prepare=False)
+            except BaseException:
+                self._roll_back()
+                raise
+            return in_doubt[0]
+
+        return self._persist(once)
+
+    def _roll_back(self) -> None:
+        try:
+            self._cursor.connection.rollback()
+        except psycopg.Error:
+            self.close()
+
+    def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
+        return self._persist(lambda: self.run(sql, values))
+
+    def run(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
+        cursor = self._cursor.execute(self._sql[sql], values)
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def run_each(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
+        if len(rows) == 1:
+            self._cursor.execute(self._sql[sql], rows[0])
+        else:
+            self._cursor.executemany(self._sql[sql], rows)
+        return int(self._cursor.rowcount)
+
+    def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        with self._cursor.copy(f"copy {table} ({', '.join(columns)}) from stdin") as copy:
+            for row in rows:
+                copy.write_row(row)
+
+    def numbers(self, numbers: Iterable[int]) -> object:
+        return "{" + ",".join(map(str, numbers)) + "}"
+
+    @contextmanager
+    def turn(self, name: str) -> Iterator[None]:
+        try:
+            connection = self._open()
+            connection.execute("select pg_advisory_lock(%s)", [self._lock_number(f"turn {name}")])
+        except psycopg.Error as error:
+            raise self._unreachable(error) from None
+        try:
+            yield
+        finally:
+            connection.close()
+
+    def scrub(self, *tables: str) -> None:
+        self.read(f"vacuum (full, analyze) {', '.join(tables)}")
+
+    def close(self) -> None:
+        with self.lock:
+            if self._cursor is not None:
+                self._cursor = None
+                self._hang_up()
+
+    def forked(self) -> None:
+        super().forked()
+        self._client = uuid.uuid4()
+
+
+def _parse(url: str) -> dict[str, Any]:
+    """Never quotes the URL: a password with a stray `@` or `/` would pass for a host's name."""
+    if isinstance(url, str) and re.fullmatch(r"postgres(ql)?://([^@/?]*@)?[^@]*", url):
+        try:
+            options = conninfo_to_dict(url)
+            if re.fullmatch(r"[\d,]*", str(options.get("port", ""))):
+                return options
+        except (psycopg.Error, UnicodeError):
+            pass
+    raise StoreError(
+        "`url` must have the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE. "
+        "In a password, write @ as %40, / as %2F, ? as %3F and % as %25."
+    )

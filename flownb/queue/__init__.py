@@ -1,0 +1,1 @@
+"""Durable work items: the queue, its workers and its reports."""

@@ -1,0 +1,143 @@
+"""Item data as JSON, with the types that JSON lacks written as `{"$": kind, "v": value}`.
+
+Nothing is ever unpickled, so whoever can write to a queue cannot thereby run code in its workers.
+"""
+
+import base64
+import datetime as dt
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from importlib import import_module
+from itertools import chain
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+_PLAIN = frozenset({str, int, float, bool, type(None)})
+_write = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+# JSON never has a raw line break inside a string, so this one can only lie between two values.
+_write_lines = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",\n", ":")
+).encode
+_read_plain = json.JSONDecoder().raw_decode
+
+
+class NotJson(ValueError):
+    """Says what the value is, such as "a set"."""
+
+
+def encode(value: object) -> bytes:
+    try:
+        return _write(_tagged(value)).encode(errors="surrogatepass")
+    except RecursionError:
+        raise NotJson("a value that contains itself, or is nested too deeply") from None
+    except ValueError as error:
+        raise error if isinstance(error, NotJson) else NotJson("a number too long") from None
+
+
+def encode_flat(rows: Sequence[dict[Any, Any]]) -> list[bytes] | None:
+    """Many rows in one call to the encoder, if all hold only JSON's own scalars."""
+    columns = set(chain.from_iterable(rows))
+    kinds = set(map(type, chain.from_iterable(map(dict.values, rows))))
+    if not kinds <= _PLAIN or "$" in columns or set(map(type, columns)) != {str}:
+        return None
+    try:
+        text = _write_lines(rows)
+    except ValueError:  # NaN or infinity
+        return None
+    text = text[1:-1].replace("},\n{", "}\0{").replace(",\n", ",")
+    return text.encode(errors="surrogatepass").split(b"\0")
+
+
+def decode(stored: bytes) -> Any:
+    text = stored.decode("utf-8", "surrogatepass")
+    return (_read_tagged if '"$"' in text else _read_plain)(text)[0]
+
+
+def is_missing(value: object) -> bool:
+    """None, NaN, NaT or NA."""
+    if value is None or type(value).__name__ == "NAType":
+        return True
+    return not hasattr(value, "__len__") and bool(value != value)
+
+
+def _tag(kind: str, value: object) -> dict[str, object]:
+    return {"$": kind, "v": value}
+
+
+def _tagged(value: Any) -> object:
+    kind = type(value)
+    if kind in _PLAIN:
+        return _tag("float", repr(value)) if kind is float and not math.isfinite(value) else value
+    if isinstance(value, dict):
+        if all(type(key) is str for key in value) and "$" not in value:
+            return {key: _tagged(part) for key, part in value.items()}
+        return _tag("dict", [[_tagged(key), _tagged(part)] for key, part in value.items()])
+    if isinstance(value, list | tuple):
+        parts = list(map(_tagged, value))
+        return parts if isinstance(value, list) else _tag("tuple", parts)
+    if kind is dt.datetime:
+        return _tag("datetime", [value.isoformat(), _zone(value), value.fold])
+    if kind in _AS_TEXT:
+        return _tag(kind.__name__, str(value))
+    if kind is dt.timedelta:
+        return _tag("timedelta", [value.days, value.seconds, value.microseconds])
+    if kind is bytes:
+        return _tag("bytes", base64.b64encode(value).decode())
+    if (np := sys.modules.get("numpy")) and isinstance(value, np.generic | np.ndarray):
+        if value.dtype.kind in "mM":
+            return _tag("numpy", [str(value.dtype), value.astype("int64").tolist()])
+        if value.dtype.kind in "biufUO" and value.dtype.char != "g":
+            return _tag("numpy", [str(value.dtype), _tagged(value.tolist())])
+    if pd := sys.modules.get("pandas"):
+        if value is pd.NaT or value is pd.NA:
+            return _tag("pandas", "NaT" if value is pd.NaT else "NA")
+        if kind is pd.Timestamp:
+            return _tag("Timestamp", [value.isoformat(), _zone(value), value.unit])
+        if kind is pd.Timedelta:
+            return _tag("Timedelta", _tagged(value.to_timedelta64()))
+    raise NotJson(f"a value of type {kind.__name__}")
+
+
+def _zone(moment: dt.datetime) -> str | None:
+    return getattr(moment.tzinfo, "key", None)
+
+
+def _datetime(text: str, zone: str | None, fold: int) -> dt.datetime:
+    moment = dt.datetime.fromisoformat(text)
+    return moment.replace(tzinfo=ZoneInfo(zone) if zone else moment.tzinfo, fold=fold)
+
+
+def _timestamp(text: str, zone: str | None, unit: str) -> object:
+    moment = import_module("pandas").Timestamp(text).as_unit(unit)
+    return moment.tz_convert(zone) if zone else moment
+
+
+def _numpy(dtype: str, value: object) -> object:
+    np = import_module("numpy")
+    return np.array(value, "int64" if np.dtype(dtype).kind in "mM" else dtype).astype(dtype)[()]
+
+
+_AS_TEXT = (dt.date, dt.time, Decimal, UUID)
+_READERS: dict[str, Callable[[Any], object]] = {
+    "float": float,
+    "dict": dict,
+    "tuple": tuple,
+    "datetime": lambda parts: _datetime(*parts),
+    "date": dt.date.fromisoformat,
+    "time": dt.time.fromisoformat,
+    "Decimal": Decimal,
+    "UUID": UUID,
+    "timedelta": lambda parts: dt.timedelta(*parts),
+    "bytes": base64.b64decode,
+    "numpy": lambda parts: _numpy(*parts),
+    "pandas": lambda name: getattr(import_module("pandas"), "NaT" if name == "NaT" else "NA"),
+    "Timestamp": lambda parts: _timestamp(*parts),
+    "Timedelta": lambda value: import_module("pandas").Timedelta(value),
+}
+_read_tagged = json.JSONDecoder(
+    object_hook=lambda found: _READERS[found["$"]](found["v"]) if "$" in found else found
+).raw_decode

@@ -1,0 +1,27 @@
+"""What can go wrong with a queue, and the error by which a handler rejects an item."""
+
+from flownb.engine.errors import FlowError
+
+
+class BusinessError(Exception):
+    """Raised by a handler when the item itself is at fault, so that trying again cannot help."""
+
+
+class QueueError(FlowError):
+    """A queue was asked for something that it cannot do. Nothing was changed."""
+
+
+class LeaseLost(QueueError):
+    """The item is no longer this worker's to change."""
+
+
+class DuplicateKey(QueueError):
+    """Two unfinished items would have the same key."""
+
+
+class WrongSecret(QueueError):
+    """The secret is missing, or is not the queue's."""
+
+
+class Outage(QueueError):
+    """`work` stopped because item after item failed."""

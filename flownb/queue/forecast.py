@@ -1,0 +1,162 @@
+"""When a queue will be empty, and how many workers a deadline needs.
+
+The model is a fluid one: w workers clear w / work_time items a second while others arrive.
+"""
+
+import datetime as dt
+import math
+from dataclasses import dataclass
+
+from flownb.queue import reports
+from flownb.queue.ledger import Ledger, Where
+from flownb.queue.schema import FINISHED, UNFINISHED
+
+SAMPLE = 200  # the mean work time is that of this many of the latest items
+WINDOW = 3600.0  # seconds over which arrivals are counted
+FURTHEST = 100 * 365 * 86400.0
+
+_LATEST = """
+select worked, moment, holder from items
+where state = ? and worked > 0 and {} order by moment desc limit ?
+"""
+# How many items are worked up to and including each one that has a deadline.
+_PLACES = f"""
+select place, deadline, due from (
+    select deadline, case when state = 'deferred' then moment else 0 end due,
+        row_number() over (order by state <> 'locked', state = 'deferred', rank, id) place
+    from items where {UNFINISHED} and {{}}
+) places where deadline is not null
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    backlog: int
+    arrivals_per_hour: float
+    work_time: float | None  # seconds for an item; None until one has been worked
+    workers: int
+    empty_at: dt.datetime | None  # None if unknown, or if items arrive faster than they are worked
+    until: dt.datetime | None
+    workers_needed: int | None  # for `until` and the items' own deadlines; None if none would do
+    late: int  # items that will miss a deadline of their own
+    on_time: bool | None  # None with no deadline, or nothing to judge by
+
+    @property
+    def alert(self) -> str:
+        """What will be missed and what would help, or nothing."""
+        if self.on_time is not False:
+            return ""
+        problems = [f"{self.late:,} item(s) will miss their deadline"] if self.late else []
+        if self.until and self.backlog and not (self.empty_at and self.empty_at <= self.until):
+            expected = f" (expected {clock(self.empty_at)})" if self.empty_at else ""
+            problems.append(
+                f"{self.backlog:,} item(s) will not be done by {clock(self.until)}{expected}"
+            )
+        needed = self.workers_needed
+        cure = f"It needs {needed:,} workers" if needed else "No number of workers is enough"
+        return f"{', and '.join(problems)}. {cure}; it has {self.workers:,}."
+
+
+def clock(moment: dt.datetime) -> str:
+    local = moment.astimezone()
+    return f"{local:%H:%M:%S}" if local.date() == dt.date.today() else f"{local:%Y-%m-%d %H:%M}"
+
+
+def has_deadlines(ledger: Ledger, where: Where) -> bool:
+    sql = f"select 1 from items where deadline is not null and {UNFINISHED} and {where[0]} limit 1"
+    return bool(ledger.read(sql, where[1]))
+
+
+def make(
+    ledger: Ledger,
+    where: Where,
+    until: float | None,
+    *,
+    workers: int | None = None,
+    least_workers: int = 1,
+    work_time: float | None = None,
+    arrivals: float | None = None,  # a second
+) -> Forecast:
+    now = reports.refresh(ledger)
+    condition, parameters = where
+    # What is deferred past the deadline is not meant to be done by it.
+    [(backlog, last_due)] = ledger.read(
+        "select count(*), max(case when state = 'deferred' then moment else 0 end) from items "
+        f"where {UNFINISHED} and (state <> 'deferred' or moment <= ?) and {condition}",
+        [math.inf if until is None else until, *parameters],
+    )
+    latest = [
+        row
+        for state in ("completed", "failed")
+        for row in ledger.read(_LATEST.format(condition), [state, *parameters, SAMPLE])
+    ]
+    latest = sorted(latest, key=lambda row: -row[1])[:SAMPLE]
+    if work_time is None and latest:
+        work_time = sum(row[0] for row in latest) / len(latest)
+    workers = workers or max(least_workers, _workers(ledger, where, latest[0][2] if latest else 0))
+    arrivals = _arrivals(ledger, where, now) if arrivals is None else arrivals
+
+    # Each goal is a number of items, when they must be done, when the last can start, and arrivals.
+    goals = [(backlog, until, last_due, arrivals)] if until is not None and backlog else []
+    own = []
+    if has_deadlines(ledger, where):
+        own = [(*row, 0.0) for row in ledger.read(_PLACES.format(condition), parameters)]
+
+    def finish(items: float, due: float, rate: float) -> float:
+        if work_time is None:
+            return now
+        spare = workers / work_time - rate
+        return max(now + items / spare, max(now, due) + work_time) if spare > 0 else math.inf
+
+    def need(items: float, deadline: float, due: float, rate: float) -> float:
+        if work_time is None or deadline < max(now, due) + work_time:
+            return math.inf
+        return work_time * (items / (deadline - now) + rate)
+
+    late = sum(finish(items, due, rate) > deadline for items, deadline, due, rate in own)
+    missed = late or any(finish(items, due, rate) > by for items, by, due, rate in goals)
+    needed = max((need(*goal) for goal in goals + own), default=math.inf if backlog else 0)
+    known = work_time is not None or not backlog
+    empty = now if not backlog else finish(backlog, last_due, arrivals) if known else math.inf
+    judged = missed or (known and (until is not None or own))
+    return Forecast(
+        backlog=backlog,
+        arrivals_per_hour=arrivals * 3600,
+        work_time=work_time,
+        workers=workers,
+        empty_at=_time(empty) if empty < now + FURTHEST else None,
+        until=None if until is None else _time(until),
+        workers_needed=math.ceil(needed) if needed < math.inf else None,
+        late=late,
+        on_time=not missed if judged else None,
+    )
+
+
+def _time(moment: float) -> dt.datetime:
+    return dt.datetime.fromtimestamp(moment, dt.UTC)
+
+
+def _workers(ledger: Ledger, where: Where, last_holder: int) -> int:
+    """Those who hold an item now or, between two shifts, as many as worked in the last one."""
+    holders = f"select count(distinct holder) from items where state = 'locked' and {where[0]}"
+    last_crew = """select count(distinct worker) from actors
+        where crew <> '' and crew = (select crew from actors where id = ?)"""
+    return int(ledger.read(holders, where[1])[0][0] or ledger.read(last_crew, [last_holder])[0][0])
+
+
+def _arrivals(ledger: Ledger, where: Where, now: float) -> float:
+    """Items a second, added while the queue was being worked. One big load is not a rate."""
+    condition, parameters = where
+    [(since,)] = ledger.read(
+        f"select min(started) from items where {FINISHED} and moment > ? and {condition}",
+        [now - WINDOW, *parameters],
+    )
+    if since is None or since >= now:
+        return 0.0
+    since = max(since, now - WINDOW)
+    [(added, biggest)] = ledger.read(
+        "select sum(size), max(size) from (select count(*) size from items "
+        f"where added > ? and {condition} group by added) loads",
+        [since, *parameters],
+    )
+    return float(added - biggest) / (now - since) if added else 0.0

@@ -1,0 +1,374 @@
+"""`Queue`: durable work items, and all that can be done with them."""
+
+import asyncio
+import inspect
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from flownb.db.cipher import Tampered
+from flownb.engine.context import current
+from flownb.flow import run as runs
+from flownb.flow.run import Run, RunEnded, Shown
+from flownb.lanes import loop
+from flownb.lanes.output import shell
+from flownb.queue import forecast, intake, moves, reports, upkeep, values
+from flownb.queue.errors import QueueError
+from flownb.queue.filters import Tags
+from flownb.queue.item import Item
+from flownb.queue.ledger import Ledger, unobserved
+from flownb.queue.schema import STATES, Place
+from flownb.queue.shift import Orders, Shift, Worked
+from flownb.queue.vault import Vault
+from flownb.queue.worker import unusable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Folder = str | os.PathLike[str] | None
+Handler = Callable[[Item], Any]
+
+
+class Queue(Shown):
+    """A durable queue, in the store or, with `url`, on PostgreSQL.
+
+    `key` names the column, or columns, whose value is unique among unfinished items. An item is
+    tried `max_attempts` times (3), first `backoff` (1 s) apart. A dead worker's item comes back
+    after `lease` (60 s). With `ageing`, each such stretch of waiting is worth one step of priority.
+    These five are stored with the queue, for those who open it by its name alone.
+
+    `secret` defaults to FLOWNB_SECRET; `secret=False` ignores that variable.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        key: str | Sequence[str] | None = None,
+        max_attempts: int | None = None,
+        backoff: object = None,
+        lease: object = None,
+        ageing: object = None,
+        secret: str | Literal[False] | None = None,
+        url: str | None = None,
+        store: Folder = None,
+        fsync: bool = True,
+    ) -> None:
+        self.name = values.text("a queue's name", name)
+        self._secret = secret if secret is None or secret is False else _checked(secret)
+        self._place = Place.of(url, store)
+        self._fsync = fsync
+        given = _settings(key, max_attempts, backoff, lease, ageing)
+        self._own = {name: given[name] for name in given.keys() - {"key", "ageing"}}
+        unobserved(self._connect)
+        unobserved(upkeep.establish, self._ledger, given)
+
+    def _connect(self) -> None:
+        secret = os.environ.get("FLOWNB_SECRET") if self._secret is None else self._secret
+        self._ledger = Ledger(self.name, self._place, secret or None, self._own, self._fsync)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_ledger"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        unobserved(self._connect)
+
+    @staticmethod
+    def list_all(*, url: str | None = None, store: Folder = None) -> "pd.DataFrame":
+        """The queues in a store or database, with their counts. Needs no secret."""
+        import pandas as pd
+
+        place, rows = Place.of(url, store), []
+        for label in unobserved(place.labels):
+            db = place.database(label)
+            found = unobserved(db.read, "select state, count(*) from items group by state")
+            counts: dict[str, int] = dict(found)
+            for name, paused, salt in db.read("select name, paused, salt from queue"):
+                rows.append([name, *(counts.get(s, 0) for s in STATES), bool(paused), bool(salt)])
+            db.close()
+        return pd.DataFrame(sorted(rows), columns=["name", *STATES, "paused", "encrypted"])
+
+    def add(
+        self,
+        rows: Any,
+        *,
+        priority: Any = None,
+        tags: Any = None,
+        status: Any = None,
+        not_before: Any = None,
+        deadline: Any = None,
+    ) -> list[int]:
+        """Add a dict, several, or a DataFrame's rows: all or none. Returns their ids.
+
+        Each option is one value for all rows, a function of the row, or a value for each row.
+        """
+        options = {"priority": priority, "tags": tags, "status": status}
+        return self._add(rows, options | {"not_before": not_before, "deadline": deadline}, None)
+
+    def add_once(self, batch: object, rows: Any, **options: Any) -> list[int]:
+        """Add a named batch unless it has been added. Returns its ids either way.
+
+        `rows` may be a function that fetches them, which is called only if they are needed.
+        The options are those of `add`.
+        """
+        ledger, name = self._ledger, values.batch_name(batch)
+        intake.check_options(options)
+        with ExitStack() as stack:
+            ids = intake.loaded(ledger.read, name)
+            if ids is None:
+                unobserved(stack.enter_context, ledger.db.turn(name))
+                ids = intake.loaded(ledger.read, name)
+            if ids is None:
+                rows = rows() if callable(rows) else rows
+                rows = loop.run_coroutine(rows) if inspect.iscoroutine(rows) else rows
+                ids = self._add(rows, options, name)
+            unobserved(stack.close)
+        return ids
+
+    def _add(self, rows: Any, options: dict[str, Any], batch: str | None) -> list[int]:
+        ledger = self._ledger
+        load = intake.prepare(rows, options)
+        return ledger.write(intake.add, ledger, ledger.me(), load, batch)
+
+    def next(self, tags: Tags = None, *, batch: object = None) -> Item | None:
+        """Claim the first item that is due, or return None."""
+        ledger = self._ledger
+        actor, chosen = ledger.me(), ledger.filter(tags, batch)
+        hold, rows, vault = ledger.write(moves.claim, ledger, actor, chosen, 1)
+        if not rows and moves.recover(ledger):
+            hold, rows, vault = ledger.write(moves.claim, ledger, actor, chosen, 1)
+        try:
+            return Item(ledger, vault, rows[0], actor, hold) if rows else None
+        except Tampered as error:
+            ledger.write(moves.apply, ledger, actor, rows[0][moves.ID], hold, unusable(error))
+            raise
+
+    def get(self, id: int) -> Item:
+        """An item in any state, without claiming it."""
+        ledger = self._now()
+        for row in ledger.read(moves.ITEM, [values.item_id(id)]):
+            return Item(ledger, ledger.vault, row)
+        raise ledger.no_item(id)
+
+    def work(self, handler: Handler, **options: Any) -> Worked:
+        """Call `handler` with each item until none is due. What it returns is the item's result.
+
+        workers=1        how many items are worked at once
+        on=None          the lane: thread, async, process, sync or dask
+        tags=None        a filter such as "+vip;-test"
+        batch_name=None  only the items of this `add_once`
+        batch=1          items claimed and recorded together; a kill may repeat as many
+        wait=False       keep waiting for new items, until stopped
+        stop_after=5     raise `Outage` after this many items in a row had a system failure
+        deadline=None    raise an alert if the queue will not be empty by then
+        on_alert=None    called with the forecast when there is an alert
+        progress=None    show the live view; by default, in a notebook
+
+        Raises `RunStopped` if it was stopped.
+        """
+        shift = Shift(self, handler, Orders.parse(options))
+        nested, progress = current.get() is not None, shift.orders.progress
+        if shift.lane == "async" and asyncio._get_running_loop() is loop.shared_lane().loop:
+            # Waiting in the usual way would block the very loop that the workers need.
+            return loop.run_coroutine(_on_this_loop(shift))  # type: ignore[no-any-return]
+        shown = not nested and (hasattr(shell(), "kernel") if progress is None else progress)
+        run = Run(shift, echo=not (nested or shown))
+        run.driver.open()
+        if shown:
+            Shown.viewer(Working(run))
+        else:
+            run.driver.serve()
+        return shift.conclude(run)
+
+    async def work_async(self, handler: Handler, **options: Any) -> Worked:
+        """As `work`, with an async handler on the caller's event loop."""
+        return await _on_this_loop(Shift(self, handler, Orders.parse(options)))
+
+    def start(self, handler: Handler, **options: Any) -> Run:
+        """As `work`, in the background. `run["items"]` is what `work` would have returned."""
+        return runs.run_in_background(Shift(self, handler, Orders.parse(options)))
+
+    def retry(
+        self,
+        ids: int | Iterable[int] | None = None,
+        *,
+        tags: Tags = None,
+        batch: object = None,
+        restart: bool = False,
+    ) -> list[int]:
+        """Bring back these failed items, or all, with fresh attempts. Returns their ids.
+
+        They keep their status, and so go on from their last step, unless `restart` is true.
+        """
+        ledger = self._ledger
+        if ids is not None:
+            ids = list(map(values.item_id, ids if isinstance(ids, Iterable) else [ids]))
+        chosen = ledger.filter(tags, batch)
+        return ledger.write(upkeep.retry, ledger, ledger.me(), ids, chosen, restart)
+
+    def pause(self) -> None:
+        """No worker anywhere claims another item until `resume`."""
+        self._set_paused(True)
+
+    def resume(self) -> None:
+        self._set_paused(False)
+
+    def _set_paused(self, paused: bool) -> None:
+        ledger = self._ledger
+        ledger.write(upkeep.set_paused, ledger, ledger.me(), paused, alone=True)
+
+    @property
+    def paused(self) -> bool:
+        return self._now().paused
+
+    @property
+    def encrypted(self) -> bool:
+        return self._now().vault.cipher is not None
+
+    def purge(self, older_than: object) -> int:
+        """Delete the items that finished this long ago, with their history. Returns how many."""
+        ledger, age = self._ledger, values.duration("`older_than`", older_than)
+        return ledger.write(upkeep.purge, ledger, ledger.me(), age)
+
+    def rotate(self, secret: str) -> None:
+        """Encrypt everything again under a new secret. The old one then opens nothing."""
+        ledger, vault = self._ledger, Vault.new(self.name, _checked(secret))
+        with ledger.db.lock:
+            ledger.write(upkeep.rotate, ledger, ledger.me(), vault, alone=True)
+            self._secret = ledger.secret = secret
+        unobserved(ledger.db.scrub, "items", "history", "queue")
+
+    def _now(self) -> Ledger:
+        reports.refresh(self._ledger)
+        return self._ledger
+
+    def counts(self, tags: Tags = None, *, batch: object = None) -> dict[str, int]:
+        """How many items are in each state."""
+        return reports.counts(self._now(), self._ledger.where(tags, batch))
+
+    def items(
+        self,
+        state: str | Iterable[str] | None = None,
+        *,
+        tags: Tags = None,
+        batch: object = None,
+        status: str | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+        reveal: bool = False,
+    ) -> "pd.DataFrame":
+        """One row for each item, by id. What is encrypted is masked unless `reveal` is true."""
+        where = reports.narrowed(self._now().where(tags, batch), state, status)
+        records = reports.items(self._ledger, where, limit, offset, reveal)
+        return reports.frame(records, reports.ITEM_COLUMNS)
+
+    def history(
+        self,
+        id: int | None = None,
+        *,
+        tags: Tags = None,
+        batch: object = None,
+        limit: int | None = None,
+        reveal: bool = False,
+    ) -> "pd.DataFrame":
+        """Every transition of one item or of all, oldest first. `limit` keeps the latest."""
+        where = self._now().where(tags, batch)
+        records = reports.history(self._ledger, where, id, limit, reveal)
+        return reports.frame(records, reports.HISTORY_COLUMNS)
+
+    def report(
+        self, by: str = "state", *, tags: Tags = None, batch: object = None
+    ) -> "pd.DataFrame":
+        """Counts, and work times in seconds, by "state", "tag", "status" or "batch"."""
+        return reports.report(self._now(), self._ledger.where(tags, batch), by)
+
+    def forecast(
+        self,
+        until: object = None,
+        *,
+        tags: Tags = None,
+        batch: object = None,
+        workers: int | None = None,
+        work_time: object = None,
+        arrivals_per_hour: float | None = None,
+    ) -> "pd.DataFrame":
+        """One row: when the queue will be empty, and how many workers `until` needs.
+
+        The last three keywords replace what was measured, to ask "what if".
+        """
+        import pandas as pd
+
+        ledger, deadline, rate = self._ledger, values.when("`until`", until), arrivals_per_hour
+        if rate is not None and not (isinstance(rate, int | float) and rate >= 0):
+            raise QueueError(f"`arrivals_per_hour` must be a number, 0 or more, not {rate!r}.")
+        ahead = forecast.make(
+            ledger,
+            ledger.where(tags, batch),
+            deadline and deadline.at(reports.refresh(ledger)),
+            workers=None if workers is None else values.whole("`workers`", workers, 1),
+            work_time=None if work_time is None else _positive("`work_time`", work_time),
+            arrivals=None if rate is None else rate / 3600,
+        )
+        return pd.DataFrame([asdict(ahead)])
+
+    def close(self) -> None:
+        """Let go of the connections. Using the queue again reopens them."""
+        self._ledger.db.close()
+        self._ledger.reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Queue {self.name!r} at {self._ledger.db.where}>"
+
+
+class Working:
+    """An opened run of workers, which the viewer is to serve while it shows their progress."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+
+async def _on_this_loop(shift: Shift) -> Worked:
+    try:
+        run = await runs.run_on_loop(shift)
+    except RunEnded as ended:
+        run = ended.run
+    return shift.conclude(run)
+
+
+def _checked(secret: object) -> str:
+    if not isinstance(secret, str) or not secret:
+        raise QueueError("a secret must be text, and not empty.")
+    return secret
+
+
+def _positive(what: str, value: object) -> float:
+    if seconds := values.duration(what, value):
+        return seconds
+    raise QueueError(f"{what} must be longer than 0 seconds.")
+
+
+def _settings(
+    key: Any, max_attempts: object, backoff: object, lease: object, ageing: object
+) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    if key is not None:
+        columns = key if isinstance(key, list | tuple) else [key]
+        given["key"] = [values.text("`key`, a column's name,", column) for column in columns]
+    if max_attempts is not None:
+        given["max_attempts"] = values.whole("`max_attempts`", max_attempts, 1)
+    if backoff is not None:
+        given["backoff"] = values.duration("`backoff`", backoff)
+    if lease is not None:
+        given["lease"] = _positive("`lease`", lease)
+    if ageing is not None:
+        given["ageing"] = values.duration("`ageing`", ageing)
+    return given

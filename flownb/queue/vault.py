@@ -1,0 +1,68 @@
+"""An item's private fields on their way to and from the database, encrypted or not."""
+
+import os
+from typing import Any
+
+import xxhash
+
+from flownb.db.cipher import Cipher, Tampered
+from flownb.queue import codec
+from flownb.queue.errors import WrongSecret
+
+MASK = "•••"
+_PROOF = b"flownb queue"
+
+
+class Vault:
+    def __init__(self, queue: str, secret: str | None, salt: bytes | None) -> None:
+        self._queue = queue
+        self.salt = salt
+        self.cipher = Cipher(secret, salt) if secret and salt else None
+
+    @classmethod
+    def new(cls, queue: str, secret: str | None) -> "Vault":
+        return cls(queue, secret, os.urandom(16) if secret else None)
+
+    @classmethod
+    def unlock(cls, queue: str, secret: str | None, salt: bytes | None, proof: bytes) -> "Vault":
+        if salt and not secret:
+            raise WrongSecret(f'queue "{queue}" is encrypted. Give `secret=` or set FLOWNB_SECRET.')
+        if secret and not salt:
+            raise WrongSecret(
+                f'queue "{queue}" is not encrypted, but `secret=` or FLOWNB_SECRET asks that it '
+                "be. Open it with `secret=False`; `.rotate(secret)` then encrypts it."
+            )
+        vault = cls(queue, secret, salt)
+        try:
+            if vault.cipher:
+                vault.cipher.open(proof, _PROOF)
+        except Tampered:
+            raise WrongSecret(
+                f'this is not the secret of queue "{queue}". If that was rotated, give the new '
+                "one as `secret=` or FLOWNB_SECRET."
+            ) from None
+        return vault
+
+    def proof(self) -> bytes | None:
+        return self.cipher.seal(b"", _PROOF) if self.cipher else None
+
+    def seal(self, item: int, field: bytes, encoded: bytes) -> bytes:
+        """Bound to its item and field, so that swapping two sealed values is noticed too."""
+        return self.cipher.seal(encoded, b"%d %b" % (item, field)) if self.cipher else encoded
+
+    def unseal(self, item: int, field: bytes, stored: bytes) -> bytes:
+        return self.cipher.open(stored, b"%d %b" % (item, field)) if self.cipher else stored
+
+    def read(self, item: int, field: bytes, stored: bytes | None) -> Any:
+        if stored is None:
+            return None
+        try:
+            return codec.decode(self.unseal(item, field, stored) if self.cipher else stored)
+        except (Tampered, ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+            raise Tampered(
+                f'the {field.decode()} of item {item} in queue "{self._queue}" was changed or '
+                "damaged after it was stored. Add the item again from its source."
+            ) from None
+
+    def digest(self, key: bytes) -> bytes:
+        return self.cipher.digest(key)[:16] if self.cipher else xxhash.xxh3_128_digest(key)

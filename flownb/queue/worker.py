@@ -1,0 +1,290 @@
+"""One worker's loop: claim, call the handler, record; and the thread that renews its leases."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass, field
+from time import perf_counter
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
+
+from flownb.db.cipher import Tampered
+from flownb.db.database import Row, Unreachable
+from flownb.engine.context import Attempt, current
+from flownb.engine.errors import FlowError
+from flownb.lanes.loop import run_coroutine
+from flownb.queue import codec, intake, moves
+from flownb.queue.errors import BusinessError, LeaseLost, Outage, QueueError
+from flownb.queue.item import Item, failure
+from flownb.queue.moves import Change
+from flownb.queue.vault import MASK
+
+if TYPE_CHECKING:
+    from flownb.queue.queue import Queue
+
+log = logging.getLogger("flownb.queue")
+SHORTEST_NAP, LONGEST_NAP = 0.002, 0.25
+PATIENCE = 600.0  # seconds that a worker waits for its database to come back
+
+_MORE_TO_COME = """
+select 1 from items where state = 'deferred' and moment < ? and failed is not null and {}
+union all
+select 1 from items join actors on actors.id = holder where state = 'locked' and crew = ?
+union all
+select 1 from queue where shuffles <> ?
+limit 1
+"""
+
+
+@dataclass
+class Crew:
+    """What the workers of one `work` call share. A worker in another process has a copy."""
+
+    queue: "Queue"
+    handler: Callable[[Item], Any]
+    name: str
+    began: float  # by the database's clock, as is the deadline
+    deadline: float | None
+    tags: tuple[str, ...]
+    batch_name: str | None
+    size: int
+    wait: bool
+    stop_after: int | None
+    failing: list[int] = field(default_factory=list)  # the items that have just failed in a row
+    outer: Attempt | None = None  # the task that called `work`
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"outer": None}
+
+
+def work(crew: Crew, name: str) -> None:
+    worker, handler = Worker(crew, name), crew.handler
+    try:
+        while (rows := worker.turn()) is not None:
+            if not rows:
+                time.sleep(worker.nap)
+            while item := worker.next():
+                try:
+                    result = handler(item)
+                    if type(result) is CoroutineType:
+                        result = run_coroutine(result)
+                except BaseException as error:
+                    worker.failed(item, error)
+                else:
+                    worker.succeeded(item, result)
+    finally:
+        worker.leave()
+    worker.verdict()
+
+
+async def work_async(crew: Crew, name: str) -> None:
+    """The same loop, with the database's waits kept off the event loop."""
+    worker = Worker(crew, name)
+    try:
+        while (rows := await asyncio.to_thread(worker.turn)) is not None:
+            if not rows:
+                await asyncio.sleep(worker.nap)
+            while item := worker.next():
+                try:
+                    result = crew.handler(item)
+                    if type(result) is CoroutineType:
+                        result = await result
+                except BaseException as error:
+                    worker.failed(item, error)
+                else:
+                    worker.succeeded(item, result)
+    finally:
+        await asyncio.to_thread(worker.leave)
+    worker.verdict()
+
+
+class Worker:
+    """Outcomes are gathered, and written in the transaction that claims the next items."""
+
+    def __init__(self, crew: Crew, name: str) -> None:
+        job = current.get()
+        assert job is not None
+        self._job = job
+        self._crew = crew
+        self._name = name
+        self._ledger = crew.queue._ledger
+        self._filter = self._ledger.filter(crew.tags, crew.batch_name)
+        self._actor = self._hold = 0
+        self._waiting: list[Row] = []  # claimed and not begun, last first
+        self._done: list[tuple[int, bytes | None, float]] = []
+        self._changes: list[tuple[int, Change]] = []
+        self._outage: Outage | None = None
+        self._leased = (0, 0.0)  # a hold, and until when it is known to be good
+        self._turning = threading.Lock()  # a cancelled coroutine leaves while its turn goes on
+        self._left = threading.Event()
+        self._now = 0.0
+        self.nap = SHORTEST_NAP
+
+    def _stopping(self) -> bool:
+        job, outer = self._job, self._crew.outer
+        if job.host.stopping or job.over or self._outage:
+            return True
+        return outer is not None and (outer.host.stopping or outer.over)
+
+    def turn(self) -> list[Row] | None:
+        """The next items. Empty means that it should look again after a nap, None that it ends."""
+        with self._turning:
+            give_up = None
+            while not (self._stopping() or self._left.is_set()):
+                try:
+                    return self._turn()
+                except Unreachable as error:
+                    give_up = give_up or perf_counter() + PATIENCE
+                    if perf_counter() > give_up:
+                        raise
+                    log.warning("%s is waiting: %s", self._name, error)
+                    time.sleep(1)
+            return None
+
+    def _turn(self) -> list[Row] | None:
+        ledger, crew = self._ledger, self._crew
+        if not self._actor:
+            moves.recover(ledger)
+            self._actor = ledger.enrol(self._name, crew.name, crew.deadline)
+            Context().run(threading.Thread(None, self._renew, "leases", daemon=True).start)
+        asked = perf_counter()
+        rows, shuffles = self._exchange(crew.size)
+        if rows:
+            self._leased = (self._hold, asked + ledger.settings.lease)
+            self._waiting, self.nap = rows[::-1], SHORTEST_NAP
+            return rows
+        self.nap = min(self.nap * 2, LONGEST_NAP)
+        if moves.recover(ledger) or crew.wait:
+            return rows
+        return rows if not ledger.paused and self._more_to_come(shuffles) else None
+
+    def _more_to_come(self, shuffles: int) -> bool:
+        """A retry is backing off, or a fellow worker may yet add an item or die with one."""
+        ledger, crew = self._ledger, self._crew
+        condition, parameters = ledger.where(crew.tags, crew.batch_name)
+        horizon = self._now + max(ledger.settings.backoff, moves.LONGEST_BACKOFF) + 1
+        parameters = [horizon, *parameters, crew.name, shuffles]
+        return bool(ledger.read(_MORE_TO_COME.format(condition), parameters))
+
+    def _exchange(self, most: int) -> tuple[list[Row], int]:
+        if self._waiting:
+            self._changes += [(row[moves.ID], Change("release")) for row in self._waiting]
+            self._waiting = []
+        lost, claim, shuffles = self._ledger.write(self._record_and_claim, most)
+        self._hold, rows, self._vault = claim
+        self._done, self._changes = [], []
+        if lost:
+            self._report_lost(lost)
+        return rows, shuffles
+
+    def _record_and_claim(self, now: float, most: int) -> tuple[int, moves.Claim, int]:
+        ledger, self._now, lost = self._ledger, now, 0
+        if self._done:
+            lost = len(self._done) - moves.complete_all(now, ledger, self._hold, self._done)
+        for item, change in self._changes:
+            try:
+                moves.apply(now, ledger, self._actor, item, self._hold, change)
+            except QueueError:
+                lost += 1
+        return lost, moves.claim(now, ledger, self._actor, self._filter, most), ledger.shuffles
+
+    def _report_lost(self, count: int) -> None:
+        message = '%s lost its lease on %d item(s) of queue "%s"; their outcome was not recorded'
+        log.warning(message, self._name, count, self._ledger.name)
+
+    def next(self) -> Item | None:
+        """The next claimed item, unless the rest should go back."""
+        while self._waiting and not self._stopping() and perf_counter() < self._leased[1]:
+            row = self._waiting.pop()
+            try:
+                return Item(self._ledger, self._vault, row, self._actor, self._hold)
+            except Tampered as error:
+                log.warning("%s", error)
+                self._changes.append((row[moves.ID], unusable(error)))
+        return None
+
+    def succeeded(self, item: Item, result: object) -> None:
+        if self._crew.failing:
+            self._crew.failing.clear()
+        if not item._hold:  # the handler has settled it
+            return
+        item._hold = 0
+        took = perf_counter() - item._began
+        if self._job.told_to_stop:  # it left at a safe point, so it is not done
+            self._changes.append((item.id, Change("release", worked=took)))
+            return
+        try:
+            encoded = None if result is None else intake.result(item.id, result)
+        except QueueError as error:  # its effects have happened, so it must not be tried again
+            self._changes.append((item.id, unusable(error)))
+            return
+        if item._row[moves.ATTEMPT] == 1 and item._row[moves.FAILED] is None:
+            self._done.append((item.id, encoded, took))
+        else:
+            self._changes.append((item.id, Change("complete", {"result": encoded}, worked=took)))
+
+    def failed(self, item: Item, error: BaseException) -> None:
+        cut_off = isinstance(error, KeyboardInterrupt) or (
+            not isinstance(error, Exception) and self._job.over
+        )
+        business = isinstance(error, BusinessError)
+        unfinished = cut_off or (self._job.told_to_stop and not business)
+        change = Change("release") if unfinished else failure(error, retry=not business)
+        change.worked = perf_counter() - item._began
+        if item._hold:
+            item._hold = 0
+            self._changes.append((item.id, change))
+        if cut_off:
+            raise error
+        if unfinished or isinstance(error, LeaseLost):
+            return
+        why = MASK if self._ledger.vault.cipher else codec.decode(change.columns["error"])[0]
+        log.info('item %d of queue "%s" failed: %s', item.id, self._ledger.name, why)
+        if business:
+            self._crew.failing.clear()
+        elif (item._row[moves.FAILED] or 0) < self._crew.began:
+            # Only an item's first failure counts: the retries of a few bad items come in a row too.
+            self._count(item.id, why)
+
+    def _count(self, item: int, why: str) -> None:
+        failing, most = self._crew.failing, self._crew.stop_after
+        failing.append(item)
+        if most and len(failing) >= most:
+            self._outage = Outage(
+                f'work on queue "{self._ledger.name}" stopped, because {most} items in a row had '
+                f"a system failure. The last was item {item}: {why}\nThe other items are untouched."
+                f" See `q.get({item}).traceback`, then work the queue again. `stop_after=` sets "
+                "the number."
+            )
+
+    def leave(self) -> None:
+        with self._turning:
+            try:
+                if self._done or self._changes or self._waiting:
+                    self._exchange(0)
+            finally:
+                self._left.set()
+
+    def verdict(self) -> None:
+        if self._outage:
+            raise self._outage
+        if self._stopping():
+            self._job.told_to_stop = True  # so that the task ends as stopped
+
+    def _renew(self) -> None:
+        """An abandoned thread may hang for ever, so its lease is left to run out."""
+        ledger = self._ledger
+        while not self._left.wait(ledger.settings.lease / 4) and not self._job.over:
+            hold, asked = self._hold, perf_counter()
+            with suppress(FlowError):  # the worker's own next turn will meet it too
+                if hold and ledger.write(moves.renew, ledger, [hold]) and self._leased[0] == hold:
+                    self._leased = (hold, asked + ledger.settings.lease)
+
+
+def unusable(error: FlowError) -> Change:
+    """A system exception that another attempt would not cure."""
+    return failure(str(error), False, frozenset({moves.SYSTEM}))
