@@ -160,3 +160,10 @@ def _arrivals(ledger: Ledger, where: Where, now: float) -> float:
         [since, *parameters],
     )
     return float(added - biggest) / (now - since) if added else 0.0
+
+
+def deadline_in_force(ledger: Ledger) -> float | None:
+    """The earliest that was given to the workers who hold items now."""
+    sql = """select min(actors.deadline) from items join actors on actors.id = holder
+        where state = 'locked'"""
+    return ledger.read(sql)[0][0]  # type: ignore[no-any-return]

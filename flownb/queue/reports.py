@@ -1,5 +1,6 @@
 """A queue as tables: its items, their history, and counts with work times."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from flownb.queue import intake, moves, values
 from flownb.queue.errors import QueueError
 from flownb.queue.filters import tags_of
 from flownb.queue.ledger import Ledger, Where
-from flownb.queue.schema import STATES
+from flownb.queue.schema import FINISHED, STATES
 from flownb.queue.vault import MASK
 
 if TYPE_CHECKING:
@@ -161,3 +162,14 @@ def _sums(rows: list[Row]) -> list[float]:
     timed, total = sum(row[2] for row in rows), sum((row[3] for row in rows), 0.0)
     times = [total / timed, max(row[4] for row in rows)] if timed else [float("nan")] * 2
     return [sum(states), *states, total, *times]
+
+
+def throughput(ledger: Ledger, now: float, bars: int) -> tuple[float, list[int]]:
+    """The seconds that a bar covers, and how many items ended in each, for up to the last hour."""
+    recent = f"from items where {FINISHED} and moment > ?"
+    [(first,)] = ledger.read(f"select min(moment) {recent}", [now - 3600])
+    width = math.ceil(max(now - (first or now), 1) / bars)
+    start = math.ceil(now / width) * width - width * bars  # so that a bar keeps its height
+    sql = f"select floor((moment - ?) / ?), count(*) {recent} group by 1"
+    ended: dict[int, int] = dict(ledger.read(sql, [float(start), float(width), start]))
+    return width, [ended.get(bar, 0) for bar in range(bars)]

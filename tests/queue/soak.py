@@ -16,6 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 import flownb
+from flownb.db.database import Unreachable
 from flownb.queue import actors
 
 WORKERS = 4
@@ -40,7 +41,13 @@ def work(folder, url, remote, pause):
         fcntl.lockf(locks, fcntl.LOCK_UN, 1, item.id)
         return item.key
 
-    flownb.Queue("soak", url=url, store=folder).work(handler, wait=True)
+    while True:
+        try:
+            queue = flownb.Queue("soak", url=url, store=folder)
+            break
+        except Unreachable:  # opening does not wait, and this worker was started during a restart
+            time.sleep(0.1)
+    queue.work(handler, wait=True)
 
 
 def soak(folder, server, *, items, kills, restarts=0, remote=False, lease=5, pause=0.004, seed=1):

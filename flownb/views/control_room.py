@@ -1,0 +1,187 @@
+"""A queue on the page: counts, throughput, forecast, items and the operator's buttons.
+
+What the notebook saves is plain HTML, kept up to date. While the kernel lives, a script hides that
+and puts the live room in its place. The page asks and the kernel answers, so a room that nobody
+can see costs nothing, and what is revealed on request never reaches the saved notebook.
+"""
+
+import datetime as dt
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
+from functools import cache
+from typing import Any
+
+import traitlets
+
+from flownb.engine.context import current
+from flownb.engine.errors import FlowError
+from flownb.lanes.output import shell
+from flownb.queue import forecast, reports
+from flownb.queue.queue import Queue, Working
+from flownb.queue.schema import STATES
+from flownb.views import kernel, templating
+from flownb.views.display import watch
+from flownb.views.live import Widget, asset
+from flownb.views.look import LOOKS
+
+PAGE, BARS, MOST_EVENTS, MOST_ROOMS = 10, 30, 100, 50
+IDLE_FACTOR = 20  # on a big queue, the page asks less often
+STATE_LOOKS = {
+    state: LOOKS[like]._replace(word=state)
+    for state, like in zip(
+        STATES, ("pending", "retrying", "running", "done", "failed"), strict=True
+    )
+}
+TEMPLATE: Any = templating._environment.get_template("control_room.html").make_module(
+    {
+        "STATE_LOOKS": STATE_LOOKS,
+        "clock": lambda moment: forecast.clock(dt.datetime.fromtimestamp(moment, dt.UTC)),
+    }
+)
+_SESSION = uuid.uuid4().hex[:12]  # tells this kernel's rooms from those of others on the page
+_rooms: dict[str, "Room"] = {}
+
+
+def display(subject: Queue | Working) -> None:
+    if isinstance(subject, Working):
+        watch(subject.run)
+    elif kernel.running() is None:
+        print(_text(subject))
+    elif current.get() is not None:  # a task's output is recorded, and cannot be live
+        shell().display_pub.publish(Room(subject).saved())
+    else:
+        Room(subject).open()
+
+
+def _text(queue: Queue) -> str:
+    counts = ", ".join(f"{count:,} {state}" for state, count in queue.counts().items())
+    return f'queue "{queue.name}"{" (paused)" if queue.paused else ""}: {counts}'
+
+
+class Room:
+    def __init__(self, queue: Queue) -> None:
+        self.id = _SESSION + uuid.uuid4().hex
+        self._queue = queue
+        self._ledger = queue._ledger
+        self._saved_for: object = None
+
+    def open(self) -> None:
+        saved = self.saved()
+        _bridge()
+        _rooms[self.id] = self
+        if len(_rooms) > MOST_ROOMS:
+            del _rooms[next(iter(_rooms))]
+        kernel.publish(saved, self.id, new=True)
+        # An output of its own, since replacing the saved one would take the focus from a field.
+        shell().display_pub.publish({"text/html": str(TEMPLATE.place(self.id)), "text/plain": ""})
+
+    def saved(self, top: str = "") -> dict[str, str]:
+        top, (table, position, _) = top or self._top()[0], self._table({})
+        as_of = f"{dt.datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}"
+        html = TEMPLATE.saved(self.id, top, table, position, as_of)
+        return {"text/html": str(html), "text/plain": _text(self._queue)}
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Do what was clicked, if anything, then say how the room looks."""
+        view, answer = request["view"], {"message": "", "problem": ""}
+        try:
+            answer["message"] = self._obey(request, view)
+        except FlowError as error:
+            answer["message"] = str(error)
+        parts: dict[str, Any] = {}
+        try:
+            parts["top"], summary = self._top()
+            parts |= {"paused": self._ledger.paused, "encrypted": bool(self._ledger.vault.cipher)}
+            # Only when something has happened, or the notebook would never stay saved.
+            if (seen := (summary, self._table({}))) != self._saved_for:
+                self._saved_for = seen
+                kernel.publish(self.saved(parts["top"]), self.id, new=False)
+            parts["table"], parts["position"], parts["pages"] = self._table(view)
+            parts["detail"] = self._detail(view)
+        except FlowError as error:
+            answer["problem"] = str(error)
+        return answer | parts
+
+    def _obey(self, request: dict[str, Any], view: dict[str, Any]) -> str:
+        queue = self._queue
+        match request.get("do"):
+            case "pause":
+                queue.pause()
+            case "resume":
+                queue.resume()
+            case "retry":
+                queue.retry(view["item"])
+                return f"Item {view['item']} is pending again."
+            case "retry all":
+                failed = queue.items("failed", tags=view["tags"], status=view["status"] or None)
+                return f"{len(queue.retry(failed['id'])):,} failed item(s) are pending again."
+            case "priority" if request["priority"] is not None:
+                queue.get(view["item"]).update(priority=request["priority"])
+                return f"Item {view['item']} has priority {request['priority']}."
+        return ""
+
+    def _top(self) -> tuple[str, object]:
+        ledger, everything = self._ledger, self._ledger.where(None, None)
+        now = reports.refresh(ledger)
+        counts = reports.counts(ledger, everything)
+        ahead = forecast.make(ledger, everything, forecast.deadline_in_force(ledger))
+        width, bars = reports.throughput(ledger, now, BARS)
+        encrypted = ledger.vault.cipher is not None
+        html = TEMPLATE.top(ledger.name, ledger.paused, encrypted, counts, ahead, width, bars)
+        return str(html), (counts, ledger.paused, ahead.on_time)
+
+    def _table(self, view: dict[str, Any]) -> tuple[str, str, int]:
+        ledger = self._ledger
+        where = ledger.where(view.get("tags"), None)
+        where = reports.narrowed(where, view.get("state") or None, view.get("status") or None)
+        total = sum(reports.counts(ledger, where).values())
+        pages = max(1, -(-total // PAGE))
+        first = min(view.get("page", 0), pages - 1) * PAGE
+        items = reports.items(ledger, where, PAGE, first, view.get("reveal", False))
+        position = f"{first + 1:,} to {first + len(items):,} of {total:,}" if items else "no items"
+        return (
+            str(TEMPLATE.table(items, bool(ledger.settings.key), view.get("item"))),
+            position,
+            pages,
+        )
+
+    def _detail(self, view: dict[str, Any]) -> str:
+        if view["item"] is None:
+            return ""
+        ledger, chosen, reveal = self._ledger, view["item"], view["reveal"]
+        events = reports.history(ledger, ledger.where(None, None), chosen, MOST_EVENTS, reveal)
+        for item in reports.items(ledger, ("id = ?", [chosen]), 1, 0, reveal):
+            return str(TEMPLATE.detail(item, events))
+        raise ledger.no_item(chosen)
+
+
+class RoomBridge(Widget):
+    """Never displayed, so that a reopened notebook has no widget to miss."""
+
+    _esm = asset("control_room.js")
+    _css = asset("dashboard.css") + asset("control_room.css")
+    session = traitlets.Unicode(_SESSION).tag(sync=True)
+
+
+@cache
+def _bridge() -> RoomBridge:
+    bridge, clerk = RoomBridge(), ThreadPoolExecutor(1, "flownb control room")
+
+    def reply(request: dict[str, Any]) -> None:
+        began, room = time.monotonic(), _rooms.get(request["room"])
+        answer: dict[str, Any] = {"gone": True}
+        try:
+            answer = room.answer(request) if room else answer
+        finally:
+            wait = max(1.0, IDLE_FACTOR * (time.monotonic() - began))
+            bridge.send(answer | {"ticket": request["ticket"], "wait": wait})
+
+    def heard(request: dict[str, Any]) -> None:
+        # In an empty context, so that its thread is not taken for part of a task.
+        Context().run(clerk.submit, reply, request)
+
+    bridge.on_msg(lambda _, request, buffers: heard(request))
+    kernel.listen(bridge.model_id, heard)
+    return bridge
