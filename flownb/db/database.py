@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+import apsw
 import xxhash
 
 from flownb.db import sqlite
@@ -102,6 +103,8 @@ class SQLite(Database):
             "blob": "blob",
             "for_update": "",
             "skip_locked": "",
+            # Spares SQLite a journal for undoing the one statement, which nobody would go on from.
+            "update": "update or fail",
         },
     )
 
@@ -114,8 +117,11 @@ class SQLite(Database):
         self._cursor: Any = None
 
     def _connect(self) -> Any:
-        connection = sqlite.connect(self._path, self._migrations, fsync=self._fsync)
+        # Small pages, because a commit rewrites whole pages for the sake of a few short rows.
+        connection = sqlite.connect(self._path, self._migrations, fsync=self._fsync, page_size=2048)
         connection.pragma("temp_store", "memory")
+        # Or a statement is compiled again whenever its `limit` is bound.
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
         connection.set_busy_handler(_wait_briefly)
         self._cursor = connection.cursor()
         return self._cursor
@@ -161,7 +167,7 @@ class SQLite(Database):
     def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         marks = ", ".join("?" * len(columns))
         self._cursor.executemany(
-            f"insert or rollback into {table} ({', '.join(columns)}) values ({marks})", rows
+            f"insert or fail into {table} ({', '.join(columns)}) values ({marks})", rows
         )
 
     def numbers(self, numbers: Iterable[int]) -> object:

@@ -64,6 +64,7 @@ class Postgres(Database):
             "blob": "bytea",
             "for_update": "for update",
             "skip_locked": "for update skip locked",
+            "update": "update",
         },
     )
 

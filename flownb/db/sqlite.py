@@ -14,7 +14,9 @@ BUSY_SECONDS = 60
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "ceph", "9p", "fuse")
 
 
-def connect(path: Path, migrations: Sequence[str], *, fsync: bool) -> apsw.Connection:
+def connect(
+    path: Path, migrations: Sequence[str], *, fsync: bool, page_size: int = 4096
+) -> apsw.Connection:
     """Open the database at `path`. Script `migrations[n]` turns format n into format n + 1."""
     prepare(path.parent)
     with explained(path):
@@ -31,6 +33,7 @@ def connect(path: Path, migrations: Sequence[str], *, fsync: bool) -> apsw.Conne
                 f"format {len(migrations)}. It was left untouched. Upgrade flownb to use it."
             )
         if found == 0:
+            db.pragma("page_size", page_size)
             db.pragma("auto_vacuum", "incremental")
         # WAL needs shared memory, which machines that share a folder do not have.
         wal = not on_network(path)

@@ -11,7 +11,7 @@ from flownb.engine.errors import suggest
 from flownb.queue import codec, values
 from flownb.queue.errors import DuplicateKey, QueueError
 from flownb.queue.ledger import Ledger
-from flownb.queue.schema import UNFINISHED
+from flownb.queue.schema import KEYED
 from flownb.queue.vault import MASK
 
 LARGEST_ITEM = 1_000_000  # bytes of JSON, for an item's data and for its result
@@ -246,7 +246,7 @@ def first_taken(ledger: Ledger, digests: Sequence[bytes]) -> tuple[bytes, int] |
     for start in range(0, len(digests), _KEYS_AT_ONCE):
         some = digests[start : start + _KEYS_AT_ONCE]
         marks = ",".join("?" * len(some))
-        sql = f"select key, id from items where key in ({marks}) and key is not null and "
-        for digest, item in ledger.db.run(sql + UNFINISHED + " limit 1", some):
+        sql = f"select key, id from items where key in ({marks}) and {KEYED} limit 1"
+        for digest, item in ledger.db.run(sql, some):
             return digest, item
     return None

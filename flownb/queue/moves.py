@@ -38,12 +38,12 @@ _PENDING = "select id, attempt + 1, data, failed from items where state = 'pendi
 _FIRST = _PENDING + " and moment = 0 order by rank, id limit ? {skip_locked}"
 _IF_PENDING = _PENDING + " and id = ? and line = ? {skip_locked}"
 _CLAIM = """
-update items set state = 'locked', event = 'claimed', seq = seq + 1, attempt = attempt + 1,
+{update} items set state = 'locked', event = 'claimed', seq = seq + 1, attempt = attempt + 1,
     changed = ?, started = coalesce(started, ?), moment = ?, actor = ?, holder = ?, hold = ?
 where id = ?
 """
 _COMPLETE = """
-update items set state = 'completed', event = 'completed', seq = seq + 1,
+{update} items set state = 'completed', event = 'completed', seq = seq + 1,
     changed = ?, moment = ?, result = ?, worked = worked + ?, actor = holder, error = null
 where id = ? and hold = ? and state = 'locked' and moment > ?
 """

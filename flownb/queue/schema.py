@@ -23,6 +23,8 @@ from flownb.db.folder import prepare, store_folder
 STATES = ("pending", "deferred", "locked", "completed", "failed")
 UNFINISHED = "state in ('pending', 'deferred', 'locked')"
 FINISHED = "state in ('completed', 'failed')"
+# Here and in the trigger, an `in` of three would make SQLite build a table for each row changed.
+KEYED = "key is not null and state <> 'completed' and state <> 'failed'"
 
 _TABLES = f"""
 create table queue (
@@ -71,7 +73,7 @@ create table items (
 );
 create index by_state on items (state, moment, rank, id);
 create index by_line on items (line, rank, id) where state = 'pending';
-create unique index by_key on items (key) where key is not null and {UNFINISHED};
+create unique index by_key on items (key) where {KEYED};
 create table history (
     item bigint not null,                         -- 0 for what concerns the whole queue
     seq bigint not null,
@@ -86,7 +88,7 @@ _RECORD = """
 insert into history values (
     new.id, new.seq, new.changed, new.event, new.actor, new.state, new.attempt, new.priority,
     new.status, new.line,
-    case when new.event in ('failed', 'retrying', 'expired') then new.error end
+    case when new.event = 'failed' or new.event in ('retrying', 'expired') then new.error end
 );
 """
 MIGRATIONS = {
