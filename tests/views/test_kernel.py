@@ -155,4 +155,4 @@ def cycle(times):
     alive = sum(issubclass(type(thing), kinds) for thing in gc.get_objects())
     return alive, len(get_ipython().kernel.comm_manager.comms), len(kernel._listeners)
 """)
-    assert front.value("cycle(1)") == front.value("cycle(200)")
+    assert front.value("cycle(1)") == front.value("cycle(1_000)")
