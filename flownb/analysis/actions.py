@@ -59,6 +59,7 @@ class Actions:
     derives: dict[str, Links] = field(default_factory=dict)  # the names that it binds
     mentions: set[str] = field(default_factory=set)  # every name that it loads
     quoted: set[str] = field(default_factory=set)  # names inside queries and formulas
+    keywords: set[str] = field(default_factory=set)  # of all its calls
     stopwatch: bool = False  # it subtracts from `time.time()`
 
 
@@ -290,6 +291,7 @@ class _Tracer(ast.NodeVisitor):
         given: dict[int | str, ast.expr] = dict(enumerate(node.args))
         given |= {keyword.arg or "**": keyword.value for keyword in node.keywords}
         arguments = {k: self.visit(v) for k, v in given.items() if not isinstance(v, ast.Lambda)}
+        self.actions.keywords.update(key for key in given if isinstance(key, str))
         passed = NONE.union(*arguments.values())
         for key in given.keys() - arguments.keys():
             self._elements = _part(receiver | passed)

@@ -21,7 +21,7 @@ DEEPEST = 40  # calls followed within calls
 
 @dataclass(slots=True)
 class Conduct:
-    through: dict[str, str] = field(default_factory=dict)  # global → the function that reads it
+    through: set[str] = field(default_factory=set)  # globals that its functions read
     binds: set[str] = field(default_factory=set)  # globals that its functions assign
     changes: dict[str, bool] = field(default_factory=dict)  # in place: name → whether surely
     libraries: set[str] = field(default_factory=set)
@@ -30,6 +30,7 @@ class Conduct:
     files_in_c: set[tuple[str, str]] = field(default_factory=set)  # no audit event tells of these
     generators: set[str] = field(default_factory=set)  # global random generators that it uses
     seeds: set[str] = field(default_factory=set)
+    may_draw: bool = False  # from NumPy's generator, inside a library
     setting: str = ""  # the call or variable by which it changes one
     unreadable: str = ""  # what keeps it from being analysed
     snapshot: str = ""
@@ -50,7 +51,6 @@ class _Scope:
     space: dict[str, Any] | None  # None for the notebook's own
     given: dict[str, list[_Ref]]
     discarded: bool = False
-    via: str = ""
 
 
 def judge(
@@ -63,7 +63,7 @@ def judge(
     judge = _Judge(lookup, namespace)
     scope = _Scope(actions, None, {})
     for name in names:
-        judge.meet(_Ref(name, lookup(name), SAME), name)
+        judge.meet(_Ref(name, lookup(name), SAME))
     judge.walk(scope)
     return judge.conduct
 
@@ -73,7 +73,7 @@ def judge_call(fn: object, arguments: dict[int | str, tuple[str, Known]]) -> Con
     judge = _Judge(lambda name: UNKNOWN, None)
     refs = {key: [_Ref(name, known, SAME)] for key, (name, known) in arguments.items()}
     for ref in [_Ref("", know(fn), SAME), *(one for (one,) in refs.values())]:
-        judge.meet(ref, "")
+        judge.meet(ref)
     if not judge.enter(fn, refs, _Scope(Actions(), None, {})):
         judge.change((one for (one,) in refs.values()), sure=False)
     return judge.conduct
@@ -89,7 +89,7 @@ class _Judge:
         self._methods: dict[str, list[Any]] = {}
         self._depth = 0
 
-    def meet(self, ref: _Ref, via: str) -> None:
+    def meet(self, ref: _Ref) -> None:
         """A value is within reach: so is everything that its code does."""
         known, conduct = ref.known, self.conduct
         conduct.libraries |= known.libraries
@@ -108,9 +108,9 @@ class _Judge:
             members.append(("", definition))
         if known.kind == "module" and libraries.is_local(known.value.__name__):
             members += [("", member) for member in list(vars(known.value).values())]
-        self._reach(members, ref, via)
+        self._reach(members, ref)
 
-    def _reach(self, members: list[tuple[str, Any]], owner: _Ref, via: str) -> None:
+    def _reach(self, members: list[tuple[str, Any]], owner: _Ref) -> None:
         code = [(name, m) for name, m in members if isinstance(m, FunctionType | Actions)]
         for name, member in code:
             if name and not any(member is other for other in self._methods.get(name, ())):
@@ -123,7 +123,7 @@ class _Judge:
                 "__new__",
             )
             given = {0: [owner]} if implicit and name not in _ONLY_BY_STATEMENT else {}
-            self.enter(member, given, _Scope(Actions(), None, {}, via=via), owner)  # type: ignore[arg-type]
+            self.enter(member, given, _Scope(Actions(), None, {}), owner)  # type: ignore[arg-type]
 
     def enter(
         self, fn: Any, given: dict[int | str, list[_Ref]], caller: _Scope, owner: _Ref | None = None
@@ -143,7 +143,7 @@ class _Judge:
             return actions is not None
         self._seen.add(visit)
         self._depth += 1
-        scope = _Scope(actions or Actions(), space, {}, caller.discarded, caller.via)
+        scope = _Scope(actions or Actions(), space, {}, caller.discarded)
         parameters = scope.actions.parameters
         for key, refs in given.items():
             in_range = isinstance(key, int) and key < len(parameters)
@@ -155,14 +155,18 @@ class _Judge:
             reads: Iterable[str] = code.reads
             if space is None:
                 self.conduct.binds.update(code.writes)
+            else:
+                self.conduct.changes |= {
+                    f"<{space.get('__name__')}.{n}>": True for n in code.writes
+                }
             # What it keeps between calls belongs to the variable that holds it.
             for name in fn.__code__.co_freevars:
                 scope.given[name] = [_Ref(owner.name, UNKNOWN, MADE)] if owner else []
         else:
             reads = scope.actions.mentions - scope.actions.derives.keys() - {*parameters}
         for name in reads:
-            if name not in caller.actions.defines and name not in caller.given:
-                self.meet(self._global(name, scope, SAME), caller.via)
+            if not (isinstance(fn, Actions) and name in caller.actions.defines | caller.given):
+                self.meet(self._global(name, scope, SAME))
         self.walk(scope)
         self._depth -= 1
         return actions is not None
@@ -172,7 +176,7 @@ class _Judge:
             return _Ref("", Known("module", imported=scope.actions.imports[name]), relation)
         if scope.space is None:
             if self._depth:
-                self.conduct.through.setdefault(name, scope.via)
+                self.conduct.through.add(name)
             return _Ref(name, self._lookup(name), relation)
         key = (id(scope.space), name)
         if key not in self._foreign:
@@ -214,7 +218,7 @@ class _Judge:
             self.conduct.libraries.add(top)
         elif top in sys.modules and top not in self._seen:
             self._seen.add(top)
-            self.meet(_Ref("", know(sys.modules[top]), SAME), top)
+            self.meet(_Ref("", know(sys.modules[top]), SAME))
 
     def change(self, refs: Iterable[_Ref], *, sure: bool) -> None:
         for ref in refs:
@@ -233,8 +237,7 @@ class _Judge:
         }
         everything = [ref for refs in arguments.values() for ref in refs]
         discarded = (call.discarded or scope.discarded) and call.name not in habits.HARMLESS
-        inner = _Scope(scope.actions, scope.space, scope.given, discarded, scope.via)
-        inner.via = inner.via or (call.chain[0] if call.chain else "")
+        inner = _Scope(scope.actions, scope.space, scope.given, discarded)
 
         def text(key: int | str) -> str | None:
             def value_of(name: str) -> object:
@@ -256,6 +259,8 @@ class _Judge:
         if call.name in habits.CHANGES_FIRST_ARGUMENT and (dotted or call.name == "shuffle"):
             self.change(self._refs(call.arguments.get(0, ()), scope), sure=False)
         self.change(arguments.get("out", ()), sure=True)
+        if habits.MAY_DRAW.fullmatch(call.name) and "random_state" not in scope.actions.keywords:
+            self.conduct.may_draw = True
         # A function that is handed to a library will be called, perhaps on what comes with it.
         others = [_Ref(r.name, r.known, max(r.relation, PART)) for r in receivers + everything]
         for ref in everything:
@@ -340,8 +345,7 @@ class _Judge:
                 self.change([ref], sure=False)
         self.conduct.draws |= name in habits.DRAWS or "plot" in call.chain[1:]
         if name in ("query", "eval"):
-            for quoted in re.findall(r"@(\w+)", text(0) or ""):
-                self.conduct.through.setdefault(quoted, "")
+            self.conduct.through.update(re.findall(r"@(\w+)", text(0) or ""))
         self._use_files(name, "", text)
 
     def _library_call(

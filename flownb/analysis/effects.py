@@ -1,5 +1,6 @@
 """What a piece of code touched while it ran: files, environment variables, the outside world."""
 
+import copy
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +22,14 @@ class Effects:
     largest: int | None = None  # larger files are judged by their times, not their content
     before: dict[str, str] = field(default_factory=dict)  # whether each written path was there
     pattern: str = ""  # of the globs that it has asked for
+    in_memory: bool = False  # it opened a database that lives in this process
     closed: bool = False
+
+    def fresh(self) -> "Effects":
+        """A copy for one item to fill in."""
+        if self.folder:
+            return copy.deepcopy(self)
+        return Effects(snapshot=self.snapshot, external=self.external, every_run=self.every_run)
 
     def outside(self, cause: str, *, external: bool = True) -> None:
         self.snapshot = self.snapshot or cause

@@ -85,13 +85,11 @@ def traits_of(kind: type) -> dict[str, str]:
     traits: tuple[str, ...] = ()
     if library == "flownb" and name == "Queue":
         traits = ("queue", "client")
-    elif library == "flownb" and hasattr(kind, "_ipython_display_"):
-        traits = ("opaque",)
-    elif library in ("threading", "_thread", "asyncio") and name in _SIGNALS:
+    elif (library == "flownb" and hasattr(kind, "_ipython_display_")) or (library in ("threading", "_thread", "asyncio") and name in _SIGNALS):
         traits = ("signal",)
     elif libraries.is_client(kind):
         bound = any(base.__module__ == "sqlite3" for base in kind.__mro__)
-        traits = ("client", "bound") if bound else ("client",)
+        traits = ("client", *["bound"] * bound, *["iterator"] * name.endswith("Cursor"))
     elif any(base.__name__ == "Artist" for base in kind.__mro__):
         traits = ("figure",)
     elif issubclass(kind, Iterator) or name in ("Generator", "RandomState", "Random"):
@@ -146,7 +144,7 @@ class _Hasher(pickle.Pickler):
             return _SIMPLE[kind]
         library = self._library(kind.__module__)
         traits, name = traits_of(kind), kind.__name__
-        if "iterator" in traits:
+        if traits.keys() == {"iterator"}:
             return self._iterator
         self._found.traits |= traits
         if "queue" in traits:

@@ -56,5 +56,8 @@ SEEDS_ITSELF = _words("default_rng RandomState Random SeedSequence")
 ELSEWHERE = re.compile(r"joblib.*\.(Parallel|Memory)|concurrent.*\.ProcessPoolExecutor")
 RUNS_A_PROGRAM = re.compile(r"subprocess\.\w+|(os|posix)\.(system|popen)")
 ON_THE_WEB = re.compile(r"urllib\.request\.\w+|http\.client\.\w+")
+MAY_DRAW = re.compile(
+    r"sample|rvs|resample|shuffle|train_test_split|make_[a-z_]+|fit\w*|cross_val\w*"
+)
 RANDOM, NUMPY_RANDOM = "<random>", "<numpy.random>"
 """The global generators, named as the variables that they are to a notebook."""

@@ -1,5 +1,6 @@
 """As much as is known of a variable's value, for judging the code that uses it."""
 
+import enum
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,7 +13,12 @@ from flownb.analysis.actions import Actions
 from flownb.analysis.fingerprint import Fingerprint, fingerprint, traits_of
 from flownb.analysis.pickling import ATOMS, DEFINITIONS
 
-NOTHING: Any = type("Nothing", (), {"__repr__": lambda self: "NOTHING"})()
+
+class _Absent(enum.Enum):
+    NOTHING = 0
+
+
+NOTHING: Any = _Absent.NOTHING
 _FIXED_MODULES = ("datetime", "decimal", "fractions", "pathlib", "re", "uuid")
 _FRAMES = ("DataFrame", "Series")
 _GLANCE = 50  # elements of a container that are looked at
@@ -35,15 +41,21 @@ class Known:
 UNKNOWN = Known()
 
 
-def is_fixed(value: object) -> bool:
+def is_fixed(value: Any) -> bool:
     kind = type(value)
-    if kind in ATOMS or kind in (range, slice):
+    if kind in ATOMS:
         return True
-    if isinstance(value, tuple | frozenset):
+    if kind in (tuple, frozenset):
         return len(value) < 1000 and all(map(is_fixed, value))
-    library = kind.__module__.partition(".")[0]
+    return is_fixed_type(kind)
+
+
+def is_fixed_type(kind: type) -> bool:
+    library = str(kind.__module__).partition(".")[0]
+    if kind in (range, slice, _Absent):
+        return True
     if library == "numpy":
-        return isinstance(value, sys.modules["numpy"].generic | sys.modules["numpy"].dtype)
+        return issubclass(kind, sys.modules["numpy"].generic | sys.modules["numpy"].dtype)
     return library in _FIXED_MODULES or kind.__name__ in ("Timestamp", "Timedelta", "NAType")
 
 
@@ -56,7 +68,7 @@ def kind_of(value: Any) -> str:
     if isinstance(value, DEFINITIONS) or kind.__name__ in ("builtin_function_or_method", "ufunc"):
         return "definition"
     for trait in ("client", "signal"):
-        if trait in traits_of(kind):
+        if trait in traits_of(kind) and "iterator" not in traits_of(kind):
             return trait
     library = kind.__module__.partition(".")[0]
     if library in ("pandas", "polars", "pyarrow") and (
@@ -76,7 +88,7 @@ def kind_of(value: Any) -> str:
 
 
 def know(value: Any, found: Fingerprint | None = None) -> Known:
-    """From the value's fingerprint if there is one, else from a glance that costs next to nothing."""
+    """From the value's fingerprint if there is one, else from a quick glance."""
     kind = kind_of(value)
     if kind == "fixed":
         return Known(kind, value)

@@ -224,11 +224,12 @@ def _on_network(effects: Effects, callers: Callers, *args: Any) -> None:
 
 
 def _on_sqlite(effects: Effects, callers: Callers, database: Any) -> None:
-    in_memory = ":memory:" in str(database) or not database
-    effects.outside(IN_MEMORY if in_memory else "uses a database", external=not in_memory)
+    if ":memory:" in str(database) or not database:
+        effects.in_memory = True
+    else:
+        effects.outside("uses a database")
 
 
-IN_MEMORY = "uses a database in memory"
 _HANDLERS: dict[str, Callable[..., None]] = {
     "open": _on_open,
     "os.listdir": _on_listing,

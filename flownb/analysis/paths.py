@@ -31,6 +31,7 @@ _WRITES_LAST = frozenset("dump write_table write_feather write_to_dataset urlret
 _SYSTEM_WRITES = frozenset(
     "remove rename replace rmdir rmtree move copy copy2 copyfile copytree".split()
 )
+_MODES = {"read": set("ra+*"), "write": set("wax+*")}
 _PATH_WORDS = ("path", "path_or_buf", "filepath_or_buffer", "file", "fname", "filename", "source")
 
 
@@ -74,7 +75,7 @@ def file_uses(
     uses: list[tuple[str, str | None]] = []
     if name in _OPEN:
         mode = text("mode") or text(1 if library else 0) or "r"
-        uses = [("write" if set(mode) & set("wax+*") else "read", subject)]
+        uses = [(how, subject) for how, flags in _MODES.items() if set(mode) & flags]
     elif name in _READS_SELF or name in _WRITES_SELF:
         uses = [("read" if name in _READS_SELF else "write", subject)]
     elif name in ("mkdir", "makedirs"):
@@ -88,11 +89,12 @@ def file_uses(
         uses = [("write", "*" if tree else first), ("write", text(1))]
     elif _READS.fullmatch(name) or _WRITES.fullmatch(name):
         uses = [("read" if _READS.fullmatch(name) else "write", first)]
+        uses += [("read", first)] if text("mode") == "a" else []
     return [(how, p) for how, p in uses if p and NOT_A_FILE not in p and "://" not in p]
 
 
 def may_meet(one: str, other: str) -> bool:
-    """Whether two patterns may name one file. Only last parts are compared: folders have aliases."""
+    """Whether two patterns may name one file. Only last parts count: folders have aliases."""
     (*above_a, a), (*above_b, b) = (re.split(r"[/\\]", pattern) for pattern in (one, other))
     if a in above_b or b in above_a:
         return True

@@ -140,7 +140,11 @@ class _Unpacker(pickle.Unpickler):
             return self._known
         if module == __name__ and name == "_function":
             return functools.partial(_function, namespace=self._namespace)
-        return super().find_class(module, name)
+        found = super().find_class(module, name)
+        if self._namespace is not None and name in ("_make_skeleton_class", "_make_skeleton_enum"):
+            # Given its tracking id, cloudpickle would overwrite a class that is still in use.
+            return lambda *args: found(*args[:-2], None, args[-1])
+        return found
 
 
 def resolve(token: object) -> object:

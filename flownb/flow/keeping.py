@@ -1,5 +1,6 @@
 """A run's dealings with the store, which are the same for functions, cells and targets."""
 
+import copy
 import glob
 import os
 from collections import Counter
@@ -40,8 +41,15 @@ class Keeper:
             observer.reset(unseen)
         self.results = Results(self.store, work.flow)
         self.incomplete: set[str] = set()  # tasks that succeeded with failed items
-        self._output: dict[str, Output] = {}
-        self._read = 0
+        self.output = Outputs(work).take
+        self._others: dict[str, Keeper] = {}
+
+    def of(self, flow: str) -> "Keeper":
+        """The same run, for a task whose results are filed under another flow."""
+        if flow != self.results.flow and flow not in self._others:
+            self._others[flow] = copy.copy(self)
+            self._others[flow].results = Results(self.store, flow)
+        return self._others.get(flow, self)
 
     def open(self, tasks: Collection[str], since: float | None = None) -> None:
         driver = self._work.driver
@@ -58,27 +66,15 @@ class Keeper:
             return False
         return task in self._named if self._named else terms.keep != "forever"
 
-    def find(self, task: str, key: Key, terms: Terms, of: str = "") -> Entry | Stale:
-        """`of` is the task that an item belongs to."""
+    def find(self, task: str, key: Key, terms: Terms, force_as: str | None) -> Entry | Stale:
+        """`force_as` is the task by whose name it may be forced."""
         if terms.keep == "never":
             return Stale("it is never kept")
         found = self.results.find(task, key, terms)
-        if self.forced(of or task, terms):
+        if force_as and self.forced(force_as, terms):
             replaces = [found.id] if isinstance(found, Entry) else found.replaces
             return Stale("forced", None, replaces)
         return found
-
-    def output(self, task: str) -> Output:
-        """What a task's last attempt printed and displayed."""
-        fresh = self._work.driver.log[self._read :]
-        self._read += len(fresh)
-        for event in fresh:
-            kind = type(event)
-            if kind is ev.Printed or kind is ev.Displayed:
-                self._output.setdefault(event.task, []).append(event)  # type: ignore[arg-type]
-            elif kind is ev.Started and self._output:
-                self._output.pop(event.task, None)
-        return self._output.pop(task, [])
 
     def close(self, state: str, declared: Collection[str] | None) -> None:
         """`declared` are all the flow's tasks, in this run or not, if all are known."""
@@ -89,7 +85,8 @@ class Keeper:
         try:
             summary = ", ".join(f"{count} {end}" for end, count in counts.items())
             self.recorder.close(ev.Closed(driver.now(), "", state), summary)
-            self.results.close(driver.clock)
+            for keeper in (self, *self._others.values()):
+                keeper.results.close(driver.clock)
         finally:
             self.journal.close(
                 unfinished if state != "done" else set(),
@@ -97,6 +94,25 @@ class Keeper:
                 self.incomplete,
                 declared,
             )
+
+
+class Outputs:
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._output: dict[str, Output] = {}
+        self._read = 0
+
+    def take(self, task: str) -> Output:
+        """What a task's last attempt printed and displayed."""
+        fresh = self._work.driver.log[self._read :]
+        self._read += len(fresh)
+        for event in fresh:
+            kind = type(event)
+            if kind is ev.Printed or kind is ev.Displayed:
+                self._output.setdefault(event.task, []).append(event)  # type: ignore[arg-type]
+            elif kind is ev.Started and self._output:
+                self._output.pop(event.task, None)
+        return self._output.pop(task, [])
 
 
 def replay(work: Work, task: str, output: Output) -> None:

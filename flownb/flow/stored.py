@@ -140,7 +140,7 @@ class StoredWork(FunctionWork):
         return task.name in seen and task.name != todo[0]
 
     def find(self, task: FunctionTask, key: Key, terms: Terms) -> Entry | Stale:
-        found = self.keeper.find(task.name, key, terms)
+        found = self.keeper.find(task.name, key, terms, task.name)
         if isinstance(found, Entry):
             value = self._stored(task, found)
             if "set" in value.traits:  # its order may be another in this process
@@ -172,7 +172,7 @@ class StoredWork(FunctionWork):
                 turn = self._turns[task.name]
                 item = Value("", {}).hold(batch.values[node.index], None)
                 first = item.lend(node.name, may_change=task.inputs[0] in turn.conduct.changes)
-                return self._call(task, job, batch.fresh_effects(turn.expected), turn, [first])
+                return self._call(task, job, turn.expected.fresh(), turn, [first])
             if node.name in self.batches:
                 return self._gather(node)
             return self._take_turn(node, job)
@@ -341,7 +341,7 @@ class StoredWork(FunctionWork):
 
     def _new_batch(self, task: FunctionTask, key: Key, terms: Terms) -> StoredBatch:
         collection = self.results[task.inputs[0]].get()
-        return StoredBatch(task, task.options, collection, self.keeper, key, terms)
+        return StoredBatch(task, task.options, collection, self.keeper, key, terms, task.name)
 
     def _batch(self, name: str) -> StoredBatch:
         batch = self.batches[name]

@@ -1,6 +1,5 @@
 """Items that are each stored alone, so that only new and unfinished ones run."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,18 +23,26 @@ MOST_REPEATED = 100
 
 class StoredBatch(Batch):
     def __init__(
-        self, node: Node, options: Options, collection: Any, keeper: Keeper, key: Key, terms: Terms
+        self,
+        node: Node,
+        options: Options,
+        collection: Any,
+        keeper: Keeper,
+        key: Key,
+        terms: Terms,
+        task: str,
+        forceable: bool = True,
     ) -> None:
         super().__init__(node, options, collection)
         self._keeper, self._key, self._terms = keeper, key, terms
-        self._names = [f"{node.name}[{item}]" for item in self.keys()]
+        self._names = [f"{task}[{item}]" for item in self.keys()]
         self._tokens, self._definitions = tokens_for(key.definitions)
         self._digests = [""] * len(self.values)
         self._stale: dict[int, Stale] = {}
         self._saved: list[int] = []
         self.summary = Fingerprint("")  # of all results together
         self.effects = Effects()  # the same
-        self.output: Output = []  # of the reused items
+        self.output: Output = []
         self.oldest: float | None = None
         self.repeats: list[str] = []  # for each stored outside item that would run again, why
         shape = (
@@ -43,7 +50,7 @@ class StoredBatch(Batch):
         )
         self._shape = "" if callable(shape) else fingerprint(shape, by_value=True).digest
         for index, name in enumerate(self._names):
-            found = keeper.find(name, key, terms, node.name)
+            found = keeper.find(name, key, terms, task if forceable else None)
             if isinstance(found, Entry):
                 found = self._load(index, found)  # type: ignore[assignment]
             if isinstance(found, Stale):
@@ -106,15 +113,6 @@ class StoredBatch(Batch):
         notes = [ev.Noted(now, name, self.why())] if self._stale else []
         return [*notes, *super().launch(now)]
 
-    def fresh_effects(self, expected: Effects) -> Effects:
-        return (
-            copy.deepcopy(expected)
-            if expected.folder
-            else Effects(
-                snapshot=expected.snapshot, external=expected.external, every_run=expected.every_run
-            )
-        )
-
     def save(self, item: Item, result: object, effects: Effects) -> None:
         index, keeper = item.index, self._keeper
         effects, found = localised(effects, item.lane), fingerprint(result)
@@ -134,6 +132,7 @@ class StoredBatch(Batch):
                 self._names[index], self._key, effects, values, output, self._terms, stale, **info
             )
             self._saved.append(entry.id)
+        self.output += output
         self._count(index, found, effects)
 
     def forget(self) -> None:

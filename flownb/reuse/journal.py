@@ -40,6 +40,10 @@ class Journal:
                     "--resume would have continued it."
                 )
 
+    @property
+    def whole_since(self) -> float | None:
+        return self.since if self._whole else None
+
     def resumed_since(self, task: str) -> float | None:
         return self.since if self._whole or task in self._outstanding else None
 

@@ -132,7 +132,7 @@ class Results:
 def past(entry: Entry) -> Past:
     stored = entry.info.get("effects")
     effects = Effects.from_json(stored) if stored else Effects()
-    return Past(entry.created, effects, entry.info["versions"])
+    return Past(entry.created, effects, entry.info["versions"], entry.info.get("conditions", {}))
 
 
 def describe(changed: Sequence[str]) -> str:

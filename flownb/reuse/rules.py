@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from datetime import date
+from typing import Any
 
 from flownb.analysis import files, libraries
 from flownb.analysis.effects import Effects
@@ -16,6 +17,7 @@ class Past:
     created: float
     effects: Effects
     versions: dict[str, str]
+    conditions: dict[str, Any]  # what only the task's own run could show that it depends on
 
 
 @dataclass(slots=True)
@@ -31,6 +33,7 @@ class Terms:
     excused: Container[str] = ()  # files that the caller vouches for
     # Whether a file is as a later task of the flow left it.
     overwritten: Callable[[str], bool] = lambda path: False
+    unmet: Callable[[Past], str] = lambda past: ""  # the caller's own objection
 
 
 def objection(past: Past, terms: Terms) -> str:
@@ -54,7 +57,7 @@ def package_changed(past: Past, terms: Terms) -> str:
 
 
 def input_changed(past: Past, terms: Terms) -> str:
-    return past.effects.changed_input(terms.excused)
+    return terms.unmet(past) or past.effects.changed_input(terms.excused)
 
 
 def output_changed(past: Past, terms: Terms) -> str:
@@ -63,7 +66,8 @@ def output_changed(past: Past, terms: Terms) -> str:
             continue
         now = files.content(path, state)
         if not files.same(now, state) and not terms.overwritten(path):
-            return f"its file {files.shown(path)} {'is missing' if now == files.MISSING else 'changed'}"
+            what = "is missing" if now == files.MISSING else "changed"
+            return f"its file {files.shown(path)} {what}"
     return ""
 
 

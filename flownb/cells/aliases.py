@@ -1,0 +1,224 @@
+"""Which mutable objects two values have in common, and storing one value without losing that."""
+
+import enum
+import gc
+import logging
+import pickle
+import types
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+from typing import Any
+
+from flownb.analysis import libraries
+from flownb.analysis.fingerprint import traits_of
+from flownb.analysis.known import is_fixed_type
+from flownb.analysis.pickling import ATOMS, Packer
+
+# As unique as `id`, which is several times slower once any audit hook is installed.
+identity = object.__hash__
+_SKIP, _PASS, _CONTAINER, _OTHER = range(4)
+_NO_PART_OF_A_VALUE = (
+    type,
+    types.ModuleType,
+    types.CodeType,
+    types.FrameType,
+    types.TracebackType,
+    enum.Enum,
+    logging.Logger,
+)
+
+
+class Walk:
+    """The mutable objects inside a value, in an order that equal values share.
+
+    It goes level by level, so that plain containers are opened without a Python call each.
+    """
+
+    def __init__(self, value: object) -> None:
+        self.nodes: dict[int, Any] = {}  # by identity
+        level, passed = [value], set()
+        if isinstance(value, type) and libraries.is_local(value.__module__):
+            level = [member for name, member in vars(value).items() if not name.startswith("_")]
+        while level:
+            roles = {kind: _role(kind) for kind in set(map(type, level))}
+            containers, inside = level, []
+            if not any(roles.values()):
+                return
+            if set(roles.values()) != {_CONTAINER}:
+                containers = []
+                for obj in level:
+                    role = roles[type(obj)]
+                    if role == _CONTAINER:
+                        containers.append(obj)
+                    elif role and identity(obj) not in passed and identity(obj) not in self.nodes:
+                        passed.add(identity(obj))
+                        inside += self._open(obj) if role == _OTHER else gc.get_referents(obj)
+            fresh = dict(zip(map(identity, containers), containers, strict=True))
+            for key in fresh.keys() & self.nodes.keys():
+                del fresh[key]
+            self.nodes |= fresh
+            level = gc.get_referents(*fresh.values()) + inside
+
+    def _open(self, obj: Any) -> Iterable[Any]:
+        kind = type(obj)
+        library, traits = str(kind.__module__).partition(".")[0], traits_of(kind)
+        if kind is types.FunctionType:
+            if not libraries.is_local(obj.__globals__.get("__name__")):
+                return ()
+            return [obj.__closure__, obj.__defaults__, *vars(obj).values()]
+        if library == "numpy" and hasattr(obj, "base"):
+            self.nodes[identity(obj)] = obj
+            # Its memory always takes a number of its own, whether the array owns it or not.
+            self.nodes[_memory_key(obj)] = None
+            return obj.ravel().tolist() if obj.dtype.hasobject else ()
+        self.nodes[identity(obj)] = obj
+        if "figure" in traits:
+            return [obj.figure]
+        if "client" in traits:
+            return [obj.connection] if "iterator" in traits and hasattr(obj, "connection") else ()
+        if library == "pandas" and hasattr(obj, "_mgr"):
+            cells = (b.values for b in obj._mgr.blocks if b.dtype == object)
+            return [cell for values in cells for cell in values.ravel().tolist()]
+        if library in ("pandas", "polars", "pyarrow"):
+            return [obj.obj] if "GroupBy" in kind.__name__ and library == "pandas" else ()
+        state = getattr(obj, "__dict__", None)
+        if type(state) is dict and not hasattr(kind, "__slots__") and not hasattr(kind, "__iter__"):
+            return list(state.values())
+        return [
+            *(state or {}).values(),
+            *(part for part in gc.get_referents(obj) if part is not state),
+        ]
+
+    @cached_property
+    def numbered(self) -> list[Any]:
+        return list(self.nodes.values())
+
+    def shared_with(self, other: "Walk") -> list[tuple[int, int]]:
+        """For each object in both, its number here and there."""
+        common = self.nodes.keys() & other.nodes.keys()
+        if not common:
+            return []
+        theirs = {key: number for number, key in enumerate(other.nodes) if key in common}
+        return [(number, theirs[key]) for number, key in enumerate(self.nodes) if key in common]
+
+    def geometry(self) -> list[tuple[Any, ...]]:
+        """Where each array lies in its memory."""
+        return [_layout(node) for node in self.nodes.values() if _is_array(node)]
+
+
+@lru_cache(maxsize=1024)
+def _role(kind: type) -> int:
+    if kind in (list, dict, set):
+        return _CONTAINER
+    if kind in (tuple, frozenset, types.MethodType, types.BuiltinFunctionType):
+        return _PASS
+    fixed = kind in ATOMS or is_fixed_type(kind) or issubclass(kind, _NO_PART_OF_A_VALUE)
+    is_index = str(kind.__module__).startswith("pandas") and kind.__name__.endswith(
+        ("Index", "Dtype")
+    )
+    is_code = kind.__name__.endswith(("ufunc", "Dispatcher", "_lru_cache_wrapper", "_descriptor"))
+    return _SKIP if fixed or is_index or is_code or "signal" in traits_of(kind) else _OTHER
+
+
+def _is_array(obj: object) -> bool:
+    return type(obj).__name__ == "ndarray"
+
+
+def root_of(array: Any) -> Any:
+    """The array that owns the memory which this one looks at."""
+    while _is_array(array.base):
+        array = array.base
+    return array
+
+
+def _memory_key(array: Any) -> int:
+    return ~identity(root_of(array))
+
+
+def _layout(array: Any) -> tuple[Any, ...]:
+    root = root_of(array)
+    offset = array.__array_interface__["data"][0] - root.__array_interface__["data"][0]
+    return offset, array.shape, array.strides, root.nbytes
+
+
+class AliasPacker(Packer):
+    """Writes an object of a parent value as "number n of that parent", and a view as a view."""
+
+    def __init__(
+        self,
+        walks: list[Walk],
+        parents: dict[str, Walk],
+        known: dict[int, object],
+        namespace: dict[str, Any],
+    ) -> None:
+        self._tokens: dict[int, tuple[Any, ...]] = {}
+        self._roots: dict[int, tuple[Any, ...]] = {}
+        own = {key for walk in walks for key in walk.nodes} if parents else set()
+        for name, walk in parents.items():
+            for number, (key, node) in enumerate(walk.nodes.items()):
+                token = (name, number, len(walk.nodes), type(node).__name__)
+                if node is not None and key in own:
+                    self._tokens.setdefault(key, token)
+                if _is_array(node) and _memory_key(node) in own:
+                    self._roots.setdefault(_memory_key(node), (*token, _layout(node)))
+        if self._tokens or self._roots:
+            self.persistent_id = self._token  # a call for every object, so only when needed
+        super().__init__(known, namespace)
+        arrays = {identity(n): n for walk in walks for n in walk.nodes.values() if _is_array(n)}
+        users = Counter(map(_memory_key, arrays.values()))
+        self._viewed = {key for key, number in users.items() if number > 1} | self._roots.keys()
+        self._memories: dict[int, _Memory] = {}
+
+    def _token(self, obj: object) -> Any:
+        if type(obj) is _Memory:
+            return self._roots.get(_memory_key(obj.root))
+        return self._tokens.get(identity(obj))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is _Memory:
+            return _load_memory, (pickle.PickleBuffer(_bytes_of(obj.root)),)
+        if _is_array(obj) and (key := _memory_key(obj)) in self._viewed:
+            if obj.dtype.hasobject:
+                raise TypeError("it is a view of an array of objects")
+            memory = self._memories.setdefault(key, _Memory(root_of(obj)))
+            return _view, (memory, obj.dtype, *_layout(obj)[:3])
+        return super().reducer_override(obj)
+
+
+class _Memory:
+    """The whole buffer behind some views."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+
+
+def find(walk: Walk, token: tuple[Any, ...]) -> Any:
+    """The object of a parent's walk that a token names."""
+    _, number, size, kind, *layout = token
+    node = walk.numbered[number]
+    if (
+        len(walk.nodes) != size
+        or type(node).__name__ != kind
+        or (layout and _layout(node) != layout[0])
+    ):
+        raise LookupError("the value that it shares an object with is built differently now")
+    return _bytes_of(root_of(node)) if layout else node
+
+
+def _bytes_of(root: Any) -> Any:
+    if not root.flags.forc:
+        raise TypeError("it is a view of memory that has gaps")
+    return root.ravel(order="K").view("u1")
+
+
+def _load_memory(buffer: Any) -> Any:
+    import numpy
+
+    return numpy.frombuffer(buffer, "u1")
+
+
+def _view(memory: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+    import numpy
+
+    return numpy.ndarray(shape, dtype, memory, offset, strides)

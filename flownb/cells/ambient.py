@@ -1,0 +1,142 @@
+"""State outside the namespace that cells read and change: settings, the global random
+generators and local modules' globals. Each is a variable with versions, named `<…>`."""
+
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+from flownb.analysis import settings
+from flownb.analysis.fingerprint import digest_of, fingerprint
+from flownb.analysis.habits import NUMPY_RANDOM, RANDOM
+from flownb.analysis.known import NOTHING
+from flownb.cells.book import Book
+from flownb.cells.cell import Cell
+from flownb.cells.reach import Reach
+from flownb.cells.versions import Bundle, Unavailable
+
+GENERATORS = (RANDOM, NUMPY_RANDOM)
+PLAIN_LARGEST = 1 << 20  # bytes; a plain cell should not pay for hashing the files that it reads
+_PER_THREAD = ("<decimal:", "<numpy:", "<numpy errors:", "<sklearn:")
+# Files and variables are watched as they are used, and the others change no result.
+_NOT_IN_KEYS = ("<os.environ:", "<working folder:", "<sys.path:", "<warnings:")
+
+
+def settings_at(cell: Cell | None, book: Book) -> dict[str, Bundle]:
+    names = {name for c in book.setters if c.record for name in c.record.outputs if ":" in name}
+    return {name: bundle for name in names if (bundle := book.version(name, cell))}
+
+
+def settings_digest(cell: Cell, book: Book) -> str:
+    above = [
+        c for c in sorted(book.setters, key=lambda c: c.position) if c.position < cell.position
+    ]
+    values = {
+        name: bundle.digest(name)
+        for setter in above
+        for name, bundle in (setter.record.outputs if setter.record else {}).items()
+        if ":" in name and not name.startswith(_NOT_IN_KEYS)
+    }
+    return digest_of(sorted(values.items())) if values else ""
+
+
+def install_settings(cell: Cell | None, book: Book) -> dict[str, Any]:
+    """Put the process in the state that a cell should find. Returns what its own thread needs."""
+    wanted = settings_at(cell, book)
+    assert book.base.record is not None
+    for name in book.installed.keys() - wanted.keys():
+        if ":" in name:  # the cell that set it no longer does
+            wanted[name] = book.base.record.outputs[name]
+    local = {}
+    for name, bundle in wanted.items():
+        if name.startswith(_PER_THREAD):
+            local[name] = bundle.get(name)
+        elif book.installed.get(name) is not bundle:
+            settings.put(name, bundle.get(name))
+        book.installed[name] = bundle
+    return local
+
+
+def install_in_kernel(cell: Cell | None, book: Book) -> None:
+    """To be called on the kernel's own thread."""
+    for name, value in install_settings(cell, book).items():
+        settings.put(name, value)
+    if cell is None:
+        install([name for name in book.names() if name[0] == "<" and ":" not in name], cell, book)
+
+
+def install(names: Iterable[str], cell: Cell | None, book: Book) -> None:
+    for name in names:
+        bundle = book.version(name, cell)
+        if bundle is not None and book.installed.get(name) is not bundle:
+            try:
+                state = bundle.get(name)
+            except Unavailable:
+                continue
+            settings.put(name, state if name in GENERATORS else pickle.loads(state))
+            book.installed[name] = bundle
+
+
+class Watch:
+    """Sees what one cell does to the ambient state."""
+
+    def __init__(self, cell: Cell, reach: Reach, variables: Iterable[str], book: Book) -> None:
+        self._book, self._reach = book, reach
+        may_draw = not reach.conduct.libraries.isdisjoint(settings.MAY_DRAW_FROM_NUMPY)
+        generators = [
+            g for g in GENERATORS if g in reach.changes or (may_draw and g == NUMPY_RANDOM)
+        ]
+        self.names = [*generators, *variables]
+        self.inputs = {name: book.version(name, cell) for name in self.names}
+        self._before: dict[str, Any] = {}
+        self._settings: dict[str, Any] | None = None
+
+    def start(self, cell: Cell, *, install_versions: bool = True) -> None:
+        book, reach = self._book, self._reach
+        for name in self.names:
+            may_change = name in reach.changes or reach.alone
+            if name not in GENERATORS and self.inputs[name] is None and may_change:
+                if (state := _state(name)) is not None:
+                    self.inputs[name] = book.installed[name] = book.add_output(
+                        book.base, name, state
+                    )
+        if install_versions:
+            install(self.names, cell, book)
+        self._before = {name: _mark(name) for name in self.names}
+        if reach.alone:
+            self._settings = settings.read_all()
+
+    def moved(self) -> list[str]:
+        """The generators and globals that are not as the cell found them."""
+        return [name for name, before in self._before.items() if _mark(name) != before]
+
+    def outputs(
+        self, moved: Iterable[str], settings_after: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        seeds, book = self._reach.conduct.seeds, self._book
+        found: dict[str, Any] = {}
+        for name in {*moved, *seeds}:
+            book.installed.pop(name, None)
+            if name not in GENERATORS:
+                found[name] = _state(name)
+            elif name in seeds or self.inputs[name] is not None:
+                found[name] = settings.read(name)
+        found = {name: state for name, state in found.items() if state is not None}
+        if self._settings is not None:
+            assert book.base.record is not None
+            changes = settings.changes(self._settings, settings_after or settings.read_all())
+            for name in changes.keys() - book.base.record.outputs.keys():
+                book.add_output(book.base, name, self._settings.get(name, NOTHING))
+            found |= changes
+        return found
+
+
+def _mark(name: str) -> object:
+    value = settings.read(name)
+    return value if name in GENERATORS else fingerprint(value).digest
+
+
+def _state(name: str) -> bytes | None:
+    try:
+        return pickle.dumps(settings.read(name), 5)
+    except Exception:
+        return None  # it goes on living in its module, where keys still see it

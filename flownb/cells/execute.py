@@ -1,0 +1,126 @@
+"""Running a cell's code: here, or in another process. These functions are what a lane calls."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from flownb.analysis import settings
+from flownb.analysis.fingerprint import fingerprint
+from flownb.analysis.known import NOTHING
+from flownb.analysis.pickling import Packed, pack, unpack
+from flownb.cells.aliases import Walk
+from flownb.cells.source import LAST
+from flownb.engine.context import current
+from flownb.lanes import shipping
+from flownb.lanes.output import shell
+
+drawing: set["Program"] = set()
+"""The cells that hold pyplot right now."""
+
+
+@dataclass(eq=False)
+class Program:
+    code: CodeType
+    shows_value: bool
+    draws: bool
+    thread_settings: dict[str, Any]
+    reads_settings: bool = False
+    settings_after: dict[str, Any] | None = field(default=None, init=False)
+
+
+def run(program: Program, outer: dict[str, Any], own: dict[str, Any]) -> Any:
+    """Execute with these globals and locals. Returns the value of the last expression."""
+    if program.code.co_flags & 0x80:
+        return _run_async(program, outer, own)
+    _enter(program)
+    try:
+        exec(program.code, outer, own)
+        return _conclude(program, own)
+    finally:
+        _leave(program)
+
+
+async def _run_async(program: Program, outer: dict[str, Any], own: dict[str, Any]) -> Any:
+    _enter(program)
+    try:
+        await eval(program.code, outer, own)
+        return _conclude(program, own)
+    finally:
+        _leave(program)
+
+
+def _enter(program: Program) -> None:
+    for name, value in program.thread_settings.items():
+        settings.put(name, value)
+    if program.draws:
+        drawing.add(program)
+
+
+def _conclude(program: Program, own: dict[str, Any]) -> Any:
+    last = own.pop(LAST, None)
+    if program.shows_value and last is not None:
+        _display()(last)
+    return last
+
+
+def _leave(program: Program) -> None:
+    try:
+        if program.reads_settings:  # here, since some belong to this thread
+            program.settings_after = settings.read_all()
+        if program.draws or not drawing:
+            _show_figures()
+    finally:
+        drawing.discard(program)
+
+
+def _display() -> Callable[[object], object]:
+    return sys.modules["IPython.display"].display if shell() else shipping.display
+
+
+def _show_figures() -> None:
+    """What the inline backend does at the end of a cell."""
+    pyplot: Any = sys.modules.get("matplotlib.pyplot")
+    if not hasattr(pyplot, "get_fignums") or not pyplot.get_fignums():
+        return
+    if shell() is None:
+        shipping.display(*map(pyplot.figure, pyplot.get_fignums()))
+        pyplot.close("all")
+    elif "inline" in pyplot.get_backend():
+        sys.modules["matplotlib_inline.backend_inline"].flush_figures()
+
+
+def run_elsewhere(
+    program: Program, inputs: Packed, binds: list[str], families: list[list[str]]
+) -> Packed:
+    """Returns the last value, the names that were bound, and any inputs that must go back too.
+
+    Those are the families of which the cell changed or kept a part, as copies would lose that.
+    """
+    from flownb.lanes.loop import run_coroutine
+
+    space: dict[str, Any] = {"__name__": "__main__"}
+    given, copied = unpack(inputs, namespace=space)
+    space |= given
+    before = {name: fingerprint(given[name]).digest for names in families for name in names}
+    last = run(program, space, space)
+    last = run_coroutine(last) if program.code.co_flags & 0x80 else last
+    bound = {name: space.get(name, NOTHING) for name in binds if name in space or name in given}
+    made = Walk(list(bound.values())).nodes.keys()
+    back = {
+        name: given[name]
+        for names in families
+        if any(
+            fingerprint(given[name]).digest != before[name]
+            or (len(made) > 1 and not made.isdisjoint(Walk(given[name]).nodes))
+            for name in names
+        )
+        for name in names
+    }
+    known: dict[int, object] = {id(definition): number for number, definition in enumerate(copied)}
+    try:
+        return pack((None if binds else last, bound, back), known, space)
+    except Exception as error:
+        task = getattr(current.get(), "task", "")
+        raise shipping.cannot_cross(task, {"its result": last, **bound}, error) from None

@@ -1,0 +1,223 @@
+"""A task cell's key, and its records on their way into and out of the store."""
+
+import ast
+import sys
+import time
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from flownb.analysis import libraries
+from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.analysis.known import NOTHING, Known
+from flownb.analysis.pickling import Packed
+from flownb.cells import ambient, bundling
+from flownb.cells.book import Book
+from flownb.cells.cell import Cell
+from flownb.cells.reach import Reach
+from flownb.cells.versions import Bundle, Record, Unavailable, family
+from flownb.flow.keeping import Keeper
+from flownb.reuse.keys import CODE, Key, label
+from flownb.reuse.results import Stale, past, stored_output
+from flownb.reuse.rules import Past, Terms
+from flownb.reuse.store import Entry
+
+
+def key_of(cell: Cell, reach: Reach, book: Book, unknown: set[str] | None = None) -> Key:
+    """May raise `Unavailable`, if a plain cell's value was used up before it was ever hashed."""
+    key = Key({CODE: cell.source.digest}, {cell.source.digest: cell.source.text})
+    key.libraries |= reach.conduct.libraries
+    inputs = {}
+    for name in sorted(reach.item_reads) if cell.each else reach.reads:
+        bundle = book.version(name, cell)
+        if (
+            bundle is None
+            or bundle.is_deleted(name)
+            or name in cell.options.shared
+            or name in (unknown or ())
+        ):
+            continue
+        inputs[name] = bundle
+        digest, known = bundle.digest(name), bundle.known(name)
+        found = Fingerprint(
+            digest, [d for d in known.definitions if d], [], known.libraries, known.traits
+        )
+        key.add(
+            input_label(name, known), found, known.value if known.kind == "definition" else None
+        )
+    if cell.each:
+        key.parts["its item's name"] = cell.each.target.digest
+    if shared := _sharing(inputs, cell):
+        key.parts["which inputs share objects"] = digest_of(shared)
+    if settings := ambient.settings_digest(cell, book):
+        key.parts["a setting"] = settings
+    modules = local_modules(cell, inputs, book)
+    key.parts |= modules.parts
+    key.sources |= modules.sources
+    key.libraries |= modules.libraries
+    key.traits |= modules.traits
+    key.modules, key.variables = modules.modules, modules.variables
+    return key
+
+
+def input_label(name: str, known: Known) -> str:
+    return label(name, known.value) if known.kind == "definition" else f"`{name}`"
+
+
+def local_modules(cell: Cell, inputs: dict[str, Any], book: Book, *, importing: bool = True) -> Key:
+    """The part of a key that comes from local modules: their loaded code, and their globals."""
+    key, reads = Key(), []
+    for name, bundle in inputs.items():
+        if bundle and name[0] != "<" and not bundle.is_deleted(name):
+            known = bundle.known(name)
+            if known.value is not NOTHING and (known.definitions or known.kind == "module"):
+                code = known.value if known.kind == "module" else known.definitions
+                reads += fingerprint(code).reads
+    for imported in cell.source.actions.imports.values():
+        top = imported.partition(".")[0]
+        if top and (importing or top in sys.modules) and libraries.is_local(top):
+            for depth in range(imported.count(".") + 1):
+                try:
+                    reads += fingerprint(import_module(imported.rsplit(".", depth)[0])).reads
+                except Exception:  # the cell will meet the error itself
+                    continue
+    key.follow(reads, book.namespace)
+    for name in variables(key):
+        if bundle := book.version(name, cell):  # the state above the cell, not the present one
+            key.parts[f"`{name[1:-1]}`"] = bundle.digest(name)
+    return key
+
+
+def modules_digest(record: Record, book: Book) -> str:
+    """Of the code alone: a module's globals are among the record's inputs."""
+    inputs = {name: book.version(name, record.cell) for name in record.inputs}
+    parts = local_modules(record.cell, inputs, book, importing=False).parts
+    return digest_of(sorted(p for p in parts.items() if not p[0].startswith("`"))) if parts else ""
+
+
+def variables(key: Key) -> list[str]:
+    return [f"<{space['__name__']}.{name}>" for space, name in key.variables if "__file__" in space]
+
+
+def _sharing(inputs: dict[str, Bundle], cell: Cell) -> list[tuple[str, str]]:
+    linked = {
+        n: b
+        for n, b in inputs.items()
+        if b.links or (b.children and b.known(n).kind != "definition")
+    }
+    shared = []
+    for name, bundle in linked.items() if len(linked) > 1 else ():
+        kin = family([bundle], lambda b: b.record.cell.position < cell.position and b.is_current())
+        if any(other is not name and b in kin for other, b in linked.items()):
+            shared.append((name, bundle.links))
+    return shared
+
+
+def conditions(record: Record, book: Book) -> dict[str, Any]:
+    """What only the run showed that the record depends on, beyond its key."""
+    found: dict[str, Any] = {}
+    if record.changed:
+        found["changed"] = sorted(record.changed)
+        members = {n: record.inputs[n] for n in record.changed if n[0] != "<"}
+        found["family"] = _family_digest(members)
+    used = {n: b for n, b in record.inputs.items() if n in ambient.GENERATORS}
+    if used:
+        found["generators"] = {
+            name: bundle and bundle.digest(name) for name, bundle in used.items()
+        }
+    return found
+
+
+def _family_digest(members: dict[str, Any]) -> str:
+    try:
+        return digest_of(sorted((name, b.digest(name), b.links) for name, b in members.items()))
+    except Unavailable:
+        return str(time.time())
+
+
+def unmet(cell: Cell, book: Book, terms: Terms, earlier: Past) -> str:
+    wanted = earlier.conditions
+    if "partial" in wanted and terms.resumed_since is None and terms.keep is None:
+        return str(wanted["partial"])
+    if (
+        "family" in wanted
+        and _family_digest(book.relatives(wanted["changed"], cell)) != wanted["family"]
+    ):
+        return f"what shares objects with `{wanted['changed'][0]}` changed"
+    for name, digest in wanted.get("generators", {}).items():
+        bundle = book.version(name, cell)
+        if digest != (bundle and bundle.digest(name)):
+            return f"the state of {name.strip('<>')} changed"
+    return ""
+
+
+def save(record: Record, key: Key, terms: Terms, stale: Stale, keeper: Keeper, book: Book) -> str:
+    """Returns what could not be stored, if anything."""
+    packing = bundling.pack_outputs(record, book)
+    depends = conditions(record, book) | (
+        {"partial": packing.unstorable} if packing.unstorable else {}
+    )
+    entry = keeper.results.save(
+        *(record.cell.name, key, record.effects, packing.values, record.output, terms, stale),
+        bundles=packing.described,
+        conditions=depends,
+    )
+    record.created = entry.created
+    if "unstored" not in entry.info:
+        bundling.attach(
+            packing.bundles, packing.described, partial(_load, keeper.store, entry), book
+        )
+        _note_sizes(packing.bundles, entry)
+    return str(entry.info.get("unstored", packing.unstorable))
+
+
+def restore(cell: Cell, reach: Reach, entry: Entry, keeper: Keeper, book: Book) -> Record | None:
+    """The record that a stored result stands for, or None if it cannot be put back."""
+    earlier = past(entry)
+    record = Record(
+        cell, cell.code, cell.source, effects=earlier.effects, versions=earlier.versions
+    )
+    record.created, record.started, record.from_task = entry.created, time.time(), True
+    record.output = stored_output(entry)
+    record.changed = frozenset(earlier.conditions.get("changed", ()))
+    names = [*reach.reads, *record.changed, *earlier.conditions.get("generators", ())]
+    record.inputs = {name: book.version(name, cell) for name in names}
+    try:
+        load = partial(_load, keeper.store, entry)
+        bundles = bundling.restore_outputs(record, entry.info["bundles"], load, book)
+        _note_sizes(bundles, entry)
+        _import_submodules(cell)
+    except (LookupError, ImportError):
+        return None
+    return record
+
+
+def refresh_sets(record: Record) -> None:
+    """A set may come back in another order, and then it is another value to its readers."""
+    for name, bundle in record.outputs.items():
+        traits = bundle.summaries[name].traits
+        if "set" in traits and bundle.load and not bundle.seen(name).blind:
+            bundle.digests[name] = bundle.seen(name).digest
+
+
+def _load(store: Any, entry: Entry, index: int) -> Packed:
+    try:
+        packed: Packed = store.load(entry, index)
+    except Exception:
+        store.delete([entry.id])
+        raise
+    return packed
+
+
+def _note_sizes(bundles: list[Bundle], entry: Entry) -> None:
+    for bundle, about in zip(bundles, entry.info["bundles"], strict=True):
+        place = entry.info["values"][about["value"]] if "value" in about else (0, 0)
+        bundle.size = sum(place[2]) if len(place) == 3 else place[1]
+
+
+def _import_submodules(cell: Cell) -> None:
+    """`import a.b` binds only `a`, so the stored value alone would not bring `a.b` back."""
+    for statement in cell.source.body:
+        for alias in statement.names if isinstance(statement, ast.Import) else ():
+            if "." in alias.name and not alias.asname:
+                import_module(alias.name)

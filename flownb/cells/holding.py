@@ -1,0 +1,72 @@
+"""A cell's inputs while it runs, and what it turns out to have changed in place."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from flownb.analysis.fingerprint import Fingerprint, fingerprint
+from flownb.analysis.known import NOTHING
+from flownb.cells.aliases import Walk
+from flownb.cells.book import Book
+from flownb.cells.bundling import can_change
+from flownb.cells.cell import Cell
+from flownb.cells.reach import Reach
+from flownb.cells.versions import Bundle, family
+
+
+class Holding:
+    def __init__(self, cell: Cell, reach: Reach, book: Book) -> None:
+        self.cell, self.reach, self.book = cell, reach, book
+        self.source = cell.source  # the cell may be edited while it runs
+        self.started = time.time()
+        self.inputs: dict[str, Bundle | None] = {}
+        self.values: dict[str, Any] = {}
+        self.after: dict[str, Fingerprint] = {}  # of the inputs that were hashed again
+        self._before: dict[str, tuple[str, bool]] = {}  # digest, and whether it can be trusted
+        self._shapes: dict[str, list[int]] = {}
+        self._presumed: set[str] = set()
+
+    def take(self, name: str, bundle: Bundle | None, *, watch: bool) -> None:
+        """Hold an input. Unless it is to be watched, it is hashed only if it has been already."""
+        self.inputs[name] = bundle
+        if bundle is None or (value := bundle.get(name)) is NOTHING:
+            return
+        self.values[name] = value
+        known, may_change = bundle.known(name), name in self.reach.changes
+        if not (can_change(name, bundle) or bundle.stateful) or name in self.cell.options.shared:
+            return
+        if watch or bundle.was_seen(name) or known.kind in ("definition", "flat"):
+            seen = bundle.seen(name)
+            unseen = (
+                bundle.stateful
+                or seen.traits.keys() & {"opaque", "figure"}
+                or ("iterator" in seen.traits and seen.blind)
+            )
+            self._before[name] = (seen.digest, not unseen)
+            if may_change and known.kind in ("data", "object", "flat"):
+                self._shapes[name] = list(bundle.walk(name).nodes)
+        elif may_change:
+            self._presumed.add(name)
+
+    def changed(self) -> set[str]:
+        changed = set(self._presumed)
+        for name, (digest, trusted) in self._before.items():
+            found = self.after[name] = fingerprint(self.values[name])
+            if found.digest != digest or (not trusted and name in self.reach.changes):
+                changed.add(name)
+            elif name in self._shapes and list(Walk(self.values[name]).nodes) != self._shapes[name]:
+                changed.add(name)  # an equal object took another's place, which its aliases notice
+        return changed
+
+    def use_up(self, changed: Iterable[str]) -> tuple[dict[str, Any], set[Bundle]]:
+        """Release the changed inputs' families. Returns the names that the cell now writes, with
+        their objects (NOTHING for one that was not loaded), and the bundles that were released."""
+        written = {name: self.values[name] for name in changed}
+        for name, bundle in self.book.relatives(written, self.cell).items():
+            if self.inputs.setdefault(name, bundle) is bundle:
+                written.setdefault(name, bundle.objects[name] if bundle.objects else NOTHING)
+        spoiled = family(b for name in changed if (b := self.inputs[name]))
+        for bundle in spoiled:
+            bundle.spoiled_by_task |= bool(self.cell.name)
+            bundle.release()
+        return written, spoiled

@@ -1,0 +1,121 @@
+"""`-p NAME=VALUE`: a value in place of the one that a cell assigns."""
+
+import ast
+import copy
+from collections.abc import Mapping
+from datetime import date, datetime
+from pathlib import PurePath
+from typing import Any
+
+from flownb.analysis.fingerprint import fingerprint
+from flownb.cells.book import Book
+from flownb.cells.cell import Cell
+from flownb.cells.source import Source
+from flownb.engine.errors import FlowError, suggest
+
+_given: dict[str, object] = {}  # by digest, which is what the rewritten code holds
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class Text(str):
+    """A value as it was typed. It takes the type of the default that it replaces."""
+
+    __slots__ = ()
+
+
+def convert(name: str, given: object, default: object) -> Any:
+    if not isinstance(given, Text):
+        return given
+    text = str(given)
+    try:
+        if isinstance(default, str):
+            return text
+        if isinstance(default, bool):
+            return _TRUTH[text.lower()]
+        if isinstance(default, date | datetime):
+            return type(default).fromisoformat(text)
+        if isinstance(default, int | float | PurePath) or type(default).__name__ == "Decimal":
+            return type(default)(text)  # type: ignore[call-arg]
+        if default is not None:
+            value = ast.literal_eval(text)
+            if not isinstance(value, list | tuple | set | dict):
+                raise ValueError
+            return type(default)(value)  # type: ignore[call-arg]
+    except (ValueError, SyntaxError, KeyError, TypeError, ArithmeticError):
+        kind = type(default).__name__
+        raise FlowError(
+            f"parameter `{name}` must be a {kind}, like {default!r}, not {text!r}."
+        ) from None
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def value(name: str, digest: str, default: object) -> Any:
+    """Called by the rewritten cell."""
+    return convert(name, _given[digest], default)
+
+
+def assigned(statements: list[ast.stmt]) -> dict[str, ast.Assign | ast.AnnAssign]:
+    """The first plain assignment of each name."""
+    found: dict[str, ast.Assign | ast.AnnAssign] = {}
+    for statement in statements:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            if len(targets) == 1 and isinstance(targets[0], ast.Name):
+                found.setdefault(targets[0].id, statement)
+    return found
+
+
+def owner(name: str, book: Book) -> Cell | None:
+    """The cell whose assignment a parameter replaces: the tagged one, else the first."""
+    cells = [c for c in book.binders(name) if name in assigned((c.written or c.source).body)]
+    return min(cells, key=lambda c: (c.id not in book.saved.tagged, c.position), default=None)
+
+
+def apply(cell: Cell, book: Book) -> None:
+    """Make the cell's source follow `book.params`."""
+    written = cell.written or cell.source
+    names = [
+        name for name in book.params if name in written.names.binds and owner(name, book) is cell
+    ]
+    source = _rewritten(written, {name: book.params[name] for name in names}) if names else written
+    if source is not cell.source and source.digest != cell.source.digest:
+        cell.written = written
+        book.rewrite(cell, source)
+
+
+def _rewritten(source: Source, params: Mapping[str, object]) -> Source:
+    body = copy.deepcopy(source.body)
+    for name, given in params.items():
+        digest = fingerprint(given).digest
+        _given[digest] = given
+        statement: Any = assigned(body)[name]
+        call: Any = ast.parse(
+            f"__import__({__name__!r}, fromlist='_').value({name!r}, {digest!r})"
+        ).body[0]
+        for node in ast.walk(call):
+            ast.copy_location(node, statement)
+        call.value.args.append(statement.value)
+        statement.value = call.value
+    return source.with_body(body)
+
+
+def use(params: Mapping[str, object], book: Book) -> None:
+    """Have the notebook follow these parameters, until it is given others."""
+    owners = {name: owner(name, book) for name in params}
+    for name, cell in owners.items():
+        if cell is None and not any(name in task.source.names.reads for task in book.tasks):
+            known = (n for c in book.cells for n in assigned((c.written or c.source).body))
+            raise FlowError(f"no cell assigns a parameter `{name}`.{suggest(name, known)}")
+        default = assigned((cell.written or cell.source).body)[name].value if cell else None
+        if isinstance(default, ast.Constant):
+            convert(name, params[name], default.value)  # refused now, before anything changes
+    book.params = dict(params)
+    for name, cell in owners.items():
+        if cell is None:
+            book.add_output(book.base, name, convert(name, params[name], None))
+    for cell in list(book.cells):
+        if cell.written or cell in owners.values():
+            apply(cell, book)

@@ -1,0 +1,112 @@
+"""The order of cells: as in the saved notebook where that has them, else as first executed."""
+
+import builtins
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flownb.cells.cell import Cell
+
+if TYPE_CHECKING:
+    from flownb.cells.book import Book
+
+
+_BUILTINS = frozenset(dir(builtins))
+
+
+class Saved:
+    """What the notebook's file says about its cells."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.places: dict[str, int] = {}  # code cells, by id
+        self.prose: set[str] = set()  # the other cells
+        self.tagged: set[str] = set()  # as holding the parameters
+        self.time = 0.0
+        self._known: set[str] = set()
+        self._stamp: object = None
+
+    def has_lost(self, cell_id: str) -> bool:
+        """Whether a cell that the file once had has gone from it."""
+        return cell_id in self._known and cell_id not in self.places
+
+    def refresh(self) -> bool:
+        """Read the file if it has changed. One that is missing or half-written changes nothing."""
+        if self.path is None:
+            return False
+        try:
+            status = self.path.stat()
+            if (status.st_mtime_ns, status.st_size) == self._stamp:
+                return False
+            self._stamp = (status.st_mtime_ns, status.st_size)
+            cells = [cell for cell in json.loads(self.path.read_bytes())["cells"] if "id" in cell]
+            code = [cell for cell in cells if cell["cell_type"] == "code"]
+            tagged = {
+                c["id"] for c in code if "parameters" in c.get("metadata", {}).get("tags", ())
+            }
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+        self.places = {cell["id"]: place for place, cell in enumerate(code)}
+        self.prose, self.tagged = {cell["id"] for cell in cells} - self.places.keys(), tagged
+        self.time = status.st_mtime
+        self._known |= self.places.keys()
+        return True
+
+
+def belongs_last(cell: Cell, book: "Book") -> bool:
+    """Whether a new cell can simply go at the end, as nearly all do."""
+    places, others = book.saved.places, book.cells[:-1]
+    if cell.id in places:
+        before = next((places[c.id] for c in reversed(others) if c.id in places), -1)
+        if before > places[cell.id]:
+            return False
+    first_bound = {name for name in cell.source.names.binds if len(book.binders(name)) == 1}
+    return not any(c.name and not first_bound.isdisjoint(_needs(c)) for c in others)
+
+
+def in_order(book: "Book") -> list[Cell]:
+    places = book.saved.places
+    keys: dict[Cell, tuple[int, int]] = {}
+    furthest = -1
+    for number, cell in enumerate(book.by_id.values()):
+        # An unsaved cell follows all that had been executed before it.
+        host = book.by_id.get(cell.id.partition("\0")[0], cell) if cell.function else cell
+        furthest = max(furthest, places.get(cell.id, -1))
+        keys[cell] = (places.get(host.id, furthest), 0 if cell.id in places else number + 1)
+    return _with_definitions_first(sorted(keys, key=keys.__getitem__), book)
+
+
+def _with_definitions_first(cells: list[Cell], book: "Book") -> list[Cell]:
+    """Where order is only guessed, a task follows the first cell that defines a name it needs."""
+    places = book.saved.places
+    number = {cell: n for n, cell in enumerate(cells)}
+    assert book.base.record is not None
+    defined = set(book.base.record.outputs)
+    done: dict[Cell, None] = {}
+    for first in cells:
+        stack = [first] if first not in done and first.name else []
+        while stack:
+            cell = stack[-1]
+            missing = (name for name in _needs(cell) if name not in defined)
+            writers = (min(book.binders(n), key=number.__getitem__, default=cell) for n in missing)
+            guessed = (
+                w for w in writers if cell.id not in places or w.id not in places or cell.function
+            )
+            writer = next((w for w in guessed if w not in done and w not in stack), None)
+            if writer:
+                stack.append(writer)
+            else:
+                done[stack.pop()] = None
+                defined.update([cell.name] if cell.each else cell.source.names.binds)
+        done[first] = None
+        defined.update(first.source.names.binds)
+    return list(done)
+
+
+def _needs(cell: Cell) -> set[str]:
+    names = cell.source.names
+    needs = {name for name in names.reads if name not in names.binds and name not in _BUILTINS}
+    if cell.each:
+        needs -= cell.each.target.names.binds.keys()
+        needs |= cell.each.collection.names.reads.keys() - _BUILTINS
+    return needs

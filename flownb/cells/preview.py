@@ -1,0 +1,71 @@
+"""What a run of cells would do, and why. Nothing runs, though stored results are taken up."""
+
+import time
+from typing import TYPE_CHECKING
+
+from flownb.cells import currency, filing
+from flownb.cells.cell import Cell
+from flownb.cells.order import VALUE
+from flownb.cells.reach import reach_of
+from flownb.cells.versions import Unavailable
+from flownb.engine import events as ev
+from flownb.flow import keeping
+from flownb.reuse.keys import Key, changed_parts
+from flownb.reuse.results import NEW, Stale, describe
+
+if TYPE_CHECKING:
+    from flownb.cells.work import CellWork
+
+
+def preview(work: "CellWork") -> list[ev.Event]:
+    cells = work.needed()
+    opened = ev.Opened(0.0, "", work.flow, work.options.workers, time.time(), preview=True)
+    log: list[ev.Event] = [opened, ev.Planned(0.0, "", work.nodes.plan(cells, all_edges=True))]
+    causes: dict[str, str] = {}
+    for cell, edges in cells.items():
+        ahead = [w for w in edges if w.kind == VALUE and work.nodes.name(w.cell) in causes]
+        unknown = {name for wait in ahead for name in wait.carries.split(", ")}
+        try:
+            key, stale = _look(work, cell, unknown)
+        except Unavailable:
+            key, stale = Key(), Stale("an input has to be made again")
+        upstream = [work.nodes.name(wait.cell) for wait in ahead]
+        log += keeping.foresee(
+            work.reusing.keeper_of(cell), work.nodes.name(cell), key, stale, upstream, causes
+        )
+    return log
+
+
+def _look(work: "CellWork", cell: Cell, unknown: set[str]) -> tuple[Key, Stale]:
+    book, reusing = work.book, work.reusing
+    reach, keeper = reach_of(cell, book), reusing.keeper_of(cell)
+    reason = currency.staleness(cell, book)
+    if not reason and cell.record:
+        return Key(), Stale(reusing.objection(cell, cell.record))
+    if (
+        not cell.name
+        or keeper is None
+        or cell.each
+        or (book.active and cell in book.active.nodes.of)
+    ):
+        only_upstream = unknown and (
+            reason == NEW or any(f"`{name}`" in reason for name in unknown)
+        )
+        return Key(), Stale(
+            ""
+            if only_upstream
+            else reason
+            if not cell.each or reason != NEW
+            else "its stored items have yet to be looked up"
+        )
+    key = filing.key_of(cell, reach, book, unknown)
+    if unknown:
+        labels = [f"{kind}`{name}`" for name in unknown for kind in ("", "function ", "class ")]
+        stale = keeper.results.explain(cell.name, key, [*labels, "which inputs share objects"])
+        if stale.earlier:  # what only the unknown inputs lead to is not known either
+            kept = {part: d for part, d in stale.earlier.info["parts"].items() if part in key.parts}
+            stale.earlier.info["parts"] = kept
+            stale.reason = describe(changed_parts(kept, key.parts))
+        return key, stale
+    found = reusing.stored(cell, reach, key, reason)
+    return key, found if isinstance(found, Stale) else Stale("")

@@ -1,0 +1,110 @@
+"""A cell's code: parsed once, analysed, and compiled to run in a namespace of its own."""
+
+import ast
+import copy
+import linecache
+import re
+from collections.abc import Collection
+from functools import cached_property
+from types import CodeType
+
+from flownb.analysis.actions import Actions, actions_of
+from flownb.analysis.fingerprint import digest_of
+from flownb.analysis.scopes import Names, names_of
+
+LAST = "__flownb_last__"
+_HISTORY = re.compile(r"In|Out|_{2,3}|_i{1,3}|_i?\d+|_[iod]h")
+# They change nothing that a cell could depend on, or are flownb's own.
+_HARMLESS_MAGICS = frozenset("flow load_ext reload_ext unload_ext debug tb pinfo pinfo2".split())
+
+
+class Source:
+    def __init__(self, text: str, body: list[ast.stmt], filename: str = "", flags: int = 0) -> None:
+        self.text = text  # as the user wrote it
+        self.body = body
+        self.filename = filename
+        self.flags = flags  # the `__future__` imports in force
+        analysed = body
+        if "%" in text or "?" in text:
+            analysed = _WithoutHarmlessMagics().visit(ast.Module(copy.deepcopy(body), [])).body
+        self.names: Names = names_of(analysed)
+        self.actions: Actions = actions_of(analysed)
+        last = body[-1] if body else None
+        self.has_value = isinstance(last, ast.Expr)
+        self._compiled: dict[frozenset[str], CodeType] = {}
+
+    @classmethod
+    def parse(cls, text: str, python: str, title: str, flags: int = 0) -> "Source":
+        """`python` is `text` with IPython's syntax replaced, line for line."""
+        filename = f"<cell {title} {digest_of(text)[:4]}>"
+        linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
+        source = cls(text, ast.parse(python, filename).body, filename, flags)
+        source.compile(())  # some syntax errors show only now
+        return source
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([ast.dump(statement) for statement in self.body], self.shows_value)
+
+    @cached_property
+    def shows_value(self) -> bool:
+        return self.has_value and not re.search(
+            r";[ \t]*(#.*)?(\s*\n\s*(#.*)?)*\Z", self.text[-500:]
+        )
+
+    @property
+    def awaits(self) -> bool:
+        return bool(self.compile(()).co_flags & 0x80)
+
+    @cached_property
+    def unreadable(self) -> str:
+        """What, by its syntax alone, keeps the cell from being analysed."""
+        if "get_ipython" in self.actions.mentions:
+            return "a magic or shell command"
+        return next((f"`{name}`" for name in self.names.reads if _HISTORY.fullmatch(name)), "")
+
+    def compile(self, shared: Collection[str]) -> CodeType:
+        """The `shared` names are globals; the value of the last expression is left in `LAST`."""
+        key = frozenset(shared)
+        if key not in self._compiled:
+            body = list(self.body)
+            if body and isinstance(last := body[-1], ast.Expr):
+                body[-1] = ast.copy_location(
+                    ast.Assign([ast.Name(LAST, ast.Store())], last.value), last
+                )
+            if key:
+                futures = sum(
+                    getattr(statement, "module", "") == "__future__" for statement in body
+                )
+                body.insert(futures, ast.Global(sorted(key)))
+            module = ast.fix_missing_locations(ast.Module(body, []))
+            flags = self.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+            self._compiled[key] = compile(module, self.filename, "exec", flags, dont_inherit=True)
+        return self._compiled[key]
+
+    def ends_with_magic(self) -> bool:
+        call = getattr(self.body[-1], "value", None) if self.has_value else None
+        return getattr(getattr(call, "func", None), "attr", "") == "run_line_magic"
+
+    def with_body(self, body: list[ast.stmt]) -> "Source":
+        return Source(self.text, body, self.filename, self.flags)
+
+    def giving_last(self) -> "Source":
+        """The same cell, but leaving its value in `_` as IPython would."""
+        last = self.body[-1]
+        assert isinstance(last, ast.Expr)
+        keep = ast.Assign([ast.Name(LAST, ast.Store())], last.value)
+        added = [keep, *ast.parse(f"if {LAST} is not None: _ = {LAST}\n{LAST}").body]
+        for statement in added[1:]:
+            ast.increment_lineno(statement, last.lineno - statement.lineno)
+        source = self.with_body([*self.body[:-1], ast.copy_location(keep, last), *added[1:]])
+        del source.names.binds[LAST]
+        return source
+
+
+class _WithoutHarmlessMagics(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_magic = getattr(node.func, "attr", "") == "run_line_magic" and node.args
+        if is_magic and getattr(node.args[0], "value", None) in _HARMLESS_MAGICS:
+            return ast.copy_location(ast.Constant(None), node)
+        return self.generic_visit(node)

@@ -1,0 +1,427 @@
+"""One run of a notebook's cells.
+
+When its turn comes a cell waits for what may still affect it, then keeps its record, takes one from
+the store, or runs. What it did is then checked against what was expected. When all cells have
+ended, any whose record no longer follows from those above it gets another turn.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import wraps
+from typing import Any
+
+from flownb.analysis import files
+from flownb.analysis.observe import watcher
+from flownb.cells import ambient, currency, surprises
+from flownb.cells.book import Book
+from flownb.cells.cell import Cell
+from flownb.cells.each import EachTurn
+from flownb.cells.order import COURTESY, VALUE, waits
+from flownb.cells.planning import Nodes, needed
+from flownb.cells.reach import is_unsettled, reach_of
+from flownb.cells.reusing import Reusing
+from flownb.cells.source import LAST, Source
+from flownb.cells.turn import Turn, claims_of, clashing
+from flownb.cells.versions import Bundle, Record, Unavailable
+from flownb.engine import events as ev
+from flownb.engine.errors import FlowError
+from flownb.engine.graph import Node
+from flownb.engine.scheduler import OPEN
+from flownb.flow.items import Item
+from flownb.flow.options import RunOptions
+from flownb.flow.work import Work
+from flownb.lanes.job import Job
+from flownb.reuse.keys import Key
+from flownb.reuse.results import Stale
+
+MOST_TURNS = 25  # that one cell may run in one run, retries aside
+Verdict = ev.Event | list[ev.Event] | None
+
+
+def _locked(method: Any) -> Any:
+    @wraps(method)
+    def locked(self: "CellWork", *args: Any) -> Any:
+        with self.book.lock:
+            return method(self, *args)
+
+    return locked
+
+
+class CellWork(Work):
+    def __init__(
+        self,
+        book: Book,
+        flow: str,
+        options: RunOptions,
+        roots: Sequence[Cell],
+        named: Collection[str] = (),
+        pull_for: Cell | None = None,
+    ) -> None:
+        super().__init__(flow, options)
+        self.book, self.roots, self.pull_for = book, list(roots), pull_for
+        self.partial = pull_for is not None  # it serves a plain cell, and looks at nothing outside
+        self.background = False
+        self.shown = False  # whether the status lines follow it
+        self.until: Source | None = None
+        self._satisfied = False
+        self.nodes = Nodes(book, flow, options.on)
+        self.reusing = Reusing(self, named)
+        self.turns: dict[Cell, Turn] = {}  # running now
+        self.ran: dict[Cell, Turn] = {}  # each cell's last attempt in this run
+        self._turns_taken: Counter[Cell] = Counter()
+
+    @_locked
+    def plan(self) -> Sequence[Node]:
+        book = self.book
+        if book.active is not None:
+            raise FlowError("this notebook's tasks are already running. Wait, or use `%flow stop`.")
+        nodes = self.nodes.plan(self.needed())
+        self.reusing.open([node.name for node in nodes if not node.plain])
+        watcher.acquire()
+        book.active = self
+        return nodes
+
+    def needed(self) -> Any:
+        self.book.take_stock()
+        self.book.link()
+        roots = [cell for cell in self.roots if cell.id in self.book.by_id]
+        if not self.partial:
+            roots += surprises.loose_ends(self.book, self.flow)
+        return needed(roots, self.book, (lambda cell: cell.calm) if self.partial else None)
+
+    @_locked
+    def extend(self, cells: Sequence[Cell]) -> None:
+        """Take more cells into a run that is under way. To be called through `driver.call`."""
+        self.roots += cells
+        self.driver.post(ev.Planned(self.driver.now(), "", self._reopened(cells)))
+
+    def held(self) -> set[Bundle]:
+        return {bundle for turn in self.turns.values() for bundle in turn.inputs.values() if bundle}
+
+    def state(self, cell: Cell) -> str:
+        task = (
+            self.driver.scheduler.tasks.get(self.nodes.of[cell].name)
+            if cell in self.nodes.of
+            else None
+        )
+        return task.state if task else ""
+
+    @_locked
+    def begin(self, node: Any, job: Job) -> Verdict:
+        if type(node) is Item:
+            return self._each(node.parent).begin_item(node, job)
+        cell = self.nodes.cells[node.name]
+        if self._satisfied:
+            return self._end(cell, "cancelled", "the --until condition came true")
+        if cell in self.turns:
+            return self._gather(cell)
+        if self.book.by_id.get(cell.id) is not cell:
+            return self._end(cell, "cancelled", "its cell was removed")
+        try:
+            return self._wait(cell) or self._reuse_or_run(cell, job)
+        except Unavailable as lack:
+            return self._restore(cell, lack.bundle)
+
+    def _end(self, cell: Cell, state: str, reason: str = "") -> ev.Ended:
+        return ev.Ended(self.driver.now(), self.nodes.name(cell), state, 0.0, reason)
+
+    def _wait(self, cell: Cell) -> Verdict:
+        book = self.book
+
+        def unfinished(other: Cell) -> bool:
+            state = self.state(other)
+            return (
+                state not in ev.SUCCEEDED
+                if state and not is_unsettled(other)
+                else is_unsettled(other)
+            )
+
+        ahead = []
+        for wait in waits(cell, book, unfinished):
+            state = self.state(wait.cell)
+            if state in OPEN or state in ev.SUCCEEDED or not state:
+                ahead.append(wait)
+            elif wait.kind == VALUE or (wait.kind != COURTESY and not wait.cell.options.optional):
+                ended = "blocked" if state in ("failed", "blocked") else state
+                return self._end(cell, ended, f'"{wait.cell.label}" {state}, and {wait.why}')
+        if ahead:
+            unplain = [w for w in ahead if w.cell.name and not w.why.startswith("it gives")]
+            return self._wait_for(
+                cell, [w.cell for w in ahead], "; ".join(w.sentence() for w in unplain[:2])
+            )
+        reach = reach_of(cell, book)
+        names = [*reach.reads, *book.relatives(reach.changes, cell)]
+        givers = {b.record.cell for n in names if (b := book.version(n, cell))} - {book.base}
+        behind = [c for c in givers if self.state(c) in OPEN or currency.staleness(c, book)]
+        if failed := [c for c in behind if self.state(c) not in (*OPEN, *ev.SUCCEEDED, "")]:
+            return self._end(cell, "blocked", f'"{failed[0].label}" {self.state(failed[0])}')
+        return self._wait_for(cell, behind, "") if behind else None
+
+    def _wait_for(self, cell: Cell, others: Sequence[Cell], why: str) -> list[ev.Event]:
+        now, again = self.driver.now(), self._reopened(others)
+        waiting = ev.Waiting(now, self.nodes.name(cell), tuple(map(self.nodes.name, others)), why)
+        return [ev.Planned(now, "", again), waiting] if again else [waiting]
+
+    def _reopened(self, cells: Sequence[Cell]) -> list[Node]:
+        closed = [cell for cell in cells if self.state(cell) not in OPEN]
+        return [self.nodes.of.get(cell) or self.nodes.make(cell) for cell in closed]
+
+    def _restore(self, cell: Cell, bundle: Bundle) -> Verdict:
+        """The cell needs a version that has gone, so the cell that made it gets another turn."""
+        maker = bundle.record.cell
+        name = next((n for n, b in bundle.record.outputs.items() if b is bundle), "")
+        if maker is self.book.base:
+            return self._ask(
+                cell,
+                f"`{name}` was changed in place, and no cell that flownb has seen defines it. Run the cell that does once more.",
+            )
+        if not bundle.is_current():  # an earlier version, which another one still hangs on
+            children = (child.record.cell for child in bundle.children if child.is_current())
+            return self._wait_for(
+                cell, [c for c in children if c.position < cell.position] or [maker], ""
+            )
+        if self.state(maker) not in (*OPEN, *ev.SUCCEEDED, ""):
+            return self._end(cell, "blocked", f'"{maker.label}" {self.state(maker)}')
+        maker.must_run = f'"{cell.label}" needs `{name}` as this cell left it'
+        return self._wait_for(cell, [maker], "")
+
+    def _ask(self, cell: Cell, request: str) -> list[ev.Event]:
+        return [ev.Noted(self.driver.now(), "", request), self._end(cell, "stopped", request)]
+
+    def _reuse_or_run(self, cell: Cell, job: Job) -> Verdict:
+        book, reach = self.book, reach_of(cell, self.book)
+        if verdict := self._make_room(cell, claims_of(cell, reach, book), to_run=False):
+            return verdict
+        thread_settings = ambient.install_settings(cell, book)
+        found = self.reusing.find(cell, reach)
+        if isinstance(found, ev.Ended):
+            return found
+        key, stale = found
+        if cell.failure and self.partial and not currency.outdated(cell.failure[0], book):
+            return self._end(cell, "failed", cell.failure[1].reason)  # only `%flow run` tries again
+        if not cell.name and cell.record and (outside := surprises.outside_effect(cell, book)):
+            return self._ask(
+                cell,
+                f"{cell.label} (`{cell.summary}`) is needed again, as {stale.reason}, but it {outside}. "
+                "Run that cell yourself if that is safe, or make it a task.",
+            )
+        surprises.refuse_repeat(cell, self.ran.get(cell), job.number, stale.reason, book)
+        earlier = cell.record.effects if cell.record else self.reusing.effects_of(stale)
+        if lost := currency.overwritten_input(cell, book, earlier):
+            if self._turns_taken[lost[0]] < MOST_TURNS:
+                lost[
+                    0
+                ].must_run = f'"{cell.label}" needs {files.shown(lost[1])} as this cell left it'
+                return self._wait_for(cell, [lost[0]], "")
+        return self._run(cell, job, key, stale, thread_settings)
+
+    def _make_room(self, cell: Cell, claims: dict[str, object], *, to_run: bool) -> Verdict:
+        """Wait for the running cells that need another version of something, or share what changes."""
+        book = self.book
+        for other, turn in self.turns.items():
+            name = clashing(claims, turn.claims) or clashing(turn.claims, claims)
+            if name is None and to_run:
+                name = surprises.contested(cell, reach_of(cell, book), other, turn.reach, book)
+            if name is not None:
+                return self._wait_for(
+                    cell, [other], f"after `{other.label}`: both need `{name.strip('<>')}`"
+                )
+        return None
+
+    def _run(self, cell: Cell, job: Job, key: Key, stale: Stale, thread_settings: Any) -> Verdict:
+        book, node, reach = self.book, self.nodes.of[cell], reach_of(cell, self.book)
+        moved = self.nodes.of[cell] = copy.copy(node)
+        where = self.nodes.place(cell)
+        if (moved.lane, moved.uses) != (node.lane, node.uses):
+            return ev.Planned(self.driver.now(), "", [moved])
+        self.nodes.of[cell] = node
+        if self.background and reach.conduct.bound:
+            return self._ask(
+                cell,
+                f'task "{cell.label}" needs the kernel\'s own thread. Run it in the foreground.',
+            )
+        turn = (EachTurn if cell.each else Turn)(cell, reach, key, node.lane, book)
+        if verdict := self._make_room(cell, turn.claims, to_run=True):
+            return verdict
+        turn.hold(self)
+        self._turns_taken[cell] += job.number == 1
+        if self._turns_taken[cell] > MOST_TURNS:
+            raise FlowError(f'task "{cell.label}" keeps going out of date: {stale.reason}.')
+        turn.stale = stale
+        turn.prepare(job, thread_settings)
+        verdict = None
+        if isinstance(turn, EachTurn):
+            verdict = turn.launch(self, node)
+            if isinstance(verdict[-1], ev.Ended):
+                return verdict
+        else:
+            self.driver.note(
+                node.name, stale.reason if cell.name else f"executed again: {stale.reason}"
+            )
+        if where.why:
+            self.driver.note(node.name, where.why)
+        for other in self.turns.values():
+            other.overlapped.append(turn)
+            turn.overlapped.append(other)
+        self.turns[cell] = self.ran[cell] = turn
+        return verdict
+
+    def _each(self, name: str) -> EachTurn:
+        turn = self.turns[self.nodes.cells[name]]
+        assert isinstance(turn, EachTurn)
+        return turn
+
+    def _gather(self, cell: Cell) -> ev.Ended:
+        turn = self._each(self.nodes.name(cell))
+        del self.turns[cell]
+        end, record = turn.gather(self.driver.now())
+        if record:
+            self.accept(cell, record, turn)
+        return end
+
+    @_locked
+    def finish(self, node: Any, job: Job) -> None:
+        if type(node) is Item:
+            return self._each(node.parent).finish_item(node, job)
+        cell = self.nodes.cells[node.name]
+        turn = self.turns.pop(cell)
+        result, effects = job.value
+        written, moved = surprises.settle(turn, self.turns.values())
+        if turn.disturbed:
+            cell.must_run = surprises.redo_or_fail(turn, effects)
+            return None
+        surprises.check_files(turn, effects, self.ran.values())
+        record = turn.conclude(result, self.reusing.localised(turn, effects, moved), written, moved)
+        surprises.share(turn)
+        self.reusing.save(record, turn, node.name)
+        return self.accept(cell, record, turn)
+
+    def accept(self, cell: Cell, record: Record, turn: Turn | None = None) -> None:
+        book = self.book
+        if book.by_id.get(cell.id) is cell:
+            if turn is None or turn.started >= cell.executed_at:
+                cell.pending = False
+            cell.must_run, cell.failure = "", None
+            if record is not cell.record:
+                record.pulled = self.partial and turn is not None
+                book.set_record(cell, record)
+        if turn:
+            turn.let_go()
+            book.let_go([*record.inputs, *record.outputs])
+
+    @_locked
+    def discard(self, node: Any, job: Job) -> None:
+        cell = self.nodes.cells.get(node.name)
+        turn = self.turns.get(cell) if cell and type(node) is not Item else None
+        if cell and turn:
+            del self.turns[cell]
+            surprises.settle(turn, self.turns.values())
+            surprises.share(turn)
+            if isinstance(job.error, NameError) and job.error.name in turn.reach.reads:
+                job.error = FlowError(turn.missing(str(job.error.name))).with_traceback(
+                    job.error.__traceback__
+                )
+            turn.let_go()
+
+    @_locked
+    def ended(self, event: ev.Ended) -> None:
+        super().ended(event)
+        self.reusing.save_log()
+        cell = self.nodes.cells.get(event.task)
+        if cell is None or event.state in ev.SUCCEEDED:
+            if self.until and cell and cell.name and not self._satisfied:
+                self._check_condition(self.until)
+            return
+        turn = self.turns.get(cell)
+        if turn:  # abandoned, or stopped amid its items: what it may still change is lost
+            self.turns.pop(cell)
+            surprises.abandon(turn)
+        if cell in self.ran and cell.name:
+            # Its old record must not pass for the outcome of this attempt.
+            self.book.set_record(cell, None)
+            if event.state == "failed":
+                turn = self.ran[cell]
+                cell.failure = (turn.new_record(turn.effects, frozenset(), ()), event)
+
+    def _check_condition(self, until: Source) -> None:
+        book, space = self.book, {}
+        for name in until.names.reads:
+            settled = [c for c in book.writers(name) if self.state(c) in ("", *ev.SUCCEEDED)]
+            writer = max(settled, key=lambda cell: cell.position, default=book.base)
+            if writer.record and name in writer.record.outputs:
+                space[name] = writer.record.outputs[name].get(name)
+        with suppress(NameError):  # no task has assigned it yet
+            exec(until.compile(()), space)
+            self._satisfied = bool(space[LAST])
+        if self._satisfied:
+            tasks = tuple(self.driver.scheduler.tasks)
+            self.driver.post(
+                ev.Cancelling(self.driver.now(), "", tasks, "the --until condition came true")
+            )
+
+    @_locked
+    def replan(self) -> Sequence[Node]:
+        book = self.book
+        if self._satisfied:
+            return ()
+        for cell in sorted(self.nodes.of, key=lambda cell: cell.position):
+            state = self.state(cell)
+            if book.by_id.get(cell.id) is not cell:
+                continue
+            if state in ev.SUCCEEDED and (cell.pending or self.reusing.second_thoughts(cell)):
+                break
+            if state == "failed" and surprises.failed_too_soon(cell, self.ran.get(cell), book):
+                break
+        else:
+            ends = [] if self.partial else surprises.loose_ends(book, self.flow)
+            return self._reopened(
+                [c for c in ends if c.must_run and self.state(c) in ("", *ev.SUCCEEDED)]
+            )
+        # From the first doubtful cell on, each gets another look, which for most is all it takes.
+        lower = [
+            c for c in self.nodes.of if c.position > cell.position and self.state(c) != "failed"
+        ]
+        nodes = self._reopened([cell, *lower])
+        return sorted(nodes, key=lambda node: node.position)
+
+    @_locked
+    def close(self, state: str) -> None:
+        book = self.book
+        book.active, book.finished = None, self
+        watcher.release()
+        try:
+            self.reusing.close(state)
+        finally:
+            for cell in self.nodes.of:
+                cell.calm = (
+                    self.state(cell) in ev.SUCCEEDED and state == "done" and not is_unsettled(cell)
+                )
+            book.publish(self.pull_for, book.busy if self.background else ())
+            book.forget_walks()
+            self.ran.clear()
+
+    @_locked
+    def value(self, task: str) -> Any:
+        """The variable of the task's own name, else its last value, else its last variable."""
+        cell = self.nodes.cells[task]
+        record = cell.record
+        if record is None:
+            raise FlowError(f'task "{task}" has been removed.')
+        names = [name for name in cell.source.names.binds if name in record.outputs]
+        if cell.name not in record.outputs and (record.last is not None or not names):
+            return record.last
+        name = cell.name if cell.name in record.outputs else names[-1]
+        try:
+            return record.outputs[name].get(name)
+        except Unavailable:
+            raise FlowError(
+                f'the value of task "{task}" has been used up, and is not stored.'
+            ) from None
+
+    def preview(self) -> list[ev.Event]:
+        from flownb.cells.preview import preview
+
+        with self.book.lock:
+            return preview(self)

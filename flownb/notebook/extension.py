@@ -1,0 +1,79 @@
+"""`%load_ext flownb`, and undoing it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from IPython.core.magic import no_var_expand
+
+from flownb.cells.flow import CellFlow
+from flownb.engine.context import observer
+from flownb.engine.errors import FlowError
+from flownb.lanes.output import shell as running_shell
+from flownb.notebook import arguments, completion
+from flownb.notebook.hooks import Hooks
+from flownb.notebook.magics import Commands, briefly, declare
+from flownb.notebook.session import Session
+
+_loaded: dict[int, tuple[Session, Hooks, Any]] = {}  # by shell
+
+
+def load_ipython_extension(shell: Any) -> None:
+    if id(shell) in _loaded:
+        return
+    path = os.environ.get("JPY_SESSION_NAME", "")
+    # An old server gives a path from its own root, and the kernel starts in the notebook's folder.
+    found = Path(path) if os.path.isabs(path) else Path(Path(path).name).absolute()
+    session = Session(shell, found if path.endswith(".ipynb") else None)
+    commands = Commands(session)
+
+    @no_var_expand
+    def task(line: str, cell: str) -> None:
+        try:
+            declare(session, line, cell)
+        except FlowError as error:
+            raise briefly(error) from None
+
+    @no_var_expand
+    def flow(line: str) -> Any:
+        unseen = observer.set(None)  # the store's files are not the calling cell's doing
+        try:
+            return commands(line)
+        except FlowError as error:
+            raise briefly(error) from None
+        finally:
+            observer.reset(unseen)
+
+    task.__doc__, flow.__doc__ = arguments.TASK.format_help(), arguments.overview()
+    shell.register_magic_function(task, "cell")
+    shell.register_magic_function(flow, "line")
+    hooks, matcher = Hooks(session), completion.matcher(session.book)
+    hooks.install()
+    shell.Completer.custom_matchers.append(matcher)
+    _loaded[id(shell)] = (session, hooks, matcher)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    session, hooks, matcher = _loaded.pop(id(shell))
+    if work := session.book.active:
+        work.driver.stop(now=True)
+        work.driver.closed.wait()
+    session.book.leave()
+    hooks.remove()
+    shell.Completer.custom_matchers.remove(matcher)
+    for kind, name in (("cell", "task"), ("line", "flow")):
+        del shell.magics_manager.magics[kind][name]
+        vars(shell.magics_manager.user_magics).pop(name, None)
+
+
+def current_session() -> Session:
+    if id(running_shell()) not in _loaded:
+        raise FlowError(
+            "there is no notebook flow here. In a notebook, run `%load_ext flownb` first."
+        )
+    return _loaded[id(running_shell())][0]
+
+
+def current_flow() -> CellFlow:
+    """The flow that the notebook's task cells belong to."""
+    return current_session().flow()
