@@ -4,6 +4,7 @@ import fnmatch
 import glob
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
@@ -38,11 +39,16 @@ class Filter:
         while (first := self._next_line) <= last_line:
             last = min(last_line, first + _LINES_AT_ONCE)
             rows = query(
-                "select id, batch, tags from lines where id between ? and ?", [first, last]
+                "select id, batch, tags from lines where id between ? and ? order by id",
+                [first, last],
             )
             self.lines += [line for line, batch, tags in rows if self._admits(batch, tags_of(tags))]
             self._next_line = last + 1
         return self.lines
+
+    def has(self, line: int) -> bool:
+        at = bisect_left(self.lines, line)
+        return self.lines[at : at + 1] == [line]
 
     def _admits(self, batch: str | None, tags: tuple[str, ...]) -> bool:
         return self.batch in (None, batch) and all(

@@ -6,6 +6,7 @@ pending ⇄ deferred        A claim gives the item a random token, its *hold*. A
         → failed
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import SystemRandom
@@ -37,6 +38,9 @@ from items where id = ?
 _PENDING = "select id, attempt + 1, data, failed from items where state = 'pending'"
 _FIRST = _PENDING + " and moment = 0 order by rank, id limit ? {skip_locked}"
 _IF_PENDING = _PENDING + " and id = ? and line = ? {skip_locked}"
+_FRONT = (
+    "select id, line from items where state = 'pending' and moment = 0 order by rank, id limit ?"
+)
 _CLAIM = """
 {update} items set state = 'locked', event = 'claimed', seq = seq + 1, attempt = attempt + 1,
     changed = ?, started = coalesce(started, ?), moment = ?, actor = ?, holder = ?, hold = ?
@@ -54,7 +58,7 @@ where id in (select id from items where state = 'deferred' and moment <= ? {skip
 _EXPIRED = "select id, holder from items where state = 'locked' and moment <= ? {skip_locked}"
 _HELD_HERE = """
 select items.id, hold, holder, pid, crew from items join actors on actors.id = holder
-where state = 'locked' and machine = ?
+where state = 'locked' and machine = ? and pid <> ?
 """
 
 
@@ -95,29 +99,37 @@ def claim(now: float, ledger: Ledger, actor: int, chosen: Filter | None, most: i
 
 
 def _first_matching(ledger: Ledger, chosen: Filter, most: int) -> list[Row]:
+    if chosen.shuffles == ledger.shuffles and (rows := _take(ledger, chosen, most)):
+        return rows
     db = ledger.db
     lines = chosen.catch_up(db.run, ledger.last_line)
-    # Asking costs one probe for each line, so with many lines it must last for many claims.
-    size = max(SHORTLIST, most, len(lines) // 8)
-    stale = chosen.shuffles != ledger.shuffles
-    while True:
-        if stale:
-            sql = FIRST_IN_LINES[db.kind]
-            chosen.shortlist = db.run(sql, (db.numbers(lines), size, size))
-            chosen.shuffles = ledger.shuffles
-        whole = stale and len(chosen.shortlist) < size
-        rows: list[Row] = []
-        gone = 0
-        for candidate in chosen.shortlist:
-            rows += db.run(_IF_PENDING, candidate)
-            gone += not rows
-            if len(rows) == most:
-                break
-        # What is taken now is dropped only next time, since this transaction may yet be undone.
-        del chosen.shortlist[:gone]
-        if rows or whole:
+    chosen.shuffles, size = ledger.shuffles, max(SHORTLIST, most)
+    if len(lines) > SHORTLIST:
+        # A filter that matches many lines usually finds its items near the front. If it does not,
+        # asking every line is dear, and the answer must last for many claims.
+        chosen.shortlist = [row for row in db.run(_FRONT, (4 * size,)) if chosen.has(row[1])]
+        if rows := _take(ledger, chosen, most):
             return rows
-        stale, size = True, size * 2 if stale else size
+        size = max(size, len(lines) // 8)
+    while True:
+        chosen.shortlist = db.run(FIRST_IN_LINES[db.kind], (db.numbers(lines), size, size))
+        whole = len(chosen.shortlist) < size
+        if (rows := _take(ledger, chosen, most)) or whole:
+            return rows
+        size *= 2  # others are claiming all of these at this moment
+
+
+def _take(ledger: Ledger, chosen: Filter, most: int) -> list[Row]:
+    rows: list[Row] = []
+    gone = 0
+    for candidate in chosen.shortlist:
+        rows += ledger.db.run(_IF_PENDING, candidate)
+        gone += not rows
+        if len(rows) == most:
+            break
+    # What is taken now is dropped only next time, since this transaction may yet be undone.
+    del chosen.shortlist[:gone]
+    return rows
 
 
 def complete_all(
@@ -168,7 +180,11 @@ def recover(ledger: Ledger, excused: str | None = None) -> bool:
                 how = Change("release") if crew == excused else _expiry("its worker died")
                 _make(now, ledger, holder, row, how)
 
-    dead = [row for row in ledger.read(_HELD_HERE, [actors.machine()]) if actors.is_dead(row[3])]
+    dead = [
+        row
+        for row in ledger.read(_HELD_HERE, [actors.machine(), os.getpid()])
+        if actors.is_dead(row[3])
+    ]
     if dead:
         ledger.write(take_back, dead)
     return bool(dead)

@@ -107,9 +107,8 @@ class Shift(Work):
         )
         ledger.filter(self.crew.tags)  # a malformed filter is refused before anything starts
         calls = (handler, type(handler).__call__)
-        self.lane = orders.on or (
-            "async" if any(map(inspect.iscoroutinefunction, calls)) else "thread"
-        )
+        self._awaits = orders.on == "async" or any(map(inspect.iscoroutinefunction, calls))
+        self.lane = orders.on or ("async" if self._awaits else "thread")
         self._workers: dict[str, Node] = {}
         self._died: set[str] = set()
         self._deaths = self._false_starts = self._completed_at_death = 0
@@ -132,7 +131,7 @@ class Shift(Work):
         if node.name == TALLY:
             job.fn, job.args = self._keep_watch, (job,)
         else:
-            job.fn = worker.work_async if self.lane == "async" else worker.work
+            job.fn = worker.work_async if self._awaits else worker.work
             job.args = (self.crew, node.name)
             job.cargo = lambda: {"handler": self.crew.handler}
 

@@ -17,7 +17,7 @@ from flownb.db.database import Row, Unreachable
 from flownb.engine.context import Attempt, current
 from flownb.engine.errors import FlowError
 from flownb.lanes.loop import run_coroutine
-from flownb.queue import codec, intake, moves
+from flownb.queue import codec, intake, moves, reports
 from flownb.queue.errors import BusinessError, LeaseLost, Outage, QueueError
 from flownb.queue.item import Item, failure
 from flownb.queue.moves import Change
@@ -122,6 +122,7 @@ class Worker:
         self._turning = threading.Lock()  # a cancelled coroutine leaves while its turn goes on
         self._left = threading.Event()
         self._now = 0.0
+        self._failed_before: float | None = None  # when the current item last did
         self.nap = SHORTEST_NAP
 
     def _stopping(self) -> bool:
@@ -149,6 +150,7 @@ class Worker:
         ledger, crew = self._ledger, self._crew
         if not self._actor:
             moves.recover(ledger)
+            reports.refresh(ledger)  # in another process, nothing has read the settings yet
             self._actor = ledger.enrol(self._name, crew.name, crew.deadline)
             Context().run(threading.Thread(None, self._renew, "leases", daemon=True).start)
         asked = perf_counter()
@@ -200,6 +202,7 @@ class Worker:
         """The next claimed item, unless the rest should go back."""
         while self._waiting and not self._stopping() and perf_counter() < self._leased[1]:
             row = self._waiting.pop()
+            self._failed_before = row[moves.FAILED]
             try:
                 return Item(self._ledger, self._vault, row, self._actor, self._hold)
             except Tampered as error:
@@ -208,10 +211,12 @@ class Worker:
         return None
 
     def succeeded(self, item: Item, result: object) -> None:
+        if not item._hold:  # the handler has settled it
+            failed = item._row[moves.FAILED] not in (None, self._failed_before)
+            self._judge(item, failed and moves.SYSTEM in item.tags, item.error)
+            return
         if self._crew.failing:
             self._crew.failing.clear()
-        if not item._hold:  # the handler has settled it
-            return
         item._hold = 0
         took = perf_counter() - item._began
         if self._job.told_to_stop:  # it left at a safe point, so it is not done
@@ -222,7 +227,7 @@ class Worker:
         except QueueError as error:  # its effects have happened, so it must not be tried again
             self._changes.append((item.id, unusable(error)))
             return
-        if item._row[moves.ATTEMPT] == 1 and item._row[moves.FAILED] is None:
+        if item._row[moves.ATTEMPT] == 1 and self._failed_before is None:
             self._done.append((item.id, encoded, took))
         else:
             self._changes.append((item.id, Change("complete", {"result": encoded}, worked=took)))
@@ -242,23 +247,26 @@ class Worker:
             raise error
         if unfinished or isinstance(error, LeaseLost):
             return
-        why = MASK if self._ledger.vault.cipher else codec.decode(change.columns["error"])[0]
-        log.info('item %d of queue "%s" failed: %s', item.id, self._ledger.name, why)
-        if business:
-            self._crew.failing.clear()
-        elif (item._row[moves.FAILED] or 0) < self._crew.began:
-            # Only an item's first failure counts: the retries of a few bad items come in a row too.
-            self._count(item.id, why)
+        why = codec.decode(change.columns["error"])[0]
+        log.info('item %d of queue "%s" failed: %s', item.id, self._ledger.name, self._masked(why))
+        self._judge(item, not business, why)
 
-    def _count(self, item: int, why: str) -> None:
+    def _masked(self, text: str | None) -> str | None:
+        return MASK if self._vault.cipher else text
+
+    def _judge(self, item: Item, system_failure: bool, why: str | None) -> None:
         failing, most = self._crew.failing, self._crew.stop_after
-        failing.append(item)
+        if not system_failure:
+            failing.clear()
+        # Only an item's first failure counts: the retries of a few bad items come in a row too.
+        elif (self._failed_before or 0) < self._crew.began:
+            failing.append(item.id)
         if most and len(failing) >= most:
             self._outage = Outage(
                 f'work on queue "{self._ledger.name}" stopped, because {most} items in a row had '
-                f"a system failure. The last was item {item}: {why}\nThe other items are untouched."
-                f" See `q.get({item}).traceback`, then work the queue again. `stop_after=` sets "
-                "the number."
+                f"a system failure. The last was item {item.id}: {self._masked(why)}\n"
+                f"The other items are untouched. See `q.get({item.id}).traceback`, then work the "
+                "queue again. `stop_after=` sets the number."
             )
 
     def leave(self) -> None:

@@ -102,6 +102,12 @@ def test_a_filtered_claim_sees_what_others_change_meanwhile(make):
     assert drain(queue, "+vip") == [-1, *range(2, 149), *range(150, 200)]
 
 
+def test_a_filter_of_many_lines_finds_items_far_from_the_front(make):
+    queue = make(fsync=False)
+    queue.add(numbered(700), tags=lambda row: [f"vip {row['n']}"] if row["n"] % 600 < 70 else [])
+    assert drain(queue, "+vip *") == [*range(70), *range(600, 670)]
+
+
 def test_tags_are_added_removed_and_replaced(make):
     queue = make()
     queue.add({}, tags=["a", "b"])

@@ -100,6 +100,34 @@ def test_an_outage_does_not_use_up_the_queue(make, options):
     assert queue.counts()["locked"] == 0
 
 
+def test_failures_that_the_handler_records_itself_count_towards_an_outage(make):
+    queue = make()
+    queue.add(numbered(10))
+    with pytest.raises(Outage, match="item 5: the ledger is down"):
+        queue.work(lambda item: item.fail("the ledger is down", retry=item.id > 3), stop_after=2)
+
+
+def test_an_async_handler_keeps_one_loop_in_any_lane():
+    async def handler(item):
+        loops.add(asyncio.get_running_loop())
+
+    queue, loops = flownb.Queue("jobs"), set()
+    queue.add(numbered(3))
+    queue.work(handler, on="thread")
+    assert len(loops) == 1
+
+
+def test_a_worker_process_renews_its_leases(make):
+    def handler(item):
+        expiry = "select moment from items"
+        first = queue._ledger.read(expiry)
+        eventually(lambda: queue._ledger.read(expiry) > first, 20)
+
+    queue = make(lease=4, max_attempts=1)
+    queue.add({})
+    assert queue.work(handler, on="process").completed == 1
+
+
 def test_the_retries_of_scattered_bad_items_are_no_outage(make):
     queue = make(backoff=0.2, max_attempts=2)
     queue.add(numbered(20))
