@@ -159,9 +159,11 @@ def report(ledger: Ledger, where: Where, by: str) -> "pd.DataFrame":
 
 def _sums(rows: list[Row]) -> list[float]:
     states = [sum(row[1] for row in rows if row[0] == state) for state in STATES]
-    timed, total = sum(row[2] for row in rows), sum((row[3] for row in rows), 0.0)
-    times = [total / timed, max(row[4] for row in rows)] if timed else [float("nan")] * 2
-    return [sum(states), *states, total, *times]
+    ended = [row for row in rows if row[0] in ("completed", "failed")]
+    times = [math.nan, math.nan]
+    if timed := sum(row[2] for row in ended):
+        times = [sum(row[3] for row in ended) / timed, max(row[4] for row in ended)]
+    return [sum(states), *states, sum((row[3] for row in rows), 0.0), *times]
 
 
 def throughput(ledger: Ledger, now: float, bars: int) -> tuple[float, list[int]]:

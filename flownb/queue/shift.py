@@ -16,7 +16,6 @@ from flownb.engine import events as ev
 from flownb.engine.context import current, stop_requested
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.graph import Node
-from flownb.flow.driver import abandoned
 from flownb.flow.options import Options, RunOptions
 from flownb.flow.run import Run, RunStopped
 from flownb.flow.work import Work
@@ -120,16 +119,20 @@ class Shift(Work):
         self._shown = (-1, 0, 0)
 
     def plan(self) -> Sequence[Node]:
+        return [Node(TALLY)]
+
+    def _hire(self) -> None:
         # A thread that was abandoned in its handler keeps its name, and must not hold up the rest.
-        taken = {node.name for flow, node in list(abandoned.values()) if flow == self.flow}
+        taken = self.driver.scheduler.lingering
         free = (name for number in count(1) if (name := f"worker {number}") not in taken)
         for position, name in enumerate(islice(free, self.orders.workers), 1):
             self._workers[name] = Node(name, position, self.lane)
-        return [Node(TALLY), *self._workers.values()]
+        self.driver.post(ev.Planned(self.driver.now(), "", list(self._workers.values())))
 
     def begin(self, node: Any, job: Job) -> None:
         if node.name == TALLY:
             job.fn, job.args = self._keep_watch, (job,)
+            self._hire()
         else:
             job.fn = worker.work_async if self._awaits else worker.work
             job.args = (self.crew, node.name)

@@ -213,7 +213,7 @@ def test_an_immediate_stop_gives_the_item_back_at_no_cost(make, lane):
     assert queue.work(double).completed == 1
 
 
-def test_an_abandoned_thread_keeps_its_item_only_for_the_lease(make, clock):
+def test_an_abandoned_thread_keeps_its_item_only_for_the_lease(make, clock, caplog):
     queue, gate = make(), Gate()
     queue.add({"n": 1})
     run = queue.start(gate)
@@ -224,9 +224,7 @@ def test_an_abandoned_thread_keeps_its_item_only_for_the_lease(make, clock):
     clock.wait(61)
     assert queue.work(double).completed == 1
     gate.opened.set()
-    eventually(
-        lambda: not any(flow == "queue jobs" for flow, _ in flownb.flow.driver.abandoned.values())
-    )
+    eventually(lambda: "lost its lease" in caplog.text)
     assert queue.get(1).result == 2
 
 
