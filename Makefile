@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: lab test lint bench
+
+lab: $(VENV)/.lab
+	$(BIN)/jupyter lab notebooks/01-quickstart.ipynb
+
+test: $(VENV)/.test
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n auto --dist loadfile $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The peers get an environment of their own, because they pin libraries that flownb also uses.
+bench:
+	$(MAKE) VENV=$(VENV)-bench $(VENV)-bench/.bench
+	$(VENV)-bench/bin/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flownb needs Python 3.11 or later. Name one with: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra that has been installed.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
