@@ -1,6 +1,7 @@
 """What running task code can find out about itself, in any lane."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -33,6 +34,16 @@ class Attempt:
 current: ContextVar[Attempt | None] = ContextVar("flownb.attempt", default=None)
 observer: ContextVar[Any] = ContextVar("flownb.observer", default=None)
 """Collects what the running code touches. Like `current`, it follows a task into its threads."""
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """What flownb does for itself inside a task is not the task's doing."""
+    token = observer.set(None)
+    try:
+        yield
+    finally:
+        observer.reset(token)
 
 
 def stop_requested() -> bool:

@@ -8,6 +8,10 @@ class FlowError(Exception):
     """Says what happened, where, and what to do."""
 
 
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence offering the known name nearest to `name`, or nothing."""
     near = get_close_matches(name, list(known), n=1)

@@ -111,6 +111,7 @@ class Holding(Event):
 
     resource: str
     action: str
+    slots: int = 1
 
 
 @dataclass(slots=True)

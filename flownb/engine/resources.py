@@ -7,6 +7,7 @@ that finding the next task costs the same however many are held back.
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 
+from flownb.engine.errors import quoted
 from flownb.engine.graph import Claim, Node
 
 WORKERS = "a worker"
@@ -33,6 +34,8 @@ class Resources:
         self._lines: dict[object, Line] = {}
         self.busy: dict[Line, None] = {}  # lines that have a ready task
         self.holders: dict[str, set[str]] = {}
+        self.wants: dict[str, Claim] = {}  # by running task: what its `with uses()` waits for
+        self._borrowed: set[str] = set()  # resources that were taken in such a block
 
     def line_for(self, node: Node) -> Line:
         key = (node.lane, node.uses, node.parent) if node.uses or node.gap else node.lane
@@ -78,3 +81,31 @@ class Resources:
     def free(self, claims: tuple[Claim, ...], task: str) -> None:
         for resource, _ in claims:
             self.holders[resource].discard(task)
+        for resource in self._borrowed:  # a killed process cannot say that it has let go
+            self.holders[resource].discard(task)
+
+    def borrow(self, resource: str, task: str) -> None:
+        self.holders.setdefault(resource, set()).add(task)
+        self._borrowed.add(resource)
+
+    def give_back(self, resource: str, task: str) -> None:
+        holders = self.holders.get(resource, set())
+        holders.discard(task)
+        if not holders:
+            self._borrowed.discard(resource)
+
+    def deadlock(self, first: str) -> str:
+        """Who waits for what, if nobody that this task waits for can ever go on."""
+        story, involved = [], [first]
+        for name in involved:  # grows
+            if name not in self.wants:
+                return ""
+            resource, slots = self.wants[name]
+            # One that declared the resource is counted as a holder even while it waits for it.
+            counted = self.holders.get(resource, ())
+            holders = sorted(n for n in counted if self.wants.get(n, ("",))[0] != resource)
+            if len(holders) < slots:
+                return ""
+            story.append(f'"{name}" waits for `{resource}`, held by {quoted(holders)}')
+            involved += [n for n in holders if n not in involved]
+        return "; ".join(story)

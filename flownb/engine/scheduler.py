@@ -13,10 +13,12 @@ The commands are `Start`, `Cancel`, `Wake`, and events, which are to be logged.
 from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from itertools import count
 from random import Random
 from typing import Any
 
 from flownb.engine import events as ev
+from flownb.engine.errors import quoted
 from flownb.engine.graph import Claim, Node
 from flownb.engine.resources import WORKERS, Line, Resources
 
@@ -72,10 +74,10 @@ class Scheduler:
         self._seed = seed
         self._active: dict[str, Task] = {}
         self._idle: dict[str, str] = {}  # task → bookmark
-        self._resuming: dict[str, str] = {}  # the same, while it queues for its worker
-        self._wants: dict[str, str] = {}  # task → resource
+        self._resuming: dict[str, list[str]] = {}  # answered, but queueing for its worker
         self._sync = ""  # the task that occupies the scheduler's thread
-        self._timers: list[tuple[float, str, int, str]] = []  # when, task, attempt, kind
+        self._timers: list[tuple[float, int, Task, int, str]] = []  # when, serial, _, attempt, kind
+        self._serials = count()
         self._wake = float("inf")
         self._give_up: float | None = None
         self._now = 0.0
@@ -148,10 +150,10 @@ class Scheduler:
 
     def _started(self, event: ev.Started) -> None:
         # The clock runs from here, so that starting a worker process is not held against a task.
-        self._out.append(event)
-        task = self._active.get(event.task)
-        if task and task.node.timeout and task.node.lane != "sync":
-            self._set_timer(event.time + task.node.timeout, task, "timeout")
+        if task := self._active.get(event.task):
+            self._out.append(event)
+            if task.node.timeout and task.node.lane != "sync":
+                self._set_timer(event.time + task.node.timeout, task, "timeout")
 
     def _ended(self, event: ev.Ended) -> None:
         task = self._active.get(event.task)
@@ -168,8 +170,7 @@ class Scheduler:
     def _tick(self, event: ev.Tick) -> None:
         self._wake = float("inf")
         while self._timers and self._timers[0][0] <= self._now:
-            _, name, attempt, kind = heappop(self._timers)
-            task = self.tasks[name]
+            _, _, task, attempt, kind = heappop(self._timers)
             if task.attempts != attempt:
                 continue
             if kind == "retry" and task.state == "pending":
@@ -195,29 +196,34 @@ class Scheduler:
         self._out.append(event)
         if event.task in self._active:
             self._idle[event.task] = event.bookmark
-            self.resources.holders.get(WORKERS, set()).discard(event.task)
+            if event.task != self._sync:  # which goes on occupying its thread
+                self.resources.give_back(WORKERS, event.task)
             if self.halted:
                 self._halt(self.halted, "")
 
     def _resumed(self, event: ev.Resumed) -> None:
         # Logging the event is what lets the task go on. It needs its worker back first.
-        if self._idle.pop(event.task, None) is not None:
-            task = self.tasks[event.task]
-            self._resuming[event.task] = event.bookmark
-            lane = self.resources.line_for(Node("", lane=task.node.lane))
-            self.resources.enqueue(lane, task.node)
+        if self._idle.pop(event.task, None) is not None and event.task != self._sync:
+            node = self.tasks[event.task].node
+            self._resuming.setdefault(event.task, []).append(event.bookmark)
+            self.resources.enqueue(self.resources.line_for(Node("", lane=node.lane)), node)
+        elif event.task in self._resuming:
+            self._resuming[event.task].append(event.bookmark)
+        elif event.task in self._active:
+            self._out.append(event)
 
     def _holding(self, event: ev.Holding) -> None:
         self._out.append(event)
-        holders = self.resources.holders.setdefault(event.resource, set())
-        self._wants.pop(event.task, None)
-        if event.action == "holds":
-            holders.add(event.task)
-        elif event.action == "frees":
-            holders.discard(event.task)
-        elif event.task in self._active:
-            self._wants[event.task] = event.resource
-            self._detect_deadlock(event.task)
+        name, resources = event.task, self.resources
+        resources.wants.pop(name, None)
+        if event.action == "frees":
+            resources.give_back(event.resource, name)
+        elif event.action == "holds" and (name in self._active or name in self.lingering):
+            resources.borrow(event.resource, name)
+        elif name in self._active:
+            resources.wants[name] = (event.resource, event.slots)
+            if story := resources.deadlock(name):
+                self._abort(self.tasks[name], "failed", f"deadlock: {story}")
 
     def _make_ready(self, task: Task) -> None:
         name = task.node.name
@@ -238,7 +244,7 @@ class Scheduler:
                 return
             name = resources.dequeue(line)
             task = self.tasks[name]
-            if task.state == "ready":
+            if task.state == "ready" and task.line is line:  # else cancelled while it queued
                 task.state = "active"
                 task.attempts += 1
                 self._active[name] = task
@@ -252,7 +258,7 @@ class Scheduler:
                 self._out.append(Start(task.node, task.attempts, line.stalled_on))
             elif name in self._resuming:
                 resources.take(line.claims, name)
-                self._out.append(ev.Resumed(now, name, self._resuming.pop(name)))
+                self._out += [ev.Resumed(now, name, mark) for mark in self._resuming.pop(name)]
 
     def _deactivate(self, task: Task) -> None:
         name = task.node.name
@@ -260,8 +266,8 @@ class Scheduler:
         task.state = "pending"
         if self._sync == name:
             self._sync = ""
-        if self._idle or self._resuming or self._wants:
-            for waits in (self._idle, self._resuming, self._wants):
+        if self._idle or self._resuming or self.resources.wants:
+            for waits in (self._idle, self._resuming, self.resources.wants):
                 waits.pop(name, None)
 
     def _take_back(self, task: Task) -> None:
@@ -343,7 +349,7 @@ class Scheduler:
         return "the run was stopped" if self.halted == "stopped" else "another task failed"
 
     def _set_timer(self, at: float, task: Task, kind: str) -> None:
-        heappush(self._timers, (at, task.node.name, task.attempts, kind))
+        heappush(self._timers, (at, next(self._serials), task, task.attempts, kind))
         self._wake_at(at)
 
     def _wake_at(self, at: float) -> None:
@@ -351,24 +357,10 @@ class Scheduler:
             self._wake = at
             self._out.append(Wake(at))
 
-    def _detect_deadlock(self, first: str) -> None:
-        story, name, seen = [], first, set()
-        while name in self._wants and name not in seen:
-            seen.add(name)
-            holders = self.resources.holders[self._wants[name]]
-            if len(holders) != 1:
-                return
-            (holder,) = holders
-            story.append(f'"{name}" waits for `{self._wants[name]}`, held by "{holder}"')
-            name = holder
-        if name == first:
-            self._abort(self.tasks[first], "failed", "deadlock: " + "; ".join(story))
-
     def _detect_stall(self) -> None:
         """Nothing runs. Unless time alone will change that, fail the tasks that are stuck."""
         if any(line.next_start > self._now for line in self.resources.busy) or any(
-            kind == "retry" and self.tasks[name].state == "pending"
-            for _, name, _, kind in self._timers
+            kind == "retry" and task.state == "pending" for _, _, task, _, kind in self._timers
         ):
             return
         if self.lingering:
@@ -387,11 +379,9 @@ class Scheduler:
             return "its own abandoned attempt, which is still running"
         if task.state == "ready":
             resource = task.line.stalled_on
-            holders = ", ".join(f'"{n}"' for n in sorted(self.resources.holders.get(resource, ())))
+            holders = quoted(sorted(self.resources.holders.get(resource, ())))
             return f"`{resource}`, held by the abandoned {holders}"
-        return ", ".join(
-            f'"{name}"' for name, other in self.tasks.items() if task in (other.watchers or ())
-        )
+        return quoted(name for name, other in self.tasks.items() if task in (other.watchers or ()))
 
 
 _HANDLERS: dict[type[ev.Event], Callable[[Scheduler, Any], None]] = {

@@ -9,33 +9,34 @@ thread, the run's *owner*.
 import contextvars
 import importlib
 import os
-import signal
 import sys
 import threading
 import time
+from _thread import start_new_thread
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any
 
+from flownb.analysis.secrets import mask
 from flownb.engine import events as ev
+from flownb.engine.context import current, observer
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
 from flownb.engine.scheduler import SCHEDULED, Cancel, Scheduler, Start, Wake
-from flownb.flow import waits
+from flownb.flow import interrupts, lingering, waits
 from flownb.flow.work import Work
 from flownb.lanes import threads
 from flownb.lanes.job import Job, summary, user_traceback
-from flownb.lanes.output import routing, shell
+from flownb.lanes.output import echo, masked, routing
 
 Submit = Callable[[Job, contextvars.Context], None]
 GRACE = 2.0  # seconds for a cancelled coroutine or a killed process to go, before the run ends
+POLL_SECONDS = 0.05
+abandoned = lingering.abandoned
 _REMOTE_LANES = {"process": "flownb.lanes.processes", "dask": "flownb.lanes.cluster"}
-
-abandoned: dict[Job, tuple[str, Node]] = {}
-"""Attempts that were cancelled but still run, from any run in this process, with their flow."""
 
 
 class Driver:
@@ -58,8 +59,8 @@ class Driver:
         self._inbox: deque[Any] = deque()
         self._draining = threading.Lock()
         self._jobs: dict[str, tuple[Node, Job]] = {}
-        self._heirs: list[Driver] = []  # later runs that wait for our abandoned attempts
-        self._in_sync: Job | None = None
+        self._outer = current.get()  # the task that started this run, if one did
+        self._interrupted = False
         self._timer: threading.Timer | None = None
         self._closing_at: float | None = None
         self._zero = perf_counter()
@@ -70,57 +71,62 @@ class Driver:
         """Plan the run. Nothing starts until the owner serves it."""
         self.log.append(ev.Opened(0.0, "", self.work.flow, self.work.options.workers, self.clock))
         self._inbox.append(ev.Planned(0.0, "", self.work.plan()))
-        for job, (flow, node) in list(abandoned.items()):
-            name = node.name if flow == self.work.flow else f"{flow}/{node.name}"
-            job.host._heirs.append(self)  # type: ignore[attr-defined]
-            if job in abandoned:
-                self.scheduler.inherit(name, node.uses)
+        lingering.bequeath(self)
         routing.acquire()
         self.wake_owner(self._drain)
 
     def serve(self, poll: Callable[[], None] | None = None) -> None:
         """Be the run's owner until it closes, calling `poll` a few times a second meanwhile."""
-        take = self.owner_queue.get
         with self.interruptible():
-            while True:
-                try:
-                    call = take(True, 0.05 if poll else None)
-                except Empty:
-                    call = poll
-                if call is None:
+            try:
+                self._serve(poll)
+            except BaseException:  # from `poll`, or from someone else's signal handler
+                self._interrupted = True
+                self.stop(now=True)
+                if not self.closed.is_set():
+                    self._serve(None)
+                raise
+
+    def _serve(self, poll: Callable[[], None] | None) -> None:
+        take, next_poll = self.owner_queue.get, 0.0
+        while True:
+            try:
+                if (call := take(True, POLL_SECONDS)) is None:
                     return
                 call()
+            except Empty:
+                pass
+            if (poll or self._outer) and perf_counter() > next_poll:
+                self._follow_outer()
+                if poll:
+                    poll()
+                next_poll = perf_counter() + POLL_SECONDS / 2
 
-    @contextmanager
-    def interruptible(self) -> Iterator[None]:
-        """Make an interrupt an immediate stop, instead of an error in the midst of our books."""
-        if threading.current_thread() is not threading.main_thread():
-            yield
+    def _follow_outer(self) -> None:
+        """A run that a task waits for stops when that task should."""
+        outer = self._outer
+        if outer is None or current.get() is not outer or self._interrupted:
             return
+        if outer.over or (outer.host.stopping and not self.stopping):
+            outer.told_to_stop, self._interrupted = True, outer.over
+            self.stop(now=outer.over)
 
-        def interrupt(*_: object) -> None:
-            self.stopping = True
-            self._inbox.append(ev.Stopping(self.now(), "", True))
-            self.wake_owner(self._drain)
-            if self._in_sync is not None:
-                self._in_sync = None
-                raise KeyboardInterrupt
+    def interruptible(self) -> AbstractContextManager[None]:
+        """Make an interrupt an immediate stop, instead of an error in the midst of our books."""
+        return interrupts.caught(self._interrupt, Job.call.__code__, Driver._drain.__code__)
 
-        usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        nested = getattr(signal.getsignal(signal.SIGINT), "__code__", None) is interrupt.__code__
-        before = signal.signal(signal.SIGINT, interrupt) if usual or nested else None
-        try:
-            yield
-        finally:
-            if before:
-                signal.signal(signal.SIGINT, before)
+    def _interrupt(self) -> None:
+        self.stopping = self._interrupted = True
+        self._inbox.append(ev.Stopping(self.now(), "", True))
+        # The owner may be deep in a sync task. Unlike `threading`, this takes no lock.
+        start_new_thread(self._drain, ())
 
     def stop(self, *, now: bool) -> None:
         self.stopping = True
         self.post(ev.Stopping(self.now(), "", now))
         for module in _REMOTE_LANES.values():
-            if module in sys.modules:
-                sys.modules[module].request_stop(self)
+            if request_stop := getattr(sys.modules.get(module), "request_stop", None):
+                request_stop(self)
 
     def now(self) -> float:
         return perf_counter() - self._zero
@@ -130,9 +136,12 @@ class Driver:
             self._inbox.append(event)
             self._drain()
         elif self.state == "running":
+            event = masked(event)
             self.log.append(event)
             if self._echo and isinstance(event, ev.Printed | ev.Displayed):
-                contextvars.Context().run(_echo, event)
+                caller = self._context.copy()  # for a nested run, that is the outer task
+                caller.run(observer.set, None)
+                caller.run(echo, event)
 
     def call(self, function: Callable[[], None]) -> None:
         """Have `function` called between two steps, unless the run closes first."""
@@ -140,7 +149,7 @@ class Driver:
         self._drain()
 
     def note(self, task: str, text: str) -> None:
-        self.log.append(ev.Noted(self.now(), task, text))
+        self.log.append(ev.Noted(self.now(), task, mask(text)))
 
     def started(self, job: Job, event: ev.Started) -> None:
         if self._jobs[job.task][0].timeout:
@@ -209,9 +218,13 @@ class Driver:
         except Exception as error:
             verdict = self._failure(job, error)
         if verdict is not None:
+            if type(verdict) is ev.Ended and verdict.state == "failed":
+                verdict.reason, verdict.traceback = mask(verdict.reason), mask(verdict.traceback)
             # Ahead of other news, so that nothing can cancel a task that has no job.
             self._inbox.extendleft(reversed(verdict) if type(verdict) is list else [verdict])
             return
+        if self._outer:
+            job.held = self._outer.held
         if node.uses:
             waits.hold_while_running(node, job)
         self._jobs[node.name] = (node, job)
@@ -231,9 +244,9 @@ class Driver:
             if len(self._jobs) > 1:
                 self._let_earlier_jobs_begin(job)
             try:
-                self._in_sync = job
+                if self._interrupted:
+                    raise KeyboardInterrupt
                 context.run(job.call)
-                self._in_sync = None
             except KeyboardInterrupt as interrupt:  # just outside the task's own code
                 job.error = interrupt
             self.finished(job)
@@ -250,7 +263,7 @@ class Driver:
                 time.sleep(0.0002)
 
     def _cancel(self, node: Node, job: Job) -> None:
-        abandoned[job] = (self.work.flow, node)
+        lingering.add(job, self.work.flow, node)
         job.cancel()
         if node.lane == "thread" and (line := threads.current_line(job)):
             self.note(node.name, f"abandoned at {line}")
@@ -277,11 +290,7 @@ class Driver:
 
     def _release(self, job: Job) -> None:
         """A cancelled attempt has gone at last."""
-        flow, node = abandoned.pop(job)
-        for heir in self._heirs:
-            name = node.name if flow == heir.work.flow else f"{flow}/{node.name}"
-            if name in heir.scheduler.lingering:
-                heir.post(ev.Ended(heir.now(), name, "cancelled"))
+        lingering.gone(job)
         if self.state != "running" and not self._jobs:
             routing.release()
 
@@ -290,12 +299,14 @@ class Driver:
         ours = isinstance(error, FlowError) and error is not job.error
         trace = "" if ours else job.trace or user_traceback(error)
         reason = str(error) if isinstance(error, FlowError) else summary(error)
+        if isinstance(error, FlowError) and 'File "' not in trace:
+            trace = ""
         if "attached to a different loop" in reason or "Timeout context manager" in reason:
             reason += (
                 ". It uses an object that belongs to another event loop: make that object in a "
                 "task, or use `await flow.run_async()`, which runs on the caller's loop."
             )
-        return ev.Ended(self.now(), job.task, "failed", job.cpu, reason, trace)
+        return ev.Ended(self.now(), job.task, "failed", job.cpu, mask(reason), mask(trace))
 
     def _wake_at(self, at: float) -> None:
         if self._timer:
@@ -333,6 +344,7 @@ class Driver:
             state = "failed"
         self.log.append(ev.Closed(self.now(), "", state))
         self.state = state
+        lingering.disown(self)
         if not self._jobs:
             routing.release()
         self.closed.set()
@@ -341,12 +353,3 @@ class Driver:
 
 def _cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _echo(event: ev.Printed | ev.Displayed) -> None:
-    if isinstance(event, ev.Printed):
-        getattr(sys, event.stream).write(event.text)
-    elif running := shell():
-        running.display_pub.publish(event.data, event.metadata)
-    else:
-        print(event.data.get("text/plain", ""))

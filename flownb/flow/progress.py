@@ -98,7 +98,8 @@ class Progress:
                 self.opened = event
             case ev.Planned():
                 for node in event.nodes:
-                    row = self.rows.setdefault(node.name, Row(node, planned=event.time))
+                    row = self.rows.get(node.name) or Row(node, planned=event.time)
+                    self.rows[node.name] = row
                     row.node, row.state, row.end, row.error = node, "pending", None, ""
                     if not node.parent:
                         self._tasks[node.name] = row
@@ -112,7 +113,7 @@ class Progress:
     def _apply_to(self, row: Row, event: ev.Event) -> None:
         parent = self.rows.get(row.node.parent)
         match event:
-            case ev.Started():
+            case ev.Started() if row.state in LIVE:  # else it was cancelled in the same breath
                 row.state, row.error, row.traceback = "running", "", ""
                 row.start = event.time if row.start is None else row.start
                 row.attempts += 1
@@ -159,7 +160,7 @@ class Progress:
             case ev.Idled() if row.state == "running":
                 row.state, row.bookmark = "idle", event.bookmark
                 self._pause(row, event.time, 0.0)
-            case ev.Resumed():
+            case ev.Resumed() if row.state == "idle":
                 row.state, row.bookmark = "running", ""
                 row.spans.append(Span(event.time, None, row.spans[-1].where))
             case ev.Holding() if event.action == "wants":

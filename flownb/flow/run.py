@@ -1,8 +1,9 @@
 """A run as its user holds it, and the three ways to carry one out."""
 
+import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError, suggest
@@ -10,6 +11,7 @@ from flownb.flow.driver import Driver
 from flownb.flow.options import task_name
 from flownb.flow.progress import Progress, Row
 from flownb.flow.work import Work
+from flownb.lanes.job import awaited
 from flownb.lanes.output import shell
 
 if TYPE_CHECKING:
@@ -158,9 +160,13 @@ class RunStopped(RunEnded):
 
 
 def run_here(work: Work) -> Run:
+    loop = sys.modules.get("flownb.lanes.loop")
+    if hasattr(loop, "on_shared_loop") and loop.on_shared_loop():  # type: ignore[union-attr]
+        return cast(Run, awaited(run_on_loop(work)))  # blocking would starve its async tasks
     run = Run(work, echo=True)
-    run.driver.open()
-    run.driver.serve()
+    with run.driver.interruptible():
+        run.driver.open()
+        run.driver.serve()
     return run.check()
 
 
@@ -186,9 +192,9 @@ async def run_on_loop(work: Work) -> Run:
     run = Run(work, echo=True)
     run.driver.lanes["async"] = AsyncLane(loop).submit
     run.driver.wake_owner = wake_owner
-    run.driver.open()
     try:
         with run.driver.interruptible():
+            run.driver.open()
             await closed.wait()
     except asyncio.CancelledError:
         run.stop()

@@ -11,11 +11,11 @@ import xxhash
 
 from flownb.db.folder import prepare, store_folder
 from flownb.engine import events as ev
-from flownb.engine.context import current, observer
-from flownb.engine.errors import FlowError, suggest
+from flownb.engine.context import current, observer, unobserved
+from flownb.engine.errors import FlowError, quoted, suggest
 from flownb.engine.graph import Node
 from flownb.flow.options import claim
-from flownb.lanes.job import Job
+from flownb.lanes.job import Job, awaited
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -37,6 +37,7 @@ class Bookmarks:
         import asyncio
         from concurrent.futures import Future
 
+        driver, kill = self._driver, job.kill
         future: Future[Any] = Future()
         with self._lock:
             if name in self._open:
@@ -45,21 +46,23 @@ class Bookmarks:
                     "Give each open bookmark a name of its own."
                 )
             self._open[name] = (job.task, future)
-        kill = job.kill
-        job.kill = kill or future.cancel  # type: ignore[assignment]
+            job.kill = kill or future.cancel  # type: ignore[assignment]
+            driver.post(ev.Idled(driver.now(), job.task, name))  # before anyone can answer
         try:
-            self._driver.post(ev.Idled(self._driver.now(), job.task, name))
+            if job.over:
+                future.cancel()
             return await asyncio.wrap_future(future)
         finally:
             job.kill = kill
             with self._lock:
-                if self._open.get(name) == (job.task, future):
+                if self._open.get(name) == (job.task, future):  # it gave up waiting
                     del self._open[name]
+                    driver.post(ev.Resumed(driver.now(), job.task, name))
 
     def resume(self, name: str, value: object) -> None:
         with self._lock:
             if name not in self._open:
-                others = ", ".join(f'"{n}"' for n in self._open) or "none"
+                others = quoted(self._open) or "none"
                 hint = suggest(name, self._open) or f" Open now: {others}."
                 raise FlowError(f'no task waits at a bookmark named "{name}".{hint}')
             task, future = self._open.pop(name)
@@ -68,8 +71,8 @@ class Bookmarks:
 
     def release(self, name: str) -> None:
         """The scheduler has given the task its worker back."""
-        future, value = self._answered.pop(name)
-        if future.set_running_or_notify_cancel():
+        future, value = self._answered.pop(name, (None, None))
+        if future and future.set_running_or_notify_cancel():
             future.set_result(value)
 
 
@@ -113,7 +116,8 @@ class uses:
     def __exit__(self, *error: object) -> None:
         if self._lock is not None:
             self._tell("frees")
-            self._lock.release()
+            with unobserved():
+                self._lock.release()
             self._lock = None
             if self._task:
                 self._task.held -= {self._name}
@@ -122,15 +126,14 @@ class uses:
         self.__exit__()
 
     def _try(self) -> bool:
-        from filelock import FileLock, Timeout
-
         task = self._task = current.get()
         if task and self._name in task.held:
             return True
         if task and task.over:
             raise FlowError(f"cancelled while it waited for `{self._name}`")
-        unseen = observer.set(None)  # our lock files are not the task's doing
-        try:
+        with unobserved():
+            from filelock import FileLock, Timeout
+
             folder = prepare(store_folder()) / "locks"
             for slot in range(self._slots):
                 digest = xxhash.xxh3_128_hexdigest(f"{slot} {self._name}".encode())
@@ -144,8 +147,6 @@ class uses:
                     task.held |= {self._name}
                 self._tell("holds")
                 return True
-        finally:
-            observer.reset(unseen)
         self._tell("wants")
         return False
 
@@ -153,7 +154,7 @@ class uses:
         task = self._task
         counted = self._declared and action != "wants" and self._told != "wants"
         if task and action != self._told and not counted:
-            task.host.post(ev.Holding(task.host.now(), task.task, self._name, action))
+            task.host.post(ev.Holding(task.host.now(), task.task, self._name, action, self._slots))
         self._told = action
 
 
@@ -172,11 +173,7 @@ def _hold(resources: list[str], fn: Callable[..., Any], args: tuple[Any, ...]) -
         for resource in resources:
             stack.enter_context(uses(resource, declared=True))
         value = fn(*args)
-        if inspect.iscoroutine(value):
-            from flownb.lanes.loop import run_coroutine
-
-            return run_coroutine(value)
-        return value
+        return awaited(value) if inspect.iscoroutine(value) else value
 
 
 async def _hold_async(resources: list[str], fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:

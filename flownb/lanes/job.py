@@ -3,18 +3,24 @@
 import os
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from time import thread_time
 from types import CoroutineType, TracebackType
 from typing import Any, Protocol
 
-from flownb.engine.context import Attempt, Host, current
+from flownb.engine.context import Attempt, Host, current, unobserved
 from flownb.engine.events import Started
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# What may stand between our frames and the first of the user's.
+_PLUMBING = tuple(
+    os.path.join(os.path.dirname(os.__file__), name, "") for name in ("asyncio", "concurrent")
+)
 
 
 class JobHost(Host, Protocol):
+    state: str  # "running" until the run has closed
+
     def started(self, job: "Job", event: Started) -> None: ...
     def finished(self, job: "Job") -> None:
         """Called exactly once for every job that was handed to a lane, from any thread."""
@@ -38,12 +44,12 @@ class Job(Attempt):
         if self.flush:
             self.flush()
         self.over = True
-        if self.kill:
-            self.kill()
+        if kill := self.kill:  # read once, as the lane may be withdrawing it
+            kill()
 
-    def begin(self, where: str) -> None:
+    def begin(self, where: str, ago: float = 0.0) -> None:
         self.began = True
-        event = Started(self.host.now(), self.task, self.number, where, self.queued_for)
+        event = Started(self.host.now() - ago, self.task, self.number, where, self.queued_for)
         self.host.started(self, event)
 
     def call(self) -> None:
@@ -56,9 +62,7 @@ class Job(Attempt):
         try:
             self.value = self.fn(*self.args)
             if type(self.value) is CoroutineType:
-                from flownb.lanes.loop import run_coroutine
-
-                self.value = run_coroutine(self.value)
+                self.value = awaited(self.value)
         except BaseException as error:
             self.error = error
         self.cpu += thread_time() - before
@@ -66,27 +70,44 @@ class Job(Attempt):
             self.flush()
 
 
+def awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """The coroutine's result. Only a flow that has one pays for importing asyncio."""
+    with unobserved():
+        from flownb.lanes.loop import run_coroutine
+    return run_coroutine(coroutine)
+
+
 def summary(error: BaseException) -> str:
     """The error as the last line of a traceback."""
     name = type(error).__name__
-    return f"{name}: {error}" if str(error) else name
+    try:
+        return f"{name}: {error}" if str(error) else name
+    except Exception:  # its own `__str__` is broken
+        return name
 
 
 def user_traceback(error: BaseException) -> str:
-    """Drop flownb's frames from the error, and format what is left."""
+    """Drop flownb's frames from the error and its causes, and format what is left."""
+    errors, seen = [error], {id(error)}
+    for each in errors:  # grows
+        _drop_our_frames(each)
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for other in (each.__cause__, each.__context__, *members):
+            if other is not None and id(other) not in seen:
+                seen.add(id(other))
+                errors.append(other)
+    return "".join(traceback.format_exception(error))
+
+
+def _drop_our_frames(error: BaseException) -> None:
     frames = []
     entry = error.__traceback__
     while entry:
-        if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        file = entry.tb_frame.f_code.co_filename
+        if not file.startswith(_PACKAGE) and (frames or not file.startswith(_PLUMBING)):
             frames.append(entry)
-        elif entry.tb_next and not any(map(_is_users, frames)):
-            frames.clear()  # library frames between ours, such as asyncio's
         entry = entry.tb_next
     kept = None
     for entry in reversed(frames):
         kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return "".join(traceback.format_exception(error.with_traceback(kept)))
-
-
-def _is_users(entry: TracebackType) -> bool:
-    return not entry.tb_frame.f_code.co_filename.startswith(os.path.dirname(os.__file__))
+    error.with_traceback(kept)

@@ -11,13 +11,14 @@ import threading
 import types
 from collections import deque
 from collections.abc import Coroutine, Generator
+from contextlib import closing, suppress
 from functools import cache
 from time import perf_counter, thread_time
 from typing import Any, cast
 
 import nest_asyncio
 
-from flownb.engine.context import current
+from flownb.engine.context import current, unobserved
 from flownb.engine.events import Noted
 from flownb.lanes.job import Job
 
@@ -125,25 +126,40 @@ _starting = threading.Lock()
 
 
 def shared_lane() -> AsyncLane:
-    with _starting:
+    with _starting, unobserved():
         return _start(os.getpid())
 
 
 @cache
 def _start(pid: int) -> AsyncLane:
     loop = _nestable_loop()
-    thread = threading.Thread(target=loop.run_forever, name="event loop", daemon=True)
+    thread = threading.Thread(target=_keep_running, args=(loop,), name="event loop", daemon=True)
     contextvars.Context().run(thread.start)
     return AsyncLane(loop)
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    # One task's `loop.stop()`, or `sys.exit()` in a sub-task, must not end everyone's loop.
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+
+
+def on_shared_loop() -> bool:
+    return type(asyncio._get_running_loop()).__name__ == "NestableLoop"
 
 
 def run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
     """Finish a coroutine from plain code, in a lane that has no loop of its own."""
     if asyncio._get_running_loop() is None:
-        return asyncio.run(coroutine)
+        with unobserved():  # a new loop opens a pair of sockets
+            runner = asyncio.Runner()
+            runner.get_loop()
+        with closing(runner):
+            return runner.run(coroutine, context=contextvars.copy_context())
     # A kernel's main thread is already inside a loop.
     loop = shared_lane().loop
-    if asyncio._get_running_loop() is loop:
+    if on_shared_loop():
         return loop.run_until_complete(coroutine)
     future = asyncio.run_coroutine_threadsafe(coroutine, loop)
     try:

@@ -9,8 +9,9 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, TextIO
 
+from flownb.analysis.secrets import mask
 from flownb.engine.context import Attempt, current, observer
-from flownb.engine.events import Displayed, Printed
+from flownb.engine.events import Displayed, Event, Noted, Printed
 
 MOST_CHARACTERS = 64_000_000  # kept for one attempt
 SINGLE_LINES = 1_000  # after which lines are logged in batches, so that a flood stays cheap
@@ -109,6 +110,33 @@ def show(data: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
             attempt.flush()
         data = {k: b64encode(v).decode() if isinstance(v, bytes) else v for k, v in data.items()}
         attempt.host.post(Displayed(attempt.host.now(), attempt.task, data, metadata or {}))
+
+
+def masked(event: Event) -> Event:
+    """The event without the values of secret-named environment variables."""
+    if isinstance(event, Printed | Noted):
+        event.text = mask(event.text)
+    elif isinstance(event, Displayed):
+        return Displayed(event.time, event.task, _masked(event.data), _masked(event.metadata))
+    return event
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _masked(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(part) for part in value]
+    return mask(value) if isinstance(value, str) else value
+
+
+def echo(event: Printed | Displayed) -> None:
+    """Show a task's output where the caller's own would go."""
+    if isinstance(event, Printed):
+        getattr(sys, event.stream).write(event.text)
+    elif running := shell():
+        running.display_pub.publish(event.data, event.metadata)
+    else:
+        print(event.data.get("text/plain", ""))
 
 
 class Routing:

@@ -13,6 +13,7 @@ from typing import Any
 
 from flownb.analysis.modules import load_same_code, local_code
 from flownb.analysis.pickling import pack
+from flownb.engine.context import current
 from flownb.engine.errors import FlowError
 from flownb.engine.events import Event, Started
 from flownb.lanes import shipping
@@ -31,9 +32,11 @@ class Worker:
 
         context = get_context("loky")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
+        their_lifeline, self._lifeline = context.Pipe(duplex=False)
+        self._process = context.Process(target=_serve, args=(theirs, their_lifeline))
         self._process.start()
         theirs.close()
+        their_lifeline.close()
         self._sending = threading.Lock()
         self._surroundings: object = None
         self.code: dict[str, str] = {}
@@ -76,8 +79,11 @@ class Worker:
         self.kill()
         self._process.join()
         self._pipe.close()
+        self._lifeline.close()
         _workers.discard(self)
         code = self._process.exitcode
+        if code is None:  # another thread is collecting it just now
+            return "killed"
         return f"exit status {code}" if code >= 0 else f"killed by {signal.Signals(-code).name}"
 
 
@@ -116,7 +122,7 @@ def _run(job: Job) -> None:
         else:
             _idle.append(worker)
         shipping.settle(job, outcome, copied)
-    except Exception as error:
+    except BaseException as error:
         job.error = error
     job.host.finished(job)
 
@@ -147,23 +153,43 @@ def shut_down() -> None:
         _idle.pop().bury()
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, lifeline: Connection) -> None:
     if hasattr(os, "setsid"):
         os.setsid()  # an interrupt meant for the kernel must not reach its workers
+        os.register_at_fork(after_in_child=lambda: _leave_run(pipe))
+    _die_with(lifeline)
     orders: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(pipe, orders), daemon=True).start()
     surroundings: Surroundings | None = None
+    variables, adopted = vars(os.environ)["_data"], None
     while True:
         host, order, news = orders.get()
         surroundings = news or surroundings
         assert surroundings is not None
         try:
-            _adopt(surroundings, first_time=news is not None)
+            _adopt(surroundings, news is not None or variables != adopted)
+            adopted = dict(variables)
         except Exception as error:
             pipe.send(shipping.Outcome(pack(error), user_traceback(error), 0.0, False))
             continue
         pipe.send(shipping.carry_out(order, host))
         del order
+
+
+def _die_with(lifeline: Connection) -> None:
+    """Have Linux kill this group when the parent goes, even if a task never frees the GIL."""
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _leave_run(pipe: Connection) -> None:
+    """A task's forked child must neither write to the pipe nor hide that the worker has died."""
+    current.set(None)
+    pipe.close()
 
 
 def _listen(pipe: Connection, orders: SimpleQueue[Any]) -> None:
@@ -180,10 +206,10 @@ def _listen(pipe: Connection, orders: SimpleQueue[Any]) -> None:
     _kill_with_children(os.getpid())  # the parent has gone
 
 
-def _adopt(surroundings: Surroundings, first_time: bool) -> None:
+def _adopt(surroundings: Surroundings, environment_differs: bool) -> None:
     folder, sys.path[:], environment, code = surroundings
     os.chdir(folder)
-    if first_time:
+    if environment_differs:
         os.environ.clear()
         os.environ.update(environment, MPLBACKEND="agg")
     load_same_code(code)

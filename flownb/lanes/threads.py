@@ -36,8 +36,13 @@ class Pool:
             self._idle.pop().release()
         except IndexError:
             name = f"thread {next(self._numbers)}"
-            # In an empty context, or the thread would belong to the task that happened to ask.
-            Context().run(lambda: threading.Thread(None, self._serve, name, daemon=True).start())
+            try:
+                # In an empty context, or it would belong to the task that happened to ask.
+                Context().run(
+                    lambda: threading.Thread(None, self._serve, name, daemon=True).start()
+                )
+            except RuntimeError:  # the system has no more: the threads that exist share the work
+                self._waking = False
 
     def _serve(self) -> None:
         calls, bell = self._calls, threading.Lock()
