@@ -102,6 +102,7 @@ class SQLite(Database):
             "among": "in (select value from json_each(?))",
             "blob": "blob",
             "for_update": "",
+            "greatest": "max",
             "skip_locked": "",
             # Spares SQLite a journal for undoing the one statement, which nobody would go on from.
             "update": "update or fail",

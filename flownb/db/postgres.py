@@ -63,6 +63,7 @@ class Postgres(Database):
             "among": "= any(?::bigint[])",
             "blob": "bytea",
             "for_update": "for update",
+            "greatest": "greatest",
             "skip_locked": "for update skip locked",
             "update": "update",
         },

@@ -17,7 +17,7 @@ from flownb.queue import actors, codec
 from flownb.queue.errors import LeaseLost, QueueError
 from flownb.queue.filters import Filter, tags_of
 from flownb.queue.ledger import Ledger, token
-from flownb.queue.schema import FIRST_IN_LINES
+from flownb.queue.schema import FIRST_IN_LINES, STEP
 from flownb.queue.values import When
 from flownb.queue.vault import Vault
 
@@ -41,19 +41,19 @@ _IF_PENDING = _PENDING + " and id = ? and line = ? {skip_locked}"
 _FRONT = (
     "select id, line from items where state = 'pending' and moment = 0 order by rank, id limit ?"
 )
-_CLAIM = """
-{update} items set state = 'locked', event = 'claimed', seq = seq + 1, attempt = attempt + 1,
-    changed = ?, started = coalesce(started, ?), moment = ?, actor = ?, holder = ?, hold = ?
+_CLAIM = f"""
+{{update}} items set {STEP}, state = 'locked', event = 'claimed', attempt = attempt + 1,
+    started = coalesce(started, ?), moment = ?, actor = ?, holder = ?, hold = ?
 where id = ?
 """
-_COMPLETE = """
-{update} items set state = 'completed', event = 'completed', seq = seq + 1,
-    changed = ?, moment = ?, result = ?, worked = worked + ?, actor = holder, error = null
+_COMPLETE = f"""
+{{update}} items set {STEP}, state = 'completed', event = 'completed',
+    moment = ?, result = ?, worked = worked + ?, actor = holder, error = null
 where id = ? and hold = ? and state = 'locked' and moment > ?
 """
-_COME_DUE = """
-update items set state = 'pending', event = 'due', seq = seq + 1, changed = ?, moment = 0, actor = ?
-where id in (select id from items where state = 'deferred' and moment <= ? {skip_locked})
+_COME_DUE = f"""
+update items set {STEP}, state = 'pending', event = 'due', moment = 0, actor = ?
+where id in (select id from items where state = 'deferred' and moment <= ? {{skip_locked}})
 """
 _EXPIRED = "select id, holder from items where state = 'locked' and moment <= ? {skip_locked}"
 _HELD_HERE = """
@@ -238,10 +238,10 @@ def _make(
         ledger.shuffled()
     if tags != before:
         [columns["line"]] = ledger.lines([(row[BATCH], tags)]).values()
-    columns |= {"changed": now, "actor": actor, "worked": row[WORKED] + change.worked}
+    columns |= {"actor": actor, "worked": row[WORKED] + change.worked}
     assignments = ", ".join(f"{name} = ?" for name in columns)
-    sql = f"update items set seq = seq + 1, {assignments} where id = ?"
-    ledger.db.run(sql, [*columns.values(), row[ID]])
+    sql = f"update items set {STEP}, {assignments} where id = ?"
+    ledger.db.run(sql, [now, *columns.values(), row[ID]])
 
 
 def _outcome(

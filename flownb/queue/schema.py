@@ -26,6 +26,10 @@ FINISHED = "state in ('completed', 'failed')"
 # Here and in the trigger, an `in` of three would make SQLite build a table for each row changed.
 KEYED = "key is not null and state <> 'completed' and state <> 'failed'"
 
+# Starts every transition, and takes the time. A transaction that began earlier may come second,
+# and a clock may be set back, but an item's history must not run backwards.
+STEP = "seq = seq + 1, changed = {greatest}(changed, ?)"
+
 _TABLES = f"""
 create table queue (
     name text not null,

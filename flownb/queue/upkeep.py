@@ -10,12 +10,12 @@ from flownb.queue.errors import DuplicateKey, QueueError
 from flownb.queue.filters import Filter, tags_of
 from flownb.queue.ledger import Ledger, line_digest
 from flownb.queue.moves import BLAME
-from flownb.queue.schema import FINISHED
+from flownb.queue.schema import FINISHED, STEP
 from flownb.queue.vault import Vault
 
 _ROWS_AT_ONCE = 500
-_RETRY = """
-update items set state = 'pending', event = 'retried', seq = seq + 1, changed = ?, actor = ?,
+_RETRY = f"""
+update items set {STEP}, state = 'pending', event = 'retried', actor = ?,
     moment = 0, attempt = 0, failed = null, line = ?, status = coalesce(?, status)
 where id = ?
 """

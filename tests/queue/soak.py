@@ -112,7 +112,8 @@ def soak(folder, server, *, items, kills, restarts=0, remote=False, lease=5, pau
     }
     assert outcome["lost"] == outcome["held twice"] == 0, outcome
     assert outcome["repeated"] <= outcome["taken back"] <= kills, outcome
-    assert stories.str.fullmatch("added (claimed expired )*claimed completed").all()
+    odd = stories[~stories.str.fullmatch("added (claimed expired )*claimed completed")]
+    assert odd.empty, odd.to_dict()
     return outcome
 
 

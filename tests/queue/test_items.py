@@ -150,6 +150,17 @@ def test_history_says_when_and_by_whom(make, clock):
     assert "paused" in events(queue, None)
 
 
+def test_history_keeps_its_order_when_the_clock_goes_back(make, clock):
+    queue = make()
+    queue.add({})
+    clock.wait(-5)
+    queue.next().fail("no")
+    queue.retry()
+    clock.wait(-5)
+    queue.work(lambda item: None)
+    assert events(queue, 1) == ["added", "claimed", "failed", "retried", "claimed", "completed"]
+
+
 def test_purge_deletes_only_what_finished_long_ago(make, clock):
     queue = make()
     queue.add(numbered(4))
