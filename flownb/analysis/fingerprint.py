@@ -172,7 +172,7 @@ class _Hasher(pickle.Pickler):
         if self._library(kind.__module__):
             return _record("class", f"{kind.__module__}.{kind.__qualname__}")
         self._found.definitions.append(kind)
-        body = [(k, v) for k, v in vars(kind).items() if k not in _CLASS_NOISE]
+        body = [(k, vars(kind)[k]) for k in sorted(vars(kind)) if k not in _CLASS_NOISE]
         # Reading a class's annotations may create them.
         body = [(k, v) for k, v in body if k != "__annotations__" or v]
         return _record("class", kind.__qualname__, type(kind), kind.__bases__, body)

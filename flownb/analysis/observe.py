@@ -23,6 +23,8 @@ _HOUSEKEEPING = frozenset(
     "importlib _frozen_importlib _frozen_importlib_external linecache tokenize inspect traceback "
     "warnings logging platform threadpoolctl IPython ipykernel filelock".split()
 )
+# IPython's own `open`, and how `Image(filename)` and the like read their file.
+_FOR_THE_USER = ("_modified_open", "reload", "__init__", "_safe_exists")
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
 _PLUMBING = ("os", "genericpath", "posixpath", "ntpath", "pathlib", "glob", "collections")
 
@@ -128,6 +130,9 @@ def _handle(handler: Callable[..., None], args: tuple[Any, ...]) -> None:
     frame: FrameType | None = sys._getframe(2)
     while frame and not libraries.is_local_file(frame.f_code.co_filename):
         module = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if module == "IPython" and frame.f_code.co_name in _FOR_THE_USER:
+            frame = frame.f_back
+            continue
         if module in _HOUSEKEEPING:
             return
         if module == "flownb" and frame.f_code.co_name.endswith(("observed", "_coroutine")):

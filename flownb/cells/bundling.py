@@ -31,7 +31,7 @@ def bundle_outputs(
 ) -> None:
     """Fill in `record.outputs`. `origin` stands in for whatever in a value cannot be hashed."""
     walks = {name: Walk(value) for name, value in values.items() if name[0] != "<"}
-    inputs = {name: b for name, b in record.inputs.items() if b and can_share(name, b)}
+    inputs = {name: b for name, b in sorted(record.inputs.items()) if b and can_share(name, b)}
     for names in _groups(values, walks):
         bundle = Bundle(record, {name: values[name] for name in names})
         links: list[object] = []

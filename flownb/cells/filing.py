@@ -110,7 +110,7 @@ def _sharing(inputs: dict[str, Bundle], cell: Cell) -> list[tuple[str, str]]:
         kin = family([bundle], lambda b: b.record.cell.position < cell.position and b.is_current())
         if any(other is not name and b in kin for other, b in linked.items()):
             shared.append((name, bundle.links))
-    return shared
+    return sorted(shared)
 
 
 def conditions(record: Record, book: Book) -> dict[str, Any]:

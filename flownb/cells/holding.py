@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from flownb.analysis.fingerprint import Fingerprint, fingerprint
@@ -11,7 +12,7 @@ from flownb.cells.book import Book
 from flownb.cells.bundling import can_change
 from flownb.cells.cell import Cell
 from flownb.cells.reach import Reach
-from flownb.cells.versions import Bundle, family
+from flownb.cells.versions import Bundle, Unavailable, family
 
 
 class Holding:
@@ -65,8 +66,11 @@ class Holding:
         for name, bundle in self.book.relatives(written, self.cell).items():
             if self.inputs.setdefault(name, bundle) is bundle:
                 written.setdefault(name, bundle.objects[name] if bundle.objects else NOTHING)
+        for name in written if self.cell.name else ():  # the record's conditions will need these
+            with suppress(Unavailable):
+                self.inputs[name].digest(name)  # type: ignore[union-attr]
         spoiled = family(b for name in changed if (b := self.inputs[name]))
         for bundle in spoiled:
             bundle.spoiled_by_task |= bool(self.cell.name)
             bundle.release()
-        return written, spoiled
+        return dict(sorted(written.items())), spoiled

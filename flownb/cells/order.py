@@ -47,7 +47,7 @@ def waits(cell: Cell, book: Book, unfinished: Callable[[Cell], bool]) -> list[Wa
     for other, why in cell.follows.items():
         if other.position < cell.position and unfinished(other):
             found.setdefault(other, Wait(other, COURTESY, why))
-    tasks = [(upper, reach_of(upper, book)) for upper in above if upper.name or is_unsettled(upper)]
+    tasks = [(upper, reach_of(upper, book)) for upper in above if _may_yet_act(upper, book)]
     if not tasks:
         return list(found.values())
     touched: Collection[str] = ()
@@ -64,6 +64,13 @@ def waits(cell: Cell, book: Book, unfinished: Callable[[Cell], bool]) -> list[Wa
         ):
             found[upper] = wait
     return sorted(found.values(), key=lambda wait: wait.cell.position)
+
+
+def _may_yet_act(cell: Cell, book: Book) -> bool:
+    """A plain cell has had its effect, but would have another if it were executed again."""
+    if cell.name or cell.record is None or cell.must_run:
+        return True
+    return bool(cell.record.inputs and (cell.record.effects.writes or reach_of(cell, book).changes))
 
 
 def sources(cell: Cell, book: Book) -> dict[Cell, list[str]]:
@@ -106,7 +113,10 @@ def _conflict(
         )
         return sorted(name for name in found if _is_ordered(name, upper, book))
 
-    if theirs.changes and (names := common(theirs.changes, touched)):
+    # What a plain cell only might have changed, it has been seen not to.
+    seen = upper.record.changed if upper.record and not upper.name else None
+    changes = theirs.changes if seen is None else {n for n in theirs.changes if n in seen or theirs.conduct.changes.get(n) or _is_container(n, upper, book)}
+    if changes and (names := common(changes, touched)):
         sure = any(theirs.conduct.changes.get(n, True) for n in names)
         carries = ", ".join(name.strip("<>") for name in names)
         return Wait(
@@ -116,6 +126,9 @@ def _conflict(
         names := sorted(theirs.writes & (mine.reads.keys() | mine.changes))
     ):
         return Wait(upper, VALUE, f"it assigns `{names[0].strip('<>')}`", names[0].strip("<>"))
+    if not upper.name and not is_unsettled(upper):
+        wait = _file_conflict(mine, upper, theirs) if mine.conduct.files else None
+        return wait if wait and wait.carries else None
     if theirs.alone or mine.alone:
         why = (
             f"that cell runs alone: {theirs.alone}"
@@ -154,6 +167,11 @@ def _is_ordered(name: str, upper: Cell, book: Book) -> bool:
     return book.version(name, upper) is not None or any(
         name in reach_of(c, book).writes for c in seeders
     )
+
+
+def _is_container(name: str, cell: Cell, book: Book) -> bool:
+    """For these the source is a sure guide, as their methods are known."""
+    return known_at(name, cell, book).kind in ("flat", "data", "array", "unknown")
 
 
 def _is_data(name: str, cell: Cell, book: Book) -> bool:

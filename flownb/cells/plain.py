@@ -49,7 +49,8 @@ def to_pull(cell: Cell, book: Book) -> list[Cell]:
                 return [bundle.record.cell]  # type: ignore[union-attr]
             if maker.name or (
                 maker is not book.base
-                and lack.bundle.spoiled_by_task
+                and (lack.bundle.spoiled_by_task or bundle.record.from_task)  # type: ignore[union-attr]
+
                 and not surprises.outside_effect(maker, book)
             ):
                 maker.must_run = f"a plain cell needs `{name}` as this cell left it"
@@ -160,8 +161,10 @@ class PlainTurn(Holding):
             if bundle and (book.published.get(name) is not bundle or bundle.record.from_task):
                 book.show(name, bundle)
             self.take(name, bundle, watch=False)
-        except Unavailable:
-            self.inputs[name] = bundle
+        except Unavailable:  # so it reads what is there, and its record says that it did
+            shown = book.published.get(name)
+            stray = Bundle(Record(book.base), {name: book.namespace.get(name, NOTHING)})
+            self.take(name, shown if shown and shown.objects else stray, watch=False)
 
     def conclude(self, succeeded: bool, last: Any) -> None:
         cell, book, namespace = self.cell, self.book, self.book.namespace

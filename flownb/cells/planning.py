@@ -62,13 +62,13 @@ def needed(
             found[cell] = [
                 w
                 for w in waits(cell, book, lambda other: not (skip and skip(other)))
-                if _matters(w)
+                if matters(w)
             ]
             todo += [wait.cell for wait in found[cell]]
     return dict(sorted(found.items(), key=lambda pair: pair[0].position))
 
 
-def _matters(wait: Wait) -> bool:
+def matters(wait: Wait) -> bool:
     return wait.kind != COURTESY or is_unsettled(wait.cell)
 
 

@@ -230,8 +230,8 @@ def family(
 def link_plain(record: Record) -> None:
     """Find what a plain cell's outputs share. This is put off until a task or a change needs it."""
     record.linked = True
-    earlier = [(n, b) for n, b in record.inputs.items() if b and can_share(n, b)]
-    for name, bundle in record.outputs.items():
+    earlier = [(n, b) for n, b in sorted(record.inputs.items()) if b and can_share(n, b)]
+    for name, bundle in sorted(record.outputs.items()):
         if not can_share(name, bundle):
             continue
         links = []

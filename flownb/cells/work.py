@@ -19,7 +19,7 @@ from flownb.cells.book import Book
 from flownb.cells.cell import Cell
 from flownb.cells.each import EachTurn
 from flownb.cells.order import COURTESY, VALUE, waits
-from flownb.cells.planning import Nodes, needed
+from flownb.cells.planning import Nodes, matters, needed
 from flownb.cells.reach import is_unsettled, reach_of
 from flownb.cells.reusing import Reusing
 from flownb.cells.source import LAST, Source
@@ -65,7 +65,7 @@ class CellWork(Work):
         self.background = False
         self.shown = False  # whether the status lines follow it
         self.until: Source | None = None
-        self._satisfied = False
+        self._satisfied = self._learned = False
         self.nodes = Nodes(book, flow, options.on)
         self.reusing = Reusing(self, named)
         self.turns: dict[Cell, Turn] = {}  # running now
@@ -132,15 +132,14 @@ class CellWork(Work):
 
         def unfinished(other: Cell) -> bool:
             state = self.state(other)
-            return (
-                state not in ev.SUCCEEDED
-                if state and not is_unsettled(other)
-                else is_unsettled(other)
-            )
+            settled = state in ev.SUCCEEDED if state else self.partial and other.calm
+            return not settled or is_unsettled(other)
 
         ahead = []
         for wait in waits(cell, book, unfinished):
             state = self.state(wait.cell)
+            if not state and not matters(wait):
+                continue
             if state in OPEN or state in ev.SUCCEEDED or not state:
                 ahead.append(wait)
             elif wait.kind == VALUE or (wait.kind != COURTESY and not wait.cell.options.optional):
@@ -310,6 +309,7 @@ class CellWork(Work):
             cell.must_run, cell.failure = "", None
             if record is not cell.record:
                 record.pulled = self.partial and turn is not None
+                self._learned |= any(b.links or b.parents for b in record.outputs.values()) or bool(record.changed or record.effects.writes or cell.record)
                 book.set_record(cell, record)
         if turn:
             turn.let_go()
@@ -379,10 +379,11 @@ class CellWork(Work):
             if state == "failed" and surprises.failed_too_soon(cell, self.ran.get(cell), book):
                 break
         else:
-            ends = [] if self.partial else surprises.loose_ends(book, self.flow)
-            return self._reopened(
-                [c for c in ends if c.must_run and self.state(c) in ("", *ev.SUCCEEDED)]
-            )
+            if not self._learned:
+                return ()
+            self._learned = False  # new records may show that more cells bear on the wanted ones
+            more = [c for c in self.needed() if not self.state(c) or (c.must_run and self.state(c) in ev.SUCCEEDED)]
+            return self._reopened(more)
         # From the first doubtful cell on, each gets another look, which for most is all it takes.
         lower = [
             c for c in self.nodes.of if c.position > cell.position and self.state(c) != "failed"
