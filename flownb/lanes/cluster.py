@@ -102,6 +102,7 @@ class Link:
         self._runs: dict[JobHost, str] = {}
         self._flights: dict[str, Flight] = {}
         self._pieces: dict[str, Any] = {}  # futures, by digest
+        self._claims: dict[Any, str] = {}  # the pieces that were results, with their worker
         self._unsent: list[Job] = []
         self._landed: list[str] = []
         self._cancelled: dict[str, Any] = {}
@@ -111,9 +112,11 @@ class Link:
     def _serve(self) -> None:
         while True:
             try:
-                self._read_inbox()
+                idle = not self._read_inbox()
                 if self._client.status != "running":
                     raise ConnectionError("its client was closed")
+                if idle:
+                    self._drop_orphans()
                 self._withdraw()
                 self._collect()
                 self._send()
@@ -125,11 +128,14 @@ class Link:
                     del _links[self._client]
                     break
         self._pieces.clear()
+        self._claims.clear()
         if self._client.status == "running":
             with suppress(Exception):
                 self._client.unsubscribe_topic(self._topic)
 
-    def _read_inbox(self) -> None:
+    def _read_inbox(self) -> bool:
+        """Whether there was any news."""
+        news = None
         with suppress(Empty):
             news = self.inbox.get(not self._unsent, IDLE_SECONDS)
             while True:
@@ -139,6 +145,7 @@ class Link:
                 else:
                     news()
                 news = self.inbox.get_nowait()
+        return news is not None
 
     def _send(self) -> None:
         jobs = self._unsent[:BATCH]
@@ -199,7 +206,7 @@ class Link:
         if packed.size < shipping.LARGE:
             return None
         digest = _digest(packed)
-        if digest not in self._pieces:
+        if digest not in self._pieces or self._pieces[digest].status == "cancelled":
             self._pieces[digest] = self._client.scatter(remote.Piece(packed), hash=False)
         return digest, copied
 
@@ -250,7 +257,13 @@ class Link:
                 kept = self._client.submit(remote.claim, name, pure=False, **place)
                 holding = [future]
                 kept.add_done_callback(lambda _, holding=holding: holding.clear())
-                self._pieces[_digest(packed)] = kept
+                self._pieces[_digest(packed)], self._claims[kept] = kept, reply.worker
+
+    def _drop_orphans(self) -> None:
+        """Dask may wait for ever for a claim's dead worker. Cancelled, the piece is sent anew."""
+        if waiting := [kept for kept in self._claims if kept.status in ("pending", "lost")]:
+            alive = self._client.nthreads()
+            self._client.cancel([kept for kept in waiting if self._claims[kept] not in alive])
 
     def _heard(self, message: bytes) -> None:
         self._report(pickle.loads(message))
