@@ -210,6 +210,7 @@ def declare_function(book: Book, host: Cell | None, task: FunctionTask) -> Cell:
         book, cell_id, task.name, Source.parse(text, text, task.name), task.options, each
     )
     cell.function = True
+    book.reorder()
     return cell
 
 

@@ -61,7 +61,7 @@ def _enter(program: Program) -> None:
 def _conclude(program: Program, own: dict[str, Any]) -> Any:
     last = own.pop(LAST, None)
     if program.shows_value and last is not None:
-        _display()(last)
+        _display()(last, metadata={"flownb": "result"})  # tells it from what the cell displayed
     return last
 
 
@@ -75,7 +75,7 @@ def _leave(program: Program) -> None:
         drawing.discard(program)
 
 
-def _display() -> Callable[[object], object]:
+def _display() -> Callable[..., object]:
     return sys.modules["IPython.display"].display if shell() else shipping.display
 
 

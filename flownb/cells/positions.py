@@ -66,13 +66,14 @@ def belongs_last(cell: Cell, book: "Book") -> bool:
 
 def in_order(book: "Book") -> list[Cell]:
     places = book.saved.places
-    keys: dict[Cell, tuple[int, int]] = {}
+    keys: dict[Cell, tuple[int, ...]] = {}
     furthest = -1
     for number, cell in enumerate(book.by_id.values()):
         # An unsaved cell follows all that had been executed before it.
         host = book.by_id.get(cell.id.partition("\0")[0], cell) if cell.function else cell
         furthest = max(furthest, places.get(cell.id, -1))
-        keys[cell] = (places.get(host.id, furthest), 0 if cell.id in places else number + 1)
+        own = (places[cell.id], 0) if cell.id in places else (furthest, number + 1)
+        keys[cell] = (*keys[host], number) if host in keys else own
     return _with_definitions_first(sorted(keys, key=keys.__getitem__), book)
 
 

@@ -324,9 +324,7 @@ class CellWork(Work):
             surprises.settle(turn, self.turns.values())
             surprises.share(turn)
             if isinstance(job.error, NameError) and job.error.name in turn.reach.reads:
-                job.error = FlowError(turn.missing(str(job.error.name))).with_traceback(
-                    job.error.__traceback__
-                )
+                job.error.args = (turn.missing(str(job.error.name)),)
             turn.let_go()
 
     @_locked

@@ -129,8 +129,8 @@ class TargetWork(StoredWork):
         # What follows depends on the files' content, or else on which result of this task it was.
         content = [state.partition(" ")[0] for state in states.values()]
         vague = len(local) < len(targets) or files.FOLDER in content
-        made = (content, os.urandom(8).hex() if vague else "")
-        super().save(task, turn, made, effects, fingerprint(made, by_value=True))
+        made = digest_of(content, os.urandom(8).hex() if vague else "")
+        super().save(task, turn, made, effects, fingerprint(made))
         for place, state in states.items():
             self.keeper.results.mark_written(place, task.name, state)
 

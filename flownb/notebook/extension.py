@@ -18,13 +18,13 @@ from flownb.notebook.session import Session
 _loaded: dict[int, tuple[Session, Hooks, Any]] = {}  # by shell
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: Any, kind: type[Session] = Session) -> None:
     if id(shell) in _loaded:
         return
     path = os.environ.get("JPY_SESSION_NAME", "")
     # An old server gives a path from its own root, and the kernel starts in the notebook's folder.
     found = Path(path) if os.path.isabs(path) else Path(Path(path).name).absolute()
-    session = Session(shell, found if path.endswith(".ipynb") else None)
+    session = kind(shell, found if path.endswith(".ipynb") else None)
     commands = Commands(session)
 
     @no_var_expand

@@ -57,12 +57,12 @@ class Session:
         """Run these tasks without holding up the kernel, unless one needs its thread."""
         if self._join(cells):
             return
-        work = self._work_for(cells, None)
+        work = self.work_for(cells, None)
         with self.book.lock:
             bound = any(cell.reach and cell.reach.conduct.bound for cell in work.needed())
         self.run(work, background=not bound, dashboard=False)
 
-    def _work_for(self, cells: Sequence[Cell], pull_for: Cell | None) -> CellWork:
+    def work_for(self, cells: Sequence[Cell], pull_for: Cell | None) -> CellWork:
         book, section = self.book, cells[-1].section
         options = RunOptions(book.params, resume=section.resume)
         work = CellWork(book, section.flow, options, cells, pull_for=pull_for)
@@ -134,7 +134,7 @@ class Session:
 
     def wait_for_background(self) -> None:
         if work := self.book.active:
-            _say("Waiting for the background run to end.")
+            self.say("Waiting for the background run to end.")
             while not work.driver.closed.wait(0.05):
                 pass
 
@@ -153,9 +153,9 @@ class Session:
                 self._wait(work, roots)
                 run = None
             else:
-                work = self._work_for(roots, cell)
+                work = self.work_for(roots, cell)
                 run = self.run(work, dashboard=not hasattr(self.shell, "kernel"))
-                _report(run)
+                self._report(run)
             with book.lock:
                 lacking = plain.lacking(cell, work)
             if run and (run.driver.stopping or (lacking and run.state != "done")):
@@ -173,25 +173,22 @@ class Session:
                 return
             self._wait(work, ahead)
 
-    @staticmethod
-    def _wait(work: CellWork, cells: Sequence[Cell]) -> None:
+    def _wait(self, work: CellWork, cells: Sequence[Cell]) -> None:
         names = [f"`{cell.name}`" for cell in cells if cell.name and work.state(cell) in OPEN]
         if names:
-            _say(f"Waiting for {', '.join(names[:5])}{' and others' * (len(names) > 5)}.")
+            self.say(f"Waiting for {', '.join(names[:5])}{' and others' * (len(names) > 5)}.")
         while not work.driver.closed.wait(0.01):
             if all(work.state(cell) not in OPEN for cell in cells):
                 return
 
+    def _report(self, run: Run) -> None:
+        """What a run for a plain cell did that no status line shows."""
+        progress = run.progress
+        for note in progress.notes if run.state == "done" else ():
+            self.say(note)
+        for row in progress.tasks():
+            if row.node.plain and row.state == "done":
+                self.say(f"{row.node.name} was {row.reason}.")
 
-def _report(run: Run) -> None:
-    """What a run for a plain cell did that no status line shows."""
-    progress = run.progress
-    for note in progress.notes if run.state == "done" else ():
-        _say(note)
-    for row in progress.tasks():
-        if row.node.plain and row.state == "done":
-            _say(f"{row.node.name} was {row.reason}.")
-
-
-def _say(text: str) -> None:
-    print(f"flownb: {text}", file=sys.stderr, flush=True)
+    def say(self, text: str) -> None:
+        print(f"flownb: {text}", file=sys.stderr, flush=True)
