@@ -12,6 +12,7 @@ from flownb.flow.waits import bookmark, uses
 if TYPE_CHECKING:
     from flownb.flow.launch import run, start
     from flownb.flow.targets import LocalFileTarget, Target, Task
+    from flownb.flow.trees import Parallel, Sequence, step
     from flownb.notebook.extension import (
         current_flow,
         load_ipython_extension,
@@ -27,10 +28,12 @@ __all__ = [
     "FlowError",
     "LeaseLost",
     "LocalFileTarget",
+    "Parallel",
     "Queue",
     "Run",
     "RunFailed",
     "RunStopped",
+    "Sequence",
     "Target",
     "Task",
     "attempt",
@@ -39,6 +42,7 @@ __all__ = [
     "load_ipython_extension",
     "run",
     "start",
+    "step",
     "stop_requested",
     "unload_ipython_extension",
     "uses",
@@ -54,6 +58,9 @@ _LAZY = {
     "Task": "flownb.flow.targets",
     "run": "flownb.flow.launch",
     "start": "flownb.flow.launch",
+    "Parallel": "flownb.flow.trees",
+    "Sequence": "flownb.flow.trees",
+    "step": "flownb.flow.trees",
     "current_flow": "flownb.notebook.extension",
     "load_ipython_extension": "flownb.notebook.extension",
     "unload_ipython_extension": "flownb.notebook.extension",

@@ -1,5 +1,6 @@
 """`flownb.run` and `flownb.start`, for every way of writing a workflow."""
 
+from pathlib import Path
 from typing import Any
 
 from flownb.db.folder import store_folder
@@ -8,11 +9,12 @@ from flownb.flow import run as runs
 from flownb.flow.flow import Flow
 from flownb.flow.options import RunOptions
 from flownb.flow.targets import Task
+from flownb.flow.trees import Sequence, Step, Tree, TreeWork
 from flownb.flow.work import Work
 
 
 def run(workflow: object, **options: Any) -> runs.Run:
-    """Run a `Task`, a list of them, or a `Flow`. The keywords are those of `Flow.run`."""
+    """Run a tree, a `Task`, a list of tasks or a `Flow`. The keywords are those of `Flow.run`."""
     return runs.run_here(work_for(workflow, RunOptions.parse(options)))
 
 
@@ -21,12 +23,18 @@ def start(workflow: object, **options: Any) -> runs.Run:
     return runs.run_in_background(work_for(workflow, RunOptions.parse(options)))
 
 
-def work_for(workflow: object, options: RunOptions) -> Work:
+def work_for(workflow: object, options: RunOptions, folder: Path | None = None) -> Work:
+    """`folder` is the store for targets, which name none of their own."""
     if isinstance(workflow, Flow):
         return workflow.work([], options)
+    if isinstance(workflow, Tree | Step):
+        return TreeWork(workflow if isinstance(workflow, Tree) else Sequence(workflow), options)
     roots = list(workflow) if isinstance(workflow, list | tuple) else [workflow]
     if not all(isinstance(root, Task) for root in roots):
-        raise FlowError(f"cannot run {workflow!r}. Give a flow or a task, such as `Report()`.")
+        raise FlowError(
+            f"cannot run {workflow!r}. Give a flow, a tree such as `Sequence(a, b)`, "
+            "or a task such as `Report()`."
+        )
     from flownb.flow.target_work import TargetWork
 
-    return TargetWork(roots, options, store_folder())
+    return TargetWork(roots, options, store_folder(folder))
