@@ -354,6 +354,9 @@ class Book:
             if name[0] == "<" or kind_of(value) in CHEAP:
                 return False
             if bundle.load is None:  # letting go would mean running its cell again
+                deleted = (last := self.version(name, None)) is not None and last.is_deleted(name)
+                if self.active or (bundle.record.effects.external and not deleted):
+                    return False
                 readers = (
                     c for c in self.cells[bundle.record.cell.position + 1 :] if _may_rerun(c)
                 )

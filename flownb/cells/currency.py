@@ -13,7 +13,7 @@ from flownb.cells import ambient
 from flownb.cells.book import FILE, Book, nearest
 from flownb.cells.cell import Cell
 from flownb.cells.reach import reach_of
-from flownb.cells.versions import Bundle, Record, same_version
+from flownb.cells.versions import Bundle, Record, family, same_version
 from flownb.reuse.results import NEW
 
 
@@ -34,7 +34,7 @@ def outdated(record: Record, book: Book) -> str:
         old, new = record.inputs.get(name), book.version(name, cell)
         if old is not new and name not in cell.options.shared:
             book.link()
-            if not same_version(name, old, new) or _hangs_on(record, old):
+            if not same_version(name, old, new) or _hangs_on(record, old, new):
                 return f"`{name.strip('<>')}` changed"
             moved[name] = new
     if record.changed and (
@@ -54,12 +54,18 @@ def same_code(record: Record, cell: Cell) -> bool:
     )
 
 
-def _hangs_on(record: Record, old: Bundle | None) -> bool:
-    """Whether its outputs hold the very objects of a version, so that an equal one will not do."""
-    return any(
-        old in bundle.parents.values() or old in bundle.definers.values()
-        for bundle in record.outputs.values()
-    )
+def _hangs_on(record: Record, old: Bundle | None, new: Bundle | None) -> bool:
+    """Whether it matters which objects a version has, so that an equal one will not do."""
+    for bundle in record.outputs.values():
+        if old in bundle.parents.values() or old in bundle.definers.values():
+            return True
+    # Another input may have shared its objects, or may do so now.
+    others = {bundle for bundle in record.inputs.values() if bundle and bundle is not old}
+    return any(v and (v.children or v.parents) and others & _sharers(v) for v in (old, new))
+
+
+def _sharers(version: Bundle) -> set[Bundle]:
+    return family([version], lambda other: bool(other.parents) or any(other in c.parents.values() for c in other.children))
 
 
 def writer_above(path: str, cell: Cell, book: Book) -> Record | None:

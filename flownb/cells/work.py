@@ -70,6 +70,8 @@ class CellWork(Work):
         self.reusing = Reusing(self, named)
         self.turns: dict[Cell, Turn] = {}  # running now
         self.ran: dict[Cell, Turn] = {}  # each cell's last attempt in this run
+        self._out_of_turn: set[Cell] = set()  # given a turn that the plan did not foresee
+        self._doubted: set[Cell] = set()  # ended, but one of those above has since got a new record
         self._turns_taken: Counter[Cell] = Counter()
 
     @_locked
@@ -133,7 +135,7 @@ class CellWork(Work):
         def unfinished(other: Cell) -> bool:
             state = self.state(other)
             settled = state in ev.SUCCEEDED if state else self.partial and other.calm
-            return not settled or is_unsettled(other)
+            return not settled or is_unsettled(other) or other in self._doubted
 
         ahead = []
         for wait in waits(cell, book, unfinished):
@@ -169,6 +171,8 @@ class CellWork(Work):
 
     def _reopened(self, cells: Sequence[Cell]) -> list[Node]:
         closed = [cell for cell in cells if self.state(cell) not in OPEN]
+        self._out_of_turn.update(closed)
+        self._doubted.difference_update(closed)
         return [self.nodes.of.get(cell) or self.nodes.make(cell) for cell in closed]
 
     def _restore(self, cell: Cell, bundle: Bundle) -> Verdict:
@@ -311,6 +315,9 @@ class CellWork(Work):
                 record.pulled = self.partial and turn is not None
                 self._learned |= any(b.links or b.parents for b in record.outputs.values()) or bool(record.changed or record.effects.writes or cell.record)
                 book.set_record(cell, record)
+                if cell in self._out_of_turn:
+                    lower = book.cells[cell.position + 1 :]
+                    self._doubted.update(c for c in lower if self.state(c) in ev.SUCCEEDED)
         if turn:
             turn.let_go()
             book.let_go([*record.inputs, *record.outputs])
