@@ -16,6 +16,7 @@ from flownb.engine.errors import FlowError
 from flownb.engine.scheduler import OPEN
 from flownb.flow.options import RunOptions
 from flownb.flow.run import Record, Run
+from flownb.notebook.mailbox import Mailbox
 from flownb.views import display
 from flownb.views.status import StatusLine
 
@@ -90,9 +91,12 @@ class Session:
         work.background = background
         run.driver.open()
         work.shown = True
+        mailbox = self.mailbox()
 
         def tick() -> None:
             self.show_rows(work, run)
+            if mailbox:
+                mailbox.relay(run.driver)
 
         if work.pull_for is None:
             self.last = run
@@ -104,6 +108,10 @@ class Session:
             with self.book.lock:
                 ambient.install_in_kernel(work.pull_for, self.book)
         return run
+
+    def mailbox(self) -> Mailbox | None:
+        """By which `flownb stop` reaches a run."""
+        return Mailbox(self.book.folder, self.book.saved.path or "a notebook")
 
     def show_rows(self, work: CellWork, run: Record) -> None:
         progress = run.progress
