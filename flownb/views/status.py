@@ -25,6 +25,7 @@ from flownb.views.look import LOOKS, NOT_RUN, Look, duration, look, one_line, re
 from flownb.views.templating import PARTS
 
 BYTES_A_SECOND = 500_000  # at which a running task's output is sent again
+CROWD = 50  # tasks in a run, past which fleeting states are not shown
 
 _NOTHING = {"text/html": "", "text/plain": ""}
 _lines: dict[str, "StatusLine"] = {}
@@ -50,6 +51,13 @@ def _bridge() -> Bridge:
     widget = Bridge(session=uuid.uuid4().hex)
     widget.on_msg(heard)
     return widget
+
+
+def _fleeting(row: Row, progress: Progress) -> bool:
+    """Whether to spare a long notebook this update. Each one costs the page far more than us."""
+    if len(progress.rows) <= CROWD or progress.opened.preview or row.state not in LIVE:
+        return False
+    return row.start is None or time.time() - progress.opened.clock - row.start < 1
 
 
 class StatusLine:
@@ -91,7 +99,7 @@ class StatusLine:
 
     def update(self, row: Row, progress: Progress) -> None:
         """Show the task as it is in this run. May be called from any thread, at any time."""
-        if self._id not in _lines:
+        if self._id not in _lines or _fleeting(row, progress):
             return
         live = row.state in LIVE
         counts = row.count and (row.count.total, row.count.done, row.count.failed)

@@ -156,3 +156,24 @@ def cycle(times):
     return alive, len(get_ipython().kernel.comm_manager.comms), len(kernel._listeners)
 """)
     assert front.value("cycle(1)") == front.value("cycle(1_000)")
+
+
+def test_in_a_large_run_a_line_skips_the_wait_and_shows_the_end(front):
+    front.execute("""
+line = StatusLine("t0", lane="sync", inputs=[], notes=[], on_run=print)
+line.show()
+crowd = flownb.Flow(store=None)
+for i in range(60):
+    crowd.task(lambda: 1, name=f"t{i}")
+events = crowd.run().events
+""")
+    replay = front.execute("""
+progress = flownb.flow.progress.Progress(events[:1])
+progress.opened.clock = time.time() + 600  # so that no time seems to pass
+for event in events[1:]:
+    progress.apply(event)
+    if "t0" in progress.rows:
+        line.update(progress.rows["t0"], progress)
+""")
+    (update,) = shown(replay, "update_display_data")
+    assert update["text/plain"].startswith("t0: done")
