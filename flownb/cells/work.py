@@ -162,10 +162,6 @@ class CellWork(Work):
 
     def _wait_for(self, cell: Cell, others: Sequence[Cell], why: str) -> list[ev.Event]:
         now, again = self.driver.now(), self._reopened(others)
-        if again:
-            late: list[Node] = []
-            fill: Any = lambda: late.extend(self._reopened(others))
-            return [fill, ev.Planned(now, "", late), ev.Waiting(now, self.nodes.name(cell), tuple(map(self.nodes.name, others)), why)]
         waiting = ev.Waiting(now, self.nodes.name(cell), tuple(map(self.nodes.name, others)), why)
         return [ev.Planned(now, "", again), waiting] if again else [waiting]
 

@@ -117,7 +117,7 @@ class Scheduler:
         for node in event.nodes:
             old = tasks.get(node.name)
             if old is not None and old.state in OPEN:
-                if old.state == "active":  # its turn showed that it belongs in another line
+                if old.state == "active" and old.node is not node:  # it belongs in another line
                     self._take_back(old)
                     old.node, old.line = node, line_for(node)
                     self._make_ready(old)

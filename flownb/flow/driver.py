@@ -35,7 +35,6 @@ from flownb.lanes.output import echo, masked, routing
 Submit = Callable[[Job, contextvars.Context], None]
 GRACE = 2.0  # seconds for a cancelled coroutine or a killed process to go, before the run ends
 POLL_SECONDS = 0.05
-abandoned = lingering.abandoned
 _REMOTE_LANES = {"process": "flownb.lanes.processes", "dask": "flownb.lanes.cluster"}
 
 

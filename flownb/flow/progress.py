@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 COLUMNS = "task lane state start end wall cpu waited slack attempts reason".split()
+_USUAL = ("not run before", "reuse is off")
 LIVE = ("pending", "running", "retrying", "idle")
 
 
@@ -49,7 +50,9 @@ class Row:
     @property
     def reason(self) -> str:
         queued = [f"waited for {self.queued_for}"] if self.queued_for else []
-        return "; ".join(filter(None, [self.error, *self.notes, *queued]))
+        # What nearly every task says goes last, where a narrow column can do without it.
+        remarks = sorted([self.error, *self.notes, *queued], key=_USUAL.__contains__)
+        return "; ".join(filter(None, remarks))
 
     def text(self) -> str:
         """All that it printed and displayed, as plain text."""

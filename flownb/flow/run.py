@@ -115,7 +115,10 @@ class Run(Record):
     def check(self) -> "Run":
         """Raise `RunFailed` or `RunStopped` unless the run is done."""
         if self.state == "stopped":
-            raise RunStopped(f"the run was stopped: {self.summary()}.", self)
+            # A task that stops by itself, before it starts, says what it asks of the user.
+            asks = {row.error for row in self.progress.rows.values() if row.state == "stopped"}
+            notes = [note for note in self.progress.notes if any(a and a in note for a in asks)]
+            raise RunStopped("\n".join([*notes, f"the run was stopped: {self.summary()}."]), self)
         if self.state == "failed":
             rows = self.progress.tasks()
             failed = [r for r in rows if r.state == "failed" and not r.node.optional]

@@ -193,7 +193,7 @@ def _pack_error(error: BaseException, known: dict[int, object]) -> Packed:
         return pack(RuntimeError(summary(error)))
 
 
-def display(*values: object, **options: Any) -> None:
+def display(*values: object, metadata: dict[str, Any] | None = None, **options: Any) -> None:
     """IPython's `display`, for a process that has no shell."""
     with unobserved():
         from IPython.core.formatters import DisplayFormatter
@@ -201,9 +201,10 @@ def display(*values: object, **options: Any) -> None:
 
     for value in values:
         if hasattr(value, "savefig"):
-            show({"text/plain": repr(value), "image/png": print_figure(value)})  # type: ignore[no-untyped-call]
+            show({"text/plain": repr(value), "image/png": print_figure(value)}, metadata)  # type: ignore[no-untyped-call]
         else:
-            show(*DisplayFormatter().format(value))  # type: ignore[no-untyped-call]
+            data, own = DisplayFormatter().format(value)  # type: ignore[no-untyped-call]
+            show(data, own | (metadata or {}))
 
 
 def _route_display() -> None:
