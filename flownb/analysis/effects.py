@@ -1,6 +1,7 @@
 """What a piece of code touched while it ran: files, environment variables, the outside world."""
 
 import copy
+import math
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,7 @@ class Effects:
     before: dict[str, str] = field(default_factory=dict)  # whether each written path was there
     pattern: str = ""  # of the globs that it has asked for
     in_memory: bool = False  # it opened a database that lives in this process
+    seconds: float = math.inf  # that the code took
     closed: bool = False
 
     def fresh(self) -> "Effects":
@@ -86,6 +88,8 @@ class Effects:
         return ""
 
     def to_json(self) -> dict[str, Any]:
+        if not (self.folder or self.snapshot or self.external or self.environ or self.writes):
+            return {}
         stored = {name: getattr(self, name) for name in _STORED if getattr(self, name)}
         if self.looks:
             stored["looks"] = [[*look, state] for look, state in self.looks.items()]

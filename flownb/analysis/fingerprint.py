@@ -85,7 +85,9 @@ def traits_of(kind: type) -> dict[str, str]:
     traits: tuple[str, ...] = ()
     if library == "flownb" and name == "Queue":
         traits = ("queue", "client")
-    elif (library == "flownb" and hasattr(kind, "_ipython_display_")) or (library in ("threading", "_thread", "asyncio") and name in _SIGNALS):
+    elif (library == "flownb" and hasattr(kind, "_ipython_display_")) or (
+        library in ("threading", "_thread", "asyncio") and name in _SIGNALS
+    ):
         traits = ("signal",)
     elif libraries.is_client(kind):
         bound = any(base.__module__ == "sqlite3" for base in kind.__mro__)

@@ -102,6 +102,8 @@ def _installed_version(library: str) -> str:
 
 
 def versions(libraries: set[str]) -> dict[str, str]:
+    if libraries <= sys.stdlib_module_names:
+        return {"Python": _PYTHON}
     others = {name for name in libraries if name not in sys.stdlib_module_names} - {"flownb"}
     found = {name: version(name) for name in others if not name.startswith(("_", "cython_"))}
     return {"Python": _PYTHON, **found}

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import wraps
+from time import perf_counter
 from types import CoroutineType, FrameType
 from typing import Any
 
@@ -32,7 +33,7 @@ _PLUMBING = ("os", "genericpath", "posixpath", "ntpath", "pathlib", "glob", "col
 def observed(effects: Effects, fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn`, filling in `effects`. Returns `(value, effects)`, which suits other processes."""
     watcher.acquire()
-    token = observer.set(effects)
+    token, start = observer.set(effects), perf_counter()
     try:
         value = fn(*args)
     except BaseException:
@@ -43,6 +44,7 @@ def observed(effects: Effects, fn: Callable[..., Any], *args: Any) -> Any:
         watcher.release()
     if type(value) is CoroutineType:
         return _observed_coroutine(effects, value)
+    effects.seconds = perf_counter() - start
     effects.close()
     return value, effects
 

@@ -65,7 +65,12 @@ def _hangs_on(record: Record, old: Bundle | None, new: Bundle | None) -> bool:
 
 
 def _sharers(version: Bundle) -> set[Bundle]:
-    return family([version], lambda other: bool(other.parents) or any(other in c.parents.values() for c in other.children))
+    return family(
+        [version],
+        lambda other: (
+            bool(other.parents) or any(other in c.parents.values() for c in other.children)
+        ),
+    )
 
 
 def writer_above(path: str, cell: Cell, book: Book) -> Record | None:

@@ -115,7 +115,15 @@ def _conflict(
 
     # What a plain cell only might have changed, it has been seen not to.
     seen = upper.record.changed if upper.record and not upper.name else None
-    changes = theirs.changes if seen is None else {n for n in theirs.changes if n in seen or theirs.conduct.changes.get(n) or _is_container(n, upper, book)}
+    changes = (
+        theirs.changes
+        if seen is None
+        else {
+            n
+            for n in theirs.changes
+            if n in seen or theirs.conduct.changes.get(n) or _is_container(n, upper, book)
+        }
+    )
     if changes and (names := common(changes, touched)):
         sure = any(theirs.conduct.changes.get(n, True) for n in names)
         carries = ", ".join(name.strip("<>") for name in names)

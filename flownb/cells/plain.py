@@ -50,7 +50,6 @@ def to_pull(cell: Cell, book: Book) -> list[Cell]:
             if maker.name or (
                 maker is not book.base
                 and (lack.bundle.spoiled_by_task or bundle.record.from_task)  # type: ignore[union-attr]
-
                 and not surprises.outside_effect(maker, book)
             ):
                 maker.must_run = f"a plain cell needs `{name}` as this cell left it"

@@ -60,9 +60,7 @@ def needed(
     for cell in todo:
         if cell not in found:
             found[cell] = [
-                w
-                for w in waits(cell, book, lambda other: not (skip and skip(other)))
-                if matters(w)
+                w for w in waits(cell, book, lambda other: not (skip and skip(other))) if matters(w)
             ]
             todo += [wait.cell for wait in found[cell]]
     return dict(sorted(found.items(), key=lambda pair: pair[0].position))

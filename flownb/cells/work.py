@@ -309,7 +309,9 @@ class CellWork(Work):
             cell.must_run, cell.failure = "", None
             if record is not cell.record:
                 record.pulled = self.partial and turn is not None
-                self._learned |= any(b.links or b.parents for b in record.outputs.values()) or bool(record.changed or record.effects.writes or cell.record)
+                self._learned |= any(b.links or b.parents for b in record.outputs.values()) or bool(
+                    record.changed or record.effects.writes or cell.record
+                )
                 book.set_record(cell, record)
                 if cell in self._out_of_turn:
                     lower = book.cells[cell.position + 1 :]
@@ -383,7 +385,11 @@ class CellWork(Work):
             if not self._learned:
                 return ()
             self._learned = False  # new records may show that more cells bear on the wanted ones
-            more = [c for c in self.needed() if not self.state(c) or (c.must_run and self.state(c) in ev.SUCCEEDED)]
+            more = [
+                c
+                for c in self.needed()
+                if not self.state(c) or (c.must_run and self.state(c) in ev.SUCCEEDED)
+            ]
             return self._reopened(more)
         # From the first doubtful cell on, each gets another look, which for most is all it takes.
         lower = [

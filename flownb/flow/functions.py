@@ -88,7 +88,7 @@ def bind(tasks: Mapping[str, FunctionTask], options: RunOptions) -> dict[str, Fu
     """The tasks as one run sees them: parameters are no edges, and may override defaults."""
     params, bound = options.params, dict(tasks)
     for name, task in tasks.items():
-        if task.defaults or params or options.on:
+        if task.defaults or options.on or (params and not params.keys().isdisjoint(task.inputs)):
             given = tuple(n for n in task.defaults if n in params or (n in tasks and n != name))
             inputs = task.inputs + given
             bound[name] = replace(

@@ -25,7 +25,7 @@ from flownb.flow.stored_items import StoredBatch
 from flownb.flow.values import WORTH_RELEASING, Value
 from flownb.lanes.job import Job
 from flownb.reuse.keys import CODE, Key
-from flownb.reuse.results import Stale, stored_output
+from flownb.reuse.results import TRIVIAL_SECONDS, Stale, stored_output
 from flownb.reuse.rules import Terms
 from flownb.reuse.store import Damaged, Entry
 
@@ -42,6 +42,7 @@ class Turn:
     conduct: Conduct
     expected: Effects
     random: object = None
+    trivial: bool = False
 
 
 class StoredWork(FunctionWork):
@@ -254,6 +255,7 @@ class StoredWork(FunctionWork):
         if type(node) is Item:
             return self._batch(node.parent).save(node, result, effects)
         turn = self._turns.pop(node.name)
+        turn.trivial = effects.seconds < TRIVIAL_SECONDS
         self._check_inputs(node)
         effects = keeping.localised(effects, node.lane)
         if turn.random and turn.random != settings.numpy_random_state() and not turn.conduct.seeds:
@@ -297,7 +299,15 @@ class StoredWork(FunctionWork):
                     f"its value, a {type(result).__name__}, cannot be stored: {error}"
                 )
             entry = self.keeper.results.save(
-                task.name, turn.key, effects, values, output, turn.terms, turn.stale, **info
+                task.name,
+                turn.key,
+                effects,
+                values,
+                output,
+                turn.terms,
+                turn.stale,
+                turn.trivial,
+                **info,
             )
             if "unstored" in entry.info:
                 self.driver.note(task.name, entry.info["unstored"])

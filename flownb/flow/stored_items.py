@@ -14,7 +14,7 @@ from flownb.flow.options import Options
 from flownb.lanes.output import shell
 from flownb.reuse import rules
 from flownb.reuse.keys import Key
-from flownb.reuse.results import Output, Stale, past, stored_output
+from flownb.reuse.results import TRIVIAL_SECONDS, Output, Stale, past, stored_output
 from flownb.reuse.rules import Terms
 from flownb.reuse.store import Entry
 
@@ -129,7 +129,15 @@ class StoredBatch(Batch):
                 info["unstored"] = f"its value cannot be stored ({error})"
             stale = self._stale[index]
             entry = keeper.results.save(
-                self._names[index], self._key, effects, values, output, self._terms, stale, **info
+                self._names[index],
+                self._key,
+                effects,
+                values,
+                output,
+                self._terms,
+                stale,
+                effects.seconds < TRIVIAL_SECONDS,
+                **info,
             )
             self._saved.append(entry.id)
         self.output += output

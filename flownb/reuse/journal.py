@@ -2,12 +2,14 @@
 
 import json
 import os
-import platform
+import socket
 import time
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import date, datetime
 from typing import Any
+
+import apsw
 
 from flownb.analysis.fingerprint import digest_of
 from flownb.db import sqlite
@@ -49,15 +51,17 @@ class Journal:
 
     def open(self, tasks: Collection[str], since: float) -> None:
         """Take the lock, and count the run as unfinished until it says otherwise."""
-        from filelock import FileLock, Timeout
-
         path = self._store.folder / "locks" / digest_of(*self._id)
         holder = path.with_suffix(".holder")
         with sqlite.explained(path.parent):
-            lock = FileLock(path, thread_local=False, mode=0o600)
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            # An empty database serves as the lock: SQLite is loaded already, and takes the
+            # system's own lock, which goes when its process does.
+            lock = apsw.Connection(str(path))
             try:
-                lock.acquire(blocking=False)
-            except Timeout:
+                lock.execute("pragma journal_mode = off; begin exclusive").fetchall()
+            except apsw.BusyError:
+                lock.close()
                 who = "another run"
                 with suppress(OSError):
                     who = holder.read_text() or who
@@ -68,12 +72,12 @@ class Journal:
             self._lock = lock
             try:
                 holder.write_text(
-                    f"process {os.getpid()} on {platform.node()} since {time.ctime()}"
+                    f"process {os.getpid()} on {socket.gethostname()} since {time.ctime()}"
                 )
                 self._start = min(since, self.since or since) if self._whole else since
                 self._write(self._start, self._outstanding | {*tasks}, whole=True)
             except BaseException:
-                lock.release()
+                lock.close()
                 raise
 
     def close(
@@ -94,7 +98,7 @@ class Journal:
             else:
                 self._store.sql("delete from unfinished where flow = ? and params = ?", *self._id)
         finally:
-            self._lock.release()
+            self._lock.close()
 
     def _write(self, since: float, tasks: set[str], *, whole: bool) -> None:
         self._store.sql(

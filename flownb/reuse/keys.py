@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
+import xxhash
+
 from flownb.analysis import libraries
-from flownb.analysis.fingerprint import Fingerprint, Global, digest_of, fingerprint
+from flownb.analysis.fingerprint import Fingerprint, Global, fingerprint
 from flownb.analysis.known import kind_of
 from flownb.analysis.pickling import DEFINITIONS
 
@@ -26,7 +28,9 @@ class Key:
 
     @property
     def digest(self) -> str:
-        return digest_of(sorted(self.parts.items()))
+        return xxhash.xxh3_128_hexdigest(
+            "\0".join(sorted(map("=".join, self.parts.items()))).encode()
+        )
 
     def extended(self, parts: dict[str, str]) -> "Key":
         return Key(self.parts | parts, self.sources, self.libraries, self.definitions, self.traits)

@@ -16,6 +16,9 @@ from flownb.reuse.rules import Past, Terms
 from flownb.reuse.store import Entry, Store
 
 NEW = "not run before"
+TRIVIAL_SECONDS = 0.001
+_COMMITTED_SINGLY = 100
+_NO_EFFECTS = Effects()
 Output = list[ev.Printed | ev.Displayed]
 
 
@@ -33,9 +36,12 @@ class Results:
         self.store = store
         self.flow = flow
         self._used: dict[bool, list[int]] = {False: [], True: []}  # by whether they are pinned
-        self.saved = False
+        self._saved: set[str] = set()
+        self._was_empty = not store.sql("select 1 from results where flow = ? limit 1", flow)
 
     def find(self, task: str, key: Key, terms: Terms) -> Entry | Stale:
+        if self._was_empty and task not in self._saved:
+            return Stale(NEW)
         stale = None
         replaces = []
         for entry in self.store.find(self.flow, task, key.digest):
@@ -84,6 +90,7 @@ class Results:
         output: Output,
         terms: Terms,
         stale: Stale,
+        trivial: bool = False,
         **info: Any,
     ) -> Entry:
         """Commit a result. With `unstored=reason`, only the fact that there was one is kept."""
@@ -101,10 +108,15 @@ class Results:
         store.keep_sources(key.sources)
         for path, state in effects.writes.items():
             self.mark_written(path, task, state)
-        entry = store.save(self.flow, task, key.digest, info, values, terms.keep == "forever")
+        # In a long series of results that touched nothing and cost less to make than to commit,
+        # losing the last few to a kill loses nothing.
+        at_once = bool(stored_effects) or not trivial or len(self._saved) < _COMMITTED_SINGLY
+        entry = store.save(
+            self.flow, task, key.digest, info, values, terms.keep == "forever", at_once
+        )
         if stale.replaces:
             store.delete(stale.replaces)
-        self.saved = True
+        self._saved.add(task)
         return entry
 
     def mark_written(self, path: str, task: str, state: str) -> None:
@@ -125,13 +137,13 @@ class Results:
         for pinned, ids in self._used.items():
             if ids:
                 self.store.touch(ids, pin=pinned)
-        if self.saved:
+        if self._saved:
             self.store.evict(started)
 
 
 def past(entry: Entry) -> Past:
     stored = entry.info.get("effects")
-    effects = Effects.from_json(stored) if stored else Effects()
+    effects = Effects.from_json(stored) if stored else _NO_EFFECTS
     return Past(entry.created, effects, entry.info["versions"], entry.info.get("conditions", {}))
 
 

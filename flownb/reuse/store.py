@@ -54,6 +54,7 @@ MIGRATIONS = (
     """,
 )
 DEFAULT_CAP = "10GB"
+GROUP_SECONDS = 0.02
 LARGEST_INLINE = 1 << 15
 _ORPHAN_SECONDS = 3600  # a younger file without a row may be about to get one
 _COLUMNS = "id, key, created, sealed, checksum, info, inline"
@@ -83,15 +84,30 @@ class Store:
         self.lock = threading.RLock()  # one connection serves all threads
         self._db = sqlite.connect(self.path, MIGRATIONS, fsync=False)
         self._identity = self.path.stat().st_ino
+        self._rows: list[tuple[Any, ...]] = []  # saved, but not yet committed
+        self._last_id = 0
         self._sources: set[str] = set()
         self._cipher = Cipher(secret, self.sql("select salt from salt")[0][0]) if secret else None
 
     def sql(self, statement: str, *values: Any) -> list[Any]:
         try:
             with self.lock:
+                if self._rows and not statement.startswith("select"):
+                    self._commit()
                 return self._db.execute(statement, values).fetchall()
         except sqlite.FAULTS as error:
             raise sqlite.fault(self.path, error) from None
+
+    def _commit(self) -> None:
+        with self.lock, sqlite.explained(self.path):
+            rows, self._rows = self._rows, []
+            if rows:
+                with sqlite.transaction(self._db):
+                    self._db.executemany(f"insert into results values (?{', ?' * 12})", rows)
+
+    def _commit_quietly(self) -> None:
+        with suppress(StoreError):  # the run's next write will meet the same fault, and report it
+            self._commit()
 
     def seal(self, data: bytes) -> bytes:
         return self._cipher.seal(data, b"results") if self._cipher else data
@@ -138,7 +154,9 @@ class Store:
         info: dict[str, Any],
         values: Sequence[Packed],
         pin: bool,
+        at_once: bool,
     ) -> Entry:
+        """Unless `at_once`, the row is committed with others, within `GROUP_SECONDS`."""
         inline, names, size = b"", [], 0
         places: list[list[Any]] = []
         try:
@@ -152,14 +170,37 @@ class Store:
                     inline += value.data
             info["values"] = places
             text, stored, now = self.seal(encode(info).encode()), self.seal(inline), time.time()
+            size, checksum = (
+                size + len(text) + len(stored),
+                xxhash.xxh3_128_hexdigest(text + stored),
+            )
             with self.lock:
-                self.sql(
-                    "insert into results values (null, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                    *(flow, task, key, now, now, size + len(text) + len(stored), pin),
-                    *(" ".join(names), self.sealing, xxhash.xxh3_128_hexdigest(text + stored)),
-                    *(text, stored),
+                # The time, with the process in its last digits, so that processes need not agree on an id.
+                id_ = self._last_id = max(
+                    time.time_ns() // 1024 * 1024 + os.getpid() % 1024, self._last_id + 1024
                 )
-                return Entry(self._db.last_insert_rowid(), key, now, info, inline, self.sealing)
+                self._rows.append(
+                    (
+                        id_,
+                        flow,
+                        task,
+                        key,
+                        now,
+                        now,
+                        size,
+                        pin,
+                        " ".join(names),
+                        self.sealing,
+                        checksum,
+                        text,
+                        stored,
+                    )
+                )
+                if at_once or names:
+                    self._commit()
+                elif len(self._rows) == 1:
+                    threading.Timer(GROUP_SECONDS, self._commit_quietly).start()
+            return Entry(id_, key, now, info, inline, self.sealing)
         except BaseException:
             self._unlink(names)
             raise

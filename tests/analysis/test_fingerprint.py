@@ -27,7 +27,10 @@ VALUES = """[
 
 
 def test_different_values_differ_and_each_is_the_same_in_another_process():
-    digests = [fingerprint(value).digest for value in eval(VALUES, {"np": np, "pd": pd, "pa": pa, "pl": pl})]
+    digests = [
+        fingerprint(value).digest
+        for value in eval(VALUES, {"np": np, "pd": pd, "pa": pa, "pl": pl})
+    ]
     assert len(set(digests)) == len(digests)
     code = (
         "import numpy as np, pandas as pd, polars as pl, pyarrow as pa\n"
@@ -35,13 +38,30 @@ def test_different_values_differ_and_each_is_the_same_in_another_process():
         f"for value in {VALUES}: print(fingerprint(value).digest)"
     )
     env = {**os.environ, "PYTHONHASHSEED": "7"}
-    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split() == digests
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split() == digests
+    )
 
 
-@pytest.mark.parametrize("read", [repr, pd.DataFrame.describe, lambda f: f.values, lambda f: f.loc["2027-01-02"], lambda f: f.groupby("c").size(), lambda f: f.index.is_unique, lambda f: f.t.dt.year, lambda f: f.s.str.len(), lambda f: f.merge(f, on="m")])
+@pytest.mark.parametrize(
+    "read",
+    [
+        repr,
+        pd.DataFrame.describe,
+        lambda f: f.values,
+        lambda f: f.loc["2027-01-02"],
+        lambda f: f.groupby("c").size(),
+        lambda f: f.index.is_unique,
+        lambda f: f.t.dt.year,
+        lambda f: f.s.str.len(),
+        lambda f: f.merge(f, on="m"),
+    ],
+)
 def test_reading_a_frame_does_not_change_its_fingerprint(read):
     days = pd.date_range("2027", periods=3)
-    frame = pd.DataFrame({"n": [1, 2, 3], "s": list("abc"), "t": days, "m": pd.array([1, None, 2])}, days)
+    frame = pd.DataFrame(
+        {"n": [1, 2, 3], "s": list("abc"), "t": days, "m": pd.array([1, None, 2])}, days
+    )
     frame["c"] = frame.s.astype("category")
     before = fingerprint(frame).digest
     read(frame)

@@ -137,28 +137,40 @@ def test_without_ids_a_task_is_known_by_its_name(notebook):
 
 
 def test_a_failure_blocks_readers_and_a_plain_cell_does_not_repeat_it(notebook):
-    book = notebook("%%task a\nopen('tries', 'a').write('x')\na = 1 / 0\n---\n%%task b\nb = a\n---\n%%task c\nc = 1")
+    book = notebook(
+        "%%task a\nopen('tries', 'a').write('x')\na = 1 / 0\n---\n%%task b\nb = a\n---\n%%task c\nc = 1"
+    )
     with pytest.raises(RunFailed) as failure:
         book.run()
     assert states(failure.value.run) == {"a": "failed", "b": "blocked", "c": "done"}
     with pytest.raises(RunFailed, match="ZeroDivisionError"):
         book.show("b")
-    assert (book.show("c"), book.execute("%who_ls int"), Path("tries").read_text()) == ("1", ["c"], "x")
+    assert (book.show("c"), book.execute("%who_ls int"), Path("tries").read_text()) == (
+        "1",
+        ["c"],
+        "x",
+    )
 
 
 def test_an_optional_failure_blocks_only_its_readers(notebook):
-    book = notebook("%%task a --optional\na = 1 / 0\n---\n%%task b --after a\nb = 1\n---\n%%task c\nc = a")
+    book = notebook(
+        "%%task a --optional\na = 1 / 0\n---\n%%task b --after a\nb = 1\n---\n%%task c\nc = a"
+    )
     assert states(book.run()) == {"a": "failed", "b": "done", "c": "blocked"}
 
 
 def test_a_retry_starts_from_untouched_inputs(notebook):
-    book = notebook("import flownb\n---\n%%task xs\nxs = []\n---\n%%task t --retries 1\nxs.append(1)\nassert flownb.attempt() == 2")
+    book = notebook(
+        "import flownb\n---\n%%task xs\nxs = []\n---\n%%task t --retries 1\nxs.append(1)\nassert flownb.attempt() == 2"
+    )
     book.run()
     assert book.show("xs") == "[1]"
 
 
 def test_a_timed_out_cell_leaves_nothing(notebook):
-    book = notebook("import threading\ngate = threading.Event()\n---\n%%task t --timeout 0.05\nlate = 1\ngate.wait()")
+    book = notebook(
+        "import threading\ngate = threading.Event()\n---\n%%task t --timeout 0.05\nlate = 1\ngate.wait()"
+    )
     with pytest.raises(RunFailed, match="timed out"):
         book.run()
     book.execute("gate.set()")
@@ -183,7 +195,10 @@ k = 5
 """
     )
     book.run()
-    assert book.show("rows, first is rows[0], type(p) is P, p.k(), get(), pid != os.getpid()") == "([[1, 2]], True, True, 5, 5, True)"
+    assert (
+        book.show("rows, first is rows[0], type(p) is P, p.k(), get(), pid != os.getpid()")
+        == "([[1, 2]], True, True, 5, 5, True)"
+    )
 
 
 def test_a_value_that_cannot_cross_to_a_process_is_named(notebook):
@@ -193,14 +208,18 @@ def test_a_value_that_cannot_cross_to_a_process_is_named(notebook):
 
 
 def test_parameters_take_the_type_of_their_default(notebook):
-    book = notebook("code, n = 'x', 1\ncode = '001'\nn = 2\nlabel = f'{code}!'\n---\n%%task t\nt = label * n")
+    book = notebook(
+        "code, n = 'x', 1\ncode = '001'\nn = 2\nlabel = f'{code}!'\n---\n%%task t\nt = label * n"
+    )
     assert book.run("-p code=007 -p n=3")["t"] == "007!" * 3
     assert book.show("t, code") == repr(("007!" * 3, "007"))
     assert book.run()["t"] == "001!" * 2
 
 
 def test_use_gives_the_cells_below_a_flow_of_their_own(notebook):
-    book = notebook("%flow use one\n---\n%%task a\na = 1\n---\n%flow use two --keep never\n---\n%%task a\nb = a + 1")
+    book = notebook(
+        "%flow use one\n---\n%%task a\na = 1\n---\n%flow use two --keep never\n---\n%%task a\nb = a + 1"
+    )
     assert states(book.run()) == {"one/a": "done", "a": "done"}
     assert states(book.run()) == {"one/a": "reused", "a": "done"}
     assert book.execute("import flownb\nflownb.current_flow().name") == "two"
@@ -231,7 +250,9 @@ report = f"{total} from {orders}"
 
 
 def test_why_runs_nothing_and_shows_the_chain(notebook):
-    book = notebook("def inner(x):\n    return x + 1\n---\n%%task clean\nc = inner(1)\n---\n%%task report\nr = c")
+    book = notebook(
+        "def inner(x):\n    return x + 1\n---\n%%task clean\nc = inner(1)\n---\n%%task report\nr = c"
+    )
     book.run()
     book.ran()
     book.restart().run_all().execute("%flow why")
@@ -266,7 +287,9 @@ def test_compare_runs_twice_and_wants_outside_effects_named(notebook):
 
 
 def test_until_cancels_the_rest(notebook):
-    book = notebook("import asyncio\n---\n%%task watch\nawait asyncio.sleep(99)\n---\n%%task save\nsaved = True")
+    book = notebook(
+        "import asyncio\n---\n%%task watch\nawait asyncio.sleep(99)\n---\n%%task save\nsaved = True"
+    )
     assert states(book.run("--until saved")) == {"watch": "cancelled", "save": "done"}
 
 
@@ -283,7 +306,13 @@ def test_debug_lets_the_error_through_with_its_frames(notebook):
 
 @pytest.mark.parametrize(
     ("line", "wanted"),
-    [("%flow ru", ["run"]), ("%flow run --se", ["--sequential"]), ("run = %flow why ", ["a", "b"]), ("%%task c --on pr", ["process"]), ("%%task c --after a,", ["a", "b"])],
+    [
+        ("%flow ru", ["run"]),
+        ("%flow run --se", ["--sequential"]),
+        ("run = %flow why ", ["a", "b"]),
+        ("%%task c --on pr", ["process"]),
+        ("%%task c --after a,", ["a", "b"]),
+    ],
 )
 def test_completion(line, wanted, notebook):
     completer = notebook(TWO).shell.Completer
@@ -291,7 +320,9 @@ def test_completion(line, wanted, notebook):
         assert [c.text for c in completer.completions(line, len(line))] == wanted
 
 
-@pytest.mark.parametrize("line", ["%flow --help", "%flow run --help", "%flow debug --help", "%%task --help\n1"])
+@pytest.mark.parametrize(
+    "line", ["%flow --help", "%flow run --help", "%flow debug --help", "%%task --help\n1"]
+)
 def test_help(line, notebook):
     book = notebook()
     book.execute(line)
@@ -356,7 +387,9 @@ def test_auto_starts_a_cell_when_it_is_executed(notebook):
 
 
 def test_a_plain_cell_with_outside_effects_is_asked_for_not_repeated(notebook):
-    book = notebook("%%task a\na = 1\n---\nopen('sent', 'a').write('x')\nb = a\n---\n%%task c\nc = b")
+    book = notebook(
+        "%%task a\na = 1\n---\nopen('sent', 'a').write('x')\nb = a\n---\n%%task c\nc = b"
+    )
     book.run()
     book.edit("a = 1", "a = 2")
     with pytest.raises(RunStopped, match=r"open\('sent'.*Run that cell yourself"):

@@ -44,7 +44,8 @@ def slyly(xs):
     "f0, f1 = pd.DataFrame({'v': [1, 2]}), pd.DataFrame({'v': [3, 4]})",
     "for p in ['p0.txt', 'p1.txt']:\n    Path(p).write_text('1')",
 ]
-STATEMENTS = """
+STATEMENTS = (
+    """
 X = K | X = X + K | X += K | X = sum(L) | X = len(N[0]) + len(N[-1]) | X = sum(D['a']) | X = O.n
 X = int(A.sum()) | X = int(F.v.sum()) | X = scale(K) | X = tick() | X = O.bump(K) | X = slyly(L)
 if X > K: X = K | X = sum(v * X for v in L) | X = (lambda v: v + X)(K) | X = len(O.items)
@@ -60,7 +61,10 @@ F = F | F = F.copy() | F['v'] *= K | F['w'] = X | F = F.assign(v=F.v + K) | F.lo
 F.update({'v': [K, 7]}) | F = pd.DataFrame({'v': A})
 Path(P).write_text(str(X)) | X = int(Path(P).read_text()) | with open(P, 'w') as h: h.write('K')
 def scale(v): return v + x1 + K | def same(v): return list(v)
-""".strip().replace("\n", " | ").split(" | ")
+""".strip()
+    .replace("\n", " | ")
+    .split(" | ")
+)
 SEEN = """(
     x0, x1, x2, l0, l1, l2, n0, n1, d0, d1, o0, o1, a0.tolist(), a1.tolist(),
     f0.to_dict(), f1.to_dict(), Path('p0.txt').read_text(), Path('p1.txt').read_text(),
@@ -95,7 +99,10 @@ def story(seed):
         if action == "insert":
             cells.insert(place, cell(f"new{number}", body(rng, statements)))
         elif "edit" in action:
-            cells[place] = cell(f"edit{number}" if rng.random() < 0.2 else _name(cells[place], number), body(rng, statements))
+            cells[place] = cell(
+                f"edit{number}" if rng.random() < 0.2 else _name(cells[place], number),
+                body(rng, statements),
+            )
         steps.append((action, place, cells))
     return steps, rng.choice(["", "", "--sequential", "--workers 2"])
 

@@ -12,12 +12,16 @@ class Reply:
     outputs: list = field(default_factory=list)  # (message type, content)
 
     def text(self, stream="stdout"):
-        return "".join(c["text"] for kind, c in self.outputs if kind == "stream" and c["name"] == stream)
+        return "".join(
+            c["text"] for kind, c in self.outputs if kind == "stream" and c["name"] == stream
+        )
 
     @property
     def value(self):
         assert self.status == "ok", self.error
-        return next((c["data"]["text/plain"] for k, c in self.outputs if k == "execute_result"), None)
+        return next(
+            (c["data"]["text/plain"] for k, c in self.outputs if k == "execute_result"), None
+        )
 
     @property
     def error(self):

@@ -28,7 +28,9 @@ def merged(parts):
 def plain_output(reply):
     assert reply.status == "ok", reply.error
     return merged(
-        ("text", c["text"]) if kind == "stream" else ("shown", c["data"]["text/plain"], c["data"].get("image/png"))
+        ("text", c["text"])
+        if kind == "stream"
+        else ("shown", c["data"]["text/plain"], c["data"].get("image/png"))
         for kind, c in reply.outputs
         if kind in ("stream", "execute_result", "display_data")
     )
@@ -54,7 +56,9 @@ def test_same_output_and_reused_after_a_restart(name, kernel):
         rows = run_as_tasks(kernel(), cells)
         for cell, (_, _, output), want in zip(cells, rows, wanted, strict=True):
             assert merged(output) == want, cell
-    leave_a_value = [(state, reason) for state, reason, _ in rows if "leaves no value" not in reason]
+    leave_a_value = [
+        (state, reason) for state, reason, _ in rows if "leaves no value" not in reason
+    ]
     again = [reason for state, reason in leave_a_value if state != "reused"]
     print(f"{name}: {len(leave_a_value) - len(again)} of {len(leave_a_value)} reused", again)
     assert len(again) <= 0.1 * len(leave_a_value), again

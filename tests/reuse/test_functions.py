@@ -64,13 +64,22 @@ def test_every_lane_stores_replays_and_watches_files(lane):
     [
         ("def t(): return VALUE", "its code"),
         ("K = VALUE\ndef t(): return K", "`K`"),
-        ("def inner(): return VALUE\ndef outer(): return inner()\ndef t(): return outer()", "function `inner`"),
+        (
+            "def inner(): return VALUE\ndef outer(): return inner()\ndef t(): return outer()",
+            "function `inner`",
+        ),
         ("def t(k=VALUE): return k", "its code"),
         ("def make(k): return lambda: k\nt = make(VALUE)", "its code"),
         ("class C:\n @property\n def v(self): return VALUE\ndef t(): return C().v", "class `C`"),
-        ("import functools\n@functools.cache\ndef f(): return VALUE\ndef t(): return f()", "function `f`"),
+        (
+            "import functools\n@functools.cache\ndef f(): return VALUE\ndef t(): return f()",
+            "function `f`",
+        ),
         ("table = {'f': lambda: VALUE}\ndef t(): return table['f']()", "`table`"),
-        ("import contextlib\n@contextlib.contextmanager\ndef c(): yield VALUE\ndef t():\n with c() as v: return v", "function `c`"),
+        (
+            "import contextlib\n@contextlib.contextmanager\ndef c(): yield VALUE\ndef t():\n with c() as v: return v",
+            "function `c`",
+        ),
     ],
 )
 def test_an_edit_is_noticed_and_undoing_it_finds_the_old_result(source, cause):
@@ -108,7 +117,10 @@ def test_an_equal_value_spares_what_follows():
         return states(flow.run())
 
     run(lambda: pd.DataFrame({"x": [1, 2], "y": [3, 4], "s": ["a", "b"]}))
-    assert run(lambda: pd.DataFrame({"x": [1, 2]}).assign(y=[3, 4], s=["a", "b"])) == {"a": "done", "b": "reused"}
+    assert run(lambda: pd.DataFrame({"x": [1, 2]}).assign(y=[3, 4], s=["a", "b"])) == {
+        "a": "done",
+        "b": "reused",
+    }
 
 
 @pytest.mark.parametrize(
@@ -121,7 +133,10 @@ def test_an_equal_value_spares_what_follows():
         (lambda: np.random.default_rng().random(), "unseeded"),
         (lambda: pd.Series(range(9)).sample(1), "unseeded"),
         (lambda: uuid.uuid4(), "uuid4"),
-        (lambda: subprocess.run([sys.executable, "-V"], capture_output=True).returncode, "subprocess"),
+        (
+            lambda: subprocess.run([sys.executable, "-V"], capture_output=True).returncode,
+            "subprocess",
+        ),
         (lambda: requests.codes.ok, "uses requests"),
         (lambda: open("log", "a").close() or 1, "adds to log"),
         (lambda: None, "no value and no file"),
@@ -141,7 +156,9 @@ def stopwatch():
     return [time.time() - start, time.perf_counter() - precise]
 
 
-@pytest.mark.parametrize("fn", [stopwatch, lambda: np.random.default_rng(1).random(), lambda: random.Random(1).random()])
+@pytest.mark.parametrize(
+    "fn", [stopwatch, lambda: np.random.default_rng(1).random(), lambda: random.Random(1).random()]
+)
 def test_these_are_no_snapshots(fn):
     flow_of(fn).run()
     assert states(flow_of(fn).run()) == {"t": "reused"}
@@ -151,8 +168,15 @@ def test_keep_and_force():
     def ends(keep, *names, **options):
         return states(flow_of(lambda: 1, keep=keep).run(*names, **options))["t"]
 
-    assert [ends("forever"), ends("forever", force=True), ends("forever", "t", force=True)] == ["done", "reused", "done"]
-    assert [ends("today"), ends("0.001ms"), ends("never"), ends(None, force=True)] == ["reused", *["done"] * 3]
+    assert [ends("forever"), ends("forever", force=True), ends("forever", "t", force=True)] == [
+        "done",
+        "reused",
+        "done",
+    ]
+    assert [ends("today"), ends("0.001ms"), ends("never"), ends(None, force=True)] == [
+        "reused",
+        *["done"] * 3,
+    ]
 
 
 def test_a_package_upgrade_is_noticed_unless_kept_for_ever(monkeypatch):
@@ -281,7 +305,12 @@ def test_resuming_is_for_today_and_for_the_same_parameters(server, monkeypatch):
     def fetched(url=server.url, **options):
         return flow.start(params={"url": url}, **options).wait()["fetch"]
 
-    assert [fetched(), fetched(), fetched(server.url + "other"), fetched(resume=False)] == [1, 1, 2, 3]
+    assert [fetched(), fetched(), fetched(server.url + "other"), fetched(resume=False)] == [
+        1,
+        1,
+        2,
+        3,
+    ]
     yesterday = "update unfinished set left_at = left_at - 86400"
     store = sys.modules["flownb.reuse.store"].open_store(flow.folder)
     store.sql(yesterday)
@@ -323,4 +352,8 @@ def test_history_survives_and_holds_timings_and_logs():
     flow.run()
     assert list(flow.history().tasks) == ["1 done", "1 reused"]
     first = flow.history(-2)
-    assert (first.state, first.output("t"), list(first.timings.attempts)) == ("done", "hello\n", [1])
+    assert (first.state, first.output("t"), list(first.timings.attempts)) == (
+        "done",
+        "hello\n",
+        [1],
+    )

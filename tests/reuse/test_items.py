@@ -59,7 +59,9 @@ def flaky(x):
     return x
 
 
-@pytest.mark.parametrize(("allowed", "state"), [(0, "failed"), (1, "done"), ("25%", "done"), ("24%", "failed")])
+@pytest.mark.parametrize(
+    ("allowed", "state"), [(0, "failed"), (1, "done"), ("25%", "done"), ("24%", "failed")]
+)
 def test_a_failed_item_keeps_the_others_and_alone_runs_again(allowed, state):
     run = each(flaky, [1, 2, 3, 4], allow_failures=allowed)
     assert run.state == state
@@ -78,7 +80,9 @@ def test_each_item_has_its_own_retries():
 def test_limit_is_reached_and_not_exceeded():
     three = threading.Barrier(3)
     run = each(lambda x: three.wait(), range(9), limit=3)
-    steps = [{"Started": 1, "Ended": -1}.get(type(e).__name__, 0) for e in run.events if "[" in e.task]
+    steps = [
+        {"Started": 1, "Ended": -1}.get(type(e).__name__, 0) for e in run.events if "[" in e.task
+    ]
     assert max(pd.Series(steps).cumsum()) == 3
 
 

@@ -103,11 +103,15 @@ def everything_in(folder):
     return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
 
 
-@pytest.mark.parametrize("wrap", [str, lambda s: {"deep": [s] * 9000}, lambda s: np.array([s] * 9000)])
+@pytest.mark.parametrize(
+    "wrap", [str, lambda s: {"deep": [s] * 9000}, lambda s: np.array([s] * 9000)]
+)
 def test_a_secret_from_the_environment_is_neither_stored_nor_logged(wrap, monkeypatch):
     monkeypatch.setenv("SHOP_API_TOKEN", "hunter2-hunter2")
     flow = flownb.Flow("test")
-    flow.task(lambda: print(os.environ["SHOP_API_TOKEN"]) or wrap(os.environ["SHOP_API_TOKEN"]), name="t")
+    flow.task(
+        lambda: print(os.environ["SHOP_API_TOKEN"]) or wrap(os.environ["SHOP_API_TOKEN"]), name="t"
+    )
     run = flow.run()
     assert "hunter2" in str(run["t"])
     assert "holds the secret SHOP_API_TOKEN" in run.progress.rows["t"].reason
@@ -122,7 +126,11 @@ def test_results_and_logs_are_encrypted_under_the_secret(monkeypatch):
     flow.task(lambda: np.array([b"MARKER"] * 99_999), name="large")
     flow.run()
     again = flow.run()
-    assert (again["small"], again["large"][5], flow.history(1).output("small")) == ("MARKER", b"MARKER", "MARKER\n")
+    assert (again["small"], again["large"][5], flow.history(1).output("small")) == (
+        "MARKER",
+        b"MARKER",
+        "MARKER\n",
+    )
     assert b"MARKER" not in everything_in(flow.folder)
     for secret, message in (("wrong horse", "not the right one"), ("", "not set")):
         monkeypatch.setenv("FLOWNB_SECRET", secret)

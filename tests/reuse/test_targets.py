@@ -38,7 +38,9 @@ class Total(Task):
 
 
 def states(task, **options):
-    return {r.node.name.partition("(")[0]: r.state for r in flownb.run(task, **options).progress.tasks()}
+    return {
+        r.node.name.partition("(")[0]: r.state for r in flownb.run(task, **options).progress.tasks()
+    }
 
 
 def total():
