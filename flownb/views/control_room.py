@@ -111,7 +111,7 @@ class Room:
                 queue.pause()
             case "resume":
                 queue.resume()
-            case "retry":
+            case "retry" if view["item"] is not None:  # or it would mean all of them
                 queue.retry(view["item"])
                 return f"Item {view['item']} is pending again."
             case "retry all":

@@ -123,10 +123,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name, default in ("items", 10_000), ("kills", 100), ("restarts", 5), ("seed", 1):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--only", choices=["SQLite", "PostgreSQL"])
     options = vars(parser.parse_args())
+    only = options.pop("only")
     with Server() as postgres:
         for name, server in ("SQLite", None), ("PostgreSQL", postgres):
-            for remote in False, True:
+            for remote in (False, True) if only in (None, name) else ():
                 given = options | {"restarts": options["restarts"] if server else 0}
                 with tempfile.TemporaryDirectory() as folder:
                     outcome = soak(Path(folder), server, remote=remote, lease=20, **given)

@@ -43,6 +43,14 @@ def test_every_item_is_worked_once(make, handler, options):
     assert (queue.history()["event"] == "claimed").sum() == 60
 
 
+def test_workers_may_run_on_dask():
+    distributed = pytest.importorskip("distributed")
+    queue = flownb.Queue("jobs")
+    queue.add(numbered(10))
+    with distributed.Client(processes=False, threads_per_worker=2, dashboard_address=None):
+        assert queue.work(lambda item: item.id, on="dask", workers=2).completed == 10
+
+
 def test_workers_overlap_and_stay_for_items_that_a_handler_adds(make):
     queue, together = make(), threading.Barrier(3, timeout=30)
     queue.add({"n": 0})
