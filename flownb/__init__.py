@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from flownb.flow.launch import run, start
     from flownb.flow.targets import LocalFileTarget, Target, Task
     from flownb.flow.trees import Parallel, Sequence, step
+    from flownb.lab.idempotency import check_idempotent
+    from flownb.lab.orders import explore
+    from flownb.lab.playing import playground
+    from flownb.lab.prediction import what_if
+    from flownb.lab.replaying import replay
     from flownb.notebook.extension import (
         current_flow,
         load_ipython_extension,
@@ -38,14 +43,19 @@ __all__ = [
     "Task",
     "attempt",
     "bookmark",
+    "check_idempotent",
     "current_flow",
+    "explore",
     "load_ipython_extension",
+    "playground",
+    "replay",
     "run",
     "start",
     "step",
     "stop_requested",
     "unload_ipython_extension",
     "uses",
+    "what_if",
 ]
 
 # Loaded on first use, so that `import flownb` costs no pandas, IPython or widget code.
@@ -61,6 +71,11 @@ _LAZY = {
     "Parallel": "flownb.flow.trees",
     "Sequence": "flownb.flow.trees",
     "step": "flownb.flow.trees",
+    "check_idempotent": "flownb.lab.idempotency",
+    "explore": "flownb.lab.orders",
+    "playground": "flownb.lab.playing",
+    "replay": "flownb.lab.replaying",
+    "what_if": "flownb.lab.prediction",
     "current_flow": "flownb.notebook.extension",
     "load_ipython_extension": "flownb.notebook.extension",
     "unload_ipython_extension": "flownb.notebook.extension",

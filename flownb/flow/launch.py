@@ -29,7 +29,7 @@ def work_for(workflow: object, options: RunOptions, folder: Path | None = None) 
         return workflow.work([], options)
     if isinstance(workflow, Tree | Step):
         return TreeWork(workflow if isinstance(workflow, Tree) else Sequence(workflow), options)
-    roots = list(workflow) if isinstance(workflow, list | tuple) else [workflow]
+    roots: list[Any] = list(workflow) if isinstance(workflow, list | tuple) else [workflow]
     if not all(isinstance(root, Task) for root in roots):
         raise FlowError(
             f"cannot run {workflow!r}. Give a flow, a tree such as `Sequence(a, b)`, "

@@ -1,0 +1,1 @@
+"""Experiments on a flow: playground, replay, what-if, crash test and explore."""

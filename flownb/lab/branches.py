@@ -1,0 +1,82 @@
+"""Branches that print a message a few times, and why their lines came in the order they did."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from flownb.engine.errors import FlowError, quoted
+from flownb.flow.progress import Progress, Row
+from flownb.flow.trees import Step, step
+from flownb.lanes.loop import BLOCKED_THE_LOOP
+
+KINDS = ("waiting", "computing")
+
+
+def branch(
+    message: str, on: str, kind: str = "waiting", times: int = 5, seconds: float = 0.12
+) -> Step:
+    """A step that waits or computes for `seconds` before each of its lines."""
+    if kind not in KINDS:
+        raise FlowError(f"a branch is {' or '.join(KINDS)}, not {kind!r}.")
+    if (on, kind) == ("async", "waiting"):
+        return step(partial(_awaiting, message, times, seconds), name=message, on=on)
+    return step(partial(_blocking, message, times, seconds, kind), name=message, on=on)
+
+
+async def _awaiting(message: str, times: int, seconds: float) -> None:
+    for number in range(1, times + 1):
+        await asyncio.sleep(seconds)
+        print(message, number)
+
+
+def _blocking(message: str, times: int, seconds: float, kind: str) -> None:
+    for number in range(1, times + 1):
+        (time.sleep if kind == "waiting" else compute)(seconds)
+        print(message, number)
+
+
+def compute(seconds: float) -> None:
+    """Use this much CPU time in plain Python, which holds the GIL."""
+    enough = time.thread_time() + seconds
+    while time.thread_time() < enough:
+        sum(number * number for number in range(2000))
+
+
+def why(progress: Progress) -> Iterator[str]:
+    """For each task but the first: what it waited for, or why it did not have to."""
+    rows = [row for row in progress.tasks() if row.start is not None and row.end is not None]
+    for place, row in enumerate(rows[1:], 1):
+        name, start = quoted([row.node.name]), row.start or 0.0
+        over = [other for other in rows[:place] if (other.end or 0.0) <= start]
+        beside = [o for o in rows[:place] if o not in over and (o.start or 0.0) < (row.end or 0.0)]
+        if holders := [(other, held) for other in over if (held := _hold(other, row))]:
+            other, held = max(holders, key=lambda found: found[0].end or 0.0)
+            yield f'{name} could not start until "{other.node.name}" had ended: {held}.'
+        elif beside:
+            reasons = "; ".join(f'"{other.node.name}" {_room(other)}' for other in beside)
+            yield f"{name} ran at the same time as {quoted(r.node.name for r in beside)}: {reasons}."
+        else:
+            yield f"{name} was free to overlap, but a new process takes a while to start."
+
+
+def _hold(earlier: Row, later: Row) -> str:
+    if earlier.node.lane == "sync":
+        return "a sync branch keeps the scheduler's thread, even while it waits"
+    if earlier.node.lane == later.node.lane == "async" and _blocked(earlier):
+        return "both are on the one event loop, and a coroutine that never awaits keeps it"
+    if later.queued_for and earlier.node.lane == later.node.lane:
+        return f"it had to wait for {later.queued_for}"
+    return ""
+
+
+def _room(row: Row) -> str:
+    if row.node.lane == "async":
+        if _blocked(row):
+            return "kept the event loop, but that is another thread"
+        return "gave way at each `await`"
+    return f"was handed to another {row.node.lane}, which left the scheduler free"
+
+
+def _blocked(row: Row) -> bool:
+    return any(note.startswith(BLOCKED_THE_LOOP) for note in row.notes)

@@ -1,0 +1,139 @@
+"""The crash test: is it safe to run this again from the top, wherever it was cut off?"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+from flownb.engine.errors import FlowError, quoted
+from flownb.flow.options import RunOptions
+from flownb.lab.crashes import Fuse, Point, run_handler, run_workflow
+from flownb.lab.showing import LAB, Finding
+from flownb.lab.trials import Bench, Result, at_least, refuse_cells
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    point: Point
+    repeated: list[Point]
+    result: Result
+    safe: bool
+
+
+@dataclass(repr=False)
+class CrashTest(Finding):
+    clean: Result
+    trials: list[Trial]
+    points: int  # how many there are; `trials` may be a sample
+
+    @property
+    def safe(self) -> bool:
+        return all(trial.safe for trial in self.trials)
+
+    def __bool__(self) -> bool:
+        return self.safe
+
+    @property
+    def unsafe(self) -> list[str]:
+        """The tasks that are unsafe to repeat.
+
+        Where nothing is stored a crash repeats many, so a trial is set against the one that
+        repeated most of the same. If the two differ, the rest are to blame.
+        """
+        known = [(set[Point](), self.clean), *((set(t.repeated), t.result) for t in self.trials)]
+        blamed: list[str] = []
+        for trial in self.trials:
+            repeated = set(trial.repeated)
+            if repeated and not trial.safe:
+                fewer = (each for each in known if each[0] < repeated)
+                nearest, result = max(fewer, key=lambda each: len(each[0]))
+                if result != trial.result:
+                    blamed += [point.owner for point in trial.repeated if point not in nearest]
+        return list(dict.fromkeys(blamed))
+
+    @property
+    def verdict(self) -> str:
+        tried = f"{len(self.trials)} crash points"
+        if len(self.trials) < self.points:
+            tried += f" (a sample of the {self.points:,} that there are)"
+        if self.safe:
+            return f"Safe to run again: each of {tried} ends as the clean run does."
+        wrong, unsafe = sum(not trial.safe for trial in self.trials), self.unsafe
+        who = f"Unsafe to repeat: {quoted(unsafe)}." if unsafe else "Not safe to run again."
+        return f"{who} The result differs from the clean run's at {wrong} of {tried}."
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        rows = [
+            (
+                *(t.point.task, t.point.moment, [point.task for point in t.repeated]),
+                *(t.safe, t.result.value, t.result.problem),
+            )
+            for t in self.trials
+        ]
+        return pd.DataFrame(rows, columns=["task", "crash", "repeated", "safe", "saw", "problem"])
+
+    def _evidence(self) -> str:
+        return str(LAB.crash_test(self))
+
+
+def check_idempotent(
+    workflow: object,
+    observe: Callable[[], object],
+    reset: Callable[[], object],
+    *,
+    items: Any = None,
+    key: Any = None,
+    params: Any = None,
+    workers: int = 1,
+    most: int = 200,
+    seed: int = 0,
+) -> CrashTest:
+    """Crash a flow, tree or target at each point, run it again, and compare with a clean run.
+
+    `reset()` is called before each trial and `observe()` after it. With `items`, rows as for
+    `Queue.add`, `workflow` is a queue handler, and `key` is the queue's. Of more than `most`
+    crash points, a seeded sample is tried. The tasks' effects are real; only the store is scratch.
+    """
+    refuse_cells(workflow, "check_idempotent")
+    bench, most = Bench(observe, reset), at_least("most", most, 1)
+    if items is not None:
+        rows = list(items) if hasattr(items, "__next__") else items
+        attempt = partial(run_handler, workflow, rows, key)
+    elif callable(workflow) and not isinstance(workflow, type):
+        raise FlowError("to test a queue handler, give it some `items=[{…}, …]` to work on.")
+    else:
+        options = RunOptions.parse({"params": params, "workers": workers})
+        attempt = partial(run_workflow, workflow, options)
+
+    def trial(at: Point | None) -> tuple[Fuse, Result]:
+        reset()
+        fuse = Fuse(at)
+        with TemporaryDirectory(prefix="flownb-", ignore_cleanup_errors=True) as scratch:
+            return fuse, bench.look(attempt(fuse, Path(scratch)))
+
+    fuse, clean = trial(None)
+    if clean.problem and items is None:  # a handler may well reject some of its items
+        raise FlowError(f"the crash test needs a run that succeeds, but {clean.problem}")
+    points = list(dict.fromkeys(fuse.passed))
+    anyway = set(fuse.repeated())
+    trials = []
+    for index in sorted(Random(seed).sample(range(len(points)), min(most, len(points)))):
+        fuse, result = trial(points[index])
+        repeated = [point for point in fuse.repeated() if point not in anyway]
+        trials.append(Trial(points[index], repeated, result, result == clean))
+    test = CrashTest(clean, trials, len(points))
+    if not test.safe and (again := trial(None)[1]) != clean:
+        raise FlowError(
+            f"two runs with no crash differ: the first gave {clean} and the last {again}. "
+            "Make `reset` undo all that a run does, and keep times and random ids out of `observe`."
+        )
+    return test

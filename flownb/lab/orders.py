@@ -1,0 +1,207 @@
+"""Runs async tasks under every order of their steps, and groups the outcomes."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from random import Random
+from typing import TYPE_CHECKING, Any
+
+from flownb.engine.errors import FlowError
+from flownb.flow.flow import Flow
+from flownb.flow.launch import work_for
+from flownb.flow.options import RunOptions
+from flownb.flow.run import Record
+from flownb.flow.trees import Step, Tree
+from flownb.lab.showing import LAB, Finding
+from flownb.lab.stepping import Stepper
+from flownb.lab.trials import Bench, Result, at_least, problem_of, refuse_cells
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from flownb.lab.replaying import Replay
+
+Choices = tuple[tuple[int, int], ...]  # at each step: which was taken, and of how many
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    steps: tuple[str, ...]  # the task that took each
+    result: Result
+    choices: Choices
+
+    @property
+    def serial(self) -> bool:
+        """Whether each task, once begun, ran to its end before another took a step."""
+        return len(list(groupby(self.steps))) == len(set(self.steps))
+
+
+@dataclass(slots=True)
+class Outcome:
+    result: Result
+    orders: list[int] = field(default_factory=list)  # their numbers
+    serial: bool = False  # whether one of them is
+
+    @property
+    def value(self) -> Any:
+        return self.result.value
+
+
+Play = Callable[[Choices, Callable[[int], int]], tuple[Order, Record]]
+
+
+class Exploration(Finding):
+    """`complete` says whether `orders` are all that there are, or a sample."""
+
+    def __init__(self, play: Play, orders: list[Order], *, complete: bool) -> None:
+        self._play, self.orders, self.complete = play, orders, complete
+        self.outcomes: list[Outcome] = []
+        for number, order in enumerate(orders):
+            outcome = next((o for o in self.outcomes if o.result == order.result), None)
+            if outcome is None:
+                self.outcomes.append(outcome := Outcome(order.result))
+            outcome.orders.append(number)
+            outcome.serial |= order.serial
+        self.outcomes.sort(key=lambda outcome: -len(outcome.orders))
+
+    @property
+    def deadlocks(self) -> list[int]:
+        """The numbers of the orders that end in one."""
+        return [n for n, o in enumerate(self.orders) if o.result.problem.startswith("deadlock")]
+
+    @property
+    def races(self) -> list[int]:
+        """The orders that succeed with a result that no serial order gives.
+
+        A sample may lack the serial orders, and tasks that talk to each other have none.
+        """
+        if not (self.complete and any(outcome.serial for outcome in self.outcomes)):
+            return []
+        odd = (o for o in self.outcomes if not (o.serial or o.result.problem))
+        return sorted(number for outcome in odd for number in outcome.orders)
+
+    @property
+    def verdict(self) -> str:
+        total = len(self.orders)
+        of = f"of {total:,} orders"
+        failed = sum(bool(order.result.problem) for order in self.orders) - len(self.deadlocks)
+        results = [outcome for outcome in self.outcomes if not outcome.result.problem]
+        said = []
+        if not self.complete:
+            said.append(f"There are too many orders to try all, so this is a sample of {total:,}.")
+        if self.races:
+            said.append(
+                f"{len(self.races):,} {of} give a result that running the tasks one at a time "
+                "never gives: a race, such as a lost update."
+            )
+        elif len(results) > 1:
+            said.append(f"The order matters: there are {len(results):,} different results.")
+        elif results:
+            said.append(f"{len(results[0].orders):,} {of} give {results[0].result}.")
+        if self.deadlocks:
+            said.append(f"{len(self.deadlocks):,} {of} end in deadlock.")
+        if failed:
+            said.append(f"{failed:,} {of} fail.")
+        return " ".join(said)
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """One row for each order, by its number."""
+        import pandas as pd
+
+        rows = [
+            (" ".join(o.steps), o.serial, o.result.value, o.result.problem) for o in self.orders
+        ]
+        return pd.DataFrame(rows, columns=["steps", "serial", "saw", "problem"])
+
+    def run(self, order: int) -> Record:
+        """Reset, and run the order with this number once more."""
+        if not isinstance(order, int) or not 0 <= order < len(self.orders):
+            raise FlowError(f"the orders are numbered 0 to {len(self.orders) - 1}, not {order!r}.")
+        return self._play(self.orders[order].choices, _first)[1]
+
+    def replay(self, order: int) -> "Replay":
+        """As `run`, shown step by step."""
+        from flownb.lab.replaying import replay
+
+        return replay(self.run(order))
+
+    def _evidence(self) -> str:
+        return str(LAB.exploration(self))
+
+
+def explore(
+    workflow: object,
+    observe: Callable[[], object],
+    reset: Callable[[], object],
+    *,
+    params: Any = None,
+    most: int = 1000,
+    seed: int = 0,
+) -> Exploration:
+    """Run a flow or tree under every order of its tasks' `await` points.
+
+    `reset()` is called before each order and `observe()` after it. If there are more than `most`
+    orders, that many are drawn at random, by `seed`. Nothing is stored or reused.
+    """
+    refuse_cells(workflow, "explore")
+    if not isinstance(workflow, Flow | Tree | Step):
+        raise FlowError(f"cannot explore {workflow!r}. Give a flow, or a tree: `Parallel(a, b)`.")
+    options = RunOptions.parse({"params": params, "reuse": False})
+    play = partial(_play, workflow, options, Bench(observe, reset))
+    if orders := _every_order(play, at_least("most", most, 1)):
+        return Exploration(play, orders, complete=True)
+    random = Random(seed)
+    drawn = (play((), random.randrange)[0] for _ in range(most))
+    return Exploration(play, list({o.choices: o for o in drawn}.values()), complete=False)
+
+
+def _first(options: int) -> int:
+    return 0  # the step that has waited longest, so that a task that polls starves nobody
+
+
+def _every_order(play: Play, most: int) -> list[Order]:
+    """Each order shows the turnings that it did not take. Nothing, if there are too many."""
+    orders: list[Order] = []
+    untried: deque[tuple[Choices, int, int]] = deque([((), 0, 0)])  # an order, a step, a turning
+    while untried:
+        if len(orders) + len(untried) > most:
+            return []
+        earlier, place, turning = untried.popleft()
+        start = (*earlier[:place], (turning, earlier[place][1])) if earlier else ()
+        orders.append(play(start, _first)[0])
+        choices = orders[-1].choices
+        for place in range(len(start), len(choices)):
+            untried += [(choices, place, other) for other in range(1, choices[place][1])]
+    return sorted(orders, key=lambda order: order.steps)
+
+
+def _play(
+    workflow: object, options: RunOptions, bench: Bench, start: Choices, then: Callable[[int], int]
+) -> tuple[Order, Record]:
+    made: list[tuple[int, int]] = []
+
+    def choose(count: int) -> int:
+        choice, expected = start[len(made)] if len(made) < len(start) else (then(count), count)
+        if count != expected:
+            raise _unrepeatable()
+        made.append((choice, count))
+        return choice
+
+    bench.reset()
+    stepper = Stepper(work_for(workflow, options), choose)
+    stepper.play()
+    if len(made) < len(start):
+        raise _unrepeatable()
+    run = Record(stepper.log)
+    result = bench.look(stepper.deadlock or problem_of(run))
+    return Order(tuple(stepper.steps), result, tuple(made)), run
+
+
+def _unrepeatable() -> FlowError:
+    return FlowError(
+        "the same order went differently the second time. Make `reset` undo all that a run does, "
+        "and keep the clock and unseeded random numbers out of the tasks."
+    )

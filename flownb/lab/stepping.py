@@ -1,0 +1,226 @@
+"""One run in which we, and not the event loop, decide which task takes the next step.
+
+A *step* is what a coroutine does between two awaits that suspend it, or the whole of a task in
+another lane. The run is a real one on the async lane's own loop, since locks and queues belong to
+the loop that first waited on them. It all happens inside one callback of that loop, during which
+whatever the tasks ask of the loop comes to us instead.
+"""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextvars import Context, copy_context
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any, NamedTuple, NoReturn
+
+from flownb.engine import events as ev
+from flownb.engine.context import current
+from flownb.engine.errors import FlowError, quoted
+from flownb.engine.scheduler import Scheduler
+from flownb.flow.driver import Driver
+from flownb.flow.work import Work
+from flownb.lanes import threads
+from flownb.lanes.job import Job
+from flownb.lanes.loop import AsyncLane, on_shared_loop, shared_lane
+
+MOST_STEPS = 10_000
+PATIENCE = 10.0  # seconds, for a task that is not async
+_ENDS_A_SLEEP = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
+
+
+class Step(NamedTuple):
+    take: Callable[[], object]
+    context: Context  # its task's, which says whose step it is once that task has begun
+
+
+class Stepper(Driver):
+    """`choose` is given the number of steps that could be next, longest waiting first."""
+
+    def __init__(self, work: Work, choose: Callable[[int], int]) -> None:
+        super().__init__(work, echo=False)
+        self.steps: list[str] = []  # the task that took each
+        self.deadlock = ""
+        self._choose = choose
+        self._loop = shared_lane().loop
+        self._ready: list[Step] = []
+        self._calls: deque[Callable[[], object]] = deque()  # all else, which is done between steps
+        self._timers: list[tuple[float, int, asyncio.Handle]] = []
+        self._serials = count()
+        self._polling: list[tuple[str, asyncio.Handle]] = []  # tasks in `async with uses()`
+        self._refusal: FlowError | None = None
+        # With a fixed seed, so that retries come back in the same order every time.
+        self.scheduler = Scheduler(work.options.workers, fail_fast=work.options.fail_fast)
+        self.wake_owner = lambda call: self._calls.append(call) if call else None
+        self.lanes = {"async": AsyncLane(self._loop).submit}
+        self.lanes |= dict.fromkeys(("sync", "thread"), self._submit_whole)
+
+    def play(self) -> None:
+        if on_shared_loop():
+            raise FlowError("`explore` needs the event loop to itself. Call it outside any task.")
+        done: Future[None] = Future()
+        self._loop.call_soon_threadsafe(self._take_over, done)
+        done.result()
+
+    def _take_over(self, done: Future[None]) -> None:
+        loop, here = self._loop, threading.get_ident()
+        threadsafe = loop.call_soon_threadsafe
+
+        def call_from_anywhere(*args: Any, **options: Any) -> asyncio.Handle:
+            ours = threading.get_ident() == here or getattr(current.get(), "host", None) is self
+            return (self._call_soon if ours else threadsafe)(*args, **options)
+
+        usual = dict(vars(loop))
+        ours: dict[str, Any] = {
+            "call_soon": self._call_soon,
+            "call_soon_threadsafe": call_from_anywhere,
+            "call_at": self._call_at,
+            "run_in_executor": self._run_in_executor,
+        }
+        for name in ("create_connection", "getaddrinfo", "subprocess_exec", "subprocess_shell"):
+            ours[name] = partial(self._refuse, "waits for the network or a subprocess")
+        ours["run_until_complete"] = partial(self._refuse, "runs an event loop of its own")
+        vars(loop).update(ours)
+        try:
+            self.open()
+            self._play()
+            outcome: BaseException | None = self._refusal
+        except BaseException as error:
+            outcome = error
+        for name in ours:
+            setattr(loop, name, usual[name]) if name in usual else delattr(loop, name)
+        done.set_exception(outcome) if outcome else done.set_result(None)
+
+    def _play(self) -> None:
+        try:
+            while self._can_go_on() and not self._refusal:
+                if len(self.steps) >= MOST_STEPS:
+                    raise FlowError(
+                        f"one order took more than {MOST_STEPS:,} steps. Make the example smaller."
+                    )
+                self._take(self._ready.pop(self._choose(len(self._ready))))
+            if self.state == "running":
+                tasks = self.scheduler.tasks.items()
+                stuck = quoted(name for name, task in tasks if task.state == "active")
+                self.deadlock = f"deadlock: nothing can wake {stuck}"
+                self.note("", self.deadlock)
+        finally:
+            self.stop(now=True)
+            for _ in range(MOST_STEPS):  # cancelled tasks clean up, and release their locks
+                if not self._can_go_on():
+                    break
+                self._ready.pop(0).take()
+
+    def _can_go_on(self) -> bool:
+        """Do all that is not a step. Time passes only when no step can be taken."""
+        while True:
+            while self._calls:
+                self._calls.popleft()()
+            if self._polling and self._wake_pollers():
+                continue
+            if self._ready or not self._timers or self.state != "running":
+                return bool(self._ready)
+            _run(heappop(self._timers)[2])
+
+    def _take(self, step: Step) -> None:
+        if job := step.context.get(current):
+            self.log.append(ev.Resumed(self.now(), job.task, ""))
+        step.take()
+        job = step.context.get(current)
+        self.steps.append(job.task if job else "")
+        if job and not job.over:
+            self.log.append(ev.Idled(self.now(), job.task, ""))
+
+    def _wake_pollers(self) -> bool:
+        """Asking for a resource that is still taken is no step, or orders would be endless."""
+        resources, polling, self._polling = self.scheduler.resources, self._polling, []
+        for task, handle in polling:
+            resource, slots = resources.wants.get(task, ("", 1))
+            holders = resources.holders.get(resource, ())
+            if sum(resources.wants.get(n, ("",))[0] != resource for n in holders) < slots:
+                _run(handle)
+            else:
+                self._polling.append((task, handle))
+        return len(self._polling) < len(polling)
+
+    def _call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
+        context = copy_context() if context is None else context
+        handle = asyncio.Handle(callback, args, self._loop, context)
+        if isinstance(getattr(callback, "__self__", None), asyncio.Task) and (
+            getattr(callback, "__name__", "") != "cancel"
+        ):
+            self._ready.append(Step(partial(_run, handle), context))
+        else:
+            self._calls.append(partial(_run, handle))
+        return handle
+
+    def _call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
+        handle, job = asyncio.TimerHandle(when, callback, args, self._loop, context), current.get()
+        if callback is not _ENDS_A_SLEEP:
+            delay = round(when - self._loop.time(), 2)  # so that equal time-outs keep their order
+            heappush(self._timers, (delay, next(self._serials), handle))
+        elif job and job.task in self.scheduler.resources.wants:
+            self._polling.append((job.task, handle))
+        else:  # a sleep stands for any wait, and may end before or after any other
+            self._calls.append(partial(_run, handle))
+        return handle
+
+    def _run_in_executor(self, executor: object, fn: Any, *args: Any) -> "asyncio.Future[Any]":
+        future = self._loop.create_future()
+        try:
+            settle = partial(future.set_result, self._briefly(partial(fn, *args)))
+        except Exception as error:
+            settle = partial(future.set_exception, error)
+        self._calls.append(lambda: future.done() or settle())
+        return future
+
+    def _submit_whole(self, job: Job, context: Context) -> None:
+        def take() -> None:
+            self._briefly(partial(context.run, job.call))
+            self.finished(job)
+
+        self._ready.append(Step(take, context))
+
+    def _briefly(self, call: Callable[[], Any]) -> Any:
+        """On another thread, so that a call that never returns cannot take the loop with it."""
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threads.pool.submit(run)
+        if wait([future], PATIENCE).done:
+            return future.result()
+        self._refusal = FlowError(
+            f"a call that is not async took more than {PATIENCE:g} s. `explore` runs such a call "
+            "as one step, so it cannot wait for another task: write it with `async def`."
+        )
+        return None
+
+    def _load_lane(self, lane: str) -> NoReturn:
+        self._refuse(f"runs in the {lane} lane")
+
+    def _refuse(self, what: str, *args: Any, **options: Any) -> NoReturn:
+        self._refusal = FlowError(
+            f"`explore` cannot order a task that {what}. Stand in for the slow part with "
+            "`await asyncio.sleep(…)`."
+        )
+        raise self._refusal
+
+    def _wake_at(self, at: float) -> None:
+        def tick() -> None:
+            self._zero -= max(0.0, at - self.now())
+            self.post(ev.Tick(max(at, self.now()), ""))
+
+        self._call_at(self._loop.time() + at - self.now(), tick)
+
+
+def _run(handle: asyncio.Handle) -> None:
+    if not handle.cancelled():
+        handle._run()

@@ -1,0 +1,91 @@
+"""What the experiments that run a workflow many times have in common."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from flownb.analysis.fingerprint import fingerprint
+from flownb.cells.flow import CellFlow
+from flownb.engine.errors import FlowError
+from flownb.flow.run import Record, Run
+from flownb.flow.work import Work
+from flownb.views.look import one_line
+
+LONGEST_VALUE = 160
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Result:
+    """How a trial ended: what `observe()` saw, and what went wrong if anything did."""
+
+    value: Any
+    problem: str = ""
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Result)
+            and self.problem == other.problem
+            and _same(self.value, other.value)
+        )
+
+    def __str__(self) -> str:
+        return self.problem or one_line(repr(self.value), LONGEST_VALUE)
+
+
+@dataclass(frozen=True, slots=True)
+class Bench:
+    """The user's two functions: one looks at the world, and the other puts it back."""
+
+    observe: Callable[[], object]
+    reset: Callable[[], object]
+
+    def __post_init__(self) -> None:
+        for name, given in (("observe", self.observe), ("reset", self.reset)):
+            if not callable(given):
+                raise FlowError(f"`{name}` is a function that takes no arguments, not {given!r}.")
+
+    def look(self, problem: str = "") -> Result:
+        return Result(copy.deepcopy(self.observe()), problem)  # `reset` may empty that very object
+
+
+def _same(one: Any, other: Any) -> bool:
+    with suppress(ValueError):  # arrays and frames compare element by element
+        if one == other:
+            return True
+    return fingerprint(one, by_value=True).digest == fingerprint(other, by_value=True).digest
+
+
+def serve(work: Work) -> Run:
+    """Run it here, with its output kept to itself. A failure is not raised."""
+    run = Run(work)
+    with run.driver.interruptible():
+        run.driver.open()
+        run.driver.serve()
+    return run
+
+
+def problem_of(run: Record) -> str:
+    if run.state == "done":
+        return ""
+    rows = run.progress.tasks()
+    for row in rows:
+        if row.state == "failed" and not row.node.optional:
+            named = row.error.startswith("deadlock")
+            return row.error if named else f'"{row.node.name}" failed: {row.error}'
+    return "; ".join([f"the run ended as {run.state}", *run.progress.notes])
+
+
+def refuse_cells(workflow: object, experiment: str) -> None:
+    if isinstance(workflow, CellFlow):
+        raise FlowError(
+            f"`{experiment}` cannot take a notebook's cells, whose variables it would overwrite "
+            "many times. Write the tasks as functions, in a `flownb.Flow()` or a `Sequence(…)`."
+        )
+
+
+def at_least(name: str, value: object, least: int) -> int:
+    if not isinstance(value, int) or value < least:
+        raise FlowError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
+    return value

@@ -1,0 +1,186 @@
+import asyncio
+import threading
+from contextlib import nullcontext
+from itertools import permutations
+from math import factorial, prod
+
+import pytest
+
+import flownb
+from flownb import FlowError, Parallel, Sequence, explore, step
+from flownb.lab import stepping
+
+
+def walker(name, awaits, log):
+    async def walk():
+        log.append(name)
+        for number in range(awaits):
+            await asyncio.sleep(number * 3600)
+            log.append(name)
+
+    return step(walk, name=name)
+
+
+@pytest.mark.parametrize("awaits", [(0,), (0, 0), (2, 2), (1, 3), (1, 1, 1), (0, 1, 2)])
+def test_it_finds_exactly_the_orders_that_arithmetic_gives(awaits):
+    log = []
+    tree = Parallel(*(walker(name, n, log) for name, n in zip("abc", awaits, strict=False)))
+    found = explore(tree, lambda: tuple(log), log.clear)
+    expected = factorial(sum(awaits) + len(awaits)) // prod(factorial(n + 1) for n in awaits)
+    assert found.complete and len(found.orders) == expected
+    assert {outcome.value for outcome in found.outcomes} == set(permutations(log))
+    assert all(order.steps == order.result.value for order in found.orders)
+
+
+def test_the_graph_limits_the_orders_and_other_lanes_are_one_step():
+    log = []
+    whole = step(lambda: log.append("t"), name="t")
+    tree = Parallel(Sequence(walker("a", 1, log), walker("b", 0, log)), whole)
+    found = explore(tree, lambda: "".join(log), log.clear)
+    assert [order.result.value for order in found.orders] == ["aabt", "aatb", "atab", "taab"]
+
+
+def deposits(guard):
+    account, flow = {}, flownb.Flow()
+
+    async def deposit():
+        async with guard():
+            balance = account["balance"]
+            await asyncio.sleep(0.01)
+            await asyncio.to_thread(dict)
+            account["balance"] = balance + 1
+
+    for name in "ab":
+        flow.task(deposit, name=name)
+    return flow, lambda: account["balance"], lambda: account.update(balance=0)
+
+
+def test_it_finds_a_lost_update_and_replays_it():
+    flow, observe, reset = deposits(nullcontext)
+    found = explore(flow, observe, reset)
+    assert [(o.value, len(o.orders)) for o in found.outcomes] == [(1, 18), (2, 2)]
+    assert len(found.races) == 18 and repr(found).startswith("18 of 20 orders")
+    assert "order 1</b>: a → a → b → a → b → b" in found._repr_html_()
+    for number, order in enumerate(found.orders):
+        assert found.run(number).state == "done" and observe() == order.result.value
+    shown = found.replay(found.races[0])
+    shown.slider.value = 2
+    assert shown.lists() == {"ready": ["b"], "running": [], "idle": ["a"]}
+    with pytest.raises(FlowError, match="numbered 0 to 19"):
+        found.run(20)
+
+
+@pytest.mark.parametrize("kind", ["Lock", "uses"])
+def test_a_lock_cures_it_and_still_works_in_a_real_run(kind):
+    lock = asyncio.Lock()
+    flow, observe, reset = deposits(lambda: lock if kind == "Lock" else flownb.uses("account"))
+    found = explore(flow, observe, reset)
+    assert found.complete and len(found.orders) > 2 and not found.races
+    assert [(o.value, o.result.problem) for o in found.outcomes] == [(2, "")]
+    reset()
+    flow.run(reuse=False)
+    assert observe() == 2
+
+
+@pytest.mark.parametrize("kind", ["Lock", "uses"])
+def test_it_detects_deadlock_and_none_once_locks_are_taken_in_one_order(kind):
+    locks = {name: asyncio.Lock() for name in "xy"}
+    hold = locks.get if kind == "Lock" else flownb.uses
+
+    def both(first, second):
+        async def task():
+            async with hold(first):
+                await asyncio.sleep(0)
+                async with hold(second):
+                    pass
+
+        return task
+
+    found = explore(Parallel(both("x", "y"), both("y", "x")), list, list)
+    assert 0 < len(found.deadlocks) < len(found.orders) and "end in deadlock" in repr(found)
+    assert not any(lock.locked() for lock in locks.values())
+    assert not explore(Parallel(both("x", "y"), both("x", "y")), list, list).deadlocks
+
+
+def test_past_the_bound_it_takes_a_seeded_sample_and_says_so():
+    log = []
+    tree = Parallel(walker("a", 2, log), walker("b", 2, log))
+    assert explore(tree, list, list, most=20).complete
+    one, same, other = (explore(tree, list, list, most=19, seed=seed) for seed in (1, 1, 2))
+    assert not one.complete and "sample" in repr(one) and len(one.orders) <= 19
+    assert one.table.equals(same.table) and not one.table.equals(other.table)
+
+
+def test_polling_has_endless_orders():
+    flag = []
+
+    async def poll():
+        while not flag:
+            await asyncio.sleep(1)
+
+    found = explore(Parallel(poll, lambda: flag.append(1)), lambda: flag, flag.clear, most=30)
+    assert not found.complete and [outcome.value for outcome in found.outcomes] == [[1]]
+
+
+def test_sub_tasks_time_outs_retries_and_conditions():
+    log = []
+
+    async def say(word):
+        log.append(word)
+
+    async def main():
+        await asyncio.gather(say("x"), say("y"))
+        if flownb.attempt() == 1:
+            await asyncio.wait_for(asyncio.Event().wait(), 3600)
+
+    async def watcher():
+        await flownb.bookmark("never")
+
+    tree = Parallel(watcher, step(main, retries=1), until=lambda: True)
+    found = explore(tree, lambda: "".join(log), log.clear)
+    assert {str(o.result) for o in found.outcomes} == {"'xyxy'", "'xyyx'", "'yxxy'", "'yxyx'"}
+
+
+def test_failures_are_outcomes():
+    box = []
+
+    async def put():
+        box.append(1)
+
+    async def take():
+        box.pop()
+
+    found = explore(Parallel(put, take), lambda: box, box.clear)
+    assert "1 of 2 orders fail" in repr(found)
+    assert list(found.table.problem) == ["", '"take" failed: IndexError: pop from empty list']
+
+
+def test_what_cannot_be_ordered_is_refused_and_the_loop_survives(monkeypatch):
+    monkeypatch.setattr(stepping, "PATIENCE", 0.05)
+    monkeypatch.setattr(stepping, "MOST_STEPS", 50)
+    release, calls = threading.Event(), []
+
+    async def spawns():
+        await asyncio.create_subprocess_exec("true")
+
+    async def endless():
+        while True:
+            await asyncio.sleep(0)
+
+    async def fickle():
+        calls.append(1)
+        if len(calls) == 1:
+            await asyncio.sleep(0)
+
+    for tree, message in [
+        (Parallel(spawns), "the network or a subprocess"),
+        (Parallel(step(dict, on="process")), "the process lane"),
+        (Parallel(endless), "more than 50 steps"),
+        (Parallel(fickle, walker("b", 3, [])), "went differently"),
+        (Parallel(lambda: release.wait()), "not async took more than"),
+        (print, "Give a flow"),
+    ]:
+        with pytest.raises(FlowError, match=message):
+            explore(tree, list, list)
+    release.set()
+    assert flownb.run(Sequence(lambda: asyncio.sleep(0.001, 7), walker("a", 1, [])))["step"] == 7

@@ -1,0 +1,181 @@
+import os
+import sqlite3
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import flownb
+from flownb import FlowError, Sequence, check_idempotent
+from flownb.lab.crashes import AFTER, BEFORE
+from tests.notebook import Notebook
+
+ROWS = [{"number": 1}, {"number": 2}, {"number": 3}]
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    """A database, and the `observe` and `reset` for it."""
+    path = tmp_path / "ledger.db"
+
+    def sql(statement, *values):
+        db = sqlite3.connect(path, isolation_level=None)
+        try:
+            db.execute("pragma synchronous = off")
+            return db.execute(statement, values).fetchall()
+        finally:
+            db.close()
+
+    sql("create table plain(number)")
+    sql("create table keyed(number primary key)")
+    return (
+        sql,
+        lambda: sql("select * from plain union all select * from keyed order by 1"),
+        lambda: (sql("delete from plain"), sql("delete from keyed")),
+    )
+
+
+def posting(sql, statement, **options):
+    flow = flownb.Flow("posting", **options)
+    flow.task(lambda: [1, 2], name="numbers")
+    flow.task(lambda number: sql(statement, number), name="post", each="numbers")
+    flow.task(lambda post: len(post), name="count")
+    return flow
+
+
+def test_it_flags_an_appending_writer(ledger):
+    sql, *bench = ledger
+    test = check_idempotent(posting(sql, "insert into plain values (?)"), *bench)
+    assert not test and test.unsafe == ["post"]
+    tasks = ("numbers", "post[0]", "post[1]", "count")
+    table = test.table
+    assert list(zip(table.task, table.crash, strict=True)) == [
+        (task, moment) for task in tasks for moment in (BEFORE, AFTER)
+    ]
+    assert list(table.repeated) == [each for task in tasks for each in ([], [task])]
+    assert list(table.saw[~table.safe]) == [[(1,), (1,), (2,)], [(1,), (2,), (2,)]]
+    assert 'Unsafe to repeat: "post"' in repr(test) and "2 of 8" in repr(test)
+
+
+def test_it_passes_the_keyed_twin_on_a_scratch_store(ledger):
+    sql, *bench = ledger
+    flow = posting(sql, "insert or replace into keyed values (?)")
+    test = check_idempotent(flow, *bench)
+    assert test.safe and test.unsafe == [] and len(test.trials) == 8
+    assert flow.store == "" and not Path(os.environ["FLOWNB_STORE"]).exists()
+
+
+def test_a_rerun_that_fails_is_unsafe(ledger):
+    sql, *bench = ledger
+    test = check_idempotent(posting(sql, "insert into keyed values (?)"), *bench)
+    assert test.unsafe == ["post"] and "UNIQUE constraint" in test._repr_html_()
+
+
+def test_a_flow_with_no_store_repeats_everything(ledger):
+    sql, *bench = ledger
+    test = check_idempotent(posting(sql, "insert into plain values (?)", store=None), *bench)
+    assert test.unsafe == ["post"]
+    assert list(test.table.repeated)[-1] == ["numbers", "post[0]", "post[1]", "count"]
+
+
+def test_in_a_tree_only_the_guilty_are_named():
+    lines, keyed = [], {}
+    steps = {
+        "set": lambda: keyed.update(a=1),
+        "<first>": lambda: lines.append(1),
+        "set again": lambda: keyed.update(b=1),
+        "second": lambda: lines.append(2),
+    }
+    tree = Sequence(*(flownb.step(fn, name=name) for name, fn in steps.items()))
+    test = check_idempotent(tree, lambda: (lines, keyed), lambda: (lines.clear(), keyed.clear()))
+    assert test.unsafe == ["<first>", "second"]
+    assert "<first>" not in test._repr_html_()
+
+
+@pytest.mark.parametrize("mode, unsafe", [("a", ["write"]), ("w", [])])
+def test_files_and_frames(tmp_path, mode, unsafe):
+    path, flow = tmp_path / "out.csv", flownb.Flow()
+
+    @flow.task(retries=2)
+    def write(day):
+        with path.open(mode) as file:
+            file.write(f"{day},\n")
+
+    bench = lambda: pd.read_csv(path, header=None), lambda: path.unlink(missing_ok=True)
+    assert check_idempotent(flow, *bench, params={"day": 1}).unsafe == unsafe
+
+
+def test_a_target(tmp_path):
+    path = tmp_path / "report.txt"
+
+    class Report(flownb.Task):
+        def output(self):
+            return flownb.LocalFileTarget(path)
+
+        def run(self):
+            with self.output().open("w") as file:
+                file.write("total")
+
+    test = check_idempotent(Report(), path.read_text, lambda: path.unlink(missing_ok=True))
+    assert test.safe and [len(trial.repeated) for trial in test.trials] == [0, 1]
+    assert not Path(os.environ["FLOWNB_STORE"]).exists()
+
+
+def test_queue_handlers(ledger):
+    sql, *bench = ledger
+
+    def append(item):
+        sql("insert into plain values (?)", item.data["number"])
+
+    async def keyed(item):
+        if item.key == 2:
+            raise flownb.BusinessError("no such customer")
+        sql("insert or replace into keyed values (?)", item.key)
+
+    def looks_first(item):
+        if item.attempt == 1 or not sql("select 1 from plain where number = ?", item.id):
+            append(item)
+
+    test = check_idempotent(append, *bench, items=ROWS)
+    assert test.unsafe == ["append"] and list(test.table.safe) == [True, False] * 3
+    assert check_idempotent(keyed, *bench, items=pd.DataFrame(ROWS), key="number").safe
+    assert check_idempotent(looks_first, *bench, items=iter(ROWS)).safe
+
+
+def test_a_handler_can_crash_before_each_of_its_own_records():
+    booked, mailed = set(), []
+
+    def handle(item):
+        item.steps({"book": lambda i: booked.add(i.id), "mail": lambda i: mailed.append(i.id)})
+
+    bench = lambda: (booked, sorted(mailed)), lambda: (booked.clear(), mailed.clear())
+    assert check_idempotent(handle, *bench, items=ROWS).unsafe == ["handle, step mail"]
+
+
+def test_past_the_bound_it_samples_and_says_so():
+    tests = [check_idempotent(Sequence(*[dict] * 10), list, list, most=5) for _ in range(2)]
+    assert "5 crash points (a sample of the 20" in repr(tests[0])
+    assert tests[0].table.equals(tests[1].table)
+
+
+def test_what_cannot_be_tested_is_refused():
+    lines = []
+    with pytest.raises(FlowError, match="two runs with no crash differ"):
+        check_idempotent(Sequence(lambda: lines.append(1)), lambda: lines, list)
+    with pytest.raises(FlowError, match=r"needs a run that succeeds.*ZeroDivisionError"):
+        check_idempotent(Sequence(lambda: 1 / 0), list, list)
+    with pytest.raises(FlowError, match="items="):
+        check_idempotent(lambda item: None, list, list)
+    with pytest.raises(FlowError, match="`observe` is a function"):
+        check_idempotent(Sequence(), lines, list)
+
+
+@pytest.mark.parametrize("experiment", ["check_idempotent", "explore"])
+def test_a_notebooks_cells_are_refused(experiment, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    notebook = Notebook(["import flownb", "%%task\nx = 1"]).run_all()
+    try:
+        with pytest.raises(FlowError, match="Write the tasks as functions"):
+            notebook.execute(f"flownb.{experiment}(flownb.current_flow(), list, list)")
+    finally:
+        notebook.close()
