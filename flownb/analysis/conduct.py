@@ -256,7 +256,7 @@ class _Judge:
                 self.change(everything, sure=False)
         else:
             self._method_call(call, receivers, arguments, inner, text)
-        if call.name in habits.CHANGES_FIRST_ARGUMENT and (dotted or call.name == "shuffle"):
+        if _changes_first_argument(call, dotted):
             self.change(self._refs(call.arguments.get(0, ()), scope), sure=False)
         self.change(arguments.get("out", ()), sure=True)
         if habits.MAY_DRAW.fullmatch(call.name) and "random_state" not in scope.actions.keywords:
@@ -325,6 +325,7 @@ class _Judge:
         read = [self.enter(method, _after_self(receivers, arguments), scope) for method in own[:]]
         if not is_method and not read:  # a function that is held in a variable or a container
             self.change((r for refs in arguments.values() for r in refs), sure=False)
+            self.change((r for r in receivers if r.relation), sure=False)  # a bound method, perhaps
         for ref in receivers:
             kind = ref.known.kind
             if kind == "signal" and name in ("is_set", "clear", "locked"):
@@ -431,6 +432,17 @@ class _Judge:
 
 _ONLY_BY_STATEMENT = ("__setitem__", "__delitem__", "__setattr__", "__iadd__", "__call__")
 _OF_PATHS = ("write_text", "write_bytes")
+
+
+def _changes_first_argument(call: Call, dotted: str) -> bool:
+    if call.name in habits.CHANGES_FIRST_ARGUMENT:
+        return bool(dotted) or call.name == "shuffle"
+    library = dotted.partition(".")[0]
+    if library == "builtins" and dotted.count(".") == 2:  # such as `list.append(xs, 1)`
+        return call.name in habits.CHANGES_CONTAINER
+    # A call whose result is thrown away was made for some effect.
+    has_other_effect = library in libraries.DRAWING or habits.SHOWS_OR_SAVES.fullmatch(call.name)
+    return bool(library and library != "builtins" and call.discarded and not has_other_effect)
 
 
 def _system(library: str) -> str:

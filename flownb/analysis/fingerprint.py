@@ -78,9 +78,13 @@ def fingerprint(value: object, *, by_value: bool = False) -> Fingerprint:
     return found
 
 
-@functools.lru_cache(maxsize=1024)
-def traits_of(kind: type) -> dict[str, str]:
+def traits_of(kind: Any) -> dict[str, str]:
     """The traits that all instances of a type have."""
+    return _traits_of(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _traits_of(kind: Any) -> dict[str, str]:
     library, name = str(kind.__module__).partition(".")[0], kind.__name__
     traits: tuple[str, ...] = ()
     if library == "flownb" and name == "Queue":

@@ -27,6 +27,7 @@ LEAVES_OBJECT = re.compile(
 HARMLESS = _words(
     "debug display error exception info pprint print raise_for_status sleep warn warning"
 )
+SHOWS_OR_SAVES = re.compile("|".join([*HARMLESS, r"(assert|display|dump|plot|save|write)\w*"]))
 OUTSIDE_READ = re.compile(r"(get|head|read|fetch|list|query|select|json|describe)\w*")
 OUTSIDE_WRITE = re.compile(
     r"post|put|patch|delete|commit|to_sql|executemany|executescript|publish|sendmail|"

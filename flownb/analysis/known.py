@@ -2,7 +2,7 @@
 
 import enum
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -19,7 +19,7 @@ class _Absent(enum.Enum):
 
 
 NOTHING: Any = _Absent.NOTHING
-_FIXED_MODULES = ("datetime", "decimal", "fractions", "pathlib", "re", "uuid")
+_FIXED_MODULES = ("datetime", "decimal", "fractions", "logging", "pathlib", "re", "uuid")
 _FRAMES = ("DataFrame", "Series")
 _GLANCE = 50  # elements of a container that are looked at
 
@@ -77,11 +77,7 @@ def kind_of(value: Any) -> str:
         return "frame"
     if library == "numpy" and kind.__name__ == "ndarray" and not value.dtype.hasobject:
         return "array"
-    if (
-        library in ("builtins", "collections")
-        and isinstance(value, Iterable)
-        and hasattr(value, "__len__")
-    ):
+    if library in ("builtins", "collections") and isinstance(value, Collection):
         few = len(value) <= _GLANCE
         return "flat" if few and all(map(is_fixed, _elements(value))) else "data"
     return "object"

@@ -2,7 +2,6 @@
 
 import enum
 import gc
-import logging
 import pickle
 import types
 from collections import Counter
@@ -25,7 +24,6 @@ _NO_PART_OF_A_VALUE = (
     types.FrameType,
     types.TracebackType,
     enum.Enum,
-    logging.Logger,
 )
 
 
@@ -42,7 +40,8 @@ class Walk:
             level = [member for name, member in vars(value).items() if not name.startswith("_")]
         while level:
             roles = {kind: _role(kind) for kind in set(map(type, level))}
-            containers, inside = level, []
+            containers = level
+            inside: list[Any] = []
             if not any(roles.values()):
                 return
             if set(roles.values()) != {_CONTAINER}:

@@ -94,11 +94,13 @@ class Watch:
         book, reach = self._book, self._reach
         for name in self.names:
             may_change = name in reach.changes or reach.alone
-            if name not in GENERATORS and self.inputs[name] is None and may_change:
-                if (state := _state(name)) is not None:
-                    self.inputs[name] = book.installed[name] = book.add_output(
-                        book.base, name, state
-                    )
+            if (
+                name not in GENERATORS
+                and self.inputs[name] is None
+                and may_change
+                and (state := _state(name)) is not None
+            ):
+                self.inputs[name] = book.installed[name] = book.add_output(book.base, name, state)
         if install_versions:
             install(self.names, cell, book)
         self._before = {name: _mark(name) for name in self.names}

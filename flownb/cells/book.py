@@ -1,4 +1,5 @@
-"""The notebook as flownb knows it: its cells in order, and which version of a name each one sees."""
+"""The notebook as flownb knows it: its cells in order, and which version of a name each one
+sees."""
 
 import builtins
 import os
@@ -234,7 +235,8 @@ class Book:
             self.take_stock()
 
     def take_stock(self) -> None:
-        """Adopt what entered the namespace by no cell that we saw: before loading, or from a widget."""
+        """Adopt what entered the namespace by no cell that we saw: before loading, or from a
+        widget."""
         for name, value in list(self.namespace.items()):
             if name not in self.busy and name not in self._displaced:
                 self.notice(name, value)
@@ -336,7 +338,8 @@ class Book:
         return any(cell.reach and cell.reach.conduct.draws for cell in cells)
 
     def let_go(self, names: Iterable[str] | None = None) -> None:
-        """Release the versions that a lower cell has replaced and that nothing is waiting to read."""
+        """Release the versions that a lower cell has replaced and that nothing is waiting to
+        read."""
         held = self.active.held() if self.active else set()
         for name in self.names() if names is None else names:
             cells = self.writers(name)

@@ -45,7 +45,8 @@ def debug(cell: Cell, item: str | None, book: Book) -> None:
 
 
 def _index(cell: Cell, item: str | None, collection: object, batch: Batch) -> int:
-    """An item is named by its value or key, else by its number. The default is the first that failed."""
+    """An item is named by its value or key, else by its number. The default is the first that
+    failed."""
     if item is None:
         return cell.failed_item
     for labels in (batch.values, collection if isinstance(collection, Mapping) else ()):

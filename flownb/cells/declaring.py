@@ -250,7 +250,8 @@ def describe(cell: Cell, book: Book) -> tuple[str, list[tuple[str, str]], list[s
         unplaced = [c for c in (cell, *givers) if c.id not in book.saved.places]
         if giver and len(givers) > 1 and unplaced and book.saved.path:
             notes.append(
-                f"Several cells write `{name}`; it is taken from `{giver.label}`. Saving the notebook settles the order."
+                f"Several cells write `{name}`; it is taken from `{giver.label}`. Saving "
+                "the notebook settles the order."
             )
     others = [
         w

@@ -29,11 +29,8 @@ class EachTurn(Turn):
         cell, reusing = self.cell, work.reusing
         assert cell.each is not None
         for name in self.reach.changes & self.reach.item_reads - {*cell.options.shared}:
-            if name in self.values and self.inputs[name].known(name).kind in (
-                "flat",
-                "frame",
-                "array",
-            ):  # type: ignore[union-attr]
+            bundle = self.inputs.get(name)
+            if bundle and bundle.known(name).kind in ("flat", "frame", "array"):
                 raise self._changed_input(name)
         collection = self.collection()
         keeper = reusing.keeper_of(cell)

@@ -177,7 +177,7 @@ def restore(cell: Cell, reach: Reach, entry: Entry, keeper: Keeper, book: Book) 
     record = Record(
         cell, cell.code, cell.source, effects=earlier.effects, versions=earlier.versions
     )
-    record.created, record.started, record.from_task = entry.created, time.time(), True
+    record.created, record.started, record.from_task = entry.created, entry.created, True
     record.output = stored_output(entry)
     record.changed = frozenset(earlier.conditions.get("changed", ()))
     names = [*reach.reads, *record.changed, *earlier.conditions.get("generators", ())]
@@ -211,7 +211,7 @@ def _load(store: Any, entry: Entry, index: int) -> Packed:
 
 def _note_sizes(bundles: list[Bundle], entry: Entry) -> None:
     for bundle, about in zip(bundles, entry.info["bundles"], strict=True):
-        place = entry.info["values"][about["value"]] if "value" in about else (0, 0)
+        place: Any = entry.info["values"][about["value"]] if "value" in about else (0, 0)
         bundle.size = sum(place[2]) if len(place) == 3 else place[1]
 
 

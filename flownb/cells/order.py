@@ -137,7 +137,10 @@ def _conflict(
     if not upper.name and not is_unsettled(upper):
         wait = _file_conflict(mine, upper, theirs) if mine.conduct.files else None
         return wait if wait and wait.carries else None
-    if theirs.alone or mine.alone:
+    is_inert = not (
+        cell.name or mine.reads or cell.source.actions.calls or cell.source.actions.imports
+    )
+    if (theirs.alone and not is_inert) or mine.alone:
         why = (
             f"that cell runs alone: {theirs.alone}"
             if theirs.alone
@@ -196,15 +199,16 @@ def _file_conflict(mine: Reach, upper: Cell, theirs: Reach) -> Wait | None:
         for my_how, my_path in mine.conduct.files:
             if their_how == "mkdir" and not makes_folder:
                 return Wait(upper, EFFECT, "it makes a folder")
-            if "write" in (their_how, my_how) and "mkdir" not in (their_how, my_how):
-                if paths.may_meet(their_path, my_path):
-                    name = their_path if "*" not in their_path else my_path
-                    shown = name.rpartition("/")[2] if "*" not in name else "a file"
-                    if their_how == "write":
-                        return Wait(
-                            upper, EFFECT, f"it may write {shown}, which this cell uses", shown
-                        )
-                    weakest = Wait(upper, COURTESY, f"it may read {shown}, which this cell writes")
+            if (
+                "write" in (their_how, my_how)
+                and "mkdir" not in (their_how, my_how)
+                and paths.may_meet(their_path, my_path)
+            ):
+                name = their_path if "*" not in their_path else my_path
+                shown = name.rpartition("/")[2] if "*" not in name else "a file"
+                if their_how == "write":
+                    return Wait(upper, EFFECT, f"it may write {shown}, which this cell uses", shown)
+                weakest = Wait(upper, COURTESY, f"it may read {shown}, which this cell writes")
     return weakest
 
 
@@ -218,10 +222,14 @@ class _Kin:
             for name, links in upper.source.actions.derives.items():
                 for root, relation, depth in links:
                     likely = wary or not depth or relation == ELEMENT
-                    if likely and root != name and root in reach.reads:
-                        if relation <= _SHARES.get(known_at(root, upper, book).kind, MADE - 1):
-                            self._edges.setdefault(name, set()).add(root)
-                            self._edges.setdefault(root, set()).add(name)
+                    if (
+                        likely
+                        and root != name
+                        and root in reach.reads
+                        and relation <= _SHARES.get(known_at(root, upper, book).kind, MADE - 1)
+                    ):
+                        self._edges.setdefault(name, set()).add(root)
+                        self._edges.setdefault(root, set()).add(name)
 
     def of(self, names: Iterable[str]) -> set[str]:
         found: set[str] = set()

@@ -1,6 +1,9 @@
 """A plain cell, which the kernel executes itself: what must happen before, and what it leaves."""
 
+import ast
+import re
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from flownb.analysis.effects import Effects
@@ -19,6 +22,19 @@ from flownb.engine.scheduler import OPEN
 
 if TYPE_CHECKING:
     from flownb.cells.work import CellWork
+
+_RUNS_THE_FLOW = re.compile(r"('flow', '|%flow +)(run|compare)")
+
+
+def exposed_part(cell: Cell) -> Cell | None:
+    """As much of a cell as tasks can affect. What follows a `%flow run` is that run's business."""
+    source = cell.source
+    if not cell.name and "%flow" in source.text:
+        running = (n for n, s in enumerate(source.body) if _RUNS_THE_FLOW.search(ast.unparse(s)))
+        source = source.with_body(source.body[: next(running, None)])
+        cell = replace(cell, source=source, reach=None)
+    inert = not (source.names.reads or source.actions.calls or source.actions.imports)
+    return None if inert and not source.names.binds and not cell.name else cell
 
 
 def to_pull(cell: Cell, book: Book) -> list[Cell]:
@@ -85,7 +101,7 @@ def in_flight(cell: Cell, book: Book) -> list[Cell]:
     )
     found = {wait.cell: None for wait in waits(cell, book, lambda other: work.state(other) in OPEN)}
     for other in list(work.nodes.of):
-        if other is not cell and work.state(other) in OPEN:
+        if other.id != cell.id and work.state(other) in OPEN:
             theirs = reach_of(other, book)
             claims = (
                 work.turns[other].claims if other in work.turns else claims_of(other, theirs, book)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from flownb.cells.ambient import GENERATORS
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
 from flownb.cells.order import COURTESY, VALUE, Wait, waits
@@ -27,21 +28,12 @@ def placement(cell: Cell, book: Book, lane: str | None = None) -> Placement:
         return Placement("sync", conduct.draws)
     asked = lane or cell.options.on or ("async" if cell.source.awaits else "thread")
     if asked in REMOTE:
-        states = [
-            n
-            for n in reach.changes | conduct.seeds
-            if n[0] == "<"
-            and (book.version(n, cell) or n in conduct.seeds or not n.endswith("random>"))
-        ]
-        if not (reach.alone or states or cell.options.shared):
+        local = [name.strip("<>") for name in _state_in_use(cell, book)] or cell.options.shared
+        if not (reach.alone or local):
             return Placement(asked, False)
-        why = (
-            reach.alone
-            or f"it uses `{(states or cell.options.shared)[0].strip('<>')}`, which lives in this process"
-        )
-        return Placement(
-            "sync" if reach.alone else "thread", conduct.draws, f"kept in the kernel: {why}"
-        )
+        why = reach.alone or f"it uses `{local[0]}`, which lives in this process"
+        lane = "sync" if reach.alone else "thread"
+        return Placement(lane, conduct.draws, f"kept in the kernel: {why}")
     if asked != "sync" and conduct.bound:
         return Placement(
             "sync", conduct.draws, f"moved to sync: a {conduct.bound} works only on its own thread"
@@ -49,6 +41,14 @@ def placement(cell: Cell, book: Book, lane: str | None = None) -> Placement:
     if asked == "thread" and reach.alone and not cell.options.timeout and not cell.each:
         return Placement("sync", conduct.draws, f"runs alone: {reach.alone}")
     return Placement(asked, conduct.draws, "holds pyplot, as it may draw" if conduct.draws else "")
+
+
+def _state_in_use(cell: Cell, book: Book) -> list[str]:
+    """The seeded generators, and the globals of local modules, that a cell may change."""
+    reach = reach_of(cell, book)
+    changed = (name for name in reach.changes if name[0] == "<")
+    ordered = (name for name in changed if name not in GENERATORS or book.version(name, cell))
+    return sorted({*ordered, *reach.conduct.seeds})
 
 
 def needed(

@@ -75,7 +75,8 @@ class Reusing:
         return terms
 
     def _overwritten(self, cell: Cell, path: str) -> bool:
-        """Whether a file is as a lower task left it, though this kernel has yet to meet its record."""
+        """Whether a file is as a lower task left it, though this kernel has yet to meet its
+        record."""
         keeper = self.keeper_of(cell)
         name = keeper.results.left_by(path) if keeper else None
         others = [other for other in self._book.tasks if other.name == name]
@@ -85,7 +86,7 @@ class Reusing:
 
     def find(self, cell: Cell, reach: Reach) -> ev.Ended | tuple[Key, Stale]:
         """How the cell ends without running, or else its key and why it has to run."""
-        work, book = self._work, self._book
+        book = self._book
         first = cell not in self._checked
         reason = currency.staleness(cell, book) or self._objection(cell, first)
         if not reason:
@@ -183,10 +184,14 @@ class Reusing:
             is_last = (
                 nearest(book.writers(FILE + path), None) is cell and path not in effects.appends
             )
-            if is_last and cell not in self._work.ran and cell not in self._rewritten:
-                if not currency.is_on_disk(path, state):
-                    self._rewritten.add(cell)
-                    cell.must_run = f"its file {files.shown(path)} changed"
+            if (
+                is_last
+                and cell not in self._work.ran
+                and cell not in self._rewritten
+                and not currency.is_on_disk(path, state)
+            ):
+                self._rewritten.add(cell)
+                cell.must_run = f"its file {files.shown(path)} changed"
         return cell.must_run
 
     @staticmethod
@@ -214,9 +219,12 @@ class Reusing:
             return
         record.output = self._outputs(name)
         terms = self.terms(cell)
-        if keeper and terms.keep != "never":
-            if problem := filing.save(record, turn.key, terms, turn.stale, keeper, self._book):
-                driver.note(name, problem)
+        if (
+            keeper
+            and terms.keep != "never"
+            and (problem := filing.save(record, turn.key, terms, turn.stale, keeper, self._book))
+        ):
+            driver.note(name, problem)
         snapshot = record.effects.snapshot
         if snapshot and not turn.stale.reason.endswith(snapshot):
             driver.note(name, f"a snapshot: it {snapshot}")

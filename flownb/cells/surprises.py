@@ -28,9 +28,12 @@ def contested(cell: Cell, reach: Reach, other: Cell, theirs: Reach, book: Book) 
         (other, theirs.changes, cell, reach.reads),
     ):
         for name in changes - {*changer.options.shared}:
-            if name[0] != "<" and (bundle := book.version(name, changer)):
-                if not family([bundle]).isdisjoint(book.version(n, reader) for n in reads):
-                    return name
+            if (
+                name[0] != "<"
+                and (bundle := book.version(name, changer))
+                and not family([bundle]).isdisjoint(book.version(n, reader) for n in reads)
+            ):
+                return name
     return None
 
 
@@ -97,25 +100,24 @@ def refuse_repeat(cell: Cell, earlier: Turn | None, attempt: int, reason: str, b
         and attempt == 1
         and earlier.effects.external
         and earlier.started >= cell.executed_at
-    ):
-        if not all(
+        and not all(
             currency.is_rewritten(path, cell, book) for path in earlier.effects.appends or [""]
-        ):
-            writers = (
-                b.record.cell.label
-                for n in earlier.reach.reads
-                if (b := book.version(n, cell)) and f"`{n}`" in reason
-            )
-            other = next(writers, None) or next((c.label for c in cell.follows), "")
-            raise _cannot_redo(
-                cell, reason + (f' (by "{other}")' if other else ""), earlier.effects
-            )
+        )
+    ):
+        writers = (
+            b.record.cell.label
+            for n in earlier.reach.reads
+            if (b := book.version(n, cell)) and f"`{n}`" in reason
+        )
+        other = next(writers, None) or next((c.label for c in cell.follows), "")
+        raise _cannot_redo(cell, reason + (f' (by "{other}")' if other else ""), earlier.effects)
 
 
 def _cannot_redo(cell: Cell, why: str, effects: Effects) -> FlowError:
     return FlowError(
         f'task "{cell.label}" ran out of order: {why}. It is not done over by itself, because it '
-        f"{effects.external}. The order is known now, so run again if that is safe; --after makes it last."
+        f"{effects.external}. The order is known now, so run again if that is safe; "
+        "--after makes it last."
     )
 
 
@@ -137,8 +139,10 @@ def check_files(turn: Turn, effects: Effects, others: Iterable[Turn]) -> None:
                 if unseen and not turn.stale.earlier:
                     other.cell.follows[cell] = f"it reads {shown(path)}, which this cell writes"
                     raise FlowError(
-                        f'task "{other.cell.label}" wrote {shown(path)} before "{cell.label}", which is '
-                        f'above it, had read that file. Give "{other.cell.label}" --after {cell.label}.'
+                        f'task "{other.cell.label}" wrote {shown(path)} before '
+                        f'"{cell.label}", which is '
+                        f'above it, had read that file. Give "{other.cell.label}" '
+                        f"--after {cell.label}."
                     )
 
 

@@ -69,7 +69,8 @@ class Turn(Holding):
         self._namespace_before: dict[str, Any] = {}
 
     def hold(self, run: object) -> None:
-        """Load the inputs, and see that they are as their cells left them. May raise `Unavailable`."""
+        """Load the inputs, and see that they are as their cells left them. May raise
+        `Unavailable`."""
         book, cell, reach = self.book, self.cell, self.reach
         names = dict.fromkeys(reach.reads)
         if self.lane in REMOTE:
@@ -289,10 +290,14 @@ def _steady(effects: Effects) -> object:
 
 def _verify(name: str, bundle: Bundle, run: object) -> None:
     """Something other than a cell, such as a widget's callback, may have changed it."""
-    if bundle.verified is not run and bundle.was_seen(name) and bundling.can_change(name, bundle):
-        if fingerprint(bundle.get(name)).digest != bundle.seen(name).digest:
-            for member in family([bundle]):
-                member.release()
+    if (
+        bundle.verified is not run
+        and bundle.was_seen(name)
+        and bundling.can_change(name, bundle)
+        and fingerprint(bundle.get(name)).digest != bundle.seen(name).digest
+    ):
+        for member in family([bundle]):
+            member.release()
 
 
 def mark_stateful(record: Record) -> None:

@@ -216,7 +216,8 @@ def same_version(name: str, old: Bundle | None, new: Bundle | None) -> bool:
 def family(
     bundles: Iterable[Bundle], within: Callable[[Bundle], bool] = lambda b: True
 ) -> set[Bundle]:
-    """All that a change to these could reach. An instance follows its class, but not the reverse."""
+    """All that a change to these could reach. An instance follows its class, but not the
+    reverse."""
     found = set(bundles)
     todo = list(found)
     for bundle in todo:

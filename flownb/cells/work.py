@@ -113,7 +113,8 @@ class CellWork(Work):
     @_locked
     def begin(self, node: Any, job: Job) -> Verdict:
         if type(node) is Item:
-            return self._each(node.parent).begin_item(node, job)
+            self._each(node.parent).begin_item(node, job)
+            return None
         cell = self.nodes.cells[node.name]
         if self._satisfied:
             return self._end(cell, "cancelled", "the --until condition came true")
@@ -178,7 +179,8 @@ class CellWork(Work):
         if maker is self.book.base:
             return self._ask(
                 cell,
-                f"`{name}` was changed in place, and no cell that flownb has seen defines it. Run the cell that does once more.",
+                f"`{name}` was changed in place, and no cell that flownb has seen "
+                "defines it. Run the cell that does once more.",
             )
         if not bundle.is_current():  # an earlier version, which another one still hangs on
             children = (child.record.cell for child in bundle.children if child.is_current())
@@ -207,21 +209,22 @@ class CellWork(Work):
         if not cell.name and cell.record and (outside := surprises.outside_effect(cell, book)):
             return self._ask(
                 cell,
-                f"{cell.label} (`{cell.summary}`) is needed again, as {stale.reason}, but it {outside}. "
+                f"{cell.label} (`{cell.summary}`) is needed again, as {stale.reason}, "
+                f"but it {outside}. "
                 "Run that cell yourself if that is safe, or make it a task.",
             )
         surprises.refuse_repeat(cell, self.ran.get(cell), job.number, stale.reason, book)
         earlier = cell.record.effects if cell.record else self.reusing.effects_of(stale)
-        if lost := currency.overwritten_input(cell, book, earlier):
-            if self._turns_taken[lost[0]] < MOST_TURNS:
-                lost[
-                    0
-                ].must_run = f'"{cell.label}" needs {files.shown(lost[1])} as this cell left it'
-                return self._wait_for(cell, [lost[0]], "")
+        if (lost := currency.overwritten_input(cell, book, earlier)) and self._turns_taken[
+            lost[0]
+        ] < MOST_TURNS:
+            lost[0].must_run = f'"{cell.label}" needs {files.shown(lost[1])} as this cell left it'
+            return self._wait_for(cell, [lost[0]], "")
         return self._run(cell, job, key, stale, thread_settings)
 
     def _make_room(self, cell: Cell, claims: dict[str, object], *, to_run: bool) -> Verdict:
-        """Wait for the running cells that need another version of something, or share what changes."""
+        """Wait for the running cells that need another version of something, or share what
+        changes."""
         book = self.book
         for other, turn in self.turns.items():
             name = clashing(claims, turn.claims) or clashing(turn.claims, claims)

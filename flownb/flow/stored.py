@@ -173,7 +173,8 @@ class StoredWork(FunctionWork):
                 turn = self._turns[task.name]
                 item = Value("", {}).hold(batch.values[node.index], None)
                 first = item.lend(node.name, may_change=task.inputs[0] in turn.conduct.changes)
-                return self._call(task, job, turn.expected.fresh(), turn, [first])
+                self._call(task, job, turn.expected.fresh(), turn, [first])
+                return None
             if node.name in self.batches:
                 return self._gather(node)
             return self._take_turn(node, job)
@@ -324,7 +325,8 @@ class StoredWork(FunctionWork):
                 self.driver.stop(now=True)
 
     def _check_inputs(self, task: FunctionTask) -> None:
-        """Undo a change that the task made to an input, or fail if another task may have seen it."""
+        """Undo a change that the task made to an input, or fail if another task may have seen
+        it."""
         for name in task.inputs:
             value = self.results[name]
             if task.name not in value.readers:
@@ -439,6 +441,7 @@ def _assigned(key: Key) -> list[str]:
 
 def _clash(changer: str, other: str, name: str) -> FlowError:
     return FlowError(
-        f'task "{changer}" changed its input `{name}` in place, and "{other}" uses the same object. '
+        f'task "{changer}" changed its input `{name}` in place, and "{other}" uses the '
+        "same object. "
         f'Change a copy instead, or give both tasks shared="{name}" if that is intended.'
     )

@@ -1,4 +1,5 @@
-"""Turns `Task` objects into a graph, and decides when a target is adopted, rebuilt or in the way."""
+"""Turns `Task` objects into a graph, and decides when a target is adopted, rebuilt or in the
+way."""
 
 import copy
 import inspect

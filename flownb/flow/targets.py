@@ -75,7 +75,8 @@ class _AtomicFile:
 
 
 class Task(ABC):
-    """A step with `requires()`, `output()` and `run()`. Equal class and attributes mean one task."""
+    """A step with `requires()`, `output()` and `run()`. Equal class and attributes mean one
+    task."""
 
     options: ClassVar[Mapping[str, Any]] = {}
     """The keywords of `@flow.task`, such as `{"on": "process", "retries": 2}`."""

@@ -12,7 +12,7 @@ _VALUES = {"--on": LANES, "--keep": ("1h", "today", "forever", "never"), "auto":
 
 
 def matcher(book: Book) -> Any:
-    @context_matcher(identifier="flownb", priority=100)
+    @context_matcher(identifier="flownb", priority=100)  # type: ignore[untyped-decorator]
     def complete(context: CompletionContext) -> Any:
         *before, word = context.text_until_cursor.lstrip().rpartition("= ")[2].split(" ")
         word = word.rpartition(",")[2]

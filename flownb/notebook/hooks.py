@@ -13,7 +13,7 @@ from typing import Any
 from flownb.analysis.observe import watcher
 from flownb.cells import declaring, execute
 from flownb.cells.cell import Cell
-from flownb.cells.plain import PlainTurn
+from flownb.cells.plain import PlainTurn, exposed_part
 from flownb.cells.source import Source
 from flownb.engine.context import current, observer
 from flownb.engine.errors import FlowError
@@ -60,7 +60,8 @@ class Hooks:
                 cell = self._declare_plain(
                     cell_id, info.raw_cell, nodes, name, result.execution_count
                 )
-                self._session.make_ready(cell)
+                if exposed := exposed_part(cell):
+                    self._session.make_ready(exposed)
                 with book.lock:
                     turn = PlainTurn(cell, book)
             except (Exception, KeyboardInterrupt) as error:

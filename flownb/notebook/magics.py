@@ -9,6 +9,7 @@ from flownb.cells.cell import Section
 from flownb.cells.debugging import debug
 from flownb.cells.source import Source
 from flownb.engine.errors import FlowError, suggest
+from flownb.engine.events import Event
 from flownb.flow.options import Options, RunOptions, parse_keep
 from flownb.flow.run import Run
 from flownb.notebook import arguments
@@ -111,7 +112,7 @@ class Commands:
             title: RunOptions.parse({**way, "reuse": False, "params": book.params})
             for title, way in chosen.items()
         }
-        logs = {}
+        logs: dict[str, list[Event]] = {}
         for title, options in settings.items():
             work = session.flow().work(given.tasks, options)
             with book.lock:
@@ -122,7 +123,8 @@ class Commands:
                 ]
             if unnamed and not logs:
                 raise FlowError(
-                    f"compare runs every task {len(settings)} times, and these have outside effects. If that "
+                    f"compare runs every task {len(settings)} times, and these have "
+                    "outside effects. If that "
                     f"is safe, name them: %flow compare {' '.join([*given.tasks, *unnamed])}"
                 )
             logs[title] = session.run(work, dashboard=False).check().events

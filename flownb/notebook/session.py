@@ -148,7 +148,8 @@ class Session:
 
     def make_ready(self, cell: Cell) -> None:
         """Before a plain cell executes: run, or wait for, the tasks that may affect it."""
-        book, tried = self.book, set()
+        book = self.book
+        tried: set[Cell] = set()
         for _ in range(_MOST_PULLS):
             self._wait_for_tasks_in_flight(cell)
             with book.lock:
@@ -170,7 +171,8 @@ class Session:
                 run.check()
             if lacking:
                 raise FlowError(
-                    f'this cell needs task "{lacking[0].label}", whose state is {work.state(lacking[0])}.'
+                    f'this cell needs task "{lacking[0].label}", whose state is '
+                    f"{work.state(lacking[0])}."
                 )
 
     def _wait_for_tasks_in_flight(self, cell: Cell) -> None:

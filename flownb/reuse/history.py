@@ -59,7 +59,7 @@ class Recorder:
         # The names of the fields go with the log, so that any later release can read it.
         layout, rows = {"Node": _NODE_FIELDS}, []
         for event in events:
-            kind = type(event)
+            kind: Any = type(event)
             if isinstance(event, ev.Printed | ev.Displayed):
                 text = (
                     event.text

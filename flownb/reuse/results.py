@@ -43,7 +43,7 @@ class Results:
         if self._was_empty and task not in self._saved:
             return Stale(NEW)
         stale = None
-        replaces = []
+        replaces: list[int] = []
         for entry in self.store.find(self.flow, task, key.digest):
             earlier = past(entry)
             reason = rules.objection(earlier, terms) or entry.info.get("unstored", "")

@@ -175,7 +175,8 @@ class Store:
                 xxhash.xxh3_128_hexdigest(text + stored),
             )
             with self.lock:
-                # The time, with the process in its last digits, so that processes need not agree on an id.
+                # The time, with the process in its last digits, so that processes need not
+                # agree on an id.
                 id_ = self._last_id = max(
                     time.time_ns() // 1024 * 1024 + os.getpid() % 1024, self._last_id + 1024
                 )
@@ -269,7 +270,8 @@ class Store:
     def delete(self, ids: Iterable[int]) -> int:
         """Returns the bytes that were freed."""
         rows = self.sql(
-            "delete from results where id in (select value from json_each(?)) returning files, size",
+            "delete from results where id in (select value from json_each(?)) returning "
+            "files, size",
             encode(list(ids)),
         )
         self._unlink(name for names, _ in rows for name in names.split())
@@ -299,8 +301,8 @@ class Store:
         if in_files + pages * page <= cap():
             return
         excess = self.sql("select total(size) from results")[0][0] - cap()
-        query = f"select id, size from results where not pinned and used < ? and {_FREE_TO_GO} order by used"
-        rows = self.sql(query, spare_since)
+        spare = f"not pinned and used < ? and {_FREE_TO_GO}"
+        rows = self.sql(f"select id, size from results where {spare} order by used", spare_since)
         before = accumulate((size for _, size in rows), initial=0)
         self.delete(id_ for (id_, _), freed in zip(rows, before, strict=False) if freed < excess)
         self._tidy()

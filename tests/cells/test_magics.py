@@ -35,6 +35,16 @@ def test_a_run_is_returned_only_to_be_assigned(notebook):
     assert list(run.timings.state) == ["reused", "done", "done"]
 
 
+@pytest.mark.parametrize(
+    "cell", ["%flow run --sequential\nprint(b)", "%time %flow run --sequential"]
+)
+def test_a_cell_that_runs_the_flow_pulls_nothing_first(cell, notebook):
+    book = notebook(TWO + "\n---\n%%task c\n!echo alone")
+    book.execute("%flow why")
+    book.execute(cell)
+    assert [(run.summary(), run.events[0].workers) for run in book.runs] == [("3 done", 1)]
+
+
 def test_default_names_are_unique_and_steady(notebook):
     book = notebook("%%task\nx = 1\ndf = 2\n---\n%%task\ndf = df + 1\n---\n%%task\nprint(df)")
     book.edit("df + 1", "df + 2")
@@ -82,7 +92,7 @@ def test_a_syntax_error_names_the_cells_own_line(notebook):
 
 def test_an_unknown_name_gets_the_nearest_match(notebook):
     book = notebook("rate = 1\n---\n%%task report\nreport = rates")
-    with pytest.raises(RunFailed, match='"report" reads `rates`, but no cell above.*mean `rate`'):
+    with pytest.raises(RunFailed, match=r'"report" reads `rates`, but no cell above.*mean `rate`'):
         book.run()
 
 
@@ -138,7 +148,8 @@ def test_without_ids_a_task_is_known_by_its_name(notebook):
 
 def test_a_failure_blocks_readers_and_a_plain_cell_does_not_repeat_it(notebook):
     book = notebook(
-        "%%task a\nopen('tries', 'a').write('x')\na = 1 / 0\n---\n%%task b\nb = a\n---\n%%task c\nc = 1"
+        "%%task a\nopen('tries', 'a').write('x')\na = 1 / 0\n---\n%%task b\nb = a\n---\n"
+        "%%task c\nc = 1"
     )
     with pytest.raises(RunFailed) as failure:
         book.run()
@@ -161,7 +172,8 @@ def test_an_optional_failure_blocks_only_its_readers(notebook):
 
 def test_a_retry_starts_from_untouched_inputs(notebook):
     book = notebook(
-        "import flownb\n---\n%%task xs\nxs = []\n---\n%%task t --retries 1\nxs.append(1)\nassert flownb.attempt() == 2"
+        "import flownb\n---\n%%task xs\nxs = []\n---\n%%task t --retries 1\n"
+        "xs.append(1)\nassert flownb.attempt() == 2"
     )
     book.run()
     assert book.show("xs") == "[1]"
@@ -169,7 +181,8 @@ def test_a_retry_starts_from_untouched_inputs(notebook):
 
 def test_a_timed_out_cell_leaves_nothing(notebook):
     book = notebook(
-        "import threading\ngate = threading.Event()\n---\n%%task t --timeout 0.05\nlate = 1\ngate.wait()"
+        "import threading\ngate = threading.Event()\n---\n%%task t --timeout 0.05\nlate "
+        "= 1\ngate.wait()"
     )
     with pytest.raises(RunFailed, match="timed out"):
         book.run()
@@ -218,7 +231,8 @@ def test_parameters_take_the_type_of_their_default(notebook):
 
 def test_use_gives_the_cells_below_a_flow_of_their_own(notebook):
     book = notebook(
-        "%flow use one\n---\n%%task a\na = 1\n---\n%flow use two --keep never\n---\n%%task a\nb = a + 1"
+        "%flow use one\n---\n%%task a\na = 1\n---\n%flow use two --keep never\n---\n"
+        "%%task a\nb = a + 1"
     )
     assert states(book.run()) == {"one/a": "done", "a": "done"}
     assert states(book.run()) == {"one/a": "reused", "a": "done"}
@@ -251,7 +265,8 @@ report = f"{total} from {orders}"
 
 def test_why_runs_nothing_and_shows_the_chain(notebook):
     book = notebook(
-        "def inner(x):\n    return x + 1\n---\n%%task clean\nc = inner(1)\n---\n%%task report\nr = c"
+        "def inner(x):\n    return x + 1\n---\n%%task clean\nc = inner(1)\n---\n%%task "
+        "report\nr = c"
     )
     book.run()
     book.ran()

@@ -15,7 +15,7 @@ FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:60").split(":"))
 NAMES = {"X": "x0 x1 x2", "L": "l0 l1 l2", "N": "n0 n1", "D": "d0 d1", "O": "o0 o1"}
 NAMES |= {"A": "a0 a1", "F": "f0 f1", "P": "'p0.txt' 'p1.txt'", "K": "1 2 3 5"}
 START = [
-    "import heapq\nimport numpy as np, pandas as pd\nfrom pathlib import Path",
+    "import functools, heapq\nimport numpy as np, pandas as pd\nfrom pathlib import Path",
     """
 class Box:
     def __init__(self, items):
@@ -36,7 +36,7 @@ def grow(xs, v):
 def same(v):
     return v
 def slyly(xs):
-    return getattr(xs, "app" + "end")(4) or 0
+    return len(functools.reduce(list.__iadd__, [[4]], xs))
 """.strip(),
     "x0, x1, x2 = 1, 2, 3\nl0, l1, l2 = [1], [2, 3], [1]",
     "n0, n1 = [[1], [1]], [[4], [5, 6]]\nd0, d1 = {'a': [1]}, {'a': [2], 'b': [3]}",

@@ -9,7 +9,8 @@ FOLDER = Path(__file__).parents[1] / "cells" / "realistic"
 REPORT = """
 rows = {row.node.name: row for row in run.progress.tasks()}
 print({name: (row.state, row.reason, [
-    ("text", p.text) if hasattr(p, "text") else ("shown", p.data["text/plain"], p.data.get("image/png"))
+    ("text", p.text) if hasattr(p, "text")
+    else ("shown", p.data["text/plain"], p.data.get("image/png"))
     for p in row.output]) for name, row in rows.items()})
 """
 

@@ -1,6 +1,7 @@
 """What makes a function task run again, and what does not."""
 
 import datetime
+import functools
 import os
 import random
 import subprocess
@@ -77,7 +78,8 @@ def test_every_lane_stores_replays_and_watches_files(lane):
         ),
         ("table = {'f': lambda: VALUE}\ndef t(): return table['f']()", "`table`"),
         (
-            "import contextlib\n@contextlib.contextmanager\ndef c(): yield VALUE\ndef t():\n with c() as v: return v",
+            "import contextlib\n@contextlib.contextmanager\ndef c(): yield VALUE\ndef "
+            "t():\n with c() as v: return v",
             "function `c`",
         ),
     ],
@@ -233,8 +235,7 @@ def test_a_written_file_is_made_again_but_not_for_its_next_writer():
 
 
 def hidden_append(xs):
-    getattr(xs, "app" + "end")(9)
-    return len(xs)
+    return len(functools.reduce(list.__iadd__, [[9]], xs))
 
 
 def open_append(xs):
