@@ -55,7 +55,8 @@ def why(progress: Progress) -> Iterator[str]:
             yield f'{name} could not start until "{other.node.name}" had ended: {held}.'
         elif beside:
             reasons = "; ".join(f'"{other.node.name}" {_room(other)}' for other in beside)
-            yield f"{name} ran at the same time as {quoted(r.node.name for r in beside)}: {reasons}."
+            others = quoted(other.node.name for other in beside)
+            yield f"{name} overlapped with {others}: {reasons}."
         else:
             yield f"{name} was free to overlap, but a new process takes a while to start."
 
