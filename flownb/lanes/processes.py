@@ -71,7 +71,7 @@ class Worker:
 
     def kill(self) -> None:
         if self.alive():
-            _kill_with_children(self._process.pid)
+            kill_with_children(self._process.pid)
 
     def bury(self) -> str:
         """Make sure that it is gone, and say how it went."""
@@ -138,7 +138,7 @@ def _take_worker(code: dict[str, str]) -> Worker:
         worker.bury()
 
 
-def _kill_with_children(pid: int) -> None:
+def kill_with_children(pid: int) -> None:
     with suppress(OSError):
         if hasattr(os, "killpg") and os.getpgid(pid) == pid:
             os.killpg(pid, signal.SIGKILL)
@@ -157,7 +157,7 @@ def _serve(pipe: Connection, lifeline: Connection) -> None:
     if hasattr(os, "setsid"):
         os.setsid()  # an interrupt meant for the kernel must not reach its workers
         os.register_at_fork(after_in_child=lambda: _leave_run(pipe))
-    _die_with(lifeline)
+    die_with(lifeline)
     orders: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(pipe, orders), daemon=True).start()
     surroundings: Surroundings | None = None
@@ -176,7 +176,7 @@ def _serve(pipe: Connection, lifeline: Connection) -> None:
         del order
 
 
-def _die_with(lifeline: Connection) -> None:
+def die_with(lifeline: Connection) -> None:
     """Have Linux kill this group when the parent goes, even if a task never frees the GIL."""
     if sys.platform == "linux":
         import fcntl
@@ -203,7 +203,7 @@ def _listen(pipe: Connection, orders: SimpleQueue[Any]) -> None:
                 host = shipping.RemoteHost(pipe.send)
                 orders.put((host, *message))
             del message
-    _kill_with_children(os.getpid())  # the parent has gone
+    kill_with_children(os.getpid())  # the parent has gone
 
 
 def _adopt(surroundings: Surroundings, environment_differs: bool) -> None:

@@ -1,0 +1,6 @@
+"""`python -m flownb`."""
+
+from flownb.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Commands, and running a notebook unattended."""

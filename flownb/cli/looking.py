@@ -1,0 +1,135 @@
+"""The kernel's side of `flownb why` and `graph`: no task runs, and nothing outside is touched.
+
+Whether a task is up to date rests on values that plain cells make, so the harmless ones are
+executed. Any other is left out, or cut off just before its first effect, and counts as unknown.
+"""
+
+import ast
+import errno
+import os
+from typing import Any, NoReturn
+
+from flownb.analysis import files
+from flownb.analysis.effects import Effects
+from flownb.analysis.observe import observed
+from flownb.cells.cell import Cell
+from flownb.cells.order import COURTESY, waits
+from flownb.cells.plain import PlainTurn
+from flownb.cells.reach import is_unsettled, reach_of
+from flownb.cells.source import LAST
+from flownb.cells.work import CellWork
+from flownb.engine import events as ev
+from flownb.flow.driver import Driver
+from flownb.flow.options import RunOptions
+from flownb.lanes.job import summary
+from flownb.notebook.unattended import Unattended
+
+_HARMLESS_MAGICS = "flow load_ext reload_ext autoreload matplotlib config precision env cd".split()
+_UNWATCHED = {"threading", "concurrent", "multiprocessing", "atexit", "ctypes"}
+
+
+class Refused(BaseException):
+    """Not an `Exception`, so that the cell's own handlers let it through."""
+
+
+class Harmless(Effects):
+    """The observer hears of an effect before it happens, so raising here prevents it."""
+
+    refusal = ""
+
+    def refuse(self, cause: str) -> NoReturn:
+        self.refusal = self.refusal or cause
+        raise Refused(cause)
+
+    def outside(self, cause: str, *, external: bool = True) -> None:
+        if external:
+            self.refuse(cause)
+        super().outside(cause, external=False)
+
+    def wrote(self, path: str, *, keeps_content: bool = False) -> None:
+        self.refuse(f"writes {files.shown(path)}")
+
+
+class Looking(Unattended):
+    def begin(self, orders: dict[str, Any]) -> None:
+        super().begin(orders)
+        magics = self.shell.magics_manager.magics["line"]
+        flow, mkdir = magics["flow"], os.mkdir
+
+        def refuse_run(driver: Driver) -> None:
+            raise Refused("runs a flow")
+
+        def make_new_folder(path: Any, *args: Any, **options: Any) -> None:
+            if os.path.isdir(path):  # no effect, and the first cell of many a notebook
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+            mkdir(path, *args, **options)
+
+        # This kernel is ours alone, and ends with the command.
+        magics["flow"] = lambda line: flow(line) if line.split()[:1] == ["use"] else None
+        Driver.open, os.mkdir = refuse_run, make_new_folder  # type: ignore[method-assign,assignment]
+
+    def holds_back(self) -> bool:
+        return True
+
+    def consider(self, cell: Cell) -> bool:
+        if cause := self._suspicion(cell):
+            cell.must_run = f"not executed for this answer, as it {cause}"
+        elif self._has_inputs(cell):
+            self._execute(cell)
+        return False
+
+    def _suspicion(self, cell: Cell) -> str:
+        """What it may do that no observer could stop in time."""
+        conduct = reach_of(cell, self.book).conduct
+        for node in ast.walk(ast.Module(cell.source.body, [])):
+            match node:
+                case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), how), arguments):
+                    magic = getattr(arguments[0], "value", "") if arguments else ""
+                    if how != "run_line_magic" or magic not in _HARMLESS_MAGICS:
+                        return "has a magic or a shell command"
+        if conduct.uses:
+            return f"uses {next(iter(conduct.uses))}"
+        if any(how == "write" for how, _ in conduct.files_in_c):
+            return "writes a file"
+        if cell.source.awaits or (conduct.libraries & _UNWATCHED and self._calls_unwatched(cell)):
+            return "works in the background"
+        return ""
+
+    @staticmethod
+    def _calls_unwatched(cell: Cell) -> bool:
+        return bool(cell.source.actions.calls) and not all(
+            isinstance(statement, ast.Import | ast.ImportFrom)
+            or "get_ipython" in ast.dump(statement)
+            for statement in cell.source.body
+        )
+
+    def _has_inputs(self, cell: Cell) -> bool:
+        """Take up the stored results that it needs, if they are all there."""
+        ahead = [w.cell for w in waits(cell, self.book, is_unsettled) if w.kind != COURTESY]
+        if ahead:
+            self._preview(ahead)
+        return not any(map(is_unsettled, ahead))
+
+    def _execute(self, cell: Cell) -> None:
+        book, effects, cause = self.book, Harmless(), ""
+        turn = PlainTurn(cell, book)
+        turn.effects, book.executing = effects, cell
+        try:
+            observed(effects, exec, cell.source.compile(()), book.namespace)
+        except Refused as refusal:
+            cause = str(refusal)
+        except (Exception, SystemExit) as error:
+            cause = f"raises {summary(error)}"
+        cause, book.executing = effects.refusal or cause, None
+        turn.conclude(not cause, book.namespace.pop(LAST, None))
+        if cause:
+            book.set_record(cell, None)
+            cell.must_run = f"not executed for this answer, as it {cause}"
+
+    def _preview(self, cells: list[Cell]) -> list[ev.Event]:
+        section = cells[-1].section if cells else self.book.section
+        options = RunOptions(self.book.params, resume=section.resume)
+        return self.adopt(CellWork(self.book, section.flow, options, cells), ()).preview()
+
+    def finish(self) -> Any:
+        return self._preview(self.roots())

@@ -1,0 +1,336 @@
+"""The `flownb` command. What is slow to import is imported by the command that needs it."""
+
+import io
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from flownb import __version__
+from flownb.cli import notebooks
+from flownb.cli.common import JSON, SCHEDULER, print_json, print_table, use_scheduler
+from flownb.cli.outcome import STATUS, Misuse, Request
+from flownb.cli.queues import queue
+from flownb.cli.stopping import Stop
+from flownb.db.folder import store_folder
+from flownb.engine import events as ev
+from flownb.engine.errors import FlowError
+from flownb.engine.graph import LANES
+from flownb.flow.progress import Progress
+from flownb.flow.run import Run
+from flownb.flow.why import explain
+from flownb.notebook import mailbox
+from flownb.reuse import history as past
+from flownb.reuse.store import open_store
+
+if TYPE_CHECKING:
+    from flownb.cli.execution import Execution
+    from flownb.cli.screen import Screen
+
+_NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+class Subject:
+    """A notebook, or a Python file with perhaps the name of its flow: `jobs.py:nightly`."""
+
+    def __init__(self, text: str) -> None:
+        head, _, name = text.rpartition(":")
+        chosen = head.endswith(".py") and name.isidentifier()
+        self.path, self.name = (Path(head), name) if chosen else (Path(text), "")
+        self.is_script = self.path.suffix.lower() == ".py"
+        if not self.path.is_file():
+            cause = "it is a folder" if self.path.is_dir() else "there is no such file"
+            raise Misuse(f"cannot read {self.path}: {cause}.")
+
+    def flow(self) -> Any:
+        from flownb.cli import scripts
+
+        with redirect_stdout(sys.stderr):  # stdout may be wanted for JSON or a picture
+            return scripts.load(self.path, self.name)
+
+    def whereabouts(self) -> tuple[Path, list[str]]:
+        """Its store, and the names of its flows there."""
+        if self.is_script:
+            flow = self.flow()
+            return flow.folder, [flow.name]
+        notebook = notebooks.Notebook(self.path)
+        return notebook.store, notebook.flows()
+
+    def mail_store(self) -> Path:
+        """Where `flownb stop` finds it without loading it."""
+        return store_folder() if self.is_script else notebooks.store_beside(self.path)
+
+    def preview(self, request: Request) -> list[ev.Event]:
+        if self.is_script:
+            from flownb.cli import scripts
+
+            return scripts.work_for(self.flow(), request).preview()
+        from flownb.cli.execution import Execution
+
+        return Execution(notebooks.Notebook(self.path), request).preview()
+
+    def check_destinations(self, *paths: Path | None) -> None:
+        """Before the run, so that a night's work is not lost to a slip."""
+        given = [path for path in paths if path]
+        if len({path.resolve() for path in given}) < len(given):
+            raise Misuse("--output and --report are the same file.")
+        for path in given:
+            if path.exists() and path.samefile(self.path):
+                raise Misuse(f"{path} is the input, which is never rewritten. Give another name.")
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise Misuse(f"cannot write {path}: {error.strerror}.") from None
+            if not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise Misuse(f"cannot write {path}: permission denied.")
+
+
+def _choosing(command: Callable[..., Any]) -> Any:
+    """The arguments that say which flow is meant, and which of its tasks."""
+    for decorator in (
+        click.option("--kernel", metavar="NAME", help="Use this kernel, not the notebook's own."),
+        click.option("--every-cell", is_flag=True, help="Treat each code cell as a task."),
+        click.option("-p", "params", metavar="NAME=VALUE", multiple=True, help="Set a parameter."),
+        click.argument("tasks", nargs=-1, metavar="[TASK]..."),
+        click.argument("file"),
+    ):
+        command = decorator(command)
+    return command
+
+
+def _request(file: str, params: tuple[str, ...], **rest: Any) -> tuple[Subject, Request]:
+    subject, request = Subject(file), Request(**rest)
+    for text in params:
+        name, equals, value = text.partition("=")
+        if not equals or not name.isidentifier():
+            raise Misuse(f"-p takes NAME=VALUE, not {text!r}.")
+        request.params[name] = value
+    for name in ("every_cell", "until", "kernel") if subject.is_script else ():
+        if getattr(request, name):
+            raise Misuse(f"--{name.replace('_', '-')} applies to notebooks only.")
+    return subject, request
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, message="flownb %(version)s")
+def cli() -> None:
+    """Run notebooks and flows unattended.
+
+    Exit status: 0 done, 1 failed, 2 wrong usage, 3 stopped.
+    """
+
+
+@cli.command()
+@_choosing
+@click.option("--output", type=_NEW_FILE, help="Write the executed notebook, even on a failure.")
+@click.option("--report", type=_NEW_FILE, help="Write graph, timeline and outputs as one page.")
+@click.option("--workers", type=click.IntRange(1), metavar="N", help="Threads at most (32).")
+@click.option("--sequential", is_flag=True, help="One task at a time.")
+@click.option("--force", is_flag=True, help="Redo the named tasks, or all.")
+@click.option("--fail-fast", is_flag=True, help="Cancel the rest at the first failure.")
+@click.option("--until", metavar="EXPR", help="Cancel the rest once this is true.")
+@click.option("--resume", is_flag=True, help="Continue the unfinished run, however old.")
+@click.option("--fresh", is_flag=True, help="Do not continue an unfinished run.")
+@click.option("--on", type=click.Choice(sorted(LANES)), help="Put every task in this lane.")
+@SCHEDULER
+@click.option("-q", "--quiet", is_flag=True, help="Print nothing unless something goes wrong.")
+@JSON
+def run(output: Path | None, report: Path | None, quiet: bool, as_json: bool, **given: Any) -> int:
+    """Bring a notebook's or a Python file's tasks up to date."""
+    from flownb.cli.screen import Screen, as_data
+
+    scheduler, options = given.pop("scheduler"), _run_options(given)
+    subject, request = _request(**given, options=options)
+    if output and subject.is_script:
+        raise Misuse("--output applies to notebooks only.")
+    subject.check_destinations(output, report)
+    screen, stop = Screen(sys.stderr if as_json else sys.stdout, quiet=quiet), Stop()
+    source = subject.flow() if subject.is_script else notebooks.Notebook(subject.path)
+    use_scheduler(scheduler)
+    with stop.heard(subject.mail_store(), notebooks.locate(subject.path), screen.refresh):
+        with closing(screen):
+            execution = _carry_out(source, request, screen, stop)
+        screen.sum_up()
+        if output:
+            source.write(output)
+        if report:
+            from flownb.cli.report import write
+
+            write(report, screen.progress, request.params, execution)
+    if as_json:
+        print_json(as_data(screen.progress))
+    return STATUS[screen.progress.state]
+
+
+def _carry_out(source: Any, request: Request, screen: "Screen", stop: Stop) -> "Execution | None":
+    if isinstance(source, notebooks.Notebook):
+        from flownb.cli.execution import Execution
+
+        execution = Execution(source, request)
+        execution.run(screen, stop)
+        return execution
+    from flownb.cli import scripts
+
+    stop.serve(Run(scripts.work_for(source, request)), screen)
+    return None
+
+
+def _run_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Takes them out of `given`."""
+    for one, other in (("sequential", "workers"), ("resume", "fresh")):
+        if given[one] and given[other]:
+            raise Misuse(f"give --{one} or --{other}, not both.")
+    taken = {name: given.pop(name) for name in ("workers", "force", "fail_fast", "resume", "on")}
+    options = {name: value for name, value in taken.items() if value}
+    options |= {"workers": 1} if given.pop("sequential") else {}
+    return options | ({"resume": False} if given.pop("fresh") else {})
+
+
+@cli.command()
+@_choosing
+@JSON
+def why(as_json: bool, **given: Any) -> None:
+    """Say what a run would do, and why. No task runs."""
+    from flownb.cli.screen import as_data
+
+    subject, request = _request(**given)
+    events = subject.preview(request)
+    if as_json:
+        print_json(as_data(Progress(events)))
+    else:
+        print(explain(events, request.tasks))
+
+
+@cli.command()
+@_choosing
+@click.option("-o", "--output", type=_NEW_FILE, help="A file that ends in .svg, .png or .dot.")
+@click.option("--format", "kind", type=click.Choice(["text", "svg", "png", "dot"]))
+@JSON
+def graph(output: Path | None, kind: str | None, as_json: bool, **given: Any) -> None:
+    """Draw the flow, with what is out of date. No task runs."""
+    from flownb.cli.screen import as_data
+    from flownb.views import graph as drawing
+    from flownb.views import text
+
+    ways: dict[str, Callable[[Progress], str | bytes]] = {
+        "text": lambda progress: text.graph(progress) + "\n",
+        "svg": drawing.svg,
+        "png": drawing.png,
+        "dot": drawing.dot,
+    }
+    subject, request = _request(**given)
+    kind = kind or (output.suffix[1:].lower() if output else "text")
+    if kind not in ways:
+        raise Misuse(f"cannot tell a format from {output}. End it in .svg, .png or .dot.")
+    subject.check_destinations(output)
+    progress = Progress(subject.preview(request))
+    if output or not as_json:
+        try:
+            drawn = ways[kind](progress)
+        except drawing.NotDrawn as error:  # type: ignore[attr-defined]
+            raise FlowError(f"{error} --format dot has no limit.") from None
+        data = drawn.encode() if isinstance(drawn, str) else drawn
+        (output.write_bytes if output else sys.stdout.buffer.write)(data)
+    if as_json:
+        print_json(as_data(progress))
+
+
+def _whereabouts(file: str | None) -> tuple[Any, list[Any]]:
+    folder, flows = Subject(file).whereabouts() if file else (store_folder(), [None])
+    return open_store(folder) if folder.is_dir() else None, flows
+
+
+@cli.command()
+@click.argument("file", required=False)
+@click.option("--run", "number", type=int, metavar="N", help="Show this run; -1 is the last.")
+@JSON
+def history(file: str | None, number: int | None, as_json: bool) -> None:
+    """List the earlier runs of a file's flow, or all in this folder's store."""
+    import pandas as pd
+
+    from flownb.cli.screen import as_data
+    from flownb.views import text
+
+    store, flows = _whereabouts(file)
+    tables = [past.table(store, flow) for flow in flows] if store else [pd.DataFrame()]
+    runs = pd.concat(tables).sort_index()
+    if number is None:
+        return print_table(runs.reset_index(), as_json, "No runs yet.")
+    if number not in runs.index and not -len(runs) <= number < 0:
+        raise Misuse(f"there is no run {number} in the history, which has {len(runs)} runs.")
+    progress = Progress(past.events(store, None, int(runs.index[number]) if number < 0 else number))
+    return print_json(as_data(progress)) if as_json else print(text.timings(progress))
+
+
+@cli.command()
+@click.argument("file", required=False)
+@click.argument("tasks", nargs=-1, metavar="[TASK]...")
+@JSON
+def clean(file: str | None, tasks: tuple[str, ...], as_json: bool) -> None:
+    """Free the stored results of a file's flow, or all in this folder's store."""
+    store, flows = _whereabouts(file)
+    freed = [store.clean(flow, tasks) for flow in flows] if store else []
+    count, size = sum(count for count, _ in freed), sum(size for _, size in freed)
+    if as_json:
+        print_json({"results": count, "bytes": size})
+    else:
+        print(f"Freed {count:,} stored results ({size / 1e6:,.1f} MB).")
+
+
+@cli.command()
+@click.argument("file", required=False)
+@click.option("--now", is_flag=True, help="Stop immediately.")
+@click.option("--wait", is_flag=True, help="Return only when it has ended.")
+@JSON
+def stop(file: str | None, now: bool, wait: bool, as_json: bool) -> None:
+    """Stop a file's run, or every run and queue worker that uses this folder's store."""
+    subject = Subject(file) if file else None
+    store = subject.mail_store() if subject else store_folder()
+    runs = {
+        box: card
+        for box, card in mailbox.listening(store).items()
+        if subject is None
+        or notebooks.locate(Path(card["subject"])) == notebooks.locate(subject.path)
+    }
+    for box in runs:
+        mailbox.ask_to_stop(box, now=now)
+    while wait and any(map(mailbox.is_open, runs)):
+        time.sleep(0.05)
+    if as_json:
+        return print_json(list(runs.values()))
+    said = [
+        f"Asked {card['subject']} (process {card['pid']} on {card['host']}) to stop{' now' * now}."
+        for card in runs.values()
+    ]
+    return print("\n".join(said) or f"Nothing is running with the store {store}.")
+
+
+cli.add_command(queue)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status = cli(prog_name="flownb", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = STATUS["misused"]
+    except click.ClickException as error:
+        status = _complain(" ".join(error.format_message().split()), "misused")
+    except click.Abort:
+        status = _complain("interrupted.", "stopped")
+    except (FlowError, OSError) as error:
+        status = _complain(error, "misused" if isinstance(error, Misuse) else "failed")
+    sys.exit(status)
+
+
+def _complain(cause: object, state: str) -> int:
+    print(f"flownb: {cause}", file=sys.stderr)
+    return STATUS[state]

@@ -1,0 +1,69 @@
+"""`--report`: one HTML file that needs no other, and no network."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import Environment, PackageLoader
+
+from flownb.analysis.secrets import mask
+from flownb.engine import events as ev
+from flownb.engine.graph import Node
+from flownb.flow.progress import Progress, Row
+from flownb.lanes.output import masked
+from flownb.views import graph, output, render
+from flownb.views.look import LOOKS
+
+if TYPE_CHECKING:
+    from flownb.cli.execution import Execution
+
+
+def write(
+    path: Path, progress: Progress, params: dict[str, str], execution: "Execution | None"
+) -> None:
+    rows = _notebook_rows(execution) if execution else progress.tasks()
+    sections, room = [], render.MOST_OUTPUT_BYTES
+    for row in rows:
+        if room > 0 or row.state == "failed":
+            html = output.html(row)
+            room -= len(html)
+            sections += [(row.node.name, LOOKS[row.state], html)] if html else []
+    environment = Environment(loader=PackageLoader("flownb.cli", "."), autoescape=True)
+    page = environment.get_template("report.html").render(
+        title=progress.opened.flow,
+        started=time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(progress.opened.clock)),
+        params={name: mask(value) for name, value in params.items()},
+        heading=render.heading(progress),
+        graph=graph.html(progress),
+        table=render.table(progress),
+        sections=sections,
+        cut=room <= 0,
+    )
+    path.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _notebook_rows(execution: "Execution") -> Iterator[Row]:
+    """The tasks and the plain cells, as they stand in the notebook."""
+    in_cells = set()
+    for number, cell, row in execution.rows():
+        if row and not (row.node.plain and cell.execution_count):
+            in_cells.add(row.node.name)
+            yield row
+        else:
+            failed = row is not None and row.state == "failed"
+            shown: Any = [masked(event) for event in _events(cell.outputs)]
+            trace = row.traceback or row.error if row and failed else ""
+            state = "failed" if failed else "done"
+            yield Row(Node(f"cell [{number}]"), state, output=shown, traceback=trace)
+    functions = (row for row in execution.log.progress.tasks() if not row.node.plain)
+    yield from (row for row in functions if row.node.name not in in_cells)
+
+
+def _events(outputs: list[Any]) -> Iterator[ev.Event]:
+    for each in outputs:
+        if each.output_type == "stream":
+            yield ev.Printed(0.0, "", each.text, each.name)
+        # The page opens with a dashboard, so that of a `%flow run` cell is left out.
+        elif "data" in each and "flownb-table" not in each.data.get("text/html", ""):
+            yield ev.Displayed(0.0, "", each.data, each.metadata)

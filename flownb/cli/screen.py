@@ -1,0 +1,167 @@
+"""A command's progress: live on a terminal, and as timestamped lines anywhere else."""
+
+import re
+import threading
+import time
+from contextlib import suppress
+from typing import Any, TextIO
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from flownb.engine import events as ev
+from flownb.flow.progress import LIVE, Progress, Row
+from flownb.views import text
+from flownb.views.look import LOOKS, duration, items, look, one_line, remark, tally
+
+COUNT_SECONDS = 5.0  # between two lines that count a task's items
+MOST_LIVE_ROWS = 12
+MOST_NAMES = 20
+_COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+
+
+class Screen:
+    def __init__(self, stream: TextIO, *, quiet: bool = False) -> None:
+        """A `quiet` one shows only what went wrong."""
+        self.events: list[ev.Event] = []
+        self.progress = Progress()
+        self._stream, self._quiet = stream, quiet
+        self._lock = threading.RLock()
+        self._counted: dict[str, tuple[float, str]] = {}
+        self._live: Live | None = None
+        self._drawn = 0.0
+        if stream.isatty() and not quiet:
+            console = Console(file=stream, highlight=False, soft_wrap=True)
+            self._live = Live(
+                console=console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+
+    def refresh(self) -> None:
+        with self._lock:
+            for event in self.events[self.progress.seen :]:
+                self.progress.apply(event)
+                self._tell(event)
+            running = [row for row in self.progress.tasks() if row.state in LIVE[1:]]
+            if self._live:
+                self._draw(self._live, running)
+            for row in running if not self._live else ():
+                self._count(row)
+
+    def _tell(self, event: ev.Event) -> None:
+        row = self.progress.rows.get(event.task)
+        name, when = one_line(event.task), self.progress.opened.clock + event.time
+        is_item = row is not None and bool(row.node.parent)
+        match event:
+            case ev.Printed() | ev.Displayed() | ev.Idled():
+                self.say(text.printed([event]), when)
+            case ev.Noted(task=""):
+                self.say(event.text, when)
+            case ev.Stopping(now=False):
+                self.say("Stopping: running tasks may finish. Ctrl-C again stops at once.", when)
+            case ev.Started() if not is_item and not self._live:
+                self.say(f"started {name}", when)
+            case ev.Retrying():
+                self.say(f"retrying {name} in {duration(event.delay)}: {event.reason}", when)
+            case ev.Ended(state="failed"):
+                detail = f"\n{event.traceback}" if event.traceback else ""
+                self.say(f"failed {name}: {event.reason}{detail}", when, "failed")
+            case ev.Ended() if row and not is_item and (row.attempts or not row.node.plain):
+                if event.state == row.state:
+                    took = f" in {duration(self.progress.wall(row))}" * (row.state == "done")
+                    why = f": {event.reason}" if event.reason else ""
+                    self.say(f"{event.state} {name}{took}{why}", when, event.state)
+
+    def _count(self, row: Row) -> None:
+        name, now = row.node.name, time.time()
+        then, said = self._counted.setdefault(name, (now, ""))
+        if now - then > COUNT_SECONDS and (count := items(row, self.progress, brief=True)) != said:
+            self._counted[name] = now, count
+            self.say(f"running {one_line(name)}: {items(row, self.progress)}")
+
+    def _draw(self, live: Live, running: list[Row]) -> None:
+        progress = self.progress
+        if time.time() - self._drawn < 0.1 or not progress.seen:
+            return
+        self._drawn = time.time()
+        progress.now = max(progress.now, self._drawn - progress.opened.clock)
+        counts = ", ".join(f"{n} {seen.word}" for seen, n in tally(progress.tasks(), progress))
+        lines = [Text(f"{one_line(progress.opened.flow)}  {duration(progress.now)}  {counts}")]
+        for row in running[:MOST_LIVE_ROWS]:
+            seen, took = look(row, progress), duration(progress.wall(row))
+            about = one_line(f" {row.node.name}  {took}  {remark(row, progress)}")
+            lines.append(Text.assemble((str(seen), seen.ink), about))
+        for line in lines:
+            line.truncate(live.console.width - 1, overflow="ellipsis")
+        live.start()
+        live.update(Group(*lines), refresh=True)
+
+    def say(self, lines: str, when: float | None = None, state: str = "") -> None:
+        if self._quiet and state != "failed":
+            return
+        lines = without_colours(lines).removesuffix("\n")
+        # Whoever reads this may have gone, which is no reason to abandon the run.
+        with self._lock, suppress(OSError):
+            if self._live:
+                seen = LOOKS.get(state)
+                mark = (f"{seen.icon} ", seen.ink) if seen else ""
+                self._live.console.print(Text.assemble(mark, lines))
+            else:
+                stamp = time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(when))
+                self._stream.write(stamp + lines.replace("\n", f"\n{stamp}") + "\n")
+                self._stream.flush()
+
+    def close(self) -> None:
+        self.refresh()
+        if self._live:
+            self._live.stop()
+
+    def sum_up(self) -> None:
+        """The timing table, then the tasks by how they ended."""
+        progress = self.progress
+        if self._quiet and progress.state == "done":
+            return
+        lines = ["", text.timings(progress), ""]
+        for state, names in by_state(progress).items():
+            more = f" and {len(names) - MOST_NAMES:,} more" * (len(names) > MOST_NAMES)
+            listed = ", ".join(map(one_line, names[:MOST_NAMES]))
+            lines += [f"{state} ({len(names):,}): {listed}{more}"] if names else []
+        with suppress(OSError):
+            print("\n".join(lines).rstrip(), file=self._stream, flush=True)
+
+
+def without_colours(lines: str) -> str:
+    return _COLOURS.sub("", lines)
+
+
+def by_state(progress: Progress) -> dict[str, list[str]]:
+    states: dict[str, list[str]] = {"done": [], "reused": [], "failed": [], "blocked": []}
+    for row in progress.tasks():
+        states.setdefault(row.state, []).append(row.node.name)
+    return states
+
+
+def as_data(progress: Progress) -> dict[str, Any]:
+    """A run or a preview, for `--json`."""
+    tasks = [
+        {
+            "task": row.node.name,
+            "state": look(row, progress).word,
+            "lane": row.node.lane,
+            "follows": list(dict.fromkeys(row.upstream)),
+            "reason": row.reason,
+        }
+        | ({} if progress.opened.preview else _measures(row, progress))
+        for row in progress.tasks()
+    ]
+    whole = {} if progress.opened.preview else {"state": progress.state, "seconds": progress.now}
+    return {"flow": progress.opened.flow, **whole, "notes": progress.notes, "tasks": tasks}
+
+
+def _measures(row: Row, progress: Progress) -> dict[str, Any]:
+    times = {"start": row.start, "end": row.end, "wall": progress.wall(row), "cpu": row.cpu}
+    return times | {"attempts": row.attempts, "traceback": row.traceback}

@@ -1,0 +1,97 @@
+"""A Python file that holds a `Flow`."""
+
+import ast
+import inspect
+import sys
+from contextlib import suppress
+from datetime import date, datetime
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from flownb.cells.parameters import Text, convert
+from flownb.cli.outcome import Misuse, Request
+from flownb.db.folder import StoreError
+from flownb.engine.errors import FlowError, suggest
+from flownb.flow.driver import Driver
+from flownb.flow.flow import Flow
+from flownb.flow.options import RunOptions
+from flownb.flow.work import Work
+from flownb.lanes.job import user_traceback
+
+_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
+_EXAMPLES = {
+    type(value).__name__.removeprefix("Posix").removeprefix("Windows"): value
+    for value in ("", 1, 1.5, True, date(2027, 1, 31), datetime(2027, 1, 31, 9), Path("data"))
+}
+
+
+def load(path: Path, name: str) -> Flow:
+    """The flow of this variable, else the only one, else `flow`."""
+    flows = {key: value for key, value in _execute(path).items() if isinstance(value, Flow)}
+    if not flows:
+        raise Misuse(f"{path} has no `flownb.Flow` among its top-level variables.")
+    if not name and len(set(flows.values())) == 1:
+        return next(iter(flows.values()))
+    if (name or "flow") not in flows:
+        choices = ", ".join(f"{path}:{key}" for key in flows)
+        raise Misuse(f"say which flow is meant: {choices}.")
+    return flows[name or "flow"]
+
+
+def _execute(path: Path) -> dict[str, Any]:
+    """As `__main__`, so that results are shared with `python FILE`, but without its main block."""
+
+    def refuse(driver: Driver) -> None:
+        raise Misuse(
+            f'{path} starts a run as it is loaded. Put that under `if __name__ == "__main__":`.'
+        )
+
+    module, real = ModuleType("__main__"), Driver.open
+    module.__file__ = str(path.absolute())
+    sys.modules["__main__"], sys.argv = module, [str(path)]
+    sys.path.insert(0, str(path.resolve().parent))
+    Driver.open = refuse  # type: ignore[method-assign,assignment]
+    try:
+        tree = ast.parse(path.read_bytes(), module.__file__)
+        for statement in tree.body:
+            if isinstance(statement, ast.If) and ast.unparse(statement.test) in _GUARDS:
+                statement.body = [ast.copy_location(ast.Pass(), statement)]
+        exec(compile(tree, module.__file__, "exec", dont_inherit=True), vars(module))
+    except FlowError:
+        raise
+    except Exception as error:
+        raise FlowError(f"cannot load {path}:\n{user_traceback(error).rstrip()}") from None
+    finally:
+        Driver.open = real  # type: ignore[method-assign]
+    return vars(module)
+
+
+def work_for(flow: Flow, request: Request) -> Work:
+    try:
+        params = {
+            name: convert(name, Text(text), _default(flow, name))
+            for name, text in request.params.items()
+        }
+        work = flow.work(request.tasks, RunOptions.parse({**request.options, "params": params}))
+        for name in request.tasks:
+            if name not in flow.tasks:
+                raise FlowError(f'there is no task "{name}".{suggest(name, flow.tasks)}')
+    except StoreError:
+        raise
+    except FlowError as error:
+        raise Misuse(str(error)) from None
+    return work
+
+
+def _default(flow: Flow, name: str) -> object:
+    """The parameter's default in a task that takes it, else a value of its annotated type."""
+    for task in flow.tasks.values():
+        if name in task.defaults or name in task.inputs:
+            with suppress(ValueError, KeyError):
+                parameter = inspect.signature(task.fn).parameters[name]
+                if parameter.default is not parameter.empty and parameter.default is not None:
+                    return parameter.default
+                annotation = getattr(parameter.annotation, "__name__", parameter.annotation)
+                return _EXAMPLES[annotation]
+    return None

@@ -1,0 +1,82 @@
+"""Hears Ctrl-C, SIGTERM and `flownb stop`, and keeps the screen up to date meanwhile."""
+
+import _thread
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flownb.engine.context import current
+from flownb.flow.run import Run
+from flownb.notebook.mailbox import Mailbox
+
+if TYPE_CHECKING:
+    from flownb.cli.screen import Screen
+
+TICK_SECONDS = 0.05
+
+
+class Stop:
+    def __init__(self) -> None:
+        self.asked = False
+        self.now = False
+        self.obey: Callable[[bool], None] = lambda now: None  # called on each tick once asked
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        # `timeout` sends its SIGTERM twice, so only an interrupt makes a stop immediate.
+        self.now = self.now or (self.asked and number == signal.SIGINT)
+        self.asked = True
+        if self.now and current.get() is not None:  # a sync task has this thread
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def heard(self, store: Path, subject: object, tick: Callable[[], None]) -> Iterator[None]:
+        mailbox, over = Mailbox(store, subject), threading.Event()
+
+        def watch() -> None:
+            while not over.wait(TICK_SECONDS):
+                if (now := mailbox.read()) is not None:
+                    self.asked = True
+                    if now and not self.now:
+                        _interrupt_main_thread()
+                if self.asked:
+                    self.obey(self.now)
+                tick()
+
+        before = {n: signal.signal(n, self._on_signal) for n in (signal.SIGINT, signal.SIGTERM)}
+        watcher = threading.Thread(target=watch, name="flownb command", daemon=True)
+        mailbox.open()
+        watcher.start()
+        try:
+            yield
+        finally:
+            over.set()
+            watcher.join()
+            mailbox.close()
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def serve(self, run: Run, screen: "Screen") -> None:
+        """Carry out a run in this process."""
+        run.driver.open()
+        screen.events = run.events
+        told: set[bool] = set()
+
+        def obey(now: bool) -> None:
+            if now not in told:
+                told.add(now)
+                run.driver.stop(now=now)
+
+        self.obey = obey
+        if self.asked:
+            obey(self.now)
+        run.driver.serve()
+
+
+def _interrupt_main_thread() -> None:
+    if hasattr(signal, "pthread_kill"):  # which also ends a sleep
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    else:
+        _thread.interrupt_main()
