@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: lab test lint bench
+.PHONY: lab demo test lint bench
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab notebooks/01-quickstart.ipynb
+
+demo: $(VENV)/.lab
+	$(BIN)/flownb run notebooks/01-quickstart.ipynb --report build/quickstart.html
+	@echo "The report is build/quickstart.html"
 
 test: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n auto --dist loadfile $(ARGS)

@@ -1,0 +1,58 @@
+from pathlib import Path
+from xml.etree import ElementTree
+
+from tests.cli.command import LOAD, count, flownb, mark, notebook, refusal, states
+
+
+def cells(rate):
+    return [
+        f"{LOAD}\n%matplotlib inline\nPath('out').mkdir(exist_ok=True)\nrows = 3",
+        "%%task orders\norders = list(range(rows))",
+        "large = [n for n in orders if n]",
+        f"%%task total\ntotal = sum(large) * {rate}",
+        "%flow run",
+        "%%task report\nreport = str(total)",
+    ]
+
+
+def test_why_and_graph_tell_what_is_out_of_date():
+    flownb("run", notebook(*cells(1)))
+    assert flownb("why", "nb.ipynb").stdout == "up to date: orders, total, report\n"
+    path = notebook(*cells(2))
+    said = flownb("why", path).stdout
+    assert "report ← total ← its code changed" in said
+    assert said.endswith("up to date: orders\n")
+    assert states("graph", path, "-p", "rows=4", "-o", "flow.svg")["orders"] == "out of date"
+    assert "report" in "".join(ElementTree.parse("flow.svg").getroot().itertext())
+
+
+def test_looking_has_no_effect_outside():
+    Path("kept").mkdir()
+    path = notebook(
+        f"{LOAD}\nimport flownb, shutil, sqlite3, threading",
+        f"try:\n    {mark('appended')}\nexcept Exception: pass\nn = 1",
+        "shutil.rmtree('kept')",
+        "sqlite3.connect('made.db')",
+        "threading.Thread(target=lambda: Path('threaded').touch()).start()",
+        f"%%task a\na = n\n{mark('task')}",
+        "flownb.current_flow().run()",
+        "print(a)",
+        "!touch shell",
+        "os.system('touch system')",
+        "%flow run",
+    )
+    said = flownb("why", path).stdout
+    assert "cell [2] ← not executed for this answer, as it writes appended" in said
+    assert {each.name for each in Path().iterdir()} == {".flownb", "kept", "nb.ipynb"}
+    assert count("task") == 0
+
+
+def test_a_graph_in_each_format():
+    Path("jobs.py").write_text(
+        "import flownb\nflow = flownb.Flow()\nprint('loading')\n"
+        "flow.task(lambda: 1, name='a')\nflow.task(lambda a: a, name='b')"
+    )
+    assert flownb("graph", "jobs.py", "--format", "dot").stdout.startswith("digraph")
+    flownb("graph", "jobs.py", "-o", "flow.png")
+    assert Path("flow.png").read_bytes().startswith(b"\x89PNG")
+    assert "cannot tell a format" in refusal("graph", "jobs.py", "-o", "flow.pdf")

@@ -1,0 +1,55 @@
+from pathlib import Path
+
+from flownb import Queue
+from tests.cli.command import data, flownb, refusal
+
+HANDLER = """
+import flownb
+
+def handle(item):
+    print("handling", item.data["n"])
+    if item.data["n"] < 0:
+        raise flownb.BusinessError("negative")
+    return item.data["n"] * 2
+"""
+
+
+def test_working_looking_at_and_steering_a_queue():
+    Path("robot.py").write_text(HANDLER)
+    with Queue("invoices") as queue:
+        _, bad = queue.add([{"n": 4}, {"n": -1}])
+        flownb("queue", "pause", "invoices")
+        assert queue.paused
+        flownb("queue", "resume", "invoices")
+        worked = data("queue", "work", "invoices", "robot:handle", "--until-empty")
+        assert (worked["completed"], worked["failed"], worked["left"]) == (1, 1, 0)
+        (listed,) = data("queue", "list")
+        assert (listed["name"], listed["completed"], listed["failed"]) == ("invoices", 1, 1)
+        (item,) = data("queue", "items", "invoices", "--state", "completed")
+        assert (item["data"], item["result"]) == ({"n": 4}, 8)
+        assert "negative" in flownb("queue", "items", "invoices").stdout
+        assert "completed" in flownb("queue", "report", "invoices").stdout
+        assert data("queue", "retry", "invoices") == {"retried": [bad]}
+        assert data("queue", "purge", "invoices", "--older-than", "0s") == {"purged": 1}
+        assert list(queue.items().state) == ["pending"]
+
+
+def test_a_worker_waits_for_items_until_it_is_stopped(start):
+    Path("robot.py").write_text(HANDLER)
+    with Queue("invoices") as queue:
+        running = start("queue", "work", "invoices", "robot:handle", "--workers", "2")
+        running.until("started worker 2")
+        queue.add({"n": 7})
+        running.until("handling 7")
+        flownb("stop")
+        assert running.ends(3).endswith("1 completed, 0 failed, 0 left.\n")
+
+
+def test_mistakes_create_and_claim_nothing():
+    with Queue("invoices") as queue:
+        queue.add({"n": 1})
+        assert "Did you mean `invoices`?" in refusal("queue", "pause", "invoice")
+        assert "No module named 'robot'" in refusal("queue", "work", "invoices", "robot:handle")
+        assert "soon" in refusal("queue", "purge", "invoices", "--older-than", "soon")
+        assert list(Queue.list_all().name) == ["invoices"]
+        assert queue.counts()["pending"] == 1
