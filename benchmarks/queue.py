@@ -23,15 +23,19 @@ def ignore(item):
     return None
 
 
-def each(size, *preparations):
-    """Seconds an item for the calls that these return. Preparing is not timed."""
-    best = [float("inf")] * len(preparations)
+def timed(cases):
+    """The best time of each `(prepare, size)`, in turns. Only the call that it returns is timed."""
+    best = [float("inf")] * len(cases)
     for _ in range(ROUNDS):
-        for index, prepare in enumerate(preparations):
+        for index, (prepare, size) in enumerate(cases):
             with tempfile.TemporaryDirectory() as folder:
                 [took] = common.best_of(prepare(Path(folder), rows(size)), rounds=1)
-                best[index] = min(best[index], took / size)
+                best[index] = min(best[index], took)
     return best
+
+
+def each(size, *preparations):
+    return [took / size for took in timed([(prepare, size) for prepare in preparations])]
 
 
 def working(fsync, batch=1):
@@ -137,7 +141,7 @@ def growth():
             work = f"claim from 1,000,000, tags={tags}"
             common.row(work, large, "from 10,000", small, within=1.5)
     for work, prepare in ("add", adding), ("work", working(False)):
-        large, small = (each(size, prepare)[0] * size for size in (50_000, 5_000))
+        large, small = timed([(prepare, 50_000), (prepare, 5_000)])
         common.row(f"{work} 50,000 items", large, "5,000", small, within=12)
         peaks = []
         for size in 50_000, 5_000:
