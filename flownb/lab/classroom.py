@@ -54,8 +54,8 @@ def report_cpus() -> None:
         print(f"Two processes got {cpus:.1f} CPUs between them, so you can see them gain.")
     else:
         print(
-            f"Two processes got only {cpus:.1f} CPUs between them. One CPU hides the effect: "
-            "expect processes to be no faster than threads here."
+            f"Two processes got only {cpus:.1f} CPUs between them.\n"
+            "One CPU hides the effect, as does a busy machine: expect little gain from processes."
         )
 
 

@@ -91,6 +91,10 @@ class Exploration(Finding):
         said = []
         if not self.complete:
             said.append(f"There are too many orders to try all, so this is a sample of {total:,}.")
+        if self.deadlocks:
+            said.append(f"{len(self.deadlocks):,} {of} end in deadlock.")
+        if failed:
+            said.append(f"{failed:,} {of} fail.")
         if self.races:
             said.append(
                 f"{len(self.races):,} {of} give a result that running the tasks one at a time "
@@ -100,10 +104,6 @@ class Exploration(Finding):
             said.append(f"The order matters: there are {len(results):,} different results.")
         elif results:
             said.append(f"{len(results[0].orders):,} {of} give {results[0].result}.")
-        if self.deadlocks:
-            said.append(f"{len(self.deadlocks):,} {of} end in deadlock.")
-        if failed:
-            said.append(f"{failed:,} {of} fail.")
         return " ".join(said)
 
     @property

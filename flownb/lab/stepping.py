@@ -50,6 +50,7 @@ class Stepper(Driver):
         self._calls: deque[Callable[[], object]] = deque()  # all else, which is done between steps
         self._timers: list[tuple[float, int, asyncio.Handle]] = []
         self._serials = count()
+        self._clock = 0.0  # when the last timer fell due
         self._polling: list[tuple[str, asyncio.Handle]] = []  # tasks in `async with uses()`
         self._refusal: FlowError | None = None
         # With a fixed seed, so that retries come back in the same order every time.
@@ -96,13 +97,14 @@ class Stepper(Driver):
 
     def _play(self) -> None:
         try:
-            while self._can_go_on() and not self._refusal:
+            # Once a failure has halted the run, the order of the cleaning up is of no interest.
+            while self._can_go_on() and not (self._refusal or self.scheduler.halted):
                 if len(self.steps) >= MOST_STEPS:
                     raise FlowError(
                         f"one order took more than {MOST_STEPS:,} steps. Make the example smaller."
                     )
                 self._take(self._ready.pop(self._choose(len(self._ready))))
-            if self.state == "running":
+            if self.state == "running" and not self.scheduler.halted:
                 tasks = self.scheduler.tasks.items()
                 stuck = quoted(name for name, task in tasks if task.state == "active")
                 self.deadlock = f"deadlock: nothing can wake {stuck}"
@@ -123,7 +125,8 @@ class Stepper(Driver):
                 continue
             if self._ready or not self._timers or self.state != "running":
                 return bool(self._ready)
-            _run(heappop(self._timers)[2])
+            self._clock, _, handle = heappop(self._timers)
+            _run(handle)
 
     def _take(self, step: Step) -> None:
         if job := step.context.get(current):
@@ -161,7 +164,7 @@ class Stepper(Driver):
         handle, job = asyncio.TimerHandle(when, callback, args, self._loop, context), current.get()
         if callback is not _ENDS_A_SLEEP:
             delay = round(when - self._loop.time(), 2)  # so that equal time-outs keep their order
-            heappush(self._timers, (delay, next(self._serials), handle))
+            heappush(self._timers, (self._clock + delay, next(self._serials), handle))
         elif job and job.task in self.scheduler.resources.wants:
             self._polling.append((job.task, handle))
         else:  # a sleep stands for any wait, and may end before or after any other

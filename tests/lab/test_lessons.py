@@ -36,7 +36,7 @@ EXPECTED = {
         "uses": r"invoiceRECEIPT(?s:.*)waited .*for `keyboard`",
         "race": "18 of 20 orders",
         "lock": r"(\d+) of \1 orders give 20",
-        "deadlock": "orders give 2.*orders end in deadlock",
+        "deadlock": "4 of 6 orders end in deadlock",
     },
     "5": {"dialog": "4 done", "quiet": "2 done, 2 cancelled", "until": "1 done, 1 cancelled"},
     "6": {"alone": "6 done", "what-if": r"critical path, 1\.[34]", "real": "6 done"},
@@ -76,6 +76,7 @@ def test_there_are_seven():
     assert [path.name.split("-")[1] for path in LESSONS] == list(EXPECTED)
 
 
+@pytest.mark.timeout(60)
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 def test_a_lesson(path, tmp_path):
     notebook = nbformat.read(path, 4)
@@ -96,6 +97,7 @@ def test_a_lesson(path, tmp_path):
         assert re.search(pattern, texts[cell]), (cell, texts[cell])
     assert "✗ Not yet" in texts["check"]
     assert "✓ Correct" in texts["again"]
+    print(f"{size / 1e6:.0f} MB")
     assert size < MOST_BYTES
 
 
