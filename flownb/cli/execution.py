@@ -152,10 +152,13 @@ class Execution:
             if not await kernel.ask("offer", number, stop.asked):
                 continue
             self._number, began = number, self.log.now()
+            self._screen.executing = f"cell [{number}]"
             error = await kernel.execute(index, _id(index), number)
-            self._number = 0
+            self._number, self._screen.executing = 0, ""
             if not error or "raises-exception" in _tags(cell):
                 continue
+            if error["ename"] == "SystemExit" and error["evalue"] in ("", "0", "None"):
+                break
             if stop.asked and error["ename"] in ("RunStopped", "KeyboardInterrupt"):
                 self._troubles.add("stopped")
                 continue

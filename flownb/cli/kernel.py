@@ -161,7 +161,7 @@ class Kernel:
         if error := await self._execute_ours(f"{_SESSION}.answer(*{(request, *arguments)!r})"):
             if error["ename"] == "KeyboardInterrupt":
                 raise InterruptedError
-            raise FlowError(f"flownb failed in the kernel: {error['ename']}: {error['evalue']}")
+            raise FlowError(f"an error in the kernel's flownb: {error['ename']}: {error['evalue']}")
         kind, value = await asyncio.to_thread(self._replies.get)
         if kind == "lost":
             raise FlowError("the connection to the kernel was lost.")

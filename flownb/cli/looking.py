@@ -92,7 +92,7 @@ class Looking(Unattended):
         if any(how == "write" for how, _ in conduct.files_in_c):
             return "writes a file"
         if cell.source.awaits or (conduct.libraries & _UNWATCHED and self._calls_unwatched(cell)):
-            return "works in the background"
+            return "may start something that runs in the background"
         return ""
 
     @staticmethod

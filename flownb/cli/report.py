@@ -37,6 +37,7 @@ def write(
         heading=render.heading(progress),
         graph=graph.html(progress),
         table=render.table(progress),
+        of_notebook=execution is not None,
         sections=sections,
         cut=room <= 0,
     )

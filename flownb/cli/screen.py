@@ -26,6 +26,7 @@ class Screen:
         """A `quiet` one shows only what went wrong."""
         self.events: list[ev.Event] = []
         self.progress = Progress()
+        self.executing = ""  # the plain cell that the kernel is busy with
         self._stream, self._quiet = stream, quiet
         self._lock = threading.RLock()
         self._counted: dict[str, tuple[float, str]] = {}
@@ -65,6 +66,9 @@ class Screen:
                 self.say("Stopping: running tasks may finish. Ctrl-C again stops at once.", when)
             case ev.Started() if not is_item and not self._live:
                 self.say(f"started {name}", when)
+            case ev.Counted() if event.task not in self._counted and not self._live:
+                self._counted[event.task] = when, ""
+                self.say(f"started {name}", when)
             case ev.Retrying():
                 self.say(f"retrying {name} in {duration(event.delay)}: {event.reason}", when)
             case ev.Ended(state="failed"):
@@ -91,6 +95,10 @@ class Screen:
         progress.now = max(progress.now, self._drawn - progress.opened.clock)
         counts = ", ".join(f"{n} {seen.word}" for seen, n in tally(progress.tasks(), progress))
         lines = [Text(f"{one_line(progress.opened.flow)}  {duration(progress.now)}  {counts}")]
+        if self.executing and not running:
+            lines.append(
+                Text.assemble((str(LOOKS["running"]), LOOKS["running"].ink), " ", self.executing)
+            )
         for row in running[:MOST_LIVE_ROWS]:
             seen, took = look(row, progress), duration(progress.wall(row))
             about = one_line(f" {row.node.name}  {took}  {remark(row, progress)}")
@@ -125,7 +133,7 @@ class Screen:
         progress = self.progress
         if self._quiet and progress.state == "done":
             return
-        lines = ["", text.timings(progress), ""]
+        lines = ["", (text.timings if progress.tasks() else text.heading)(progress), ""]
         for state, names in by_state(progress).items():
             more = f" and {len(names) - MOST_NAMES:,} more" * (len(names) > MOST_NAMES)
             listed = ", ".join(map(one_line, names[:MOST_NAMES]))

@@ -1,19 +1,14 @@
 """The part of `flownb run` that lives in the kernel.
 
 The command offers each cell before it executes it, and asks at the end for whatever is still to
-do. Meanwhile the events of every run go to it over a connection of its own, which a busy cell
-does not block, and a stop comes back the same way.
+do. Every run that the kernel makes meanwhile follows the command line, and is reported to it.
 """
 
 import ast
 import re
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import fields
-from multiprocessing.connection import Client
-from os import getpid
 from typing import Any, NamedTuple
 
 from flownb.analysis.scopes import names_of
@@ -29,21 +24,20 @@ from flownb.cells.source import Source
 from flownb.cells.work import CellWork
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError, suggest
-from flownb.engine.graph import Node
 from flownb.flow.functions import NO_OPTIONS
 from flownb.flow.options import RunOptions
-from flownb.lanes import processes
 from flownb.lanes.output import shell
 from flownb.notebook import extension
+from flownb.notebook.link import Link
 from flownb.notebook.session import Session
 
-SEND_SECONDS = 0.05
-_TASK_LINE = re.compile(r"^%%task\b[ \t]*([^\s#-]\S*)?", re.MULTILINE)
+_TASK_LINE = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)*[ \t]*%%task\b[ \t]*([^\s#-]\S*)?.*")
 _STARTS_A_RUN = re.compile(r"%flow\s+(run|compare|debug)\b")
 # Output that a task's log cannot hold, and what only the kernel's own execution provides.
 _STAYS_PLAIN = re.compile(
-    r"get_ipython|__future__|clear_output|display_id|update_display|widgets|tqdm\.(auto|notebook)"
-    r"|os\.system|subprocess\.(?!check_output)(?!.*(capture_output|PIPE))|\bsignal\.|\bflownb\b"
+    r"get_ipython|__future__|\bflownb\b|\bsignal\.(signal|alarm|setitimer)\b"
+    r"|clear_output|display_id|update_display|ipywidgets|\bwidgets\.[A-Z]|tqdm\.(auto|notebook)"
+    r"|os\.system|subprocess\.(?!check_output)(?!.*(capture_output|PIPE))"
 )
 
 
@@ -65,65 +59,6 @@ class Orders(NamedTuple):
     since: float | None  # of the unfinished command that this one resumes
 
 
-class Link:
-    """The kernel's end of the connection to the command."""
-
-    def __init__(self, address: str, key: bytes) -> None:
-        self._pipe, self._lifeline = Client(address, authkey=key), Client(address, authkey=key)
-        with suppress(OSError):  # a kernel that was started by a wrapper leads no process group
-            processes.die_with(self._lifeline)
-        self.stop: bool | None = None  # whether at once, if a stop has been asked for
-        self._lock = threading.RLock()
-        self._sent: dict[CellWork, int] = {}
-        self._stopped: dict[CellWork, bool] = {}
-        threading.Thread(target=self._serve, name="flownb command", daemon=True).start()
-
-    def follow(self, work: CellWork) -> None:
-        with self._lock:
-            self._sent[work] = 0
-
-    def _serve(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                if self._pipe.poll(SEND_SECONDS):
-                    self.stop = self._pipe.recv()
-                self._pass_on_stop()
-                self.flush()
-        processes.kill_with_children(getpid())  # the command has gone
-
-    def _pass_on_stop(self) -> None:
-        for work in list(self._sent) if self.stop is not None else ():
-            if work is work.book.active and self._stopped.get(work) != self.stop:
-                self._stopped[work] = bool(self.stop)
-                work.driver.stop(now=bool(self.stop))
-
-    def flush(self) -> None:
-        with self._lock:
-            for work, sent in list(self._sent.items()):
-                news = work.driver.log[sent:] if hasattr(work, "driver") else []
-                self._sent[work] += len(news)
-                if news and work.options.reuse:  # `%flow compare` shows its runs itself
-                    self.send_events(news, work.nodes)
-                if news and isinstance(news[-1], ev.Closed):
-                    del self._sent[work]
-
-    def send_events(self, events: list[ev.Event], nodes: Nodes) -> None:
-        homes = {name: cell.id for name, cell in list(nodes.cells.items())}
-        self.send("events", (list(map(_portable, events)), homes))
-
-    def send(self, kind: str, value: object) -> None:
-        with self._lock:
-            self._pipe.send((kind, value))
-
-
-def _portable(event: ev.Event) -> ev.Event:
-    """An item's node holds more than the command needs."""
-    if not isinstance(event, ev.Planned):
-        return event
-    nodes = [Node(*(getattr(node, f.name) for f in fields(Node))) for node in event.nodes]
-    return ev.Planned(event.time, "", nodes)
-
-
 class _Flow(CellFlow):
     def __init__(self, session: "Unattended", book: Book, section: Section) -> None:
         super().__init__(book, section)
@@ -143,6 +78,9 @@ class Unattended(Session):
         session = extension.current_session()
         assert isinstance(session, cls)
         session.link = Link(address, key)
+        manager = session.shell.extension_manager
+        reload = manager.reload_extension  # which would put an ordinary session in our place
+        manager.reload_extension = lambda name: None if name == "flownb" else reload(name)
 
     def answer(self, request: str, *arguments: Any) -> None:
         """Call a method for the command, which hears of its events before its result."""
@@ -188,7 +126,7 @@ class Unattended(Session):
     def _statements(self) -> Iterator[tuple[Offered, list[ast.stmt]]]:
         for cell in sorted(self.orders.cells, key=lambda cell: "parameters" not in cell.tags):
             with suppress(SyntaxError):  # the kernel will say so when the cell's turn comes
-                yield cell, ast.parse(self._python(re.sub(r"(?m)^%%task\b.*", "", cell.text))).body
+                yield cell, ast.parse(self._python(_TASK_LINE.sub("", cell.text))).body
 
     def _owner(self, name: str) -> str | None:
         """The cell whose assignment a parameter replaces. None if tasks only read the name."""
@@ -257,7 +195,16 @@ class Unattended(Session):
     def run(self, work: CellWork, **how: bool) -> Any:
         if self._until and not work.partial:
             work.until = self._until
-        return super().run(work, **how)
+        run = super().run(work, **how)
+        self.link.flush()  # ahead of what the waiting cell prints
+        return run
+
+    def make_ready(self, cell: Cell) -> None:
+        """A person may want `!ls` after a failure, but a job must not go on to its `!rsync`."""
+        before = len(self._works)
+        super().make_ready(cell)
+        if any(work.driver.state == "failed" for work in self._works[before:]):
+            raise FlowError("this cell was not executed, as a task above it failed.")
 
     def _states(self) -> dict[Cell, str]:
         """How each cell last ended in this command."""
@@ -307,11 +254,7 @@ class Unattended(Session):
         with book.lock:
             special = _STAYS_PLAIN.search(python) or "raises-exception" in offered.tags
             if self.orders.every_cell and not special:
-                cell = declaring.declare_task(book, offered.id, None, source, NO_OPTIONS)
-                if cell.name in self._named:
-                    name = f"{cell.name}_in_{number}"
-                    declaring.declare_task(book, offered.id, name, source, NO_OPTIONS)
-                self.announce(cell)
+                self._make_task(offered.id, source)
                 return False
             cell = declaring.declare_plain(book, offered.id, source, title)
             book.executing = None
@@ -319,6 +262,17 @@ class Unattended(Session):
                 self._barred |= {cell} if self._trouble else set()
                 return False
         return not self.holds_back() or self.consider(cell)
+
+    def _make_task(self, cell_id: str, source: Source) -> None:
+        """A cell that assigns nothing is named by its first line, which survives its moving."""
+        book = self.book
+        cell = declaring.declare_task(book, cell_id, None, source, NO_OPTIONS)
+        name = cell.name if source.names.binds else cell.summary
+        while name in self._named or any(name == c.name for c in book.tasks if c is not cell):
+            name += "'"
+        if name != cell.name:
+            declaring.declare_task(book, cell_id, name, source, NO_OPTIONS)
+        self.announce(cell)
 
     def holds_back(self) -> bool:
         return bool(self.orders.tasks)

@@ -108,6 +108,19 @@ def test_nothing_below_a_failed_plain_cell_runs():
     assert result["tasks"][1]["reason"] == "AssertionError: no data"
 
 
+def test_a_shell_command_does_not_follow_a_failure():
+    path = notebook("x = 1 / 0", "!echo x > published")
+    assert states("run", path, "--every-cell", status=1) == {"x": "failed"}
+    assert count("published") == 0
+
+
+def test_a_notebook_may_reload_the_extension_and_exit_early():
+    path = notebook(
+        f"{LOAD}\n%reload_ext flownb", "%%task a\na = 1", "raise SystemExit(0)", "%%task b\nb = 1"
+    )
+    assert states("run", path) == {"a": "done"}
+
+
 def test_a_kernel_that_dies_is_a_failure_and_the_notebook_is_still_written():
     path = notebook(LOAD, "print('first')", "%%task crash\nx = os._exit(9)")
     result = data("run", path, "--output", "out.ipynb", status=1)
