@@ -1,5 +1,5 @@
 """The teaching lab: how steady the four patterns are, how near what-if comes, and what the
-experiments cost. Run it with `python benchmarks/lab.py`; it takes about two minutes.
+experiments cost. Run it with `python -m benchmarks.lab`; it takes about two minutes.
 """
 
 import asyncio

@@ -204,6 +204,12 @@ class TreeWork(FunctionWork):
         block = self._homes.get(event.task)
         if block is None or event.task in self._dropped or self.driver.scheduler.halted:
             return
+        if event.state == "cancelled":  # and with it all that follows, which is no success
+            self._fail(
+                f'step "{event.task}" needs a value that an `until` cancelled: {event.reason}. '
+                "Have the branches leave their results in a shared variable."
+            )
+            return
         while block:
             block.left -= 1
             if not self._satisfied(block) and block.left:
@@ -218,9 +224,12 @@ class TreeWork(FunctionWork):
                 return False
             self._drop(self._nodes[block.first : block.last], "the `until` condition came true")
         except Exception as error:
-            self._error = FlowError(f"the `until` of {block.tree!r} raised {summary(error)}")
-            self._drop(self._nodes, "an `until` condition failed")
+            self._fail(f"the `until` of {block.tree!r} raised {summary(error)}")
         return True
+
+    def _fail(self, message: str) -> None:
+        self._error = FlowError(message)
+        self._drop(self._nodes, "the tree failed")
 
     def _drop(self, nodes: list[FunctionTask], why: str) -> None:
         names = [node.name for node in nodes]

@@ -115,7 +115,7 @@ def check_idempotent(
         attempt = partial(run_workflow, workflow, options)
 
     def trial(at: Point | None) -> tuple[Fuse, Result]:
-        reset()
+        bench.clear()
         fuse = Fuse(at)
         with TemporaryDirectory(prefix="flownb-", ignore_cleanup_errors=True) as scratch:
             return fuse, bench.look(attempt(fuse, Path(scratch)))

@@ -190,7 +190,7 @@ def _play(
         made.append((choice, count))
         return choice
 
-    bench.reset()
+    bench.clear()
     stepper = Stepper(work_for(workflow, options), choose)
     stepper.play()
     if len(made) < len(start):

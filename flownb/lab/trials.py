@@ -1,6 +1,7 @@
 """What the experiments that run a workflow many times have in common."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from flownb.cells.flow import CellFlow
 from flownb.engine.errors import FlowError
 from flownb.flow.run import Record, Run
 from flownb.flow.work import Work
+from flownb.lanes.job import awaited
 from flownb.views.look import one_line
 
 LONGEST_VALUE = 160
@@ -47,7 +49,16 @@ class Bench:
                 raise FlowError(f"`{name}` is a function that takes no arguments, not {given!r}.")
 
     def look(self, problem: str = "") -> Result:
-        return Result(copy.deepcopy(self.observe()), problem)  # `reset` may empty that very object
+        seen = _call(self.observe)
+        return Result(copy.deepcopy(seen), problem)  # `reset` may empty that very object
+
+    def clear(self) -> None:
+        _call(self.reset)
+
+
+def _call(fn: Callable[[], object]) -> object:
+    value = fn()
+    return awaited(value) if inspect.iscoroutine(value) else value
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -170,6 +170,13 @@ def test_a_condition_that_raises_fails_the_run(say, log):
     assert log == ["a"]
 
 
+def test_a_step_that_needs_a_cancelled_one_fails_the_run(say, log):
+    race = Parallel(forever, say("a"), until=lambda: True)
+    with pytest.raises(RunFailed, match='"step" needs a value that an `until` cancelled'):
+        flownb.run(Sequence(race, lambda forever: None, say("b")))
+    assert log == ["a"]
+
+
 def test_random_sync_trees_match_a_recursive_reading(say, log):
     def grow(random, depth, names):
         if not depth or random.random() < 0.3:

@@ -150,8 +150,14 @@ def test_failures_are_outcomes():
     async def take():
         box.pop()
 
-    found = explore(Parallel(put, take), lambda: box, box.clear)
+    async def reset():
+        box.clear()
+
+    found = explore(Parallel(put, take), lambda: box, reset)
     assert "1 of 2 orders fail" in repr(found)
+    assert list(found.table.saw) == [[], []]
+    box.append("left over")
+    assert found.run(1).state == "failed"
     assert list(found.table.problem) == ["", '"take" failed: IndexError: pop from empty list']
 
 
