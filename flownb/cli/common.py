@@ -29,7 +29,7 @@ def print_table(frame: Any, as_json: bool, when_empty: str) -> None:
     elif frame.empty:
         print(when_empty)
     else:
-        shown = frame.dropna(axis="columns", how="all")
+        shown = frame.dropna(axis="columns", how="all").fillna(float("nan"))
         for name in shown.select_dtypes(["datetime", "datetimetz"]):
             shown[name] = shown[name].dt.strftime("%Y-%m-%d %H:%M:%S")
         print(

@@ -70,9 +70,10 @@ class Subject:
             from flownb.cli import scripts
 
             return scripts.work_for(self.flow(), request).preview()
+        notebook = notebooks.Notebook(self.path)
         from flownb.cli.execution import Execution
 
-        return Execution(notebooks.Notebook(self.path), request).preview()
+        return Execution(notebook, request).preview()
 
     def check_destinations(self, *paths: Path | None) -> None:
         """Before the run, so that a night's work is not lost to a slip."""
@@ -262,7 +263,7 @@ def history(file: str | None, number: int | None, as_json: bool) -> None:
     if number is None:
         return print_table(runs.reset_index(), as_json, "No runs yet.")
     if number not in runs.index and not -len(runs) <= number < 0:
-        raise Misuse(f"there is no run {number} in the history, which has {len(runs)} runs.")
+        raise Misuse(f"there is no run {number}. Leave out --run to see the runs' numbers.")
     progress = Progress(past.events(store, None, int(runs.index[number]) if number < 0 else number))
     return print_json(as_data(progress)) if as_json else print(text.timings(progress))
 

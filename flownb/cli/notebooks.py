@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,9 @@ def store_beside(notebook: Path) -> Path:
 
 
 def _read(path: Path) -> Any:
+    # Where JupyterLab is installed, jsonschema would spend a second loading this optional checker
+    # of IRIs, which notebooks do not have.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     import nbformat
 
     try:

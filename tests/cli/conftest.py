@@ -1,6 +1,7 @@
 import pytest
 
 from tests.cli.command import Running
+from tests.db.server import postgres, postgres_server  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

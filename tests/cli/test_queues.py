@@ -53,3 +53,13 @@ def test_mistakes_create_and_claim_nothing():
         assert "soon" in refusal("queue", "purge", "invoices", "--older-than", "soon")
         assert list(Queue.list_all().name) == ["invoices"]
         assert queue.counts()["pending"] == 1
+
+
+def test_an_encrypted_queue_on_postgresql(postgres, monkeypatch):
+    with Queue("invoices", url=postgres.url, secret="open sesame") as queue:
+        queue.add({"iban": "DE02"})
+    monkeypatch.setenv("FLOWNB_QUEUE_URL", postgres.url)
+    assert "secret" in refusal("queue", "items", "invoices", "--reveal", status=1)
+    monkeypatch.setenv("FLOWNB_SECRET", "open sesame")
+    assert "DE02" not in flownb("queue", "items", "invoices").stdout
+    assert "DE02" in flownb("queue", "items", "invoices", "--reveal").stdout

@@ -2,12 +2,16 @@ import json
 import os
 import pty
 import re
+import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
+from playwright.sync_api import sync_playwright
 
 from tests.cli.command import (
     FLOWNB,
@@ -20,6 +24,8 @@ from tests.cli.command import (
     shown,
     states,
 )
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 
 def printed(outputs):
@@ -231,3 +237,31 @@ def test_a_terminal_gets_live_progress():
     assert process.returncode == 0
     assert b"[slow] [red]as typed" in screen
     assert b"started" not in screen
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="needs `chromium` on PATH")
+def test_the_report_stands_alone_and_shows_text_as_text(folder):
+    path = notebook(
+        f"{LOAD}\nfrom IPython.display import HTML",
+        "%%task made\nmade = 1\nprint('<b>as typed</b>')",
+        '%%task page\nHTML(\'<i>rich</i><img src="x.png" onerror="document.title = 1">\')',
+        "print('plain', made)",
+    )
+    flownb("run", path, "--report", "report.html")
+    # On a thread, since the browser tests keep a Playwright of their own running on this one.
+    with ThreadPoolExecutor() as pool:
+        pool.submit(read_report, folder).result()
+
+
+def read_report(folder):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        page, fetched = browser.new_page(offline=True), []
+        page.on("requestfinished", lambda request: fetched.append(request.url))
+        page.goto((folder / "report.html").as_uri())
+        assert page.title() == "nb.ipynb"
+        assert page.locator(".flownb-graph img").evaluate("image => image.naturalWidth") > 0
+        assert page.locator(".flownb-table tbody tr").count() == 2
+        outputs = page.locator("section .flownb-output").all_inner_texts()
+        assert [text.strip() for text in outputs] == ["<b>as typed</b>", "rich", "plain 1"]
+        assert fetched == [page.url]
