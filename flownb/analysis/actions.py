@@ -11,9 +11,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import zip_longest
 from types import CodeType
 from typing import NamedTuple
 
+from flownb.analysis import habits
 from flownb.analysis.paths import Template, template
 
 SAME, PART, ELEMENT, MADE = range(4)
@@ -60,6 +62,8 @@ class Actions:
     mentions: set[str] = field(default_factory=set)  # every name that it loads
     quoted: set[str] = field(default_factory=set)  # names inside queries and formulas
     keywords: set[str] = field(default_factory=set)  # of all its calls
+    writes_sql: bool = False  # some text in it is a statement that changes a database
+    plots: bool = False
     stopwatch: bool = False  # it subtracts from `time.time()`
 
 
@@ -119,6 +123,7 @@ class _Tracer(ast.NodeVisitor):
     def __init__(self, actions: Actions) -> None:
         self.actions = actions
         self._texts: dict[str, Template] = {}
+        self._clocks: set[str] = set()  # the names that hold a reading of the clock
         self._maybe = 0
         self._discarded: ast.AST | None = None
         self._elements = NONE  # what a lambda's parameters would be given
@@ -131,14 +136,20 @@ class _Tracer(ast.NodeVisitor):
         if isinstance(node, ast.List | ast.Tuple | ast.Set | ast.Dict):
             return _wrapped(links)
         if isinstance(node, ast.BinOp):
-            if isinstance(node.op, ast.Sub) and ast.unparse(node.left).endswith("time()"):
+            if isinstance(node.op, ast.Sub) and all(map(self._is_clock, (node.left, node.right))):
                 self.actions.stopwatch = True
             return _copied(links)
         return links if isinstance(node, ast.IfExp | ast.BoolOp | ast.Await) else NONE
 
+    def _is_clock(self, node: ast.expr | None) -> bool:
+        if isinstance(node, ast.Call):
+            return _chain(node.func)[-1:] in (("time",), ("time_ns",))
+        return getattr(node, "id", None) in self._clocks
+
     def visit_Constant(self, node: ast.Constant) -> Links:
         if isinstance(node.value, str) and len(node.value) < 10_000:
             self.actions.quoted.update(re.findall(r"(?<!\w)@([^\W\d]\w*)", node.value))
+            self.actions.writes_sql |= bool(habits.SQL_WRITE.match(node.value))
             if "~" in node.value:  # a model formula may call the notebook's functions
                 self.actions.quoted.update(re.findall(r"([^\W\d]\w*)[(.]", node.value))
         return NONE
@@ -148,6 +159,11 @@ class _Tracer(ast.NodeVisitor):
         return self.actions.derives.get(node.id, frozenset({Link(node.id)}))
 
     def visit_Attribute(self, node: ast.Attribute | ast.Starred) -> Links:
+        chain = _chain(node)
+        self.actions.plots |= getattr(node, "attr", "") == "plot"
+        if chain and isinstance(node.ctx, ast.Load) and habits.UNSTEADY.search(".".join(chain)):
+            # Named, so someone will call it.
+            self.actions.calls.append(Call(chain, chain[-1], NONE, {}, {-1: ()}, False))
         return _part(self.visit(node.value))
 
     visit_Starred = visit_Attribute
@@ -164,13 +180,18 @@ class _Tracer(ast.NodeVisitor):
     def _assign(self, target: ast.AST, links: Links, value: ast.expr | None = None) -> None:
         if isinstance(target, ast.Name):
             text = template(value, self._texts)
+            if self._is_clock(value):
+                self._clocks.add(target.id)
             if self._maybe:
                 links |= self.actions.derives.get(target.id, {Link(target.id)})
                 text = text if self._texts.get(target.id, text) == text else template(None, {})
             self.actions.derives[target.id], self._texts[target.id] = links, text
         elif isinstance(target, ast.Tuple | ast.List):
-            for element in target.elts:
-                self._assign(element, _part(links))
+            values = value.elts if isinstance(value, ast.Tuple) else []
+            for element, own in zip_longest(target.elts, values[: len(target.elts)]):
+                self._assign(
+                    element, _part(links), own if len(values) == len(target.elts) else None
+                )
         elif isinstance(target, ast.Starred):
             self._assign(target.value, _wrapped(links))
         else:
@@ -301,6 +322,9 @@ class _Tracer(ast.NodeVisitor):
             texts[-1] = template(func.value, self._texts)
             if name in ("append", "extend", "insert", "add", "update", "setdefault"):
                 self._holds(func.value, passed)
+        if name in ("import_module", "__import__") and isinstance(given.get(0), ast.Constant):
+            module = str(getattr(given[0], "value", ""))
+            self.actions.imports[f"<{module}>"] = module
         if name in ("sql", "eval", "evaluate") and isinstance(given.get(0), ast.Constant):
             self.actions.quoted.update(re.findall(r"[^\W\d]\w*", ast.unparse(given[0])))
         self.actions.calls.append(Call(_chain(func), name, receiver, arguments, texts, discarded))

@@ -32,9 +32,11 @@ class Conduct:
     seeds: set[str] = field(default_factory=set)
     may_draw: bool = False  # from NumPy's generator, inside a library
     setting: str = ""  # the call or variable by which it changes one
+    asks: str = ""  # a question whose answer depends on all that has happened before
     unreadable: str = ""  # what keeps it from being analysed
     snapshot: str = ""
     draws: bool = False
+    pickles: bool = False
     bound: str = ""  # the type of a value that works only on its own thread
 
 
@@ -93,6 +95,9 @@ class _Judge:
         """A value is within reach: so is everything that its code does."""
         known, conduct = ref.known, self.conduct
         conduct.libraries |= known.libraries
+        if known.kind == "module" and getattr(known.value, "__name__", "") == "__main__":
+            conduct.unreadable = "__main__"
+            return
         if known.imported:
             self._import(known.imported)
         conduct.bound = conduct.bound or known.traits.get("bound", "")
@@ -131,7 +136,9 @@ class _Judge:
         """Follow a call into the user's own code. False if there is none that can be read."""
         space, actions = caller.space, fn
         if isinstance(fn, FunctionType):
-            if "__file__" in fn.__globals__ and not libraries.is_local(fn.__globals__["__name__"]):
+            if "__file__" in fn.__globals__ and not libraries.is_local(
+                fn.__globals__.get("__name__")
+            ):
                 return False
             space = None if fn.__globals__ is self._namespace else fn.__globals__
             actions = function_actions(fn.__code__)
@@ -178,6 +185,13 @@ class _Judge:
             if self._depth:
                 self.conduct.through.add(name)
             return _Ref(name, self._lookup(name), relation)
+        if (
+            name in scope.space
+            and self._lookup(name).value is scope.space[name]
+            and self._lookup(name).kind in ("flat", "data", "object")
+        ):
+            self.conduct.through.add(name)
+            return _Ref(name, self._lookup(name), relation)
         key = (id(scope.space), name)
         if key not in self._foreign:
             self._foreign[key] = know(scope.space[name]) if name in scope.space else UNKNOWN
@@ -207,14 +221,23 @@ class _Judge:
         for ref in self._refs(actions.stores, scope):
             if ref.known.kind == "module" or ref.known.imported or _is_settings(ref.known.value):
                 self.conduct.setting = ref.name or ref.known.imported
+            elif ref.known.kind == "definition" and not ref.known.definitions:  # a library's class
+                self.conduct.setting = ref.name
+            elif ref.known.kind == "client" and ref.name and ref.relation == SAME:
+                self.conduct.changes[ref.name] = True
             else:
                 self.change([ref], sure=ref.relation == SAME)
         for call in actions.calls:
             self._call(call, scope)
+        self.conduct.draws |= actions.plots
+        if actions.writes_sql and "a database" in self.conduct.uses:
+            self.conduct.uses["a database"] = True
 
     def _import(self, dotted: str) -> None:
         top = dotted.partition(".")[0]
-        if not libraries.is_local(top):
+        if top == "__main__":
+            self.conduct.unreadable = top
+        elif not libraries.is_local(top):
             self.conduct.libraries.add(top)
         elif top in sys.modules and top not in self._seen:
             self._seen.add(top)
@@ -252,7 +275,14 @@ class _Judge:
             return
         if dotted:
             self._library_call(dotted, call, scope, text)
-            if not libraries.is_self_contained(dotted.partition(".")[0]) and discarded:
+            sends = habits.OUTSIDE_READ.fullmatch(call.name) or habits.OUTSIDE_WRITE.fullmatch(
+                call.name
+            )
+            if (
+                not libraries.is_self_contained(dotted.partition(".")[0])
+                and call.discarded
+                and not sends
+            ):
                 self.change(everything, sure=False)
         else:
             self._method_call(call, receivers, arguments, inner, text)
@@ -328,8 +358,11 @@ class _Judge:
             self.change((r for r in receivers if r.relation), sure=False)  # a bound method, perhaps
         for ref in receivers:
             kind = ref.known.kind
+            configures = len(call.chain) > 2 and name in habits.CHANGES_CONTAINER
+            if kind == "client" and ref.name in call.chain[:1] and (configures or name == "close"):
+                self.conduct.changes[ref.name] = True
             if kind == "signal" and name in ("is_set", "clear", "locked"):
-                self.conduct.setting = ref.name  # the answer depends on all that came before
+                self.conduct.asks = f"{ref.name}.{name}"
             if text("inplace") not in (None, "False"):
                 changes = True
             elif kind in ("frame", "array"):
@@ -340,11 +373,15 @@ class _Judge:
                 changes = name in habits.CHANGES_CONTAINER or name in habits.CHANGES_ARRAY
             elif read and all(read) and ref.relation == SAME and kind != "unknown":
                 changes = False
+            elif "client" in ref.known.traits and "iterator" not in ref.known.traits:
+                changes = name in habits.CHANGES_CONTAINER  # the rest go to the client inside it
             else:
                 changes = not habits.LEAVES_OBJECT.fullmatch(name)
             if changes:
-                self.change([ref], sure=False)
-        self.conduct.draws |= name in habits.DRAWS or "plot" in call.chain[1:]
+                self.change([ref], sure=kind in ("frame", "array", "flat") and ref.relation == SAME)
+        if name in ("cache_info", "cache_clear"):
+            self.conduct.asks = name
+        self.conduct.draws |= name in habits.DRAWS
         if name in ("query", "eval"):
             self.conduct.through.update(re.findall(r"@(\w+)", text(0) or ""))
         self._use_files(name, "", text)
@@ -357,10 +394,21 @@ class _Judge:
             name in habits.UNREADABLE or (name in ("dir", "vars") and not call.arguments)
         ):
             conduct.unreadable = conduct.unreadable or name
+        if name in ("import_module", "__import__") and f"<{text(0)}>" not in scope.actions.imports:
+            conduct.snapshot = conduct.snapshot or "imports a module whose name is worked out"
+        if habits.READS_THE_NOTEBOOK.fullmatch(dotted):
+            conduct.unreadable = dotted
         if habits.CHANGES_SETTING.fullmatch(dotted):
             conduct.setting = dotted
+        conduct.pickles |= library in ("pickle", "joblib", "shelve") or name == "read_pickle"
         conduct.draws |= library in libraries.DRAWING or name in habits.DRAWS
         unseeded = text(0) in (None, "None") and text("seed") in (None, "None")
+        if (
+            name in habits.SEEDS_ITSELF
+            and library == "scipy"
+            and not {"seed", "rng"} & {*call.arguments}
+        ):
+            conduct.snapshot = conduct.snapshot or "draws unseeded random numbers"
         if library == "random" or dotted.startswith("numpy.random."):
             generator = habits.RANDOM if library == "random" else habits.NUMPY_RANDOM
             if name in habits.SEEDS_ITSELF or name == "seed":
@@ -375,7 +423,7 @@ class _Judge:
             reads_clock
             or name in habits.READS_THE_DATE
             or (dotted == "time.strftime" and 1 not in call.arguments)
-            or (library in ("pandas", "numpy") and text(0) in ("now", "today"))
+            or (library in ("pandas", "numpy") and {"now", "today"} & {*map(text, call.arguments)})
         ):
             conduct.snapshot = conduct.snapshot or "reads the date or time"
         elif habits.UNPREDICTABLE.fullmatch(dotted) or habits.ELSEWHERE.fullmatch(dotted):

@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import io
 import pickle
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -18,19 +19,20 @@ from typing import Any
 import cloudpickle
 import xxhash
 
-from flownb.analysis import bytecode, libraries
+from flownb.analysis import bytecode, habits, libraries
 from flownb.analysis.pickling import ATOMS, CachedFunction, is_copied
 
 Global = tuple[dict[str, Any], str]
 _ADDRESS = ("base_url", "url", "host", "port", "dsn", "database")
 _CLASS_NOISE = frozenset(
-    "__dict__ __weakref__ __module__ __doc__ __firstlineno__ __slotnames__ __static_attributes__ "
-    "__annotations_cache__ _abc_impl".split()
+    "__dict__ __weakref__ __module__ __firstlineno__ __slotnames__ __static_attributes__ "
+    "__abstractmethods__ __annotations_cache__ _abc_impl".split()
 )
 _DATA_LIBRARIES = frozenset(
     "builtins collections datetime decimal fractions numpy pandas pathlib polars pyarrow".split()
 )
 _SIGNALS = frozenset("Barrier BoundedSemaphore Condition Event Lock RLock Semaphore lock".split())
+_ENDLESS = ("ipywidgets", "unittest.mock")  # they lead to the whole kernel, or grow when looked at
 _SET_OPCODES = (b"\x8f\x94(", b"\x94\x91\x94")
 _FEW_CELLS, _FEW_COLUMNS = 1_000_000, 500
 
@@ -46,7 +48,9 @@ class Fingerprint:
     #   iterator  is changed by being used          figure   is drawn on, and changed by being shown
     #   bound     works only on its own thread      set      may come back in another order
     #   queue     is a flownb.Queue                 object   is not plain data
-    #   signal    is a lock or the like, which is there to be shared
+    #   signal    is a lock or the like, which is there to be shared   memory   is a database in
+    # memory
+    #   unsteady  holds a function, such as `datetime.now`, that never gives the same twice
     traits: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -73,7 +77,8 @@ def fingerprint(value: object, *, by_value: bool = False) -> Fingerprint:
     except Exception:
         if by_value:  # it refers to itself
             return fingerprint(value)
-        found.traits["opaque"] = type(value).__name__
+        # How far it got depends on the depth of the stack.
+        found.traits["opaque"], sink.hash = type(value).__name__, xxhash.xxh3_128()
     found.digest = sink.hash.hexdigest()
     return found
 
@@ -89,13 +94,15 @@ def _traits_of(kind: Any) -> dict[str, str]:
     traits: tuple[str, ...] = ()
     if library == "flownb" and name == "Queue":
         traits = ("queue", "client")
-    elif (library == "flownb" and hasattr(kind, "_ipython_display_")) or (
-        library in ("threading", "_thread", "asyncio") and name in _SIGNALS
+    elif (
+        (library == "flownb" and hasattr(kind, "_ipython_display_"))
+        or (library in ("threading", "_thread", "asyncio") and name in _SIGNALS)
+        or any(str(base.__module__).startswith(_ENDLESS) for base in kind.__mro__)
     ):
         traits = ("signal",)
     elif libraries.is_client(kind):
         bound = any(base.__module__ == "sqlite3" for base in kind.__mro__)
-        traits = ("client", *["bound"] * bound, *["iterator"] * name.endswith("Cursor"))
+        traits = ("client", *["bound"] * bound, *["iterator"] * name.endswith(("Cursor", "Thread")))
     elif any(base.__name__ == "Artist" for base in kind.__mro__):
         traits = ("figure",)
     elif issubclass(kind, Iterator) or name in ("Generator", "RandomState", "Random"):
@@ -194,13 +201,15 @@ class _Hasher(pickle.Pickler):
         extras = (function.__defaults__, function.__kwdefaults__, function.__closure__)
         if "__file__" in space and self._library(space.get("__name__")):
             name = f"{space['__name__']}.{function.__qualname__}"
+            if habits.UNPREDICTABLE.fullmatch(name):
+                self._found.traits["unsteady"] = name
             # A decorator's wrapper holds the user's function.
             return _record("function", name, *(extras if is_copied(function) else ()))
         code = bytecode.read(function.__code__)
         self._found.definitions.append(function)
         self._found.reads += [(space, name) for name in code.reads]
         imported = [self._imported(space, *entry) for entry in code.imports]
-        return _record("function", code.digest, *extras, vars(function), imported)
+        return _record("function", code.digest, function.__doc__, *extras, vars(function), imported)
 
     def _imported(self, space: dict[str, Any], name: str, level: int, names: Any) -> object:
         if level or libraries.is_local(name):
@@ -214,6 +223,8 @@ class _Hasher(pickle.Pickler):
     def _client(self, client: object) -> Any:
         address = (getattr(client, name, None) for name in _ADDRESS)
         shown = [a for a in address if isinstance(a, str | int) or type(a).__name__ == "URL"]
+        if any(re.match(r"sqlite[^:]*://(/:memory:)?$", str(a)) for a in shown):
+            self._found.traits |= dict.fromkeys(("bound", "memory"), "database in memory")
         return _record(type(client).__name__, *map(str, shown))
 
     def _opaque(self, obj: object) -> Any:
@@ -225,11 +236,17 @@ class _Hasher(pickle.Pickler):
             return _record("closed file", getattr(obj, "name", None))
         self._found.traits["iterator"] = type(obj).__name__
         if isinstance(obj, types.GeneratorType) and (frame := getattr(obj, "gi_frame", None)):
-            reads = bytecode.read(frame.f_code).reads
-            self._found.reads += [(frame.f_globals, name) for name in reads]
+            # What is left of it is code that has yet to run, and may draw on other iterators.
+            cells = tuple(types.CellType() for _ in frame.f_code.co_freevars)
+            code = types.FunctionType(frame.f_code, frame.f_globals, closure=cells)
+            lazy = [v for v in frame.f_locals.values() if isinstance(v, Iterator) or callable(v)]
+            self._opaque(obj)
+            return _record("generator", code, lazy)
         return self._instance(obj)
 
     def _instance(self, obj: Any) -> Any:
+        if type(obj) is types.BuiltinMethodType and obj.__name__ in habits.READS_THE_DATE:
+            self._found.traits["unsteady"] = obj.__name__
         try:
             special = cloudpickle.Pickler.dispatch_table.get(type(obj))
             reduced = special(obj) if special else obj.__reduce_ex__(5)

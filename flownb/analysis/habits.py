@@ -49,16 +49,22 @@ CHANGES_SETTING = re.compile(
     r"pandas.*\.((re)?set_option|option_context)|numpy.*\.(set_printoptions|seterr)|"
     r"matplotlib.*\.(use|context|rc|rcdefaults|rc_context|switch_backend|xkcd)|"
     r"seaborn.*\.(set|set_theme|set_style|set_context|set_palette)|sklearn.*\.set_config|"
-    r"dotenv.*\.load_dotenv|locale\.setlocale|logging\.basicConfig|importlib\.reload"
+    r"dotenv.*\.load_dotenv|locale\.setlocale|logging\.basicConfig|importlib\.reload|"
+    r"(unittest\.)?mock\.patch.*|signal\.signal|.*\.register_\w+"
 )
+READS_THE_NOTEBOOK = re.compile(r"doctest\.\w+|unittest\.main.*|timeit\.(timeit|repeat)")
 READS_THE_DATE = _words("now today utcnow localtime gmtime ctime asctime")
 UNPREDICTABLE = re.compile(r"uuid\.uuid[1467]|(os|posix)\.(urandom|getpid)|random\.SystemRandom")
-SEEDS_ITSELF = _words("default_rng RandomState Random SeedSequence")
+UNSTEADY = re.compile(r"(^|\.)(now|today|utcnow|uuid[1467]|random\.(?!seed)[a-z_]+)$")
+SEEDS_ITSELF = _words(
+    "default_rng RandomState Random SeedSequence PCG64 MT19937 Philox SFC64 Sobol Halton "
+    "LatinHypercube"
+)
 ELSEWHERE = re.compile(r"joblib.*\.(Parallel|Memory)|concurrent.*\.ProcessPoolExecutor")
 RUNS_A_PROGRAM = re.compile(r"subprocess\.\w+|(os|posix)\.(system|popen)")
 ON_THE_WEB = re.compile(r"urllib\.request\.\w+|http\.client\.\w+")
 MAY_DRAW = re.compile(
-    r"sample|rvs|resample|shuffle|train_test_split|make_[a-z_]+|fit\w*|cross_val\w*"
+    r"sample|rvs|random|rand|resample|shuffle|train_test_split|make_[a-z_]+|fit\w*|cross_val\w*"
 )
 RANDOM, NUMPY_RANDOM = "<random>", "<numpy.random>"
 """The global generators, named as the variables that they are to a notebook."""

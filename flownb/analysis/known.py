@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from types import ModuleType
+from types import GeneratorType, ModuleType
 from typing import Any
 
 from flownb.analysis.actions import Actions
@@ -55,7 +55,8 @@ def is_fixed_type(kind: type) -> bool:
     if kind in (range, slice, _Absent):
         return True
     if library == "numpy":
-        return issubclass(kind, sys.modules["numpy"].generic | sys.modules["numpy"].dtype)
+        numpy = sys.modules["numpy"]  # one record of a structured array is a view of it
+        return issubclass(kind, numpy.generic | numpy.dtype) and not issubclass(kind, numpy.void)
     return library in _FIXED_MODULES or kind.__name__ in ("Timestamp", "Timedelta", "NAType")
 
 
@@ -99,8 +100,10 @@ def _elements(container: Any) -> list[Any]:
 
 
 def _glance(value: Any, kind: str, found: Fingerprint, depth: int) -> None:
-    if kind in ("module", "definition") or hasattr(type(value), "__func__"):
+    lazy = isinstance(value, GeneratorType | map | filter)
+    if kind in ("module", "definition", "client") or lazy or hasattr(type(value), "__func__"):
         whole = fingerprint(getattr(value, "__func__", value))
+        found.traits |= whole.traits
     elif kind in ("fixed", "flat"):
         return
     else:

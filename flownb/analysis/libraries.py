@@ -23,7 +23,7 @@ SELF_CONTAINED = frozenset(
 DRAWING = frozenset({"matplotlib", "mpl_toolkits", "seaborn"})
 READS_FILES_IN_C = frozenset({"lightgbm", "polars", "pyarrow", "xgboost"})
 _CLIENT = re.compile(
-    r"(Client|Connection|Cursor|Engine|Executor|Pool|PoolManager|Redis|Server|Session|socket)$"
+    r"(Client|Connection|Cursor|Engine|Executor|Pool|PoolManager|Popen|Redis|Server|Session|Thread|socket)$"
 )
 _CLIENTS_IN_DISGUISE = re.compile(r"(polars.*\.LazyFrame|pyarrow\..*(Dataset|ParquetFile))$")
 _PYTHON = sys.version.split()[0]

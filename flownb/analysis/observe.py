@@ -230,6 +230,11 @@ def _on_network(effects: Effects, callers: Callers, *args: Any) -> None:
         effects.outside("uses the network")
 
 
+def _on_unpickling(effects: Effects, callers: Callers, module: str, name: str) -> None:
+    if module == "__main__":  # no source shows that the result depends on this class
+        effects.outside(f"unpickles a {name}", external=False)
+
+
 def _on_sqlite(effects: Effects, callers: Callers, database: Any) -> None:
     if ":memory:" in str(database) or not database:
         effects.in_memory = True
@@ -246,6 +251,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "pathlib.Path.rglob": lambda e, callers, _, pattern: _on_glob(e, callers, pattern, True),
     "os.rename": _on_rename,
     "sqlite3.connect": _on_sqlite,
+    "pickle.find_class": _on_unpickling,
     "builtins.input": lambda effects, *_: effects.outside("asks for input"),
     **dict.fromkeys(["os.remove", "os.mkdir", "os.rmdir", "shutil.rmtree"], _on_write),
     **dict.fromkeys(["socket.connect", "socket.sendto", "socket.bind"], _on_network),

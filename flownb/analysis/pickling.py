@@ -101,6 +101,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             # Filled afterwards, so that closures which share a cell still do.
             state = {"cell_contents": obj.cell_contents} if obj != types.CellType() else None  # type: ignore[assignment]
             return _cell, (), state, None, None, _fill
+        elif type(obj) is functools.cached_property:  # it holds a lock, up to Python 3.11
+            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         elif isinstance(obj, io.IOBase) and obj.closed:
             return _closed_file, (getattr(obj, "name", None),)
         return super().reducer_override(obj)

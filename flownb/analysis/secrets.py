@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from flownb.analysis.pickling import Packed
+
 SHORTEST = 6  # shorter values would match by chance
 _NAME = re.compile(
     r"SECRET|PASSW(OR)?D|CREDENTIAL|API_?KEY|(^|_)(TOKEN|KEY|PASS|PAT|AUTH)$|(^|_)TOKEN_|ACCESS_KEY",
@@ -38,7 +40,14 @@ def mask(text: str) -> str:
     return text
 
 
-def secret_in(data: bytes, buffers: Iterable[memoryview] = ()) -> str:
+def without_secrets(packed: Packed) -> Packed:
+    """The pickle itself, if it is fit to be stored."""
+    if name := _secret_in(packed.data, packed.buffers):
+        raise TypeError(f"it holds the secret {name}")
+    return packed
+
+
+def _secret_in(data: bytes, buffers: Iterable[memoryview] = ()) -> str:
     """The name of a secret whose value is in this pickle, or nothing."""
     for value, name in secrets().items():
         needle = os.fsencode(value)

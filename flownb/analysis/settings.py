@@ -126,7 +126,7 @@ def put(name: str, value: Any) -> None:
         numpy.random.set_state((kind, numpy.frombuffer(keys, "u4"), *rest))
     elif is_setting(name):
         group, _, setting = name[1:-1].partition(":")
-        if value is not NOTHING or group == "os.environ":
+        if group in TABLES and (value is not NOTHING or group == "os.environ"):
             TABLES[group].put(import_module(TABLES[group].module), setting, value)
     else:
         module, _, variable = name[1:-1].rpartition(".")

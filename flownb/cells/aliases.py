@@ -2,21 +2,25 @@
 
 import enum
 import gc
+import io
+import os
 import pickle
+import sys
 import types
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, MappingView
 from functools import cached_property, lru_cache
 from typing import Any
 
 from flownb.analysis import libraries
 from flownb.analysis.fingerprint import traits_of
 from flownb.analysis.known import is_fixed_type
-from flownb.analysis.pickling import ATOMS, Packer
+from flownb.analysis.pickling import ATOMS, Packer, is_copied
 
 # As unique as `id`, which is several times slower once any audit hook is installed.
 identity = object.__hash__
 _SKIP, _PASS, _CONTAINER, _OTHER = range(4)
+_PLAIN_METACLASSES = ("builtins", "abc", "enum", "typing")
 _NO_PART_OF_A_VALUE = (
     type,
     types.ModuleType,
@@ -79,7 +83,9 @@ class Walk:
         if library == "pandas" and hasattr(obj, "_mgr"):
             cells = (b.values for b in obj._mgr.blocks if b.dtype == object)
             return [cell for values in cells for cell in values.ravel().tolist()]
-        if library in ("pandas", "polars", "pyarrow"):
+        if library in ("pandas", "polars", "pyarrow") and not kind.__module__.startswith(
+            "pandas.io"
+        ):
             return [obj.obj] if "GroupBy" in kind.__name__ and library == "pandas" else ()
         state = getattr(obj, "__dict__", None)
         if type(state) is dict and not hasattr(kind, "__slots__") and not hasattr(kind, "__iter__"):
@@ -101,6 +107,16 @@ class Walk:
         theirs = {key: number for number, key in enumerate(other.nodes) if key in common}
         return [(number, theirs[key]) for number, key in enumerate(self.nodes) if key in common]
 
+    def open_files(self) -> set[str]:
+        """The files that something inside can write to, with no event to tell of it."""
+        paths = []
+        for node in self.nodes.values():
+            if isinstance(node, io.IOBase) and not node.closed and node.writable():
+                paths.append(getattr(node, "name", None))
+            elif type(node).__name__ == "memmap" and node.mode in ("r+", "w+"):
+                paths.append(node.filename)
+        return {os.path.abspath(path) for path in paths if isinstance(path, str | os.PathLike)}
+
     def geometry(self) -> list[tuple[Any, ...]]:
         """Where each array lies in its memory."""
         return [_layout(node) for node in self.nodes.values() if _is_array(node)]
@@ -121,7 +137,7 @@ def _role(kind: type) -> int:
 
 
 def _is_array(obj: object) -> bool:
-    return type(obj).__name__ == "ndarray"
+    return isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 def root_of(array: Any) -> Any:
@@ -175,14 +191,29 @@ class AliasPacker(Packer):
         return self._tokens.get(identity(obj))
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, MappingView) or type(obj).__name__ in ("memmap", "void", "record"):
+            raise TypeError("a copy would no longer follow what it is a view of")
+        if isinstance(obj, type) and id(obj) not in self._known and _has_a_making(obj):
+            raise TypeError(f"making the class {obj.__name__} again would run other code")
         if type(obj) is _Memory:
             return _load_memory, (pickle.PickleBuffer(_bytes_of(obj.root)),)
         if _is_array(obj) and (key := _memory_key(obj)) in self._viewed:
-            if obj.dtype.hasobject:
-                raise TypeError("it is a view of an array of objects")
+            if obj.dtype.hasobject or type(obj).__name__ != "ndarray":
+                raise TypeError("it is a kind of view that cannot be made again")
             memory = self._memories.setdefault(key, _Memory(root_of(obj)))
             return _view, (memory, obj.dtype, *_layout(obj)[:3])
         return super().reducer_override(obj)
+
+
+def _has_a_making(kind: type) -> bool:
+    """Whether a class that has to be stored whole is built by a metaclass or a hook."""
+    hooks = (vars(base).get("__init_subclass__") for base in kind.__mro__[1:])
+    own_hook = any(
+        libraries.is_local(hook.__func__.__module__)
+        for hook in hooks
+        if isinstance(hook, classmethod)
+    )
+    return is_copied(kind) and (own_hook or type(kind).__module__ not in _PLAIN_METACLASSES)
 
 
 class _Memory:

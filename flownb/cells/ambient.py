@@ -2,23 +2,29 @@
 generators and local modules' globals. Each is a variable with versions, named `<…>`."""
 
 import pickle
+import re
 from collections.abc import Iterable
 from typing import Any
 
-from flownb.analysis import settings
+from flownb.analysis import libraries, settings
 from flownb.analysis.fingerprint import digest_of, fingerprint
 from flownb.analysis.habits import NUMPY_RANDOM, RANDOM
 from flownb.analysis.known import NOTHING
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
-from flownb.cells.reach import Reach
-from flownb.cells.versions import Bundle, Unavailable
+from flownb.cells.reach import Reach, reach_of
+from flownb.cells.versions import CHEAP, Bundle, Unavailable
 
 GENERATORS = (RANDOM, NUMPY_RANDOM)
 PLAIN_LARGEST = 1 << 20  # bytes; a plain cell should not pay for hashing the files that it reads
+PATCHES = "<patches:>"
+_READ_BACK = re.compile(
+    r"environ|rcParams|option|sys\.path|context|warnings|chdir|redirect|mock|reload|dotenv|logging|"
+    r"seterr|set_config|matplotlib|seaborn|\.patch"
+)
 _PER_THREAD = ("<decimal:", "<numpy:", "<numpy errors:", "<sklearn:")
 # Files and variables are watched as they are used, and the others change no result.
-_NOT_IN_KEYS = ("<os.environ:", "<working folder:", "<sys.path:", "<warnings:")
+_KEYED = frozenset({"decimal", "matplotlib", "numpy", "pandas", "sklearn"})
 
 
 def settings_at(cell: Cell | None, book: Book) -> dict[str, Bundle]:
@@ -27,6 +33,14 @@ def settings_at(cell: Cell | None, book: Book) -> dict[str, Bundle]:
 
 
 def settings_digest(cell: Cell, book: Book) -> str:
+    """Of the settings above a cell that belong to libraries within its reach."""
+    if not book.setters:
+        return ""
+    conduct = reach_of(cell, book).conduct
+    reached = conduct.libraries | ({"matplotlib"} if conduct.draws else set())
+    if not reached.isdisjoint(settings.MAY_DRAW_FROM_NUMPY):
+        reached |= {"numpy", "pandas"}
+    groups = ("<patches:", *(f"<{library}" for library in reached & _KEYED))
     above = [
         c for c in sorted(book.setters, key=lambda c: c.position) if c.position < cell.position
     ]
@@ -34,7 +48,7 @@ def settings_digest(cell: Cell, book: Book) -> str:
         name: bundle.digest(name)
         for setter in above
         for name, bundle in (setter.record.outputs if setter.record else {}).items()
-        if ":" in name and not name.startswith(_NOT_IN_KEYS)
+        if ":" in name and name.startswith(groups)
     }
     return digest_of(sorted(values.items())) if values else ""
 
@@ -54,6 +68,12 @@ def install_settings(cell: Cell | None, book: Book) -> dict[str, Any]:
             settings.put(name, bundle.get(name))
         book.installed[name] = bundle
     return local
+
+
+def options_at(cell: Cell, book: Book) -> dict[str, Any]:
+    """The libraries' settings, for a cell that runs in another process."""
+    groups = tuple(f"<{library}" for library in _KEYED)
+    return {n: b.get(n) for n, b in settings_at(cell, book).items() if n.startswith(groups)}
 
 
 def install_in_kernel(cell: Cell | None, book: Book) -> None:
@@ -88,6 +108,7 @@ class Watch:
         self.names = [*generators, *variables]
         self.inputs = {name: book.version(name, cell) for name in self.names}
         self._before: dict[str, Any] = {}
+        self._patch: dict[str, str] = {}
         self._settings: dict[str, Any] | None = None
 
     def start(self, cell: Cell, *, install_versions: bool = True) -> None:
@@ -106,6 +127,7 @@ class Watch:
         self._before = {name: _mark(name) for name in self.names}
         if reach.alone:
             self._settings = settings.read_all()
+            self._patch = _patch(cell, reach, book)
 
     def moved(self) -> list[str]:
         """The generators and globals that are not as the cell found them."""
@@ -126,10 +148,27 @@ class Watch:
         if self._settings is not None:
             assert book.base.record is not None
             changes = settings.changes(self._settings, settings_after or settings.read_all())
+            changes |= self._patch
             for name in changes.keys() - book.base.record.outputs.keys():
                 book.add_output(book.base, name, self._settings.get(name, NOTHING))
             found |= changes
         return found
+
+
+def _patch(cell: Cell, reach: Reach, book: Book) -> dict[str, str]:
+    """A change to a library that no table can read back is known by the code that made it."""
+    setting = reach.conduct.setting
+    own = book.version(setting, cell) if setting else None
+    is_local = own and libraries.is_local(getattr(own.known(setting).value, "__name__", "sys"))
+    if (
+        not setting
+        or _READ_BACK.search(f"{setting} {cell.source.text}")
+        or (is_local and own and own.known(setting).kind == "module")
+    ):
+        return {}
+    inputs = ((name, book.version(name, cell)) for name in [*reach.reads, PATCHES])
+    cheap = [b.digest(n) for n, b in inputs if b and (n == PATCHES or b.known(n).kind in CHEAP)]
+    return {PATCHES: digest_of(cell.source.digest, cheap)}
 
 
 def _mark(name: str) -> object:

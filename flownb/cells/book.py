@@ -68,19 +68,22 @@ class Book:
 
     def section_for(self, cell_id: str | None) -> Section:
         """That of a cell which is about to be added."""
-        self.drop_prose()
+        self.drop_departed()
         places = self.saved.places
         place = places.get(cell_id or "", len(places))
         above = [cell for cell in self.cells if cell.opens and places.get(cell.id, -1) < place]
         return above[-1].opens or self.section if above else self.section
 
-    def drop_prose(self) -> None:
-        """Nothing tells a kernel that a cell has become Markdown, but the saved notebook does."""
+    def drop_departed(self) -> None:
+        """Nothing tells a kernel that a cell has become Markdown, nor in some editors that it was
+        deleted, but the saved notebook does."""
         if self.saved.refresh():
             self.reorder()
-        for cell_id in self.saved.prose & self.by_id.keys():
-            if self.by_id[cell_id].executed_at < self.saved.time:
-                self.remove(self.by_id[cell_id])
+        for cell in list(self.cells):
+            host = cell.id.partition("\0")[0]
+            gone = host in self.saved.prose or self.saved.has_lost(host)
+            if gone and cell.executed_at < self.saved.time:
+                self.remove(cell)
 
     def task(self, name: str, flow: str) -> Cell:
         found = [cell for cell in self.cells if cell.name == name]

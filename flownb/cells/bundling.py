@@ -1,13 +1,16 @@
 """Turns a task cell's outputs into bundles, into stored values, and back."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from flownb.analysis import libraries
 from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
 from flownb.analysis.known import NOTHING, Known, kind_of
 from flownb.analysis.pickling import ATOMS, Packed, pack, unpack
+from flownb.analysis.secrets import without_secrets
 from flownb.cells import aliases
 from flownb.cells.aliases import AliasPacker, Walk
 from flownb.cells.book import Book
@@ -41,9 +44,8 @@ def bundle_outputs(
                 continue
             seen = found.get(name) or fingerprint(values[name])
             bundle.see(name, seen, walks[name])
-            bundle.digests[name] = (
-                digest_of(seen.digest, origin, name) if seen.blind else seen.digest
-            )
+            if seen.blind and kind_of(values[name]) != "client":
+                bundle.digests[name] = digest_of(seen.digest, origin, name)
             for other in names[:number]:
                 links += [(name, other, walks[name].shared_with(walks[other]))]
             for other, parent in inputs.items() if walks[name].nodes else ():
@@ -119,12 +121,18 @@ def pack_outputs(record: Record, book: Book) -> Packing:
             "links": bundle.links,
         }
         try:
-            packing.values.append(_pack(bundle, objects, book))
+            packing.values.append(without_secrets(_pack(bundle, objects, book)))
             described["value"] = len(packing.values) - 1
         except Exception as error:
-            name = next(iter(objects))
-            what = f"`{name}`, a {type(objects[name]).__name__}," if name[0] != "<" else "a setting"
-            packing.unstorable = packing.unstorable or f"{what} cannot be stored: {error}"
+            needed = [name for name in objects if name not in record.cell.source.leftovers]
+            if needed and not packing.unstorable:
+                name = max(needed, key=lambda name: name[0] != "<" and bundle.seen(name).blind)
+                what = (
+                    f"`{name}` ({type(objects[name]).__name__})"
+                    if name[0] != "<"
+                    else f"the setting {name.strip('<:>')}"
+                )
+                packing.unstorable = f"{what} cannot be stored: {error}"
         packing.bundles.append(bundle)
         packing.described.append(described)
     return packing
@@ -133,15 +141,27 @@ def pack_outputs(record: Record, book: Book) -> Packing:
 def _pack(bundle: Bundle, objects: dict[str, Any], book: Book) -> Packed:
     if any(":" in name for name in objects):
         raise TypeError("it belongs to this process")
+    for name, value in objects.items():
+        if can_change(name, bundle) and _is_a_local_global(name, value, book):
+            raise TypeError("it belongs to a local module")
     if all(name[0] == "<" or type(value) in ATOMS for name, value in objects.items()):
         return pack(objects)
     for name in objects:
         for trait in ("client", "signal"):
             if kind := bundle.seen(name).traits.get(trait):
-                raise TypeError(f"a {kind} belongs to this process")
+                raise TypeError(f"its {kind} belongs to this process")
     parents = {name: parent.walk(name) for name, parent in bundle.parents.items()}
     walks = [bundle.walk(name) for name in objects]
     return AliasPacker(walks, parents, bundle.tokens, book.namespace).pack(objects)
+
+
+def _is_a_local_global(name: str, value: object, book: Book) -> bool:
+    imported = (cell.source.actions.imports.get(name, "") for cell in book.binders(name))
+    places = (dotted.rpartition(".") for dotted in imported if "." in dotted)
+    return kind_of(value) != "definition" and any(
+        libraries.is_local(module) and getattr(sys.modules.get(module), variable, None) is value
+        for module, _, variable in places
+    )
 
 
 def _summary(name: str, bundle: Bundle) -> list[Any]:
@@ -163,9 +183,9 @@ def restore_outputs(
     bundles = [Bundle(record, None) for _ in described]
     for bundle, about in zip(bundles, described, strict=True):
         bundle.links = about["links"]
-        for name, (digest, kind, traits, libraries, has_code) in about["names"].items():
+        for name, (digest, kind, traits, reached, has_code) in about["names"].items():
             record.outputs[name], bundle.digests[name] = bundle, digest
-            bundle.summaries[name] = Known(kind, NOTHING, [None] * has_code, set(libraries), traits)
+            bundle.summaries[name] = Known(kind, NOTHING, [None] * has_code, set(reached), traits)
     for bundle, about in zip(bundles, described, strict=True):
         holders: dict[str, Bundle] = {}
         for label in about["parents"] + about["definers"]:

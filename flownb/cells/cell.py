@@ -52,6 +52,7 @@ class Cell:
     reach: "Reach | None" = None
     changes_found: set[str] = field(default_factory=set)  # at run time, though no source shows them
     follows: dict["Cell", str] = field(default_factory=dict)  # order found at run time, and why
+    holds_since: float = 0.0  # the kernel keeps the snapshots that were taken from then on
     executions: int = 0
     failed_item: int = 0
     calm: bool = False  # it, and all that it rests on, was up to date when last looked at

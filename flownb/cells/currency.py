@@ -125,6 +125,11 @@ def overwritten_input(cell: Cell, book: Book, earlier: Effects | None) -> tuple[
     """A cell above whose file this one may read, but which a lower cell has since changed."""
     patterns = [pattern for how, pattern in reach_of(cell, book).conduct.files if how == "read"]
     seen = {path for _, path in earlier.looks} | earlier.appends.keys() if earlier else set()
+    everything = [pattern for _, pattern in reach_of(cell, book).conduct.files]
+    for path in book.files() if everything else ():
+        upper = writer_above(path, cell, book)
+        if upper and upper.effects.writes[path] == files.FOLDER and not os.path.isdir(path):
+            return upper.cell, path
     for path in book.files() if patterns or seen else ():
         if path in seen or any(may_meet(pattern, os.path.basename(path)) for pattern in patterns):
             upper = writer_above(path, cell, book)

@@ -13,7 +13,7 @@ from flownb.cells.cell import Cell, Each
 from flownb.cells.each import ITEM
 from flownb.cells.order import waits
 from flownb.cells.planning import Nodes, needed, placement
-from flownb.cells.reach import is_unsettled, reach_of
+from flownb.cells.reach import is_unsettled, provide_last_value, reach_of
 from flownb.cells.source import Source
 from flownb.engine.errors import FlowError, suggest
 from flownb.flow.functions import NO_OPTIONS, FunctionTask
@@ -38,6 +38,8 @@ def declare_task(
         raise FlowError(
             f'the results of --each are bound to the task\'s name, so "{name}" will not do.'
         )
+    if each and not source.has_value and not source.actions.calls:
+        raise FlowError("an --each cell ends with an expression, which is the item's result.")
     if name in others and cell_id and not book.saved.has_lost(others[name].id):
         raise FlowError(
             f'another cell is already the task "{name}". Rename one of them, or if that cell has '
@@ -68,6 +70,7 @@ def declare_task(
             )
         raise
     cell.pending, cell.executed_at, cell.failure = True, time.time(), None
+    cell.holds_since = cell.executed_at
     cell.executions += 1
     _prepare(cell, book)
     return cell
@@ -127,7 +130,9 @@ def reaches_outside(cell: Cell, book: Book) -> bool:
 
 def parse_condition(text: str) -> Source:
     try:
-        ast.parse(text, mode="eval")
+        quoted = getattr(ast.parse(text, mode="eval").body, "value", None)
+        if isinstance(quoted, str):
+            return parse_condition(quoted)
     except SyntaxError as error:
         raise FlowError(f"--until takes a Python expression: {error.msg}.") from None
     return Source.parse(text, text, "--until")
@@ -136,21 +141,7 @@ def parse_condition(text: str) -> Source:
 def _prepare(cell: Cell, book: Book) -> None:
     if book.params:
         parameters.apply(cell, book)
-    if "_" in cell.source.names.reads:
-        _provide_last_value(cell, book)
-
-
-def _provide_last_value(cell: Cell, book: Book) -> None:
-    """`_` is the last value that a cell above showed."""
-    for upper in reversed(book.cells[: cell.position]):
-        if "_" in upper.source.names.binds:
-            return
-        if upper.name and upper.source.has_value and not upper.each:
-            book.rewrite(upper, upper.source.giving_last())
-            upper.pending = True
-        elif upper.record and upper.record.last is not None:
-            book.add_output(upper, "_", upper.record.last)
-            return
+    provide_last_value(cell, book)
 
 
 def _default_name(
@@ -198,12 +189,14 @@ def declare_function(book: Book, host: Cell | None, task: FunctionTask) -> Cell:
         parse_each("_item", _variable_of(inputs[0], book), task.name) if task.options.each else None
     )
     text = call if each else f"{task.name} = {call}"
-    book.namespace[held] = task.fn
     if host is None:
+        book.namespace[held] = task.fn
         book.published[held] = book.add_output(book.base, held, task.fn)
     else:
         book.extra_outputs[held] = task.fn
     cell_id = f"{host.id if host else ''}\0{task.name}"
+    if book.active and cell_id in book.by_id:  # a run is executing the declaring cell again
+        return book.by_id[cell_id]
     for old in [c for c in book.tasks if c.function and c.name == task.name and c.id != cell_id]:
         book.remove(old)
     cell = declare_task(

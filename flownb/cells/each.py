@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from flownb.analysis.effects import Effects
 from flownb.cells import bundling, filing
+from flownb.cells.ambient import GENERATORS
 from flownb.cells.source import LAST
 from flownb.cells.turn import Turn
 from flownb.cells.versions import Record
@@ -26,25 +27,27 @@ class EachTurn(Turn):
     batch: Batch
 
     def launch(self, work: "CellWork", node: Node) -> list[ev.Event]:
-        cell, reusing = self.cell, work.reusing
+        cell = self.cell
         assert cell.each is not None
         for name in self.reach.changes & self.reach.item_reads - {*cell.options.shared}:
-            bundle = self.inputs.get(name)
-            if bundle and bundle.known(name).kind in ("flat", "frame", "array"):
+            if self.reach.conduct.changes.get(name) and name in self.values:
                 raise self._changed_input(name)
-        collection = self.collection()
-        keeper = reusing.keeper_of(cell)
-        if keeper:
-            terms = reusing.terms(cell)
-            forced = cell not in work.ran
-            self.batch = StoredBatch(
-                node, cell.options, collection, keeper, self.key, terms, cell.name, forced
-            )
-            keeping.replay(work, node.name, self.batch.output)
-        else:
-            self.batch = Batch(node, cell.options, collection)
+        for generator in self.reach.conduct.generators - self.reach.conduct.seeds:
+            if self.watch.inputs.get(generator):
+                raise self._changed_input(generator)
+        self.look_up(work, node)
+        keeping.replay(work, node.name, getattr(self.batch, "output", []))
         work.batches[node.name] = self.batch
         return self.batch.launch(work.driver.now())
+
+    def look_up(self, work: "CellWork", node: Node) -> None:
+        """Split the collection, and take from the store the items that it has."""
+        cell, collection = self.cell, self.collection()
+        if keeper := work.reusing.keeper_of(cell):
+            stored = (keeper, self.key, work.reusing.terms(cell), cell.name, cell not in work.ran)
+            self.batch = StoredBatch(node, cell.options, collection, *stored)
+        else:
+            self.batch = Batch(node, cell.options, collection)
 
     def collection(self) -> Any:
         assert self.cell.each is not None
@@ -71,7 +74,7 @@ class EachTurn(Turn):
 
     def gather(self, now: float) -> tuple[ev.Ended, Record | None]:
         batch, stored = self.batch, self.batch if isinstance(self.batch, StoredBatch) else None
-        changed = self.changed()
+        changed = self.changed(presuming=False)
         self.use_up(changed)
         if changed_by_items := sorted(changed & self.reach.item_reads):
             if stored:
@@ -93,6 +96,14 @@ class EachTurn(Turn):
         return end, record
 
     def _changed_input(self, name: str) -> FlowError:
+        kind = type(self.values.get(name)).__name__
+        if name in GENERATORS or kind in ("Generator", "RandomState", "Random"):
+            return FlowError(
+                f'the items of task "{self.cell.name}" would draw from '
+                f"`{name.strip('<>')}` in no fixed "
+                "order. Give each a generator of its own, such as "
+                "`np.random.default_rng([seed, x])`."
+            )
         return FlowError(
             f'the items of task "{self.cell.name}" change `{name}`, which they all share. End the '
             f"cell with the item's result instead, or give it --shared {name}."

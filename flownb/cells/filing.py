@@ -1,6 +1,7 @@
 """A task cell's key, and its records on their way into and out of the store."""
 
 import ast
+import re
 import sys
 import time
 from functools import partial
@@ -14,13 +15,15 @@ from flownb.analysis.pickling import Packed
 from flownb.cells import ambient, bundling
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
-from flownb.cells.reach import Reach
+from flownb.cells.reach import Reach, reach_of
 from flownb.cells.versions import Bundle, Record, Unavailable, family
 from flownb.flow.keeping import Keeper
 from flownb.reuse.keys import CODE, Key, label
 from flownb.reuse.results import Stale, past, stored_output
 from flownb.reuse.rules import Past, Terms
 from flownb.reuse.store import Entry
+
+_TEMPORARY = re.compile(r"[._]context|catch_|redirect_|contextlib|patch")
 
 
 def key_of(cell: Cell, reach: Reach, book: Book, unknown: set[str] | None = None) -> Key:
@@ -96,7 +99,11 @@ def modules_digest(record: Record, book: Book) -> str:
 
 
 def variables(key: Key) -> list[str]:
-    return [f"<{space['__name__']}.{name}>" for space, name in key.variables if "__file__" in space]
+    return [
+        f"<{space['__name__']}.{name}>"
+        for space, name in key.variables
+        if {"__file__", "__name__"} <= space.keys()
+    ]
 
 
 def _sharing(inputs: dict[str, Bundle], cell: Cell) -> list[tuple[str, str]]:
@@ -137,6 +144,8 @@ def _family_digest(members: dict[str, Any]) -> str:
 
 def unmet(cell: Cell, book: Book, terms: Terms, earlier: Past) -> str:
     wanted = earlier.conditions
+    if "setting" in wanted:
+        return "it changes a setting, which each kernel needs anew"
     if "partial" in wanted and terms.resumed_since is None and terms.keep is None:
         return str(wanted["partial"])
     if (
@@ -157,21 +166,22 @@ def save(record: Record, key: Key, terms: Terms, stale: Stale, keeper: Keeper, b
     depends = conditions(record, book) | (
         {"partial": packing.unstorable} if packing.unstorable else {}
     )
+    if (setting := reach_of(record.cell, book).conduct.setting) and not _TEMPORARY.search(setting):
+        depends["setting"] = setting
     entry = keeper.results.save(
         *(record.cell.name, key, record.effects, packing.values, record.output, terms, stale),
         bundles=packing.described,
         conditions=depends,
     )
     record.created = entry.created
-    if "unstored" not in entry.info:
-        bundling.attach(
-            packing.bundles, packing.described, partial(_load, keeper.store, entry), book
-        )
-        _note_sizes(packing.bundles, entry)
-    return str(entry.info.get("unstored", packing.unstorable))
+    bundling.attach(packing.bundles, packing.described, partial(_load, keeper.store, entry), book)
+    _note_sizes(packing.bundles, entry)
+    return packing.unstorable
 
 
-def restore(cell: Cell, reach: Reach, entry: Entry, keeper: Keeper, book: Book) -> Record | None:
+def restore(
+    cell: Cell, reach: Reach, key: Key, entry: Entry, keeper: Keeper, book: Book
+) -> Record | None:
     """The record that a stored result stands for, or None if it cannot be put back."""
     earlier = past(entry)
     record = Record(
@@ -180,7 +190,12 @@ def restore(cell: Cell, reach: Reach, entry: Entry, keeper: Keeper, book: Book) 
     record.created, record.started, record.from_task = entry.created, entry.created, True
     record.output = stored_output(entry)
     record.changed = frozenset(earlier.conditions.get("changed", ()))
-    names = [*reach.reads, *record.changed, *earlier.conditions.get("generators", ())]
+    names = [
+        *reach.reads,
+        *variables(key),
+        *record.changed,
+        *earlier.conditions.get("generators", ()),
+    ]
     record.inputs = {name: book.version(name, cell) for name in names}
     try:
         load = partial(_load, keeper.store, entry)
@@ -195,8 +210,13 @@ def restore(cell: Cell, reach: Reach, entry: Entry, keeper: Keeper, book: Book) 
 def refresh_sets(record: Record) -> None:
     """A set may come back in another order, and then it is another value to its readers."""
     for name, bundle in record.outputs.items():
-        traits = bundle.summaries[name].traits
-        if "set" in traits and bundle.load and not bundle.seen(name).blind:
+        summary = bundle.summaries[name]
+        if (
+            "set" in summary.traits
+            and summary.kind != "definition"
+            and bundle.load
+            and not bundle.seen(name).blind
+        ):
             bundle.digests[name] = bundle.seen(name).digest
 
 

@@ -8,6 +8,7 @@ from flownb.cells import declaring, parameters
 from flownb.cells.book import Book
 from flownb.cells.cell import Section
 from flownb.cells.work import CellWork
+from flownb.engine.context import current
 from flownb.flow.flow import Flow
 from flownb.flow.options import RunOptions, task_name
 from flownb.flow.run import Run, run_in_background
@@ -26,7 +27,9 @@ class CellFlow(Flow):
         if fn is not None:
             task = self.tasks.pop(options.get("name") or task_name(fn))
             with self.book.lock:
-                declaring.declare_function(self.book, self.book.executing, task)
+                running, work = current.get(), self.book.active
+                host = work.nodes.cells.get(running.task) if running and work else None
+                declaring.declare_function(self.book, host or self.book.executing, task)
         return result
 
     def start(self, *tasks: object, **options: Any) -> Run:
@@ -38,7 +41,7 @@ class CellFlow(Flow):
         book = self.book
         with book.lock:
             book.reorder()
-            book.drop_prose()
+            book.drop_departed()
             roots = [book.task(name, self.name) for name in wanted]
             options.params = {**options.params, **book.fixed_params}
             if options.params or book.params:

@@ -34,12 +34,16 @@ class Holding:
             return
         self.values[name] = value
         known, may_change = bundle.known(name), name in self.reach.changes
-        if not (can_change(name, bundle) or bundle.stateful) or name in self.cell.options.shared:
+        if (
+            not (can_change(name, bundle) or (may_change and known.kind == "client"))
+            or name in self.cell.options.shared
+        ):
             return
-        if watch or bundle.was_seen(name) or known.kind in ("definition", "flat"):
+        if watch or bundle.was_seen(name) or known.kind in ("definition", "flat", "client"):
             seen = bundle.seen(name)
             unseen = (
-                bundle.stateful
+                bundle.files
+                or known.kind == "client"
                 or seen.traits.keys() & {"opaque", "figure"}
                 or ("iterator" in seen.traits and seen.blind)
             )
@@ -49,11 +53,12 @@ class Holding:
         elif may_change:
             self._presumed.add(name)
 
-    def changed(self) -> set[str]:
+    def changed(self, *, presuming: bool = True) -> set[str]:
+        """With `presuming`, what cannot be hashed has changed if the source says that it may."""
         changed = set(self._presumed)
         for name, (digest, trusted) in self._before.items():
             found = self.after[name] = fingerprint(self.values[name])
-            if found.digest != digest or (not trusted and name in self.reach.changes):
+            if found.digest != digest or (presuming and not trusted and name in self.reach.changes):
                 changed.add(name)
             elif name in self._shapes and list(Walk(self.values[name]).nodes) != self._shapes[name]:
                 changed.add(name)  # an equal object took another's place, which its aliases notice

@@ -29,6 +29,8 @@ class Wait:
         if not self.caution:
             return ""
         first = self.carries.partition(",")[0]
+        if first == NUMPY_RANDOM.strip("<>"):
+            return " Passing random_state= lifts this wait."
         return f" If it does not, pass a copy, or give both tasks --shared {first}."
 
 
@@ -70,7 +72,8 @@ def _may_yet_act(cell: Cell, book: Book) -> bool:
     """A plain cell has had its effect, but would have another if it were executed again."""
     if cell.name or cell.record is None or cell.must_run:
         return True
-    return bool(cell.record.inputs and (cell.record.effects.writes or reach_of(cell, book).changes))
+    acts = cell.record.effects.writes or cell.source.names.guards or reach_of(cell, book).changes
+    return bool(cell.record.inputs and acts)
 
 
 def sources(cell: Cell, book: Book) -> dict[Cell, list[str]]:
@@ -125,7 +128,7 @@ def _conflict(
         }
     )
     if changes and (names := common(changes, touched)):
-        sure = any(theirs.conduct.changes.get(n, True) for n in names)
+        sure = any(_surely_changes(theirs, name) for name in names)
         carries = ", ".join(name.strip("<>") for name in names)
         return Wait(
             upper, VALUE, f"it {'changes' if sure else 'may change'} `{carries}`", carries, not sure
@@ -134,6 +137,15 @@ def _conflict(
         names := sorted(theirs.writes & (mine.reads.keys() | mine.changes))
     ):
         return Wait(upper, VALUE, f"it assigns `{names[0].strip('<>')}`", names[0].strip("<>"))
+    if upper.source.names.guards and (cell.name or upper.name):
+        checked = (
+            n
+            for n in theirs.reads
+            if n in mine.reads and book.version(n, upper) is book.version(n, cell)
+        )
+        for name in checked:
+            if _is_data(name, upper, book):
+                return Wait(upper, EFFECT, f"it checks `{name}`", name)
     if not upper.name and not is_unsettled(upper):
         wait = _file_conflict(mine, upper, theirs) if mine.conduct.files else None
         return wait if wait and wait.carries else None
@@ -147,15 +159,6 @@ def _conflict(
             else f"this cell runs alone: {mine.alone}"
         )
         return Wait(upper, EFFECT if theirs.alone else COURTESY, why)
-    if upper.source.names.guards:
-        checked = (
-            n
-            for n in theirs.reads
-            if n in mine.reads and book.version(n, upper) is book.version(n, cell)
-        )
-        for name in checked:
-            if _is_data(name, upper, book):
-                return Wait(upper, EFFECT, f"it checks `{name}`", name)
     if mine.conduct.files and (wait := _file_conflict(mine, upper, theirs)):
         return wait
     for system, writes in mine.conduct.uses.items():
@@ -164,10 +167,16 @@ def _conflict(
             why = f"both use {system}, and {'it' if they_write else 'this cell'} may write"
             return Wait(upper, EFFECT if they_write else COURTESY, why)
     if altered and (names := common(theirs.reads, altered)):
-        sure = any(mine.conduct.changes.get(n, True) for n in mine.changes)
+        sure = any(_surely_changes(mine, name) for name in mine.changes)
         why = f"it reads `{names[0]}`, which this cell {'changes' if sure else 'may change'}"
         return Wait(upper, COURTESY, why, names[0], not sure)
     return None
+
+
+def _surely_changes(reach: Reach, name: str) -> bool:
+    if name in (RANDOM, NUMPY_RANDOM):
+        return name in reach.conduct.generators
+    return reach.conduct.changes.get(name, True)
 
 
 def _is_ordered(name: str, upper: Cell, book: Book) -> bool:

@@ -44,7 +44,7 @@ def convert(name: str, given: object, default: object) -> Any:
     except (ValueError, SyntaxError, KeyError, TypeError, ArithmeticError):
         kind = type(default).__name__
         raise FlowError(
-            f"parameter `{name}` must be a {kind}, like {default!r}, not {text!r}."
+            f"parameter `{name}` must be of type {kind}, like {default!r}, not {text!r}."
         ) from None
     try:
         return ast.literal_eval(text)

@@ -15,7 +15,7 @@ from flownb.cells.holding import Holding
 from flownb.cells.order import EFFECT, VALUE, waits
 from flownb.cells.planning import needed
 from flownb.cells.reach import is_unsettled, reach_of
-from flownb.cells.turn import claims_of, clashing, mark_stateful
+from flownb.cells.turn import claims_of, clashing, note_handles
 from flownb.cells.versions import Bundle, Record, Unavailable
 from flownb.engine.events import SUCCEEDED
 from flownb.engine.scheduler import OPEN
@@ -153,11 +153,13 @@ class PlainTurn(Holding):
         key = filing.local_modules(cell, self.inputs, book, importing=False)
         self.watch = ambient.Watch(cell, self.reach, filing.variables(key), book)
         # What only plain cells have set stays as it is, as in any notebook.
-        follows_tasks = book.active is None and book.has_run
+        follows_tasks = book.active is None and (book.has_run or cell in book.setters)
         if follows_tasks:
             ambient.install_in_kernel(cell, book)
         self.watch.start(cell, install_versions=follows_tasks)
         self.effects = Effects(largest=ambient.PLAIN_LARGEST)
+        for path in self.reach.open_files:
+            self.effects.wrote(path)
         book.busy = self.reach.reads.keys() | self.reach.writes
         self._before_all = dict(namespace) if self.reach.alone else None
         # Taken out for a moment, so that assigning the very same object still shows.
@@ -186,7 +188,9 @@ class PlainTurn(Holding):
         self.effects.close()
         before = self._before_all or self._found
         candidates = [*namespace, *before] if self._before_all else list(before)
-        sure = self.reach.sure if succeeded else ()
+        sure = self.reach.sure if succeeded else set()
+        if succeeded and self.reach.alone and cell.record and currency.same_code(cell.record, cell):
+            sure = sure | cell.record.outputs.keys()  # it may have assigned the very same objects
         bound = {
             name: namespace.get(name, NOTHING)
             for name in [*self.source.names.binds, *candidates]
@@ -219,7 +223,7 @@ class PlainTurn(Holding):
             bundle = record.outputs[name] = Bundle(record, {name: value})
             if name in self.after and name not in bound:
                 bundle.see(name, self.after[name])
-        mark_stateful(record)
+        note_handles(record)
         record.modules = filing.modules_digest(record, book)
         cell.must_run = ""
         book.set_record(cell, record)

@@ -22,6 +22,7 @@ class Saved:
         self.places: dict[str, int] = {}  # code cells, by id
         self.prose: set[str] = set()  # the other cells
         self.tagged: set[str] = set()  # as holding the parameters
+        self.tasks: set[str] = set()
         self.time = 0.0
         self._known: set[str] = set()
         self._stamp: object = None
@@ -48,6 +49,7 @@ class Saved:
             return False
         self.places = {cell["id"]: place for place, cell in enumerate(code)}
         self.prose, self.tagged = {cell["id"] for cell in cells} - self.places.keys(), tagged
+        self.tasks = {cell["id"] for cell in code if "%%task" in "".join(cell.get("source", ""))}
         self.time = status.st_mtime
         self._known |= self.places.keys()
         return True

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 from flownb.cells import currency, filing
 from flownb.cells.cell import Cell
+from flownb.cells.each import EachTurn
 from flownb.cells.order import VALUE
 from flownb.cells.reach import reach_of
 from flownb.cells.versions import Unavailable
 from flownb.engine import events as ev
 from flownb.flow import keeping
+from flownb.flow.stored_items import StoredBatch
 from flownb.reuse.keys import Key, changed_parts
 from flownb.reuse.results import NEW, Stale, describe
 
@@ -42,23 +44,12 @@ def _look(work: "CellWork", cell: Cell, unknown: set[str]) -> tuple[Key, Stale]:
     reason = currency.staleness(cell, book)
     if not reason and cell.record:
         return Key(), Stale(reusing.objection(cell, cell.record))
-    if (
-        not cell.name
-        or keeper is None
-        or cell.each
-        or (book.active and cell in book.active.nodes.of)
-    ):
-        only_upstream = unknown and (
-            reason == NEW or any(f"`{name}`" in reason for name in unknown)
-        )
-        return Key(), Stale(
-            ""
-            if only_upstream
-            else reason
-            if not cell.each or reason != NEW
-            else "its stored items have yet to be looked up"
-        )
+    if not cell.name or keeper is None or (cell.each and unknown) or book.active:
+        only_upstream = unknown and (reason == NEW or any(f"`{n}`" in reason for n in unknown))
+        return Key(), Stale("" if only_upstream else reason)
     key = filing.key_of(cell, reach, book, unknown)
+    if cell.each:
+        return key, Stale(_look_at_items(work, EachTurn(cell, reach, key, "sync", book)))
     if unknown:
         labels = [f"{kind}`{name}`" for name in unknown for kind in ("", "function ", "class ")]
         stale = keeper.results.explain(cell.name, key, [*labels, "which inputs share objects"])
@@ -68,4 +59,18 @@ def _look(work: "CellWork", cell: Cell, unknown: set[str]) -> tuple[Key, Stale]:
             stale.reason = describe(changed_parts(kept, key.parts))
         return key, stale
     found = reusing.stored(cell, reach, key, reason)
-    return key, found if isinstance(found, Stale) else Stale("")
+    return key, Stale(found.reason or reason, found.earlier) if isinstance(found, Stale) else Stale(
+        ""
+    )
+
+
+def _look_at_items(work: "CellWork", turn: EachTurn) -> str:
+    try:
+        turn.hold(work)
+        turn.look_up(work, work.nodes.of[turn.cell])
+    except Exception as error:
+        return f"its items cannot be listed: {error}"
+    assert isinstance(turn.batch, StoredBatch)
+    if not turn.batch.why() and (record := turn.gather(0.0)[1]):
+        work.accept(turn.cell, record)
+    return turn.batch.why()

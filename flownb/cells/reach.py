@@ -21,6 +21,7 @@ class Reach:
     shared: set[str]  # the names that must be in the real namespace while it runs
     consulted: set[str] = field(default_factory=set)  # the judgement rests on their values
     item_reads: set[str] = field(default_factory=set)  # what the body of an `--each` cell reads
+    open_files: set[str] = field(default_factory=set)  # that it may write through an input
     alone: str = ""  # why nothing may overlap it
     sees_all: bool = False  # it may use any name at all
     private: bool = False  # it can run with a namespace of its own
@@ -35,6 +36,21 @@ def reach_of(cell: Cell, book: Book) -> Reach:
 def is_unsettled(cell: Cell) -> bool:
     """Whether its record, if any, is known not to be the last word."""
     return bool(cell.record is None or cell.pending or cell.must_run)
+
+
+def provide_last_value(cell: Cell, book: Book) -> None:
+    """`_` is the last value that a cell above showed."""
+    for upper in reversed(book.cells[: cell.position]) if "_" in cell.source.names.reads else ():
+        if "_" in upper.source.names.binds or (
+            upper.record and "_" in upper.record.outputs and not upper.name
+        ):
+            return
+        if upper.name and upper.source.has_value and not upper.each:
+            book.rewrite(upper, upper.source.giving_last())
+            upper.pending = True
+        elif upper.record and upper.record.last is not None:
+            book.add_output(upper, "_", upper.record.last)
+            return
 
 
 def known_at(name: str, cell: Cell, book: Book) -> Known:
@@ -59,6 +75,10 @@ def _judge(cell: Cell, book: Book) -> Reach:
 
     quoted = sorted(source.actions.quoted - names.sure)
     reads = dict.fromkeys([*names.reads, *quoted])
+    if any(call.name in ("query", "eval") for call in source.actions.calls):
+        # The text of a query may be in a variable.
+        texts = (repr(k.value) for k in map(lookup, list(reads)) if k.kind in ("fixed", "flat"))
+        reads |= dict.fromkeys(re.findall(r"@([^\W\d]\w*)", " ".join(texts)))
     if source.unreadable:  # a magic's code is text, so any word in it may be a name
         reads |= dict.fromkeys(
             w for w in re.findall(r"[^\W\d]\w*", source.text) if _exists(w, book)
@@ -70,6 +90,13 @@ def _judge(cell: Cell, book: Book) -> Reach:
     ]
     already = frozenset.intersection(*holders) if holders else frozenset(names.sure)
     reads |= dict.fromkeys(sorted((conduct.through | conduct.binds) - already))
+    if conduct.pickles:  # a pickle names its classes, and looks for them in the namespace
+        upper = (other.source.actions.defines for other in book.cells[: cell.position])
+        classes = {
+            name for defines in upper for name, members in defines.items() if "" not in members
+        }
+        reads |= dict.fromkeys(sorted(classes - names.sure))
+        conduct.through |= classes
     item_reads = reads.keys() - own
     if cell.each:
         collection = cell.each.collection
@@ -88,7 +115,9 @@ def _judge(cell: Cell, book: Book) -> Reach:
     if unreadable or names.star:
         reach.alone = f"it uses {unreadable or '`import *`'}, which cannot be analysed"
     elif conduct.setting:
-        reach.alone = f"it may change a setting ({conduct.setting})"
+        reach.alone = "it may change a setting"
+    elif conduct.asks:
+        reach.alone = f"it calls `{conduct.asks}`"
     _add_changes(reach, cell, book)
     by_functions = conduct.through | conduct.binds
     reach.private = bool(cell.each) or not (
@@ -114,9 +143,12 @@ def _add_changes(reach: Reach, cell: Cell, book: Book) -> None:
     if record:
         reach.changes |= record.changed & (reach.reads.keys() | cell.changes_found)
         reach.writes |= record.outputs.keys()
-    if conduct.uses.get("a database"):
-        bundles = ((name, book.version(name, cell)) for name in reach.reads)
-        reach.changes |= {name for name, bundle in bundles if bundle and bundle.stateful}
+    for name in reach.reads:
+        if bundle := book.version(name, cell):
+            conduct.files |= {("write", path) for path in bundle.files}
+            reach.open_files |= bundle.files
+            if bundle.files or (bundle.stateful and conduct.uses.get("a database")):
+                reach.changes.add(name)
     may_draw = conduct.may_draw and not conduct.libraries.isdisjoint(settings.MAY_DRAW_FROM_NUMPY)
     reach.writes |= conduct.seeds
     reach.changes |= conduct.generators | ({NUMPY_RANDOM} if may_draw else set())

@@ -47,7 +47,9 @@ class Reusing:
 
     def close(self, state: str) -> None:
         if self.keeper:
-            declared = None if self._work.partial else [cell.name for cell in self._book.tasks]
+            book = self._book
+            more_to_come = self._work.partial or book.saved.tasks - book.by_id.keys()
+            declared = None if more_to_come else [cell.name for cell in book.tasks]
             self.keeper.close(state, declared)
 
     def save_log(self) -> None:
@@ -63,7 +65,9 @@ class Reusing:
         terms = keeper.terms(cell.name, keep) if keeper else Terms(keep)
         if cell.record is None and terms.resumed_since is None and cell.executions == 1:
             terms.resumed_since = book.resumed_since  # the kernel's first run began the resuming
-        terms.held_since = cell.executed_at
+        if self._work.book.active is self._work:  # a mere preview resumes nothing
+            cell.holds_since = min(cell.holds_since, terms.resumed_since or cell.holds_since)
+        terms.held_since = cell.holds_since
         terms.excused = currency.Vouched(cell, book)
         terms.overwritten = partial(self._overwritten, cell)
         terms.unmet = partial(filing.unmet, cell, book, terms)
@@ -112,7 +116,7 @@ class Reusing:
             if found.reason == NEW or cell.must_run:
                 found.reason = reason
             return found
-        record = None if cell.must_run else filing.restore(cell, reach, found, keeper, book)
+        record = None if cell.must_run else filing.restore(cell, reach, key, found, keeper, book)
         if record is None:
             return Stale(reason, found, [found.id])
         if disorder := currency.file_out_of_order(record, book):
@@ -226,5 +230,5 @@ class Reusing:
         ):
             driver.note(name, problem)
         snapshot = record.effects.snapshot
-        if snapshot and not turn.stale.reason.endswith(snapshot):
+        if snapshot and terms.keep != "never" and not turn.stale.reason.endswith(snapshot):
             driver.note(name, f"a snapshot: it {snapshot}")

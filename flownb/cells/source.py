@@ -5,8 +5,10 @@ import copy
 import linecache
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 from types import CodeType
+from typing import Any
 
 from flownb.analysis.actions import Actions, actions_of
 from flownb.analysis.fingerprint import digest_of
@@ -24,9 +26,11 @@ class Source:
         self.body = body
         self.filename = filename
         self.flags = flags  # the `__future__` imports in force
-        analysed = body
+        self._untimed = analysed = body
         if "%" in text or "?" in text:
-            analysed = _WithoutHarmlessMagics().visit(ast.Module(copy.deepcopy(body), [])).body
+            module = _Untimed().visit(ast.Module(copy.deepcopy(body), []))
+            self._untimed = module.body
+            analysed = _WithoutHarmlessMagics().visit(copy.deepcopy(module)).body
         self.names: Names = names_of(analysed)
         self.actions: Actions = actions_of(analysed)
         last = body[-1] if body else None
@@ -38,7 +42,7 @@ class Source:
         """`python` is `text` with IPython's syntax replaced, line for line."""
         filename = f"<cell {title} {digest_of(text)[:4]}>"
         linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
-        source = cls(text, ast.parse(python, filename).body, filename, flags)
+        source = cls(text, _Untimed().visit(ast.parse(python, filename)).body, filename, flags)
         source.compile(())  # some syntax errors show only now
         return source
 
@@ -51,6 +55,29 @@ class Source:
         return self.has_value and not re.search(
             r";[ \t]*(#.*)?(\s*\n\s*(#.*)?)*\Z", self.text[-500:]
         )
+
+    @cached_property
+    def leftovers(self) -> set[str]:
+        """The names that `with` statements bind, and that outlive their use."""
+        items = (n for s in self.body for n in ast.walk(s) if isinstance(n, ast.withitem))
+        return {item.optional_vars.id for item in items if isinstance(item.optional_vars, ast.Name)}
+
+    def making_of(self, name: str) -> tuple[str, set[str]]:
+        """A digest of just the statements that bear on a name, and all the names in them."""
+        imports = (ast.Import, ast.ImportFrom)
+        own = self.names.binds.keys() - self.actions.imports.keys()
+        left = {
+            s: {*names_of([s]).reads, *names_of([s]).binds}
+            for s in self.body
+            if not isinstance(s, imports)
+        }
+        names = {name}
+        taken: set[ast.stmt] = set()
+        while more := [s for s in left.keys() - taken if left[s] & names & (own | {name})]:
+            taken.update(more)
+            names.update(*(left[statement] for statement in more))
+        statements = [ast.dump(s) for s in self.body if s in taken or not taken]
+        return digest_of(statements), names
 
     @property
     def awaits(self) -> bool:
@@ -67,7 +94,7 @@ class Source:
         """The `shared` names are globals; the value of the last expression is left in `LAST`."""
         key = frozenset(shared)
         if key not in self._compiled:
-            body = list(self.body)
+            body = list(self._untimed)
             if body and isinstance(last := body[-1], ast.Expr):
                 body[-1] = ast.copy_location(
                     ast.Assign([ast.Name(LAST, ast.Store())], last.value), last
@@ -100,6 +127,27 @@ class Source:
         source = self.with_body([*self.body[:-1], ast.copy_location(keep, last), *added[1:]])
         del source.names.binds[LAST]
         return source
+
+
+class _Untimed(ast.NodeTransformer):
+    """Puts the code of `%time` and `%%time` in their place. A task is timed anyway."""
+
+    def visit_Expr(self, node: ast.Expr | ast.Assign) -> Any:
+        match node.value:
+            case ast.Call(
+                ast.Attribute(attr=magic), [ast.Constant("time"), *_, ast.Constant(code)]
+            ):
+                with suppress(SyntaxError):  # it has IPython's own syntax in it
+                    inner = ast.increment_lineno(
+                        ast.parse(str(code)), node.lineno - ("line" in magic)
+                    )
+                    if isinstance(node, ast.Expr) and magic.endswith("_magic") and inner.body:
+                        return inner.body
+                    if isinstance(node, ast.Assign) and [type(s) for s in inner.body] == [ast.Expr]:
+                        node.value = inner.body[0].value  # type: ignore[attr-defined]
+        return node
+
+    visit_Assign = visit_Expr
 
 
 class _WithoutHarmlessMagics(ast.NodeTransformer):

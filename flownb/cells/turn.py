@@ -112,6 +112,8 @@ class Turn(Holding):
     def prepare(self, job: Job, thread_settings: dict[str, Any]) -> None:
         """Set up the namespace, and give the job its call."""
         self.effects = keeping.expected_effects(self.key, self.reach.conduct)
+        for path in self.reach.open_files:
+            self.effects.wrote(path)
         if self.source.unreadable:
             self.effects.outside(f"uses {self.source.unreadable}", external=False)
         if not self.cell.name:
@@ -125,7 +127,7 @@ class Turn(Holding):
             self.source.compile(shared),
             self.source.shows_value and not self.cell.each,
             self.reach.conduct.draws,
-            thread_settings,
+            ambient.options_at(self.cell, self.book) if self.lane in REMOTE else thread_settings,
             bool(self.reach.alone),
         )
         self.load(job, self.effects, {})
@@ -237,6 +239,8 @@ class Turn(Holding):
             }
         else:
             bound = self.bound()
+        if not cell.name:
+            bound, book.extra_outputs = bound | book.extra_outputs, {}
         states = self.watch.outputs(moved, self.program.settings_after)
         record = self.new_record(effects, frozenset(written), moved)
         record.last = result
@@ -248,7 +252,7 @@ class Turn(Holding):
             name: self.after[name] for name in written.keys() & self.after.keys() - bound.keys()
         }
         bundling.bundle_outputs(record, values, found, origin, book)
-        mark_stateful(record)
+        note_handles(record)
         for name in states:
             book.installed[name] = record.outputs[name]
         if cell.name and not values and not effects.writes:
@@ -300,10 +304,14 @@ def _verify(name: str, bundle: Bundle, run: object) -> None:
             member.release()
 
 
-def mark_stateful(record: Record) -> None:
-    """A database in memory is as much a part of the notebook's state as a list is."""
+def note_handles(record: Record) -> None:
+    """Note the outputs that stand for a database in memory, or for a file that is being written."""
     inherited = any(bundle and bundle.stateful for bundle in record.inputs.values())
-    if inherited or record.effects.in_memory:
-        for name, bundle in record.outputs.items():
-            if name[0] != "<" and "client" in bundle.known(name).traits:
-                bundle.stateful = True
+    has_files = record.effects.writes or any(b and b.files for b in record.inputs.values())
+    for name, bundle in record.outputs.items():
+        if name[0] != "<" and bundle.known(name).kind not in ("fixed", "module", "flat", "frame"):
+            traits = bundle.known(name).traits
+            in_memory = inherited or record.effects.in_memory or "memory" in traits
+            bundle.stateful |= bool(in_memory and "client" in traits)
+            if has_files:
+                bundle.files |= bundle.walk(name).open_files()

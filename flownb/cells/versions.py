@@ -23,6 +23,7 @@ from flownb.cells.aliases import Walk
 
 if TYPE_CHECKING:
     from flownb.cells.cell import Cell
+    from flownb.cells.source import Source
     from flownb.reuse.results import Output
 
 CHEAP = (
@@ -44,7 +45,7 @@ class Unavailable(Exception):
 class Record:
     cell: "Cell"
     code: str = ""
-    source: object = None
+    source: "Source | None" = None
     inputs: dict[str, "Bundle | None"] = field(default_factory=dict)
     outputs: dict[str, "Bundle"] = field(default_factory=dict)
     changed: frozenset[str] = frozenset()  # the outputs that are inputs, changed in place
@@ -78,6 +79,7 @@ class Bundle:
         self.size = 0
         self.spoiled_by_task = False
         self.stateful = False  # a connection to a database in this process
+        self.files: set[str] = set()  # that it holds open, so that using it may write them
         self.verified: object = None  # the run in which it was last seen to be unchanged
         self._seen: dict[str, Fingerprint] = {}
         self._walks: dict[str, Walk] = {}
@@ -150,20 +152,24 @@ class Bundle:
         if name not in self.digests:
             found = self.seen(name)
             self.digests[name] = (
-                digest_of(found.digest, self._origin()) if found.blind else found.digest
+                digest_of(found.digest, self._origin(name)) if found.blind else found.digest
             )
         return self.digests[name]
 
-    def _origin(self) -> str:
+    def _origin(self, name: str) -> str:
         """What cannot be hashed is known by the code and the inputs that built it."""
         record = self.record
         effects = record.effects
+        code, used = record.source.making_of(name) if record.source else ("", set())
+        # Only for a client can the rest of its cell be left aside: it is not made of what they do.
+        if "client" not in self.seen(name).traits or self.stateful:
+            code, used = getattr(record.source, "digest", ""), set(record.inputs)
         try:
-            inputs = [(n, b and b.digest(n)) for n, b in sorted(record.inputs.items())]
+            inputs = [(n, b and b.digest(n)) for n, b in sorted(record.inputs.items()) if n in used]
         except (Unavailable, RecursionError):
             return os.urandom(16).hex()
         looks = sorted((look, state.partition(" ")[0]) for look, state in effects.looks.items())
-        return digest_of(getattr(record.source, "digest", None), inputs, looks, effects.environ)
+        return digest_of(code, inputs, looks, effects.environ)
 
     def known(self, name: str) -> Known:
         summary = self.summaries.get(name)

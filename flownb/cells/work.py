@@ -20,7 +20,7 @@ from flownb.cells.cell import Cell
 from flownb.cells.each import EachTurn
 from flownb.cells.order import COURTESY, VALUE, waits
 from flownb.cells.planning import Nodes, matters, needed
-from flownb.cells.reach import is_unsettled, reach_of
+from flownb.cells.reach import is_unsettled, provide_last_value, reach_of
 from flownb.cells.reusing import Reusing
 from flownb.cells.source import LAST, Source
 from flownb.cells.turn import Turn, claims_of, clashing
@@ -87,6 +87,8 @@ class CellWork(Work):
 
     def needed(self) -> Any:
         self.book.take_stock()
+        for cell in self.book.tasks:
+            provide_last_value(cell, self.book)
         self.book.link()
         roots = [cell for cell in self.roots if cell.id in self.book.by_id]
         if not self.partial:
@@ -122,6 +124,8 @@ class CellWork(Work):
             return self._gather(cell)
         if self.book.by_id.get(cell.id) is not cell:
             return self._end(cell, "cancelled", "its cell was removed")
+        if cell.pending and cell.source.actions.imports:
+            cell.reach = None  # a cell above may have made a module, or put it on the path
         try:
             return self._wait(cell) or self._reuse_or_run(cell, job)
         except Unavailable as lack:
@@ -320,6 +324,8 @@ class CellWork(Work):
                     lower = book.cells[cell.position + 1 :]
                     self._doubted.update(c for c in lower if self.state(c) in ev.SUCCEEDED)
         if turn:
+            for bundle in record.outputs.values():
+                bundle.verified = self  # it was hashed a moment ago
             turn.let_go()
             book.let_go([*record.inputs, *record.outputs])
 

@@ -1,7 +1,9 @@
 """SQLite files in the store, opened safely and brought up to the current format."""
 
 import os
+import socket
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,8 +38,13 @@ def connect(
             db.pragma("page_size", page_size)
             db.pragma("auto_vacuum", "incremental")
         # WAL needs shared memory, which machines that share a folder do not have.
-        wal = not on_network(path)
+        # Finding that out is slow, so it is done again only when the file is on another device.
+        device = zlib.crc32(f"{socket.gethostname()} {path.stat().st_dev}".encode()) >> 1
+        moved = db.pragma("application_id") != device
+        wal = not on_network(path) if moved else db.pragma("journal_mode") == "wal"
         _set_journal(db, "wal" if wal else "delete")
+        if moved:
+            db.pragma("application_id", device)
         db.pragma("synchronous", "normal" if wal and not fsync else "full")
         if found < len(migrations):
             with transaction(db):

@@ -284,7 +284,7 @@ class Driver:
             self.stop(now=True)
         elif error is not None and not job.told_to_stop:
             return self._failure(job, error)
-        reason = "interrupted" if error else "left at a safe point"
+        reason = "interrupted" if error and not job.told_to_stop else "left at a safe point"
         return ev.Ended(self.now(), job.task, "stopped", job.cpu, reason)
 
     def _release(self, job: Job) -> None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from flownb.analysis.fingerprint import fingerprint
@@ -37,13 +38,15 @@ class Batch:
         self.errors: dict[int, str] = {}
         self._traces: dict[int, str] = {}
 
-    def keys(self) -> list[str]:
+    def keys(self, *, reads_labels: bool) -> list[str]:
         """Each item's value and occurrence number: never its position, nor its neighbours."""
         seen: Counter[str] = Counter()
         keys = []
         for value in self.values:
-            if type(value).__name__ == "Series":  # a row's label is a position by another name
-                value = list(zip(value.index, value.array, strict=True))
+            if type(value).__name__ == "Series":
+                # A row's number is a position by another name, unless the code looks at it.
+                label = value.name if reads_labels or not isinstance(value.name, Integral) else None
+                value = [label, *zip(value.index, value.array, strict=True)]
             digest = fingerprint(value, by_value=True).digest
             seen[digest] += 1
             keys.append(f"{digest} {seen[digest]}")
@@ -87,10 +90,14 @@ class Batch:
         """How the task ends, now that all its items have."""
         name, total = self.node.name, len(self.states)
         counts = Counter(self.states)
-        reason = f"{total} items" + "".join(f", {n} {state}" for state, n in counts.items())
+        reason = f"{total} item{'s' * (total != 1)}" + "".join(
+            f", {n} {state}" for state, n in counts.items()
+        )
         if len(self.errors) > self._options.tolerated(total):
             first = min(self.errors)
-            reason += f"; item {first}: {self.errors[first]}"
+            value = self.values[first]
+            item = repr(value)[:60] if isinstance(value, str | int | float) else f"number {first}"
+            reason += f"; item {item}: {self.errors[first]}"
             return ev.Ended(now, name, "failed", 0.0, reason, self._traces[first])
         if counts["stopped"] or counts["cancelled"]:
             return ev.Ended(now, name, "stopped", 0.0, reason)

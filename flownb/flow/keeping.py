@@ -56,7 +56,10 @@ class Keeper:
         self.journal.open(tasks, since or driver.clock)
         self.recorder = Recorder(self.store, self._work.flow, driver.log)
         if self.journal.note:
-            driver.note("", self.journal.note)
+            self.note(self.journal.note)
+
+    def note(self, text: str) -> None:
+        self._work.driver.note("", text)
 
     def terms(self, task: str, keep: str | float | None, **more: Any) -> Terms:
         return Terms(keep, self.journal.resumed_since(task), **more)

@@ -41,6 +41,7 @@ class Row:
     queued_for: str = ""
     bookmark: str = ""
     output: list[ev.Printed | ev.Displayed] = field(default_factory=list)
+    superseded: bool = False  # it is planned once more, and only the last time's output counts
     count: ev.Counted | None = None
 
     @property
@@ -104,6 +105,7 @@ class Progress:
                     row = self.rows.get(node.name) or Row(node, planned=event.time)
                     self.rows[node.name] = row
                     row.node, row.state, row.end, row.error = node, "pending", None, ""
+                    row.superseded = bool(row.output)
                     if not node.parent:
                         self._tasks[node.name] = row
             case ev.Noted():
@@ -122,8 +124,8 @@ class Progress:
                 row.attempts += 1
                 row.queued_for = event.queued_for or row.queued_for
                 row.spans.append(Span(event.time, None, event.where))
-                if row.attempts > 1 and event.attempt == 1:
-                    row.output = []  # done over: only the last time counts
+                if row.superseded:
+                    row.output, row.superseded = [], False
                 if parent:
                     parent.start = event.time if parent.start is None else parent.start
                     parent.state, parent.attempts = "running", max(parent.attempts, row.attempts)
@@ -143,6 +145,8 @@ class Progress:
                     parent.count.done += event.state == "done"
                     parent.count.failed += event.state == "failed"
             case ev.Printed() | ev.Displayed():
+                if row.superseded:
+                    row.output, row.superseded = [], False
                 row.output.append(event)
                 if parent:
                     parent.output.append(event)
@@ -194,14 +198,18 @@ class Progress:
         finish: dict[str, float] = {}
         for row in order:
             before = max((finish.get(name, 0.0) for name in row.upstream), default=0.0)
-            finish[row.node.name] = before + self.wall(row)
+            finish[row.node.name] = before + self._length(row)
         latest = dict.fromkeys(finish, max(finish.values(), default=0.0))
         for row in reversed(order):
-            begin = latest[row.node.name] - self.wall(row)
+            begin = latest[row.node.name] - self._length(row)
             for name in row.upstream:
                 if name in latest:
                     latest[name] = min(latest[name], begin)
         return {name: max(0.0, round(latest[name] - finish[name], 9)) for name in finish}
+
+    def _length(self, row: Row) -> float:
+        """A cancelled task lasted only because others did."""
+        return 0.0 if row.state == "cancelled" else self.wall(row)
 
     def critical_path(self) -> list[str]:
         """The tasks that ran and had no slack, in order."""

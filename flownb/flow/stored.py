@@ -15,6 +15,7 @@ from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
 from flownb.analysis.known import NOTHING, UNKNOWN, Known, is_fixed
 from flownb.analysis.observe import observed, watcher
 from flownb.analysis.pickling import ATOMS, pack, unpack
+from flownb.analysis.secrets import without_secrets
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.flow import keeping
@@ -294,7 +295,7 @@ class StoredWork(FunctionWork):
                 )
                 if "client" in found.traits:
                     raise TypeError(f"a {found.traits['client']} belongs to this process")
-                values.append(pack(result, known))
+                values.append(without_secrets(pack(result, known)))
             except Exception as error:
                 info["unstored"] = (
                     f"its value, a {type(result).__name__}, cannot be stored: {error}"

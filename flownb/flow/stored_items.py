@@ -6,6 +6,7 @@ from typing import Any
 from flownb.analysis.effects import Effects
 from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
 from flownb.analysis.pickling import pack, unpack
+from flownb.analysis.secrets import without_secrets
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
 from flownb.flow.items import Batch, Item
@@ -13,7 +14,7 @@ from flownb.flow.keeping import LEAVES_NOTHING, Keeper, localised, tokens_for
 from flownb.flow.options import Options
 from flownb.lanes.output import shell
 from flownb.reuse import rules
-from flownb.reuse.keys import Key
+from flownb.reuse.keys import Key, source_of
 from flownb.reuse.results import TRIVIAL_SECONDS, Output, Stale, past, stored_output
 from flownb.reuse.rules import Terms
 from flownb.reuse.store import Entry
@@ -35,10 +36,13 @@ class StoredBatch(Batch):
     ) -> None:
         super().__init__(node, options, collection)
         self._keeper, self._key, self._terms = keeper, key, terms
-        self._names = [f"{task}[{item}]" for item in self.keys()]
+        rows = hasattr(collection, "iterrows")
+        labelled = rows and any(".name" in (source_of(s) or ".name") for s in key.sources.values())
+        self._names = [f"{task}[{item}]" for item in self.keys(reads_labels=labelled)]
         self._tokens, self._definitions = tokens_for(key.definitions)
         self._digests = [""] * len(self.values)
         self._stale: dict[int, Stale] = {}
+        self._warned = False
         self._saved: list[int] = []
         self.summary = Fingerprint("")  # of all results together
         self.effects = Effects()  # the same
@@ -124,9 +128,13 @@ class StoredBatch(Batch):
             info: dict[str, Any] = {"digest": found.digest, "traits": found.traits}
             values = []
             try:
-                values.append(pack(result, self._tokens))
+                values.append(without_secrets(pack(result, self._tokens)))
             except Exception as error:
-                info["unstored"] = f"its value cannot be stored ({error})"
+                info["unstored"] = f"its value cannot be stored: {error}"
+                warning = f'An item of "{self.node.name}" will run again, as {info["unstored"]}.'
+                if not self._warned:
+                    self._warned = True
+                    keeper.note(warning)
             stale = self._stale[index]
             entry = keeper.results.save(
                 self._names[index],

@@ -170,9 +170,9 @@ class Session:
             if run and (run.driver.stopping or (lacking and run.state != "done")):
                 run.check()
             if lacking:
+                row = Record(work.driver.log).progress.rows[work.nodes.name(lacking[0])]
                 raise FlowError(
-                    f'this cell needs task "{lacking[0].label}", whose state is '
-                    f"{work.state(lacking[0])}."
+                    f'this cell needs task "{row.node.name}" ({row.state}: {row.error})'
                 )
 
     def _wait_for_tasks_in_flight(self, cell: Cell) -> None:

@@ -1,6 +1,7 @@
 """What a result is filed under. The parts of a key are kept apart, so that "why?" is a diff."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -56,7 +57,7 @@ class Key:
                 continue
             seen.add((id(space), name))
             value, module = space[name], space.get("__name__", "__main__")
-            if module != "__main__" and "__file__" in space:
+            if module in sys.modules and module != "__main__" and "__file__" in space:
                 self.modules.add(module)
             found = find(value)
             self.add(
@@ -71,6 +72,8 @@ class Key:
         for trait in ("client", "signal"):
             if trait in self.traits:
                 return f"uses a {self.traits[trait]}"
+        if "unsteady" in self.traits:
+            return f"may call {self.traits['unsteady']}"
         unknown = sorted(name for name in self.libraries if not libraries.is_self_contained(name))
         return f"uses {unknown[0]}, which may reach outside" if unknown else ""
 

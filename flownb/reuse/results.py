@@ -8,7 +8,6 @@ from typing import Any
 from flownb.analysis import files, libraries
 from flownb.analysis.effects import Effects
 from flownb.analysis.pickling import Packed
-from flownb.analysis.secrets import secret_in
 from flownb.engine import events as ev
 from flownb.reuse import rules
 from flownb.reuse.keys import Key, changed_parts, source_of
@@ -94,9 +93,6 @@ class Results:
         **info: Any,
     ) -> Entry:
         """Commit a result. With `unstored=reason`, only the fact that there was one is kept."""
-        for value in values:
-            if name := secret_in(value.data, value.buffers):
-                info["unstored"] = f"its value is not stored, as it holds the secret {name}"
         info |= {"parts": key.parts, "versions": libraries.versions(key.libraries)}
         if stored_effects := effects.to_json():
             info["effects"] = stored_effects

@@ -115,10 +115,11 @@ def to_dot(shape: Shape, styles: Mapping[str, Mapping[str, str]] | None = None) 
     for group, name in _clusters(shape).items():
         clusters[group] = graphviz.Digraph(name)
         clusters[group].attr(label=_quoted(group[-1]), labeljust="l", fontsize="11", color=GREY)
-    for name, group in shape.groups:
+    # From left to right, Graphviz stacks unconnected parts upwards, and the first belongs on top.
+    for name, group in reversed(shape.groups):
         style = dict((styles or {}).get(name, {}))
         clusters[group].node(ids[name], _quoted(name, style.pop("caption", " ")), **style)
-    for group in sorted(clusters, key=len, reverse=True)[:-1]:
+    for group in sorted(clusters, key=len)[:0:-1]:
         clusters[group[:-1]].subgraph(clusters[group])
     for index, edge in enumerate(shape.edges):
         labelled = edge.label and len(shape.edges) <= MOST_LABELLED_EDGES

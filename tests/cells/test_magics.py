@@ -65,7 +65,7 @@ def test_default_names_are_unique_and_steady(notebook):
         ("%flow run aa", 'no task "aa". Did you mean `a`'),
         ("%flow run --workers 0", "`workers` must be"),
         ("%flow run -p aa=1", "no cell assigns a parameter `aa`. Did you mean `a`"),
-        ("%flow run -p a=x", "`a` must be a int"),
+        ("%flow run -p a=x", "`a` must be of type int"),
     ],
 )
 def test_a_mistake_gets_one_message_and_changes_nothing(cell, message, notebook):

@@ -254,3 +254,152 @@ def test_a_value_that_is_deleted_or_replaced_is_let_go(notebook):
     watch = book.shell.user_ns["watch"][0]
     book.execute("del big")
     assert watch() is None
+
+
+# Each is (cells, what to show, an edit). It must agree with plain IPython throughout.
+HABITS = {
+    "a file held open": (
+        ["f = open('w', 'w')", "f.write('one')", "f.close()", "r = open('w').read()"],
+        "r",
+        ("one", "two"),
+    ),
+    "a generator's globals": (
+        [
+            "step = 1\ng = (n * step for n in range(1, 9))",
+            "a = next(g)",
+            "step = 10",
+            "b = next(g)",
+        ],
+        "a, b",
+        ("= 10", "= 20"),
+    ),
+    "a docstring": (["def f():\n    'one'", "d = f.__doc__"], "d", ("one", "two")),
+    "a dict's view": (
+        ["d = {'a': 1}", "k = d.keys()", "d['b'] = 2", "r = list(k)"],
+        "r",
+        ("'b'", "'c'"),
+    ),
+    "a client's settings": (
+        ["import requests\ns = requests.Session()", "s.headers['X'] = 'one'", "r = s.headers['X']"],
+        "r",
+        ("one", "two"),
+    ),
+    "a closed connection": (
+        [
+            "import sqlite3\ncon = sqlite3.connect('db')",
+            "r = con.execute('select 1').fetchone()",
+            "con.close()",
+        ],
+        "r",
+        ("select 1", "select 2"),
+    ),
+    "a folder that is removed": (
+        [
+            "import os, shutil\nos.mkdir('d')",
+            "open('d/a', 'w').close()\nr = os.listdir('d'), 1",
+            "shutil.rmtree('d')",
+        ],
+        "r",
+        (", 1", ", 2"),
+    ),
+    "a subclass hook": (
+        [
+            "class B:\n    seen = []\n    def __init_subclass__(c): B.seen.append(c.__name__)",
+            "class One(B): pass",
+            "r = list(B.seen)",
+        ],
+        "r",
+        ("One", "Two"),
+    ),
+    "a query in a variable": (
+        [
+            "import pandas as pd\nq = 'a > @low'",
+            "low = 1",
+            "r = len(pd.DataFrame({'a': [1, 2]}).query(q))",
+        ],
+        "r",
+        ("low = 1", "low = 0"),
+    ),
+    "a pickled instance": (
+        [
+            "import pickle\nclass M:\n    def f(self): return 1",
+            "data = pickle.dumps(M())",
+            "r = pickle.loads(data).f()",
+        ],
+        "r",
+        ("return 1", "return 2"),
+    ),
+    "a timed cell": (["n = 5", "%time x = sum(range(n))", "r = x + 1"], "r", ("n = 5", "n = 6")),
+    "a mock": (
+        ["from unittest.mock import MagicMock\nm = MagicMock(return_value=1)", "r = m() + 1"],
+        "r",
+        ("+ 1", "+ 2"),
+    ),
+    "a long chain": (
+        ["h = None\nfor i in range(20_000): h = [h]", "r = len(h) + 1"],
+        "r",
+        ("+ 1", "+ 2"),
+    ),
+}
+
+
+@pytest.mark.parametrize(("cells", "show", "edit"), HABITS.values(), ids=HABITS)
+def test_habits_of_real_notebooks(cells, show, edit, notebook):
+    before = notebook(cells, plain=True).show(show)
+    after = notebook([cell.replace(*edit) for cell in cells], plain=True).show(show)
+    book = notebook([f"%%task t{number}\n{cell}" for number, cell in enumerate(cells)])
+    for _ in range(2):
+        book.run()
+        assert book.show(show) == before
+        book.restart().run_all()
+    book.run()
+    book.edit(*edit)
+    book.run()
+    assert book.show(show) == after != before
+
+
+def test_a_plain_check_is_made_again_after_an_edit(notebook):
+    book = notebook(
+        "%%task n\nn = 1\n---\nassert n > 0\n---\n%%task send\nopen(f'sent{n}', 'w').close()"
+    )
+    book.run()
+    book.edit("n = 1", "n = 0")
+    with pytest.raises(RunFailed, match="AssertionError"):
+        book.run()
+    assert not Path("sent0").exists()
+
+
+def test_nothing_finished_is_repeated_across_a_notebooks_several_runs(notebook):
+    post = "%%task {0}\n{0} = open('posts', 'a').write('{0}')"
+    cells = [
+        post.format("a"),
+        "%flow run",
+        post.format("b"),
+        "print(b)",
+        "%%task c\nc = open('late').read(), b",
+    ]
+    book = notebook(cells)
+    with pytest.raises(RunFailed):
+        book.run()
+    Path("late").touch()
+    book.restart().run_all().run()
+    book.run()
+    assert Path("posts").read_text() == "ab"
+
+
+def test_kept_items_outlast_edits_that_cannot_affect_them(notebook):
+    setup = "import pandas as pd, requests\ns = requests.Session()\nrows = 3"
+    book = notebook([setup, "%%task paid --each x in [1, 2] --keep forever\ns.max_redirects + x"])
+    book.run()
+    book.edit("rows = 3", "rows = 4\nimport decimal; decimal.getcontext().Emax = 999_998")
+    book.restart().run_all().execute("%flow why")
+    assert book.printed == "up to date: paid\n"
+    assert book.run().summary() == "1 reused"
+
+
+def test_a_cell_that_has_left_the_saved_notebook_is_dropped(notebook):
+    book = notebook("%%task a\nk = 1\n---\n%%task b\nk = 2\n---\n%%task c\nc = k")
+    book.run()
+    del book.cells["c1"]
+    book.save()
+    assert book.run()["c"] == 1

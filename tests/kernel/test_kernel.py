@@ -3,7 +3,9 @@
 import re
 import time
 
-BLOCKED = "import os, time\nopen('started', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0.01)"
+BLOCKED = """import os, time
+open("started", "w").close()
+while not os.path.exists("go"): time.sleep(0.01)"""
 
 
 def wait_for(path):

@@ -109,8 +109,10 @@ def paid(x):
     os.write(1, b".")
     return x
 @flow.task
-def total(paid): return sum(paid)
-print(flow.run(params={"xs": range(400)})["total"])
+def total(paid):
+    with open("total", "w") as file:
+        file.write(str(sum(paid)))
+flow.run(params={"xs": range(400)})
 """
 
 
@@ -124,11 +126,19 @@ def test_sigkill_repeats_only_the_items_in_flight(seed):
             while len(printed) < moment and (more := job.stdout.read(1)):
                 printed += more
             job.kill()
-            printed += job.stdout.read()
-        if printed.endswith(b"\n"):
+        if "done" in list(flownb.Flow("payments").history().state):
             break
         kills += 1
     ledger = Path("ledger").read_text().split()
-    assert printed.strip(b".\n") == b"79800"
+    assert Path("total").read_text() == "79800"
     assert set(ledger) == set(map(str, range(400)))
     assert len(ledger) - 400 <= 4 * kills
+
+
+@pytest.mark.parametrize("labels", [["p", "q"], [7, 8]])
+def test_a_label_that_the_item_reads_is_part_of_its_key(labels):
+    def label(row):
+        return row.name
+
+    each(label, pd.DataFrame({"n": [1, 2]}))
+    assert list(each(label, pd.DataFrame({"n": [1, 2]}, labels))["t"]) == labels
