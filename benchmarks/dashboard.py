@@ -1,4 +1,4 @@
-"""What the views cost, in a real kernel: `python benchmarks/dashboard.py`.
+"""What the views cost, in a real kernel: `python -m benchmarks dashboard`.
 
 Each flow runs with and without the live dashboard, in turns, and the best of each counts. "Run" is
 the time to its last event. "Then" is what the cell takes after that, to leave the static view.
@@ -55,7 +55,8 @@ for i in range(500):
 report.append(f"showing a status line: {statistics.median(costs) * 1000:.2f} ms (median of 500)")
 """
 
-if __name__ == "__main__":
+
+def main():
     cells = [nbformat.v4.new_code_cell(code) for code in (MEASURE, "print(*report, sep='\\n')")]
     notebook = NotebookClient(nbformat.v4.new_notebook(cells=cells)).execute()
     print(notebook.cells[-1].outputs[0].text, end="")
