@@ -33,7 +33,7 @@ def test_a_file_that_cannot_be_run(content, words):
     ("arguments", "words"),
     [
         (["-p", "rws=1"], "no cell assigns a parameter `rws`. Did you mean `rows`?"),
-        (["-p", "rows=many"], "parameter `rows` must be a"),
+        (["-p", "rows=many"], "parameter `rows` must be of type int"),
         (["-p", "rows"], "-p takes NAME=VALUE"),
         (["totl"], 'there is no task "totl". Did you mean `total`?'),
         (["--output", "./nb.ipynb"], "is the input, which is never rewritten"),
