@@ -1,22 +1,15 @@
-"""What code may do, judged from its actions and from what is known of its variables.
+"""What code may do, and what each call into a library adds to that."""
 
-The user's own functions and classes are followed, wherever they are met. The judgement is
-generous, because hashing afterwards cannot see a change that is made and undone.
-"""
-
-import builtins
-import re
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
-from typing import Any
 
-from flownb.analysis import bytecode, habits, libraries, paths
-from flownb.analysis.actions import MADE, PART, SAME, Actions, Call, Link, function_actions
-from flownb.analysis.known import NOTHING, UNKNOWN, Known, know
+from flownb.analysis import habits, libraries, paths
+from flownb.analysis.actions import Actions, Call
+from flownb.analysis.known import Known
 
-DEEPEST = 40  # calls followed within calls
+Text = Callable[[int | str], str | None]
+"""An argument of a call, by position or keyword, as text with `*` for what is not known."""
+_OF_PATHS = ("write_text", "write_bytes")
 
 
 @dataclass(slots=True)
@@ -40,449 +33,95 @@ class Conduct:
     bound: str = ""  # the type of a value that works only on its own thread
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Ref:
-    name: str  # as the judged code knows it; empty for what it cannot name
-    known: Known
-    relation: int
+def library_call(conduct: Conduct, dotted: str, call: Call, actions: Actions, text: Text) -> None:
+    library, *_, name = dotted.split(".")
+    if library == "builtins" and (
+        name in habits.UNREADABLE or (name in ("dir", "vars") and not call.arguments)
+    ):
+        conduct.unreadable = conduct.unreadable or name
+    if name in ("import_module", "__import__") and f"<{text(0)}>" not in actions.imports:
+        conduct.snapshot = conduct.snapshot or "imports a module whose name is worked out"
+    if habits.READS_THE_NOTEBOOK.fullmatch(dotted):
+        conduct.unreadable = dotted
+    if habits.CHANGES_SETTING.fullmatch(dotted):
+        conduct.setting = dotted
+    conduct.pickles |= library in ("pickle", "joblib", "shelve") or name == "read_pickle"
+    conduct.draws |= library in libraries.DRAWING or name in habits.DRAWS
+    unseeded = text(0) in (None, "None") and text("seed") in (None, "None")
+    if (
+        name in habits.SEEDS_ITSELF
+        and library == "scipy"
+        and not {"seed", "rng"} & {*call.arguments}
+    ):
+        conduct.snapshot = conduct.snapshot or "draws unseeded random numbers"
+    if library == "random" or dotted.startswith("numpy.random."):
+        generator = habits.RANDOM if library == "random" else habits.NUMPY_RANDOM
+        if name in habits.SEEDS_ITSELF or name == "seed":
+            if unseeded:
+                conduct.snapshot = conduct.snapshot or "draws unseeded random numbers"
+            elif name == "seed":
+                conduct.seeds.add(generator)
+        if name[0].islower() and name not in habits.SEEDS_ITSELF:
+            conduct.generators.add(generator)
+    reads_clock = dotted in ("time.time", "time.time_ns") and not actions.stopwatch
+    if (
+        reads_clock
+        or name in habits.READS_THE_DATE
+        or (dotted == "time.strftime" and 1 not in call.arguments)
+        or (library in ("pandas", "numpy") and {"now", "today"} & {*map(text, call.arguments)})
+    ):
+        conduct.snapshot = conduct.snapshot or "reads the date or time"
+    elif habits.UNPREDICTABLE.fullmatch(dotted) or habits.ELSEWHERE.fullmatch(dotted):
+        conduct.snapshot = conduct.snapshot or f"calls {dotted}"
+    elif habits.RUNS_A_PROGRAM.fullmatch(dotted):
+        conduct.files.add(("write" if call.discarded else "read", "*"))
+    use_files(conduct, name, library, text)
 
 
-@dataclass(slots=True)
-class _Scope:
-    actions: Actions
-    space: dict[str, Any] | None  # None for the notebook's own
-    given: dict[str, list[_Ref]]
-    discarded: bool = False
+def use_files(conduct: Conduct, name: str, library: str, text: Text) -> None:
+    uses = paths.file_uses(name, library, text)
+    conduct.files.update(uses)
+    in_c = library in libraries.READS_FILES_IN_C or "parquet" in name or name == "save_model"
+    if in_c or (not library and name.startswith(("write_", "sink_")) and name not in _OF_PATHS):
+        conduct.files_in_c.update(uses)
 
 
-def judge(
-    actions: Actions,
-    names: Iterable[str],
-    lookup: Callable[[str], Known],
-    namespace: dict[str, Any] | None,
-) -> Conduct:
-    """Judge a cell that reads `names`. `lookup` tells of the names in `namespace`."""
-    judge = _Judge(lookup, namespace)
-    scope = _Scope(actions, None, {})
-    for name in names:
-        judge.meet(_Ref(name, lookup(name), SAME))
-    judge.walk(scope)
-    return judge.conduct
+def touch_outside(
+    conduct: Conduct,
+    call: Call,
+    dotted: str,
+    values: list[Known],
+    discarded: bool,
+    text: Text,
+) -> None:
+    library = dotted.partition(".")[0]
+    systems = {system for known in values for system in systems_of(known)}
+    if library and (not libraries.is_self_contained(library) or habits.ON_THE_WEB.match(dotted)):
+        systems.add(_system(library))
+    if "_sql" in call.name:
+        systems.add("a database")
+    if library == "sqlite3" and call.name == "connect":
+        conduct.bound = "Connection"
+    writes = bool(
+        (discarded and not habits.OUTSIDE_READ.fullmatch(call.name))
+        or habits.OUTSIDE_WRITE.fullmatch(call.name)
+        or habits.SQL_WRITE.match(text(0) or "")
+    )
+    for system in systems if call.name not in habits.HARMLESS else ():
+        conduct.uses[system] = conduct.uses.get(system, False) or writes
 
 
-def judge_call(fn: object, arguments: dict[int | str, tuple[str, Known]]) -> Conduct:
-    """Judge a call of `fn`, whose arguments are given by position or keyword, with their names."""
-    judge = _Judge(lambda name: UNKNOWN, None)
-    refs = {key: [_Ref(name, known, SAME)] for key, (name, known) in arguments.items()}
-    for ref in [_Ref("", know(fn), SAME), *(one for (one,) in refs.values())]:
-        judge.meet(ref)
-    if not judge.enter(fn, refs, _Scope(Actions(), None, {})):
-        judge.change((one for (one,) in refs.values()), sure=False)
-    return judge.conduct
+def systems_of(known: Known) -> Iterator[str]:
+    if "queue" in known.traits:
+        yield "a queue"
+    elif "client" in known.traits or known.kind in ("module", "definition") or known.imported:
+        top = known.imported.partition(".")[0]
+        for library in known.libraries | ({top} if top and not libraries.is_local(top) else set()):
+            if not libraries.is_self_contained(library):
+                yield _system(library)
 
 
-class _Judge:
-    def __init__(self, lookup: Callable[[str], Known], namespace: dict[str, Any] | None) -> None:
-        self.conduct = Conduct()
-        self._lookup = lookup
-        self._namespace = namespace
-        self._seen: set[object] = set()
-        self._foreign: dict[tuple[int, str], Known] = {}
-        self._methods: dict[str, list[Any]] = {}
-        self._depth = 0
-
-    def meet(self, ref: _Ref) -> None:
-        """A value is within reach: so is everything that its code does."""
-        known, conduct = ref.known, self.conduct
-        conduct.libraries |= known.libraries
-        if known.kind == "module" and getattr(known.value, "__name__", "") == "__main__":
-            conduct.unreadable = "__main__"
-            return
-        if known.imported:
-            self._import(known.imported)
-        conduct.bound = conduct.bound or known.traits.get("bound", "")
-        if "iterator" in known.traits or "figure" in known.traits:
-            self.change([ref], sure=True)
-        conduct.draws |= "figure" in known.traits
-        for system in self._systems(known):
-            conduct.uses[system] = conduct.uses.get(system, False) or system == "a queue"
-        members = [(name, found) for name, found in (known.defined or {}).items()]
-        for definition in known.definitions:
-            if isinstance(definition, type):
-                members += [(n, getattr(m, "__func__", m)) for n, m in vars(definition).items()]
-            members.append(("", definition))
-        if known.kind == "module" and libraries.is_local(known.value.__name__):
-            members += [("", member) for member in list(vars(known.value).values())]
-        self._reach(members, ref)
-
-    def _reach(self, members: list[tuple[str, Any]], owner: _Ref) -> None:
-        code = [(name, m) for name, m in members if isinstance(m, FunctionType | Actions)]
-        for name, member in code:
-            if name and not any(member is other for other in self._methods.get(name, ())):
-                self._methods.setdefault(name, []).append(member)
-        for name, member in code:
-            # Python calls the special methods unasked, with the object as their first argument.
-            implicit = name.startswith("__") and name not in (
-                "__init__",
-                "__post_init__",
-                "__new__",
-            )
-            given = {0: [owner]} if implicit and name not in _ONLY_BY_STATEMENT else {}
-            self.enter(member, given, _Scope(Actions(), None, {}), owner)  # type: ignore[arg-type]
-
-    def enter(
-        self, fn: Any, given: dict[int | str, list[_Ref]], caller: _Scope, owner: _Ref | None = None
-    ) -> bool:
-        """Follow a call into the user's own code. False if there is none that can be read."""
-        space, actions = caller.space, fn
-        if isinstance(fn, FunctionType):
-            if "__file__" in fn.__globals__ and not libraries.is_local(
-                fn.__globals__.get("__name__")
-            ):
-                return False
-            space = None if fn.__globals__ is self._namespace else fn.__globals__
-            actions = function_actions(fn.__code__)
-        elif not isinstance(fn, Actions):
-            return False
-        passed = frozenset((k, r.name, r.relation) for k, refs in given.items() for r in refs)
-        visit = (id(fn), passed, caller.discarded)
-        if visit in self._seen or self._depth > DEEPEST:
-            return actions is not None
-        self._seen.add(visit)
-        self._depth += 1
-        scope = _Scope(actions or Actions(), space, {}, caller.discarded)
-        parameters = scope.actions.parameters
-        for key, refs in given.items():
-            in_range = isinstance(key, int) and key < len(parameters)
-            named = parameters[key] if in_range else key if key in parameters else None  # type: ignore[index]
-            for name in [named] if named else parameters[-2:]:  # else *args or **kwargs has it
-                scope.given.setdefault(str(name), []).extend(refs)
-        if isinstance(fn, FunctionType):
-            code = bytecode.read(fn.__code__)
-            reads: Iterable[str] = code.reads
-            if space is None:
-                self.conduct.binds.update(code.writes)
-            else:
-                self.conduct.changes |= {
-                    f"<{space.get('__name__')}.{n}>": True for n in code.writes
-                }
-            # What it keeps between calls belongs to the variable that holds it.
-            for name in fn.__code__.co_freevars:
-                scope.given[name] = [_Ref(owner.name, UNKNOWN, MADE)] if owner else []
-        else:
-            reads = scope.actions.mentions - scope.actions.derives.keys() - {*parameters}
-        for name in reads:
-            if not (isinstance(fn, Actions) and name in caller.actions.defines | caller.given):
-                self.meet(self._global(name, scope, SAME))
-        self.walk(scope)
-        self._depth -= 1
-        return actions is not None
-
-    def _global(self, name: str, scope: _Scope, relation: int) -> _Ref:
-        if name in scope.actions.imports:
-            return _Ref("", Known("module", imported=scope.actions.imports[name]), relation)
-        if scope.space is None:
-            if self._depth:
-                self.conduct.through.add(name)
-            return _Ref(name, self._lookup(name), relation)
-        if (
-            name in scope.space
-            and self._lookup(name).value is scope.space[name]
-            and self._lookup(name).kind in ("flat", "data", "object")
-        ):
-            self.conduct.through.add(name)
-            return _Ref(name, self._lookup(name), relation)
-        key = (id(scope.space), name)
-        if key not in self._foreign:
-            self._foreign[key] = know(scope.space[name]) if name in scope.space else UNKNOWN
-        return _Ref(f"<{scope.space.get('__name__')}.{name}>", self._foreign[key], relation)
-
-    def _refs(self, links: Iterable[Link], scope: _Scope, *, inside: bool = False) -> list[_Ref]:
-        refs = []
-        for root, relation, depth in links:
-            if depth and not inside:
-                continue
-            if root in scope.actions.parameters or root in scope.given:
-                given = scope.given.get(root, ())
-                refs += [_Ref(r.name, r.known, max(r.relation, relation)) for r in given]
-            elif root not in scope.actions.defines:
-                refs.append(self._global(root, scope, relation))
-        return refs
-
-    def walk(self, scope: _Scope) -> None:
-        actions = scope.actions
-        for imported in actions.imports.values():
-            self._import(imported)
-        for name, members in actions.defines.items():
-            if name in actions.mentions:
-                for method, member in members.items():
-                    self._methods.setdefault(method, []).append(member)
-                    self.enter(member, {}, scope)
-        for ref in self._refs(actions.stores, scope):
-            if ref.known.kind == "module" or ref.known.imported or _is_settings(ref.known.value):
-                self.conduct.setting = ref.name or ref.known.imported
-            elif ref.known.kind == "definition" and not ref.known.definitions:  # a library's class
-                self.conduct.setting = ref.name
-            elif ref.known.kind == "client" and ref.name and ref.relation == SAME:
-                self.conduct.changes[ref.name] = True
-            else:
-                self.change([ref], sure=ref.relation == SAME)
-        for call in actions.calls:
-            self._call(call, scope)
-        self.conduct.draws |= actions.plots
-        if actions.writes_sql and "a database" in self.conduct.uses:
-            self.conduct.uses["a database"] = True
-
-    def _import(self, dotted: str) -> None:
-        top = dotted.partition(".")[0]
-        if top == "__main__":
-            self.conduct.unreadable = top
-        elif not libraries.is_local(top):
-            self.conduct.libraries.add(top)
-        elif top in sys.modules and top not in self._seen:
-            self._seen.add(top)
-            self.meet(_Ref("", know(sys.modules[top]), SAME))
-
-    def change(self, refs: Iterable[_Ref], *, sure: bool) -> None:
-        for ref in refs:
-            kind, relation = ref.known.kind, ref.relation
-            if not ref.name or kind in ("fixed", "module", "signal", "client"):
-                continue
-            reaches = SAME if kind in ("frame", "flat") else PART if kind == "array" else MADE - 1
-            if relation <= reaches:
-                self.conduct.changes[ref.name] = self.conduct.changes.get(ref.name, False) or sure
-
-    def _call(self, call: Call, scope: _Scope) -> None:
-        callee, dotted = self._resolve(call, scope)
-        receivers = self._refs(call.receiver, scope)
-        arguments = {
-            k: self._refs(links, scope, inside=True) for k, links in call.arguments.items()
-        }
-        everything = [ref for refs in arguments.values() for ref in refs]
-        discarded = (call.discarded or scope.discarded) and call.name not in habits.HARMLESS
-        inner = _Scope(scope.actions, scope.space, scope.given, discarded)
-
-        def text(key: int | str) -> str | None:
-            def value_of(name: str) -> object:
-                refs = self._refs([Link(name)], scope)
-                return refs[0].known.value if len(refs) == 1 and not refs[0].relation else None
-
-            return paths.fill(call.texts[key], value_of) if key in call.texts else None
-
-        if callee is not None:
-            if not self._enter_callee(callee, arguments, inner):
-                self.change(everything, sure=False)
-            return
-        if dotted:
-            self._library_call(dotted, call, scope, text)
-            sends = habits.OUTSIDE_READ.fullmatch(call.name) or habits.OUTSIDE_WRITE.fullmatch(
-                call.name
-            )
-            if (
-                not libraries.is_self_contained(dotted.partition(".")[0])
-                and call.discarded
-                and not sends
-            ):
-                self.change(everything, sure=False)
-        else:
-            self._method_call(call, receivers, arguments, inner, text)
-        if _changes_first_argument(call, dotted):
-            self.change(self._refs(call.arguments.get(0, ()), scope), sure=False)
-        self.change(arguments.get("out", ()), sure=True)
-        if habits.MAY_DRAW.fullmatch(call.name) and "random_state" not in scope.actions.keywords:
-            self.conduct.may_draw = True
-        # A function that is handed to a library will be called, perhaps on what comes with it.
-        others = [_Ref(r.name, r.known, max(r.relation, PART)) for r in receivers + everything]
-        for ref in everything:
-            if isinstance(ref.known.value, FunctionType):
-                self.enter(ref.known.value, {0: receivers + others}, inner)
-        self._touch_outside(call, dotted, receivers + everything, discarded, text)
-
-    def _resolve(self, call: Call, scope: _Scope) -> tuple[Any, str]:
-        """The user's own code that is called, or else the dotted name of a library's."""
-        head, *rest = call.chain or ("",)
-        actions = scope.actions
-        if head in actions.defines and not rest:
-            return actions.defines[head], ""
-        if not head or head in actions.derives or head in actions.parameters:
-            return None, ""
-        known = self._global(head, scope, SAME).known
-        value = known.value
-        if known.defined is not None and not rest:
-            return known.defined, ""
-        if known.imported:
-            top, *rest = [*known.imported.split("."), *rest]
-            if not libraries.is_local(top):
-                return None, ".".join([top, *rest])
-            value = sys.modules.get(top, NOTHING)
-        while rest and isinstance(value, ModuleType) and libraries.is_local(value.__name__):
-            value = vars(value).get(rest.pop(0), NOTHING)
-        if isinstance(value, ModuleType):
-            return None, ".".join([value.__name__, *rest])
-        if value is NOTHING:
-            return None, f"builtins.{head}" if hasattr(builtins, head) and not rest else ""
-        if not callable(value) or (rest and not isinstance(value, type)):
-            return None, ""
-        owner = getattr(value, "__self__", None)
-        module = getattr(value, "__module__", None) or type(owner or value).__module__
-        if libraries.is_local(module):
-            return (
-                (None, "")
-                if rest or (known.kind != "definition" and known.kind != "module")
-                else (value, "")
-            )
-        return None, ".".join([module.lstrip("_"), getattr(value, "__name__", ""), *rest])
-
-    def _enter_callee(self, callee: Any, given: dict[int | str, list[_Ref]], scope: _Scope) -> bool:
-        if isinstance(callee, dict) and "" in callee:
-            return self.enter(callee[""], given, scope)
-        if isinstance(callee, dict | type):
-            make = callee.get("__init__") if isinstance(callee, dict) else callee.__init__  # type: ignore[misc]
-            self.enter(make, _after_self([], given), scope)
-            return True
-        return self.enter(getattr(callee, "__wrapped__", callee), given, scope)
-
-    def _method_call(
-        self,
-        call: Call,
-        receivers: list[_Ref],
-        arguments: dict[int | str, list[_Ref]],
-        scope: _Scope,
-        text: Callable[[int | str], str | None],
-    ) -> None:
-        name, is_method = call.name, -1 in call.texts
-        own = self._methods.get(name if is_method else "__call__", [])
-        read = [self.enter(method, _after_self(receivers, arguments), scope) for method in own[:]]
-        if not is_method and not read:  # a function that is held in a variable or a container
-            self.change((r for refs in arguments.values() for r in refs), sure=False)
-            self.change((r for r in receivers if r.relation), sure=False)  # a bound method, perhaps
-        for ref in receivers:
-            kind = ref.known.kind
-            configures = len(call.chain) > 2 and name in habits.CHANGES_CONTAINER
-            if kind == "client" and ref.name in call.chain[:1] and (configures or name == "close"):
-                self.conduct.changes[ref.name] = True
-            if kind == "signal" and name in ("is_set", "clear", "locked"):
-                self.conduct.asks = f"{ref.name}.{name}"
-            if text("inplace") not in (None, "False"):
-                changes = True
-            elif kind in ("frame", "array"):
-                changes = name in (
-                    habits.CHANGES_FRAME if kind == "frame" else habits.CHANGES_ARRAY
-                )
-            elif kind != "unknown" and "object" not in ref.known.traits:
-                changes = name in habits.CHANGES_CONTAINER or name in habits.CHANGES_ARRAY
-            elif read and all(read) and ref.relation == SAME and kind != "unknown":
-                changes = False
-            elif "client" in ref.known.traits and "iterator" not in ref.known.traits:
-                changes = name in habits.CHANGES_CONTAINER  # the rest go to the client inside it
-            else:
-                changes = not habits.LEAVES_OBJECT.fullmatch(name)
-            if changes:
-                self.change([ref], sure=kind in ("frame", "array", "flat") and ref.relation == SAME)
-        if name in ("cache_info", "cache_clear"):
-            self.conduct.asks = name
-        self.conduct.draws |= name in habits.DRAWS
-        if name in ("query", "eval"):
-            self.conduct.through.update(re.findall(r"@(\w+)", text(0) or ""))
-        self._use_files(name, "", text)
-
-    def _library_call(
-        self, dotted: str, call: Call, scope: _Scope, text: Callable[[int | str], str | None]
-    ) -> None:
-        conduct, (library, *_, name) = self.conduct, dotted.split(".")
-        if library == "builtins" and (
-            name in habits.UNREADABLE or (name in ("dir", "vars") and not call.arguments)
-        ):
-            conduct.unreadable = conduct.unreadable or name
-        if name in ("import_module", "__import__") and f"<{text(0)}>" not in scope.actions.imports:
-            conduct.snapshot = conduct.snapshot or "imports a module whose name is worked out"
-        if habits.READS_THE_NOTEBOOK.fullmatch(dotted):
-            conduct.unreadable = dotted
-        if habits.CHANGES_SETTING.fullmatch(dotted):
-            conduct.setting = dotted
-        conduct.pickles |= library in ("pickle", "joblib", "shelve") or name == "read_pickle"
-        conduct.draws |= library in libraries.DRAWING or name in habits.DRAWS
-        unseeded = text(0) in (None, "None") and text("seed") in (None, "None")
-        if (
-            name in habits.SEEDS_ITSELF
-            and library == "scipy"
-            and not {"seed", "rng"} & {*call.arguments}
-        ):
-            conduct.snapshot = conduct.snapshot or "draws unseeded random numbers"
-        if library == "random" or dotted.startswith("numpy.random."):
-            generator = habits.RANDOM if library == "random" else habits.NUMPY_RANDOM
-            if name in habits.SEEDS_ITSELF or name == "seed":
-                if unseeded:
-                    conduct.snapshot = conduct.snapshot or "draws unseeded random numbers"
-                elif name == "seed":
-                    conduct.seeds.add(generator)
-            if name[0].islower() and name not in habits.SEEDS_ITSELF:
-                conduct.generators.add(generator)
-        reads_clock = dotted in ("time.time", "time.time_ns") and not scope.actions.stopwatch
-        if (
-            reads_clock
-            or name in habits.READS_THE_DATE
-            or (dotted == "time.strftime" and 1 not in call.arguments)
-            or (library in ("pandas", "numpy") and {"now", "today"} & {*map(text, call.arguments)})
-        ):
-            conduct.snapshot = conduct.snapshot or "reads the date or time"
-        elif habits.UNPREDICTABLE.fullmatch(dotted) or habits.ELSEWHERE.fullmatch(dotted):
-            conduct.snapshot = conduct.snapshot or f"calls {dotted}"
-        elif habits.RUNS_A_PROGRAM.fullmatch(dotted):
-            conduct.files.add(("write" if call.discarded else "read", "*"))
-        self._use_files(name, library, text)
-
-    def _use_files(self, name: str, library: str, text: Callable[[int | str], str | None]) -> None:
-        uses = paths.file_uses(name, library, text)
-        self.conduct.files.update(uses)
-        in_c = library in libraries.READS_FILES_IN_C or "parquet" in name or name == "save_model"
-        if in_c or (not library and name.startswith(("write_", "sink_")) and name not in _OF_PATHS):
-            self.conduct.files_in_c.update(uses)
-
-    def _touch_outside(
-        self,
-        call: Call,
-        dotted: str,
-        refs: list[_Ref],
-        discarded: bool,
-        text: Callable[[int | str], str | None],
-    ) -> None:
-        library = dotted.partition(".")[0]
-        systems = {system for ref in refs for system in self._systems(ref.known)}
-        if library and (
-            not libraries.is_self_contained(library) or habits.ON_THE_WEB.match(dotted)
-        ):
-            systems.add(_system(library))
-        if "_sql" in call.name:
-            systems.add("a database")
-        if library == "sqlite3" and call.name == "connect":
-            self.conduct.bound = "Connection"
-        writes = bool(
-            (discarded and not habits.OUTSIDE_READ.fullmatch(call.name))
-            or habits.OUTSIDE_WRITE.fullmatch(call.name)
-            or habits.SQL_WRITE.match(text(0) or "")
-        )
-        for system in systems if call.name not in habits.HARMLESS else ():
-            self.conduct.uses[system] = self.conduct.uses.get(system, False) or writes
-
-    @staticmethod
-    def _systems(known: Known) -> Iterator[str]:
-        if "queue" in known.traits:
-            yield "a queue"
-        elif "client" in known.traits or known.kind in ("module", "definition") or known.imported:
-            top = known.imported.partition(".")[0]
-            for library in known.libraries | (
-                {top} if top and not libraries.is_local(top) else set()
-            ):
-                if not libraries.is_self_contained(library):
-                    yield _system(library)
-
-
-_ONLY_BY_STATEMENT = ("__setitem__", "__delitem__", "__setattr__", "__iadd__", "__call__")
-_OF_PATHS = ("write_text", "write_bytes")
-
-
-def _changes_first_argument(call: Call, dotted: str) -> bool:
+def changes_first_argument(call: Call, dotted: str) -> bool:
     if call.name in habits.CHANGES_FIRST_ARGUMENT:
         return bool(dotted) or call.name == "shuffle"
     library = dotted.partition(".")[0]
@@ -495,13 +134,3 @@ def _changes_first_argument(call: Call, dotted: str) -> bool:
 
 def _system(library: str) -> str:
     return "a database" if library.lstrip("_") in habits.DATABASES else library
-
-
-def _after_self(
-    receivers: list[_Ref], arguments: dict[int | str, list[_Ref]]
-) -> dict[int | str, list[_Ref]]:
-    return {0: receivers, **{k + 1 if isinstance(k, int) else k: v for k, v in arguments.items()}}
-
-
-def _is_settings(value: object) -> bool:
-    return type(value).__name__ in ("RcParams", "_Environ", "_WatchedEnviron", "DictWrapper")

@@ -5,21 +5,20 @@ import builtins
 import os
 import threading
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flownb.analysis.known import NOTHING, kind_of
+from flownb.analysis.known import kind_of
 from flownb.cells import positions
 from flownb.cells.cell import Cell, Section
+from flownb.cells.namespace import Namespace
 from flownb.cells.source import Source
-from flownb.cells.versions import CHEAP, Bundle, Record, Unavailable, can_share, family, link_plain
+from flownb.cells.versions import CHEAP, Bundle, Record, can_share, family, link_plain
 from flownb.engine.errors import FlowError, suggest
 
 if TYPE_CHECKING:
     from flownb.cells.work import CellWork
 
-LOADED_AT_ONCE = 1 << 16  # bytes; a larger reused value enters the namespace when a cell reads it
 FILE = "\0"  # before a path, in the index of who writes what
 
 
@@ -28,6 +27,7 @@ class Book:
         self, namespace: dict[str, Any], hidden: Mapping[str, Any], path: Path | None, folder: Path
     ) -> None:
         self.namespace = namespace
+        self.space = Namespace(self, namespace, hidden)
         self.folder = folder  # of the store
         self.saved = positions.Saved(path)
         name = path and (
@@ -40,8 +40,6 @@ class Book:
         self.by_id: dict[str, Cell] = {}  # in order of first execution
         self.base = Cell("", Source("", []), title="an earlier cell", position=-1)
         self.base.record = Record(self.base)
-        self.published: dict[str, Bundle] = {}  # the version that each name has in the namespace
-        self.busy: set[str] = set()  # the names of the plain cell that is executing
         self.active: CellWork | None = None
         self.finished: CellWork | None = None  # the last run, until it has been shown
         self.closed = False
@@ -53,11 +51,10 @@ class Book:
         self.resumed_since: float | None = None
         self.installed: dict[str, Bundle] = {}  # the version that each setting has in the process
         self.setters: list[Cell] = []  # the cells that changed a setting
+        self.awaited: set[str] = set()  # names that a task needed before any cell bound them
         self.unlinked: list[Record] = []
-        self.hidden = hidden
         self._writers: dict[str, list[Cell]] = {}  # by their records
         self._binders: dict[str, list[Cell]] = {}  # by their source
-        self._displaced: dict[str, Any] = {}  # what a name held before a task borrowed it
 
     @property
     def tasks(self) -> list[Cell]:
@@ -126,6 +123,8 @@ class Book:
     def _index(self, cell: Cell) -> None:
         for name in bound_names(cell):
             self._binders.setdefault(name, []).append(cell)
+        if cell.name:
+            self.awaited.update(name for name in positions.needs(cell) if not self.binders(name))
 
     def _unindex(self, cell: Cell) -> None:
         for name in bound_names(cell):
@@ -233,109 +232,6 @@ class Book:
             if held is bundle and self.version(name, at) is bundle and not bundle.is_deleted(name)
         }
 
-    def take_stock_once(self) -> None:
-        if not self.by_id:
-            self.take_stock()
-
-    def take_stock(self) -> None:
-        """Adopt what entered the namespace by no cell that we saw: before loading, or from a
-        widget."""
-        for name, value in list(self.namespace.items()):
-            if name not in self.busy and name not in self._displaced:
-                self.notice(name, value)
-
-    def notice(self, name: str, value: object) -> None:
-        bundle = self.published.get(name)
-        if bundle is None:
-            if not self.is_ours(name) and name != "_":
-                self.published[name] = self.add_output(self.base, name, value)
-        elif bundle.objects and bundle.objects[name] is not value and name != "_":
-            cell = bundle.record.cell
-            if not cell.name and bundle.is_current():
-                self.published[name] = self.add_output(cell, name, value)
-
-    def is_ours(self, name: str) -> bool:
-        """Whether a name is one that the shell keeps for itself."""
-        if name in self.hidden:
-            return name != "_" and self.namespace.get(name) is self.hidden[name]
-        return name.startswith("__") or (name[0] == "_" and name.lstrip("_i").isdigit())
-
-    def displace(self, name: str, value: object) -> None:
-        self._displaced.setdefault(name, value)
-
-    def lend(self, name: str, value: object) -> None:
-        """Put a value in the namespace for a running task's functions. NOTHING takes it out."""
-        self.displace(name, self.namespace.get(name, NOTHING))
-        self._put(name, value)
-
-    def _put(self, name: str, value: object) -> None:
-        if value is NOTHING:
-            self.namespace.pop(name, None)
-        else:
-            self.namespace[name] = value
-
-    def show(self, name: str, bundle: Bundle) -> None:
-        self._put(name, bundle.get(name))
-        self._displaced.pop(name, None)
-        self.published[name] = bundle
-
-    def give_back(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name in self._displaced:
-                self._put(name, self._displaced.pop(name))
-
-    def publish(self, at: Cell | None = None, spare: Collection[str] = ()) -> None:
-        """Leave the namespace as running down to a cell, or to the end, would.
-
-        On the way to a cell, what only plain cells have touched stays as the user left it.
-        """
-        self.give_back([name for name in self._displaced if name not in spare])
-        for name in dict.fromkeys([*self.published, *self.names()]):
-            if name[0] == "<" or name == "_" or name in spare:
-                continue
-            shown, bundle = self.published.get(name), self.version(name, at)
-            from_task = any(b and b.record.from_task for b in (shown, bundle))
-            if bundle is None:
-                if at is None and shown and shown.record.cell.name:  # its task has gone
-                    self._put(name, NOTHING)
-                    del self.published[name]
-            elif from_task or at is None or (shown and not shown.is_current()):
-                self._publish(name, bundle)
-        self.let_go()
-
-    def _publish(self, name: str, bundle: Bundle) -> None:
-        ancestors = family([bundle]) if bundle.objects is None else ()
-        try:
-            if sum(b.size for b in ancestors if b.objects is None) <= LOADED_AT_ONCE:
-                return self.show(name, bundle)
-        except Unavailable:
-            if not bundle.record.cell.name:
-                return None
-        self._put(name, NOTHING)
-        self.published[name] = bundle
-        return None
-
-    def load_for_executing_cell(self) -> None:
-        """The cell that ran the flow may go on to read a value that was left in the store."""
-        with self.lock:
-            self._load(
-                self.executing.source.names.reads if self.executing and not self.active else ()
-            )
-
-    def leave(self) -> None:
-        """Nobody will load a value on demand any more."""
-        with self.lock:
-            self._load([name for name in self.published if name not in self.namespace])
-            for cell in self.cells:
-                if cell.view:
-                    cell.view.close()
-
-    def _load(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name not in self.namespace and (bundle := self.published.get(name)):
-                with suppress(Unavailable):
-                    self.show(name, bundle)
-
     def may_draw_in_background(self) -> bool:
         cells = list(self.active.nodes.of) if self.active else ()
         return any(cell.reach and cell.reach.conduct.draws for cell in cells)
@@ -354,8 +250,10 @@ class Book:
                         bundle.release()
 
     def _is_spare(self, bundle: Bundle) -> bool:
+        if self.active and bundle.record.called_back:
+            return False
         for name, value in (bundle.objects or {}).items():
-            if bundle in (self.published.get(name), self.version(name, None)):
+            if bundle in (self.space.published.get(name), self.version(name, None)):
                 return False
             if name[0] == "<" or kind_of(value) in CHEAP:
                 return False

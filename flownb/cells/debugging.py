@@ -41,7 +41,7 @@ def debug(cell: Cell, item: str | None, book: Book) -> None:
     finally:
         with book.lock:
             surprises.settle(turn, ())
-            book.publish()
+            book.space.publish()
 
 
 def _index(cell: Cell, item: str | None, collection: object, batch: Batch) -> int:

@@ -5,7 +5,7 @@ import copy
 import keyword
 import time
 
-from flownb.analysis.conduct import judge_call
+from flownb.analysis.judge import judge_call
 from flownb.analysis.known import UNKNOWN
 from flownb.cells import parameters
 from flownb.cells.book import Book, is_builtin, nearest
@@ -29,7 +29,7 @@ def declare_task(
     each: Each | None = None,
 ) -> Cell:
     """Without an id, a task is known by its name."""
-    book.take_stock_once()
+    book.space.take_stock_once()
     cell = book.by_id.get(cell_id or "")
     flow = (cell.section if cell else book.section_for(cell_id)).flow
     others = {c.name: c for c in book.tasks if c.section.flow == flow and c is not cell}
@@ -77,7 +77,7 @@ def declare_task(
 
 
 def declare_plain(book: Book, cell_id: str | None, source: Source, title: str) -> Cell:
-    book.take_stock_once()
+    book.space.take_stock_once()
     cell = book.by_id.get(cell_id or "")
     if cell is None:
         cell = Cell(cell_id or f"cell {time.time_ns()} {len(book.by_id)}", source, title=title)
@@ -113,7 +113,7 @@ def remove(book: Book, cell: Cell) -> None:
     _remove_functions(book, cell)
     book.remove(cell)
     if cell.name and book.active is None:
-        book.publish()
+        book.space.publish()
 
 
 def _remove_functions(book: Book, host: Cell) -> None:
@@ -191,7 +191,7 @@ def declare_function(book: Book, host: Cell | None, task: FunctionTask) -> Cell:
     text = call if each else f"{task.name} = {call}"
     if host is None:
         book.namespace[held] = task.fn
-        book.published[held] = book.add_output(book.base, held, task.fn)
+        book.space.published[held] = book.add_output(book.base, held, task.fn)
     else:
         book.extra_outputs[held] = task.fn
     cell_id = f"{host.id if host else ''}\0{task.name}"

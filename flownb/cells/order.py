@@ -37,7 +37,6 @@ class Wait:
 def waits(cell: Cell, book: Book, unfinished: Callable[[Cell], bool]) -> list[Wait]:
     """The `unfinished` cells that this one must follow."""
     reach = reach_of(cell, book)
-    above = [upper for upper in book.cells[: cell.position] if unfinished(upper)]
     found: dict[Cell, Wait] = {}
     for upper, names in sources(cell, book).items():
         if unfinished(upper):
@@ -49,7 +48,11 @@ def waits(cell: Cell, book: Book, unfinished: Callable[[Cell], bool]) -> list[Wa
     for other, why in cell.follows.items():
         if other.position < cell.position and unfinished(other):
             found.setdefault(other, Wait(other, COURTESY, why))
-    tasks = [(upper, reach_of(upper, book)) for upper in above if _may_yet_act(upper, book)]
+    above = book.cells[: cell.position]
+    if reach.only_binds and all(reach_of(upper, book).only_binds for upper in above):
+        return list(found.values())
+    acting = (upper for upper in above if unfinished(upper) and _may_yet_act(upper, book))
+    tasks = [(upper, reach_of(upper, book)) for upper in acting]
     if not tasks:
         return list(found.values())
     touched: Collection[str] = ()
@@ -61,6 +64,8 @@ def waits(cell: Cell, book: Book, unfinished: Callable[[Cell], bool]) -> list[Wa
         touched = kin.of(reach.reads) | reach.changes
         altered = kin.of(reach.changes)
     for upper, theirs in tasks:
+        if reach.only_binds and theirs.only_binds:
+            continue
         if upper not in found and (
             wait := _conflict(cell, reach, upper, theirs, touched, altered, book)
         ):

@@ -134,7 +134,7 @@ def _inputs(cell: Cell, book: Book) -> list[str]:
 
 def _version_for(name: str, cell: Cell, book: Book) -> Bundle | None:
     """What only plain cells have touched is read as it stands, as in any notebook."""
-    version, shown = book.version(name, cell), book.published.get(name)
+    version, shown = book.version(name, cell), book.space.published.get(name)
     if version and (
         shown is None or shown.objects is None or version.record.from_task or shown.record.from_task
     ):
@@ -148,7 +148,7 @@ class PlainTurn(Holding):
         namespace, names = book.namespace, cell.source.names
         for name in _inputs(cell, book):
             if name in namespace:
-                book.notice(name, namespace[name])
+                book.space.notice(name, namespace[name])
             self._take(name)
         key = filing.local_modules(cell, self.inputs, book, importing=False)
         self.watch = ambient.Watch(cell, self.reach, filing.variables(key), book)
@@ -160,7 +160,7 @@ class PlainTurn(Holding):
         self.effects = Effects(largest=ambient.PLAIN_LARGEST)
         for path in self.reach.open_files:
             self.effects.wrote(path)
-        book.busy = self.reach.reads.keys() | self.reach.writes
+        book.space.busy = self.reach.reads.keys() | self.reach.writes
         self._before_all = dict(namespace) if self.reach.alone else None
         # Taken out for a moment, so that assigning the very same object still shows.
         unsure = self.reach.writes - self.reach.reads.keys() if not self.reach.alone else ()
@@ -175,11 +175,11 @@ class PlainTurn(Holding):
         book = self.book
         bundle = _version_for(name, self.cell, book)
         try:
-            if bundle and (book.published.get(name) is not bundle or bundle.record.from_task):
-                book.show(name, bundle)
+            if bundle and (book.space.published.get(name) is not bundle or bundle.record.from_task):
+                book.space.show(name, bundle)
             self.take(name, bundle, watch=False)
         except Unavailable:  # so it reads what is there, and its record says that it did
-            shown = book.published.get(name)
+            shown = book.space.published.get(name)
             stray = Bundle(Record(book.base), {name: book.namespace.get(name, NOTHING)})
             self.take(name, shown if shown and shown.objects else stray, watch=False)
 
@@ -195,7 +195,7 @@ class PlainTurn(Holding):
             name: namespace.get(name, NOTHING)
             for name in [*self.source.names.binds, *candidates]
             if name[0] != "<"
-            and not book.is_ours(name)
+            and not book.space.is_ours(name)
             and (namespace.get(name, NOTHING) is not before.get(name, NOTHING) or name in sure)
             and not self._is_published_by_a_run(name)
         }
@@ -231,13 +231,13 @@ class PlainTurn(Holding):
             if name[0] == "<":
                 book.installed[name] = bundle
             elif name in bound or namespace.get(name) is present[name]:
-                book.show(name, bundle)
-        book.busy = set()
+                book.space.show(name, bundle)
+        book.space.busy = set()
         book.let_go(bound)
 
     def _is_published_by_a_run(self, name: str) -> bool:
         """The cell may have run the flow, which fills the namespace with the tasks' values."""
-        shown = self.book.published.get(name)
+        shown = self.book.space.published.get(name)
         if shown is None or name in self.source.names.binds or name in self.reach.conduct.binds:
             return False
         value = self.book.namespace.get(name, NOTHING)

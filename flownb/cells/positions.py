@@ -62,8 +62,7 @@ def belongs_last(cell: Cell, book: "Book") -> bool:
         before = next((places[c.id] for c in reversed(others) if c.id in places), -1)
         if before > places[cell.id]:
             return False
-    first_bound = {name for name in cell.source.names.binds if len(book.binders(name)) == 1}
-    return not any(c.name and not first_bound.isdisjoint(_needs(c)) for c in others)
+    return book.awaited.isdisjoint(cell.source.names.binds)
 
 
 def in_order(book: "Book") -> list[Cell]:
@@ -90,7 +89,7 @@ def _with_definitions_first(cells: list[Cell], book: "Book") -> list[Cell]:
         stack = [first] if first not in done and first.name else []
         while stack:
             cell = stack[-1]
-            missing = (name for name in _needs(cell) if name not in defined)
+            missing = (name for name in needs(cell) if name not in defined)
             writers = (min(book.binders(n), key=number.__getitem__, default=cell) for n in missing)
             guessed = (
                 w for w in writers if cell.id not in places or w.id not in places or cell.function
@@ -106,7 +105,7 @@ def _with_definitions_first(cells: list[Cell], book: "Book") -> list[Cell]:
     return list(done)
 
 
-def _needs(cell: Cell) -> set[str]:
+def needs(cell: Cell) -> set[str]:
     names = cell.source.names
     needs = {name for name in names.reads if name not in names.binds and name not in _BUILTINS}
     if cell.each:

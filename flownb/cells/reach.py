@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass, field
 
 from flownb.analysis import settings
-from flownb.analysis.conduct import Conduct, judge
+from flownb.analysis.conduct import Conduct
 from flownb.analysis.habits import NUMPY_RANDOM, RANDOM
+from flownb.analysis.judge import judge
 from flownb.analysis.known import UNKNOWN, Known
 from flownb.cells.book import Book, bound_names, nearest
 from flownb.cells.cell import Cell
@@ -24,6 +25,7 @@ class Reach:
     open_files: set[str] = field(default_factory=set)  # that it may write through an input
     alone: str = ""  # why nothing may overlap it
     sees_all: bool = False  # it may use any name at all
+    only_binds: bool = False  # it can affect other cells through names alone
     private: bool = False  # it can run with a namespace of its own
 
 
@@ -59,7 +61,7 @@ def known_at(name: str, cell: Cell, book: Book) -> Known:
     if binder and (bundle is None or binder.position >= bundle.record.cell.position):
         actions = binder.source.actions
         return Known(imported=actions.imports.get(name, ""), defined=actions.defines.get(name))
-    bundle = bundle or (None if cell.name else book.published.get(name))
+    bundle = bundle or (None if cell.name else book.space.published.get(name))
     return UNKNOWN if bundle is None or bundle.is_deleted(name) else bundle.known(name)
 
 
@@ -133,6 +135,8 @@ def _judge(cell: Cell, book: Book) -> Reach:
         reach.changes |= {*cell.options.shared}
         reach.reads |= dict.fromkeys(cell.options.shared)
         reach.private = reach.private and bool(cell.each)
+    effects = (conduct.binds, conduct.seeds, conduct.files, conduct.uses, names.guards)
+    reach.only_binds = not (reach.changes or reach.alone or any(effects))
     return reach
 
 
@@ -155,7 +159,7 @@ def _add_changes(reach: Reach, cell: Cell, book: Book) -> None:
 
 
 def _exists(name: str, book: Book) -> bool:
-    return bool(book.writers(name) or book.binders(name) or name in book.published)
+    return bool(book.writers(name) or book.binders(name) or name in book.space.published)
 
 
 def _all_names(cell: Cell, book: Book) -> list[str]:

@@ -10,7 +10,7 @@ from flownb.cells import ambient, currency, filing
 from flownb.cells.book import FILE, nearest
 from flownb.cells.cell import Cell
 from flownb.cells.order import EFFECT, waits
-from flownb.cells.reach import Reach
+from flownb.cells.reach import Reach, reach_of
 from flownb.cells.turn import Turn
 from flownb.cells.versions import Record, Unavailable
 from flownb.engine import events as ev
@@ -71,7 +71,7 @@ class Reusing:
         terms.excused = currency.Vouched(cell, book)
         terms.overwritten = partial(self._overwritten, cell)
         terms.unmet = partial(filing.unmet, cell, book, terms)
-        if cell.options.after or cell.reach is None or cell.reach.conduct.uses:
+        if cell.options.after or reach_of(cell, book).conduct.uses:
             ahead = (w.cell.record for w in waits(cell, book, lambda c: True) if w.kind == EFFECT)
             terms.not_before = max(
                 (r.created for r in ahead if r and r.effects.external), default=0.0

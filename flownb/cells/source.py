@@ -27,13 +27,14 @@ class Source:
         self.filename = filename
         self.flags = flags  # the `__future__` imports in force
         self._untimed = analysed = body
-        if "%" in text or "?" in text:
+        self.actions: Actions = actions_of(body)
+        if "get_ipython" in self.actions.mentions:
             module = _Untimed().visit(ast.Module(copy.deepcopy(body), []))
             self._untimed = module.body
             analysed = _WithoutHarmlessMagics().visit(copy.deepcopy(module)).body
+            self.actions = actions_of(analysed)
         self.names: Names = names_of(analysed)
-        self.actions: Actions = actions_of(analysed)
-        last = body[-1] if body else None
+        last = self._untimed[-1] if body else None
         self.has_value = isinstance(last, ast.Expr)
         self._compiled: dict[frozenset[str], CodeType] = {}
 
@@ -42,7 +43,7 @@ class Source:
         """`python` is `text` with IPython's syntax replaced, line for line."""
         filename = f"<cell {title} {digest_of(text)[:4]}>"
         linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
-        source = cls(text, _Untimed().visit(ast.parse(python, filename)).body, filename, flags)
+        source = cls(text, ast.parse(python, filename).body, filename, flags)
         source.compile(())  # some syntax errors show only now
         return source
 
@@ -118,13 +119,13 @@ class Source:
 
     def giving_last(self) -> "Source":
         """The same cell, but leaving its value in `_` as IPython would."""
-        last = self.body[-1]
+        last = self._untimed[-1]
         assert isinstance(last, ast.Expr)
         keep = ast.Assign([ast.Name(LAST, ast.Store())], last.value)
         added = [keep, *ast.parse(f"if {LAST} is not None: _ = {LAST}\n{LAST}").body]
         for statement in added[1:]:
             ast.increment_lineno(statement, last.lineno - statement.lineno)
-        source = self.with_body([*self.body[:-1], ast.copy_location(keep, last), *added[1:]])
+        source = self.with_body([*self._untimed[:-1], ast.copy_location(keep, last), *added[1:]])
         del source.names.binds[LAST]
         return source
 

@@ -79,7 +79,7 @@ def share(turn: Turn) -> None:
         if name in book.namespace:
             bundle = book.version(name, turn.cell) or book.add_output(book.base, name, None)
             bundle.overwrite(name, book.namespace[name])
-            book.published[name] = bundle
+            book.space.published[name] = bundle
 
 
 def redo_or_fail(turn: Turn, effects: Effects) -> str:

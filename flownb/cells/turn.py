@@ -99,7 +99,7 @@ class Turn(Holding):
                 bundle.verified = run
         for name in sorted(self.source.names.required - self.values.keys()):
             in_collection = name in reach.reads and not is_builtin(name)
-            if in_collection and not reach.alone and name not in book.hidden:
+            if in_collection and not reach.alone and name not in book.space.hidden:
                 raise FlowError(self.missing(name))
 
     def missing(self, name: str) -> str:
@@ -148,17 +148,19 @@ class Turn(Holding):
                     and name not in self.values
                     and book.version(name, self.cell) is None
                 ):
-                    book.lend(name, NOTHING)
+                    book.space.lend(name, NOTHING)
             for name, value in self.values.items():
-                book.lend(name, value)
+                book.space.lend(name, value)
             self._namespace_before = dict(book.namespace)
             return
         for name in self.claims:
-            if name[0] != "<" and name not in book.hidden:
-                book.lend(name, self.values.get(name, _UNTOUCHED if name in deletes else NOTHING))
+            if name[0] != "<" and name not in book.space.hidden:
+                book.space.lend(
+                    name, self.values.get(name, _UNTOUCHED if name in deletes else NOTHING)
+                )
         for name in self.cell.options.shared:
-            if name in self.values and book.published.get(name) is not self.inputs[name]:
-                book.show(name, self.inputs[name])  # type: ignore[arg-type]
+            if name in self.values and book.space.published.get(name) is not self.inputs[name]:
+                book.space.show(name, self.inputs[name])  # type: ignore[arg-type]
         self._own = dict.fromkeys(deletes - self.reach.reads.keys(), _UNTOUCHED) | self.values
         if self.reach.private:
             self._own |= {
@@ -211,10 +213,10 @@ class Turn(Holding):
             found = {
                 n: namespace.get(n, NOTHING)
                 for n in [*differ, *names.sure]
-                if not self.book.is_ours(n)
+                if not self.book.space.is_ours(n)
             }
             for name in found:
-                self.book.displace(name, before.get(name, NOTHING))
+                self.book.space.displace(name, before.get(name, NOTHING))
             return found
         found = {}
         for name in [*names.binds, *sorted(self.reach.conduct.binds)]:

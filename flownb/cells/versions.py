@@ -60,6 +60,7 @@ class Record:
     output: "Output" = field(default_factory=list)
     from_task: bool = False  # it is a task's, or was made from a task's value
     pulled: bool = False  # made for a plain cell, and not yet reported by a `%flow run`
+    called_back: bool = False  # made again for a cell that could not get the stored one
     linked: bool = True  # else its bundles' parents have yet to be looked for
     last: Any = None  # the value of its last expression
 

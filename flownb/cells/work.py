@@ -86,7 +86,7 @@ class CellWork(Work):
         return nodes
 
     def needed(self) -> Any:
-        self.book.take_stock()
+        self.book.space.take_stock()
         for cell in self.book.tasks:
             provide_last_value(cell, self.book)
         self.book.link()
@@ -313,6 +313,7 @@ class CellWork(Work):
         if book.by_id.get(cell.id) is cell:
             if turn is None or turn.started >= cell.executed_at:
                 cell.pending = False
+            record.called_back |= bool(cell.must_run)
             cell.must_run, cell.failure = "", None
             if record is not cell.record:
                 record.pulled = self.partial and turn is not None
@@ -419,7 +420,7 @@ class CellWork(Work):
                 cell.calm = (
                     self.state(cell) in ev.SUCCEEDED and state == "done" and not is_unsettled(cell)
                 )
-            book.publish(self.pull_for, book.busy if self.background else ())
+            book.space.publish(self.pull_for, book.space.busy if self.background else ())
             book.forget_walks()
             self.ran.clear()
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from flownb.analysis import bytecode, settings
-from flownb.analysis.conduct import Conduct, judge_call
+from flownb.analysis.conduct import Conduct
 from flownb.analysis.effects import Effects
 from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.analysis.judge import judge_call
 from flownb.analysis.known import NOTHING, UNKNOWN, Known, is_fixed
 from flownb.analysis.observe import observed, watcher
 from flownb.analysis.pickling import ATOMS, pack, unpack

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from flownb.analysis import files
-from flownb.analysis.conduct import Conduct, judge_call
+from flownb.analysis.conduct import Conduct
 from flownb.analysis.effects import Effects
 from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.analysis.judge import judge_call
 from flownb.analysis.known import know
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError

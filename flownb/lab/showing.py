@@ -11,7 +11,7 @@ from flownb.views import templating
 
 _loaders = [PackageLoader("flownb.lab"), PackageLoader("flownb.views")]
 LAB: Any = (
-    templating._environment.overlay(loader=ChoiceLoader(_loaders)).get_template("lab.html").module
+    templating.environment.overlay(loader=ChoiceLoader(_loaders)).get_template("lab.html").module
 )
 
 

@@ -100,7 +100,7 @@ def user_traceback(error: BaseException) -> str:
 
 
 def _drop_our_frames(error: BaseException) -> None:
-    frames = []
+    frames: list[TracebackType] = []
     entry = error.__traceback__
     while entry:
         file = entry.tb_frame.f_code.co_filename

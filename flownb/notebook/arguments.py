@@ -45,6 +45,8 @@ class Parser(argparse.ArgumentParser):
             flag = word.partition("=")[0]
             if re.match(r"--?[^\W\d]", word) and flag not in self.flags:
                 raise FlowError(f"{self.prog} has no option `{flag}`.{suggest(flag, self.flags)}")
+        # argparse would otherwise lay out the usage text anew for every cell.
+        self.usage = self.usage or self.format_usage().removeprefix("usage: ").replace("%", "%%")
         return self.parse_intermixed_args([*words, *expressions])
 
 

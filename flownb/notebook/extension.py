@@ -58,7 +58,7 @@ def unload_ipython_extension(shell: Any) -> None:
     if work := session.book.active:
         work.driver.stop(now=True)
         work.driver.closed.wait()
-    session.book.leave()
+    session.book.space.leave()
     hooks.remove()
     shell.Completer.custom_matchers.remove(matcher)
     for kind, name in (("cell", "task"), ("line", "flow")):

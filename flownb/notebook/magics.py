@@ -82,7 +82,7 @@ class Commands:
         run = self._session.run(work, background=given.background)
         if not given.background:
             run.check()
-        self._book.load_for_executing_cell()
+        self._book.space.load_for_executing_cell()
         # The dashboard is already on show, so the run is returned only to be assigned.
         cell = self._book.executing
         return None if cell and cell.source.ends_with_magic() else run

@@ -34,7 +34,7 @@ STATE_LOOKS = {
         STATES, ("pending", "retrying", "running", "done", "failed"), strict=True
     )
 }
-TEMPLATE: Any = templating._environment.get_template("control_room.html").make_module(
+TEMPLATE: Any = templating.environment.get_template("control_room.html").make_module(
     {
         "STATE_LOOKS": STATE_LOOKS,
         "clock": lambda moment: forecast.clock(dt.datetime.fromtimestamp(moment, dt.UTC)),

@@ -116,7 +116,8 @@ def to_dot(shape: Shape, styles: Mapping[str, Mapping[str, str]] | None = None) 
         clusters[group] = graphviz.Digraph(name)
         clusters[group].attr(label=_quoted(group[-1]), labeljust="l", fontsize="11", color=GREY)
     # From left to right, Graphviz stacks unconnected parts upwards, and the first belongs on top.
-    for name, group in reversed(shape.groups):
+    apart = len(clusters) > 1 or not shape.edges
+    for name, group in reversed(shape.groups) if apart else shape.groups:
         style = dict((styles or {}).get(name, {}))
         clusters[group].node(ids[name], _quoted(name, style.pop("caption", " ")), **style)
     for group in sorted(clusters, key=len)[:0:-1]:

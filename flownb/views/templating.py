@@ -7,21 +7,21 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from flownb.views import look
 
-_environment = Environment(
+environment = Environment(
     loader=PackageLoader("flownb.views"),
     autoescape=True,
     trim_blocks=True,
     lstrip_blocks=True,
     undefined=StrictUndefined,
 )
-_environment.filters.update(duration=look.duration, one_line=look.one_line)
-_environment.globals.update(GREY=look.GREY, LOOKS=look.LOOKS)
+environment.filters.update(duration=look.duration, one_line=look.one_line)
+environment.globals.update(GREY=look.GREY, LOOKS=look.LOOKS)
 
 
 # Compiled now, so that neither a task cell nor a run pays for it.
-GRAPH: Any = _environment.get_template("graph.svg").module
-PARTS: Any = _environment.get_template("parts.html").module
-RUN: Any = _environment.get_template("run.html").module
+GRAPH: Any = environment.get_template("graph.svg").module
+PARTS: Any = environment.get_template("parts.html").module
+RUN: Any = environment.get_template("run.html").module
 
 
 def svg_uri(svg: str) -> str:
