@@ -35,6 +35,12 @@ def seconds(cells, *, plain=False, warm_up=(), finish=()):
 
 
 def main():
+    heading("Cells: four that each wait 0.3 s")
+    waiting = ["import time", *(f"%%task t{n}\ntime.sleep(0.3); v{n} = 1" for n in range(4))]
+    runs = ("%flow run", "%flow run --sequential")
+    together, in_turn = (min(seconds([run], warm_up=waiting) for _ in range(3)) for run in runs)
+    row("%flow run, with its dashboard", together, "--sequential", in_turn, faster=3.3)
+
     heading("Cells: the time added to each")
     warm = ["%%task warm\nwarm = 1", "%flow run"]
     for count in (10, 500):

@@ -14,6 +14,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 import cloudpickle
@@ -23,6 +24,7 @@ from flownb.analysis import bytecode, habits, libraries
 from flownb.analysis.pickling import ATOMS, CachedFunction, is_copied
 
 Global = tuple[dict[str, Any], str]
+SLOW_TO_HASH = 0.01  # seconds
 _ADDRESS = ("base_url", "url", "host", "port", "dsn", "database")
 _CLASS_NOISE = frozenset(
     "__dict__ __weakref__ __module__ __firstlineno__ __slotnames__ __static_attributes__ "
@@ -52,6 +54,7 @@ class Fingerprint:
     # memory
     #   unsteady  holds a function, such as `datetime.now`, that never gives the same twice
     traits: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0.0  # that hashing took
 
     @property
     def blind(self) -> bool:
@@ -64,12 +67,17 @@ def digest_of(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
-def fingerprint(value: object, *, by_value: bool = False) -> Fingerprint:
+def digest_again(value: object) -> str:
+    """The digest alone, which is a little quicker, to see whether a value has changed."""
+    return fingerprint(value, find_sets=False).digest
+
+
+def fingerprint(value: object, *, by_value: bool = False, find_sets: bool = True) -> Fingerprint:
     """`by_value` ignores which equal parts of the value are one object."""
     if type(value) in ATOMS:
         return Fingerprint(xxhash.xxh3_128_hexdigest(pickle.dumps(value, 5)))
-    found = Fingerprint("")
-    sink = _Sink(found)
+    found, start = Fingerprint(""), perf_counter()
+    sink = _Sink(found.traits if find_sets else {"set": ""})
     hasher = _Hasher(sink, found)
     hasher.fast = by_value
     try:
@@ -79,7 +87,7 @@ def fingerprint(value: object, *, by_value: bool = False) -> Fingerprint:
             return fingerprint(value)
         # How far it got depends on the depth of the stack.
         found.traits["opaque"], sink.hash = type(value).__name__, xxhash.xxh3_128()
-    found.digest = sink.hash.hexdigest()
+    found.digest, found.seconds = sink.hash.hexdigest(), perf_counter() - start
     return found
 
 
@@ -113,14 +121,18 @@ def _traits_of(kind: Any) -> dict[str, str]:
 
 
 class _Sink:
-    def __init__(self, found: Fingerprint) -> None:
+    def __init__(self, traits: dict[str, str]) -> None:
         self.hash = xxhash.xxh3_128()
-        self._traits = found.traits
+        self._traits = traits
 
     def write(self, data: Any) -> None:
         self.hash.update(data)
         # The pickler reports no sets, but its output shows them. A false alarm costs only time.
-        if type(data) is bytes and any(opcodes in data for opcodes in _SET_OPCODES):
+        if (
+            "set" not in self._traits
+            and type(data) is bytes
+            and any(opcodes in data for opcodes in _SET_OPCODES)
+        ):
             self._traits["set"] = "set"
 
     def buffer(self, buffer: pickle.PickleBuffer) -> None:

@@ -1,13 +1,13 @@
 """Turns a task cell's outputs into bundles, into stored values, and back."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from flownb.analysis import libraries
-from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.analysis.fingerprint import digest_of, fingerprint
 from flownb.analysis.known import NOTHING, Known, kind_of
 from flownb.analysis.pickling import ATOMS, Packed, pack, unpack
 from flownb.analysis.secrets import without_secrets
@@ -30,11 +30,18 @@ class Packing:
 
 
 def bundle_outputs(
-    record: Record, values: dict[str, Any], found: dict[str, Fingerprint], origin: str, book: Book
+    record: Record, values: dict[str, Any], origin: str, keyed: Collection[str], book: Book
 ) -> None:
-    """Fill in `record.outputs`. `origin` stands in for whatever in a value cannot be hashed."""
+    """Fill in `record.outputs`. `origin` stands in for whatever in a value cannot be hashed.
+
+    An output may refer only into the `keyed` inputs, since others may differ when it is reused.
+    """
     walks = {name: Walk(value) for name, value in values.items() if name[0] != "<"}
-    inputs = {name: b for name, b in sorted(record.inputs.items()) if b and can_share(name, b)}
+    inputs = {
+        name: b
+        for name, b in sorted(record.inputs.items())
+        if b and name in keyed and can_share(name, b)
+    }
     for names in _groups(values, walks):
         bundle = Bundle(record, {name: values[name] for name in names})
         links: list[object] = []
@@ -42,7 +49,7 @@ def bundle_outputs(
             record.outputs[name] = bundle
             if name not in walks:
                 continue
-            seen = found.get(name) or fingerprint(values[name])
+            seen = fingerprint(values[name])
             bundle.see(name, seen, walks[name])
             if seen.blind and kind_of(values[name]) != "client":
                 bundle.digests[name] = digest_of(seen.digest, origin, name)

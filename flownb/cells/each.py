@@ -89,7 +89,9 @@ class EachTurn(Turn):
         record.modules = filing.modules_digest(record, self.book)
         record.output = stored.output if stored else []
         name = self.cell.name
-        bundling.bundle_outputs(record, {name: batch.gather()}, {}, self.key.digest, self.book)
+        bundling.bundle_outputs(
+            record, {name: batch.gather()}, self.key.digest, self.reach.reads, self.book
+        )
         if stored:
             record.created = stored.oldest or self.started
             record.outputs[name].digests[name] = stored.summary.digest

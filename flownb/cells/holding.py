@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from flownb.analysis.fingerprint import Fingerprint, fingerprint
+from flownb.analysis.fingerprint import digest_again
 from flownb.analysis.known import NOTHING
 from flownb.cells.aliases import Walk
 from flownb.cells.book import Book
@@ -22,7 +22,6 @@ class Holding:
         self.started = time.time()
         self.inputs: dict[str, Bundle | None] = {}
         self.values: dict[str, Any] = {}
-        self.after: dict[str, Fingerprint] = {}  # of the inputs that were hashed again
         self._before: dict[str, tuple[str, bool]] = {}  # digest, and whether it can be trusted
         self._shapes: dict[str, list[int]] = {}
         self._presumed: set[str] = set()
@@ -57,8 +56,9 @@ class Holding:
         """With `presuming`, what cannot be hashed has changed if the source says that it may."""
         changed = set(self._presumed)
         for name, (digest, trusted) in self._before.items():
-            found = self.after[name] = fingerprint(self.values[name])
-            if found.digest != digest or (presuming and not trusted and name in self.reach.changes):
+            if digest_again(self.values[name]) != digest or (
+                presuming and not trusted and name in self.reach.changes
+            ):
                 changed.add(name)
             elif name in self._shapes and list(Walk(self.values[name]).nodes) != self._shapes[name]:
                 changed.add(name)  # an equal object took another's place, which its aliases notice

@@ -47,7 +47,7 @@ def waits(cell: Cell, book: Book, unfinished: Callable[[Cell], bool]) -> list[Wa
             found.setdefault(other, Wait(other, EFFECT, "--after says so"))
     for other, why in cell.follows.items():
         if other.position < cell.position and unfinished(other):
-            found.setdefault(other, Wait(other, COURTESY, why))
+            found.setdefault(other, Wait(other, EFFECT, why))
     above = book.cells[: cell.position]
     if reach.only_binds and all(reach_of(upper, book).only_binds for upper in above):
         return list(found.values())
@@ -208,11 +208,11 @@ def _is_data(name: str, cell: Cell, book: Book) -> bool:
 def _file_conflict(mine: Reach, upper: Cell, theirs: Reach) -> Wait | None:
     known = {("write", path) for path in upper.record.effects.writes} if upper.record else set()
     makes_folder = any(how == "mkdir" for how, _ in mine.conduct.files)
-    weakest = None
+    folder = weakest = None
     for their_how, their_path in sorted(theirs.conduct.files | known):
         for my_how, my_path in mine.conduct.files:
             if their_how == "mkdir" and not makes_folder:
-                return Wait(upper, EFFECT, "it makes a folder")
+                folder = Wait(upper, EFFECT, "it makes a folder")
             if (
                 "write" in (their_how, my_how)
                 and "mkdir" not in (their_how, my_how)
@@ -223,7 +223,7 @@ def _file_conflict(mine: Reach, upper: Cell, theirs: Reach) -> Wait | None:
                 if their_how == "write":
                     return Wait(upper, EFFECT, f"it may write {shown}, which this cell uses", shown)
                 weakest = Wait(upper, COURTESY, f"it may read {shown}, which this cell writes")
-    return weakest
+    return folder or weakest
 
 
 class _Kin:

@@ -220,9 +220,7 @@ class PlainTurn(Holding):
         book.extra_outputs = {}
         present = {name: value for name, value in written.items() if value is not NOTHING}
         for name, value in {**present, **bound, **states}.items():
-            bundle = record.outputs[name] = Bundle(record, {name: value})
-            if name in self.after and name not in bound:
-                bundle.see(name, self.after[name])
+            record.outputs[name] = Bundle(record, {name: value})
         note_handles(record)
         record.modules = filing.modules_digest(record, book)
         cell.must_run = ""

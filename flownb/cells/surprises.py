@@ -58,8 +58,9 @@ def settle(turn: Turn, running: Iterable[Turn]) -> tuple[dict[str, Any], list[st
             other.disturbed, turn.disturbed = (cell, through[0]), (other.cell, through[0])
             other.cell.changes_found.update(through)
             other.cell.reach = None
-    unloaded = [name for name, value in written.items() if value is NOTHING]
-    if unloaded and not turn.disturbed:  # an alias that was still in the store missed the change
+    # An alias that was still in the store missed the change; or it may not be this cell's at all.
+    unloaded = [n for n, value in written.items() if value is NOTHING or n in turn.unverified]
+    if unloaded and not turn.disturbed:
         turn.disturbed = (turn.inputs[unloaded[0]].record.cell, unloaded[0])  # type: ignore[union-attr]
     for name in moved:
         turn.book.installed.pop(name, None)

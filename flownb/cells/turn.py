@@ -6,7 +6,7 @@ from typing import Any
 
 from flownb.analysis import libraries
 from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import digest_of, fingerprint
+from flownb.analysis.fingerprint import SLOW_TO_HASH, digest_again, digest_of
 from flownb.analysis.known import NOTHING
 from flownb.analysis.observe import observed
 from flownb.analysis.pickling import Packed, Packer, unpack
@@ -58,6 +58,7 @@ class Turn(Holding):
         self.key, self.lane, self.code = key, lane, cell.code
         self.stale = Stale("")
         self.retried = False
+        self.unverified: set[str] = set()  # inputs that may have changed before it began
         self.claims = claims_of(cell, reach, book, filing.variables(key))
         self.watch = ambient.Watch(cell, reach, filing.variables(key), book)
         self.effects = Effects()
@@ -92,15 +93,29 @@ class Turn(Holding):
         versions = {name: book.version(name, cell) for name in names}
         for name, bundle in versions.items():
             if bundle and bundle.objects and name not in cell.options.shared:
-                _verify(name, bundle, run)
+                self._verify(name, bundle, run)
         for name, bundle in versions.items():
             self.take(name, bundle, watch=self.lane not in REMOTE)
-            if bundle:
+            if bundle and name not in self.unverified:
                 bundle.verified = run
         for name in sorted(self.source.names.required - self.values.keys()):
             in_collection = name in reach.reads and not is_builtin(name)
             if in_collection and not reach.alone and name not in book.space.hidden:
                 raise FlowError(self.missing(name))
+
+    def _verify(self, name: str, bundle: Bundle, run: object) -> None:
+        """Something other than a cell, such as a widget's callback, may have changed it."""
+        if bundle.verified is run or not (
+            bundle.was_seen(name) and bundling.can_change(name, bundle)
+        ):
+            return
+        seen = bundle.seen(name)
+        expected = name in self.reach.changes or self.cell.each or self.lane in REMOTE
+        if seen.seconds > SLOW_TO_HASH and not expected:
+            self.unverified.add(name)  # the hashing after the cell will show that too
+        elif digest_again(bundle.get(name)) != seen.digest:
+            for member in family([bundle]):
+                member.release()
 
     def missing(self, name: str) -> str:
         cell, book = self.cell, self.book
@@ -250,10 +265,7 @@ class Turn(Holding):
         # Whether a client's reply, say, was the same as last time cannot be seen in what holds it.
         fresh = time.time() if effects.snapshot and not self.reach.conduct.uses else ""
         origin = digest_of(self.key.digest, _steady(effects), fresh)
-        found = {
-            name: self.after[name] for name in written.keys() & self.after.keys() - bound.keys()
-        }
-        bundling.bundle_outputs(record, values, found, origin, book)
+        bundling.bundle_outputs(record, values, origin, self.reach.reads, book)
         note_handles(record)
         for name in states:
             book.installed[name] = record.outputs[name]
@@ -263,7 +275,7 @@ class Turn(Holding):
 
     def let_go(self) -> None:
         """The run keeps its turns until it ends, but need not keep their values."""
-        self.values, self._own, self._namespace_before, self.after = {}, {}, {}, {}
+        self.values, self._own, self._namespace_before = {}, {}, {}
         self.overlapped = []
 
     def new_record(
@@ -292,18 +304,6 @@ _ENVIRONMENT = ("__name__", "__builtins__", "get_ipython")
 
 def _steady(effects: Effects) -> object:
     return sorted((look, state.partition(" ")[0]) for look, state in effects.looks.items())
-
-
-def _verify(name: str, bundle: Bundle, run: object) -> None:
-    """Something other than a cell, such as a widget's callback, may have changed it."""
-    if (
-        bundle.verified is not run
-        and bundle.was_seen(name)
-        and bundling.can_change(name, bundle)
-        and fingerprint(bundle.get(name)).digest != bundle.seen(name).digest
-    ):
-        for member in family([bundle]):
-            member.release()
 
 
 def note_handles(record: Record) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from flownb.analysis import bytecode, settings
 from flownb.analysis.conduct import Conduct
 from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.analysis.fingerprint import SLOW_TO_HASH, Fingerprint, digest_of, fingerprint
 from flownb.analysis.judge import judge_call
 from flownb.analysis.known import NOTHING, UNKNOWN, Known, is_fixed
 from flownb.analysis.observe import observed, watcher
@@ -30,8 +30,6 @@ from flownb.reuse.keys import CODE, Key
 from flownb.reuse.results import TRIVIAL_SECONDS, Stale, stored_output
 from flownb.reuse.rules import Terms
 from flownb.reuse.store import Damaged, Entry
-
-SLOW_TO_HASH = 0.005  # seconds
 
 
 @dataclass(slots=True)
@@ -79,6 +77,7 @@ class StoredWork(FunctionWork):
 
     def plan(self) -> Sequence[FunctionTask]:
         self.keeper.open([node.name for node in self._nodes])
+        self.keeper.results.expect(len(self._nodes))
         watcher.acquire()
         return self._nodes
 
@@ -97,9 +96,8 @@ class StoredWork(FunctionWork):
         """Large globals are hashed once, until a task that may change a global has run."""
         if id(value) in self._slow:
             return self._slow[id(value)][1]
-        before = time.perf_counter()
         found = fingerprint(value)
-        if time.perf_counter() - before > SLOW_TO_HASH:
+        if found.seconds > SLOW_TO_HASH:
             self._slow[id(value)] = (value, found)
         return found
 
@@ -161,6 +159,7 @@ class StoredWork(FunctionWork):
                 return unpack(self.keeper.store.load(entry, 0), known.__getitem__)
             except Exception:
                 self.keeper.store.delete([entry.id])
+                self.keeper.results.forget_rows()
                 raise Damaged(task.name) from None
 
         value = Value(entry.info["digest"], entry.info.get("traits", {}), entry.created)

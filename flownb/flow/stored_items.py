@@ -53,6 +53,7 @@ class StoredBatch(Batch):
             list(collection) if isinstance(collection, Mapping) else getattr(collection, "index", 0)
         )
         self._shape = "" if callable(shape) else fingerprint(shape, by_value=True).digest
+        keeper.results.expect(len(self._names))
         for index, name in enumerate(self._names):
             found = keeper.find(name, key, terms, task if forceable else None)
             if isinstance(found, Entry):
@@ -62,6 +63,7 @@ class StoredBatch(Batch):
                     self.repeats.append(found.reason)
                 found.earlier = None
                 self._stale[index] = found
+        keeper.results.forget_rows()
 
     def _load(self, index: int, entry: Entry) -> Stale | None:
         try:

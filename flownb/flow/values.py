@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from flownb.analysis.fingerprint import Fingerprint, fingerprint
+from flownb.analysis.fingerprint import Fingerprint, digest_again, fingerprint
 from flownb.analysis.known import NOTHING, Known, know
 from flownb.analysis.pickling import ATOMS
 
@@ -70,7 +70,7 @@ class Value:
     def was_changed(self) -> bool:
         if "iterator" in self.traits and self.seen.blind:
             return True
-        return fingerprint(self.live).digest != self.seen.digest
+        return digest_again(self.live) != self.seen.digest
 
     def release(self) -> None:
         if self.load is not None:

@@ -36,14 +36,23 @@ class Results:
         self.flow = flow
         self._used: dict[bool, list[int]] = {False: [], True: []}  # by whether they are pinned
         self._saved: set[str] = set()
-        self._was_empty = not store.sql("select 1 from results where flow = ? limit 1", flow)
+        self._rows: dict[tuple[str, str], list[Any]] | None = None
+
+    def expect(self, tasks: int) -> None:
+        """About this many lookups are coming, so it may pay to read the flow's rows at once."""
+        self._rows = self.store.find_all(self.flow, 2 * tasks)
 
     def find(self, task: str, key: Key, terms: Terms) -> Entry | Stale:
-        if self._was_empty and task not in self._saved:
+        rows = None if task in self._saved else self._rows
+        if rows is None:
+            entries = self.store.find(self.flow, task, key.digest)
+        elif rows:
+            entries = self.store.entries(rows.get((task, key.digest), []))
+        else:
             return Stale(NEW)
         stale = None
         replaces: list[int] = []
-        for entry in self.store.find(self.flow, task, key.digest):
+        for entry in entries:
             earlier = past(entry)
             reason = rules.objection(earlier, terms) or entry.info.get("unstored", "")
             if not reason and not self.store.is_whole(entry):
@@ -129,7 +138,12 @@ class Results:
         task, state = self.last_write(path) or (None, "")
         return task if files.same(files.content(path, state), state) else None
 
+    def forget_rows(self) -> None:
+        """A row has been deleted, or the run no longer needs them."""
+        self._rows = None
+
     def close(self, started: float) -> None:
+        self.forget_rows()
         for pinned, ids in self._used.items():
             if ids:
                 self.store.touch(ids, pin=pinned)

@@ -130,16 +130,30 @@ class Store:
     def find(self, flow: str, task: str, key: str) -> Iterator[Entry]:
         """The results under one key, newest first. They differ in the files that they read."""
         where = "flow = ? and task = ? and key = ? order by id desc"
-        return self._entries(
+        return self.entries(
             self.sql(f"select {_COLUMNS} from results where {where}", flow, task, key)
         )
+
+    def find_all(self, flow: str, most: int) -> dict[tuple[str, str], list[Any]] | None:
+        """A flow's rows by task and key, in one query, unless it has more than `most`."""
+        ((count,),) = self.sql(
+            "select count(*) from (select 1 from results where flow = ? limit ?)", flow, most + 1
+        )
+        if count > most:
+            return None
+        found: dict[tuple[str, str], list[Any]] = {}
+        for row in self.sql(
+            f"select task, {_COLUMNS} from results where flow = ? order by id desc", flow
+        ):
+            found.setdefault((row[0], row[2]), []).append(row[1:])
+        return found
 
     def latest(self, flow: str, task: str) -> Entry | None:
         newest = "select id from results where flow = ? and task = ? order by used desc limit 1"
         rows = self.sql(f"select {_COLUMNS} from results where id = ({newest})", flow, task)
-        return next(self._entries(rows), None)
+        return next(self.entries(rows), None)
 
-    def _entries(self, rows: list[Any]) -> Iterator[Entry]:
+    def entries(self, rows: list[Any]) -> Iterator[Entry]:
         for id_, key, created, sealed, checksum, info, inline in rows:
             if checksum == xxhash.xxh3_128_hexdigest(info + inline):
                 if sealed:

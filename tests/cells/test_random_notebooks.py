@@ -10,6 +10,7 @@ import re
 import pytest
 
 FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:60").split(":"))
+HARD = (352, 471, 475, 2967, 3203)  # seeds that reach corners which few others do
 
 # A name's letter says what it holds, so that any statement may follow any other.
 NAMES = {"X": "x0 x1 x2", "L": "l0 l1 l2", "N": "n0 n1", "D": "d0 d1", "O": "o0 o1"}
@@ -111,7 +112,7 @@ def _name(cell, number):
     return cell.split()[1][1:] if cell.startswith("%%task") else f"was_plain{number}"
 
 
-@pytest.mark.parametrize("seed", range(FIRST, LAST))
+@pytest.mark.parametrize("seed", sorted({*range(FIRST, LAST), *HARD}))
 def test_same_answer_as_plain_ipython(seed, notebook):
     steps, options = story(seed)
     oracle, wanted = notebook(plain=True), []
