@@ -9,6 +9,8 @@ from typing import Any
 from flownb.analysis import files
 from flownb.analysis.fingerprint import digest_of
 
+_LARGEST_LOG = 1 << 16  # bytes; hashing a file anew for every line added would be quadratic
+
 
 @dataclass(slots=True)
 class Effects:
@@ -55,13 +57,14 @@ class Effects:
             self.folder = self.folder or os.getcwd()
             read = self.looks.pop(("read", path), None)
             if keeps_content or read not in (None, files.MISSING):
-                self.appends[path] = read or files.content(path)
+                self.appends[path] = read or files.content(path, largest=_LARGEST_LOG)
 
     def close(self) -> None:
         """The code has ended: note what it left behind."""
         self.closed = True
         for path in list(self.writes):
-            state = self.writes[path] = files.content(path)
+            largest = _LARGEST_LOG if path in self.appends else self.largest
+            state = self.writes[path] = files.content(path, largest=largest)
             self.looks.pop(("test", path), None)  # the answer is its own doing from now on
             if state == self.before[path] == files.MISSING:  # a scratch file
                 del self.writes[path]

@@ -55,6 +55,7 @@ class Cell:
     holds_since: float = 0.0  # the kernel keeps the snapshots that were taken from then on
     executions: int = 0
     failed_item: int = 0
+    cut_short: bool = False  # its last run did not succeed, and it has not been executed since
     calm: bool = False  # it, and all that it rests on, was up to date when last looked at
     view: Any = None  # its status line
 

@@ -87,7 +87,7 @@ def file_out_of_order(record: Record, book: Book) -> str:
             if upper is None:
                 continue
             left = upper.effects.writes[written]
-            if how == "read" and not seen.startswith("~") and written not in upper.effects.appends:
+            if how == "read" and "~" not in seen + left and written not in upper.effects.appends:
                 differs = not files.same(seen, left)
             else:
                 differs = upper.finished > record.started and not files.same(

@@ -71,6 +71,7 @@ def declare_task(
         raise
     cell.pending, cell.executed_at, cell.failure = True, time.time(), None
     cell.holds_since = cell.executed_at
+    cell.cut_short = False
     cell.executions += 1
     _prepare(cell, book)
     return cell

@@ -12,9 +12,10 @@ from flownb.cells import ambient, currency, filing, surprises
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
 from flownb.cells.holding import Holding
-from flownb.cells.order import EFFECT, VALUE, waits
+from flownb.cells.order import EFFECT, VALUE, Wait, waits
 from flownb.cells.planning import needed
 from flownb.cells.reach import is_unsettled, reach_of
+from flownb.cells.source import Source
 from flownb.cells.turn import claims_of, clashing, note_handles
 from flownb.cells.versions import Bundle, Record, Unavailable
 from flownb.engine.events import SUCCEEDED
@@ -44,7 +45,7 @@ def to_pull(cell: Cell, book: Book) -> list[Cell]:
     roots = [
         w.cell
         for w in waits(cell, book, lambda c: not c.calm)
-        if _is_ours(w.cell) and (w.kind == VALUE or is_unsettled(w.cell))
+        if _is_ours(w.cell) and (w.kind == VALUE or (is_unsettled(w.cell) and not _was_put_off(w)))
     ]
     roots = [root for root in roots if root.name or not surprises.outside_effect(root, book)]
     if roots:
@@ -115,6 +116,15 @@ def in_flight(cell: Cell, book: Book) -> list[Cell]:
             ):
                 found[other] = None
     return list(found)
+
+
+def _gives_work(source: Source) -> bool:
+    return any(call.name in ("add", "add_once", "retry", "resume") for call in source.actions.calls)
+
+
+def _was_put_off(wait: Wait) -> bool:
+    """Looking at a queue or a database after a stop must not set its work going again."""
+    return wait.cell.cut_short and not wait.carries
 
 
 def _is_ours(cell: Cell) -> bool:
@@ -225,6 +235,10 @@ class PlainTurn(Holding):
         record.modules = filing.modules_digest(record, book)
         cell.must_run = ""
         book.set_record(cell, record)
+        if "a queue" in self.reach.conduct.uses and _gives_work(self.source):
+            for task in book.tasks:  # what it did for a plain cell no longer stands for a run
+                if task.record and task.record.effects.every_run:
+                    task.record.pulled = False
         for name, bundle in record.outputs.items():
             if name[0] == "<":
                 book.installed[name] = bundle

@@ -347,6 +347,8 @@ class CellWork(Work):
         super().ended(event)
         self.reusing.save_log()
         cell = self.nodes.cells.get(event.task)
+        if cell:
+            cell.cut_short = event.state not in ev.SUCCEEDED
         if cell is None or event.state in ev.SUCCEEDED:
             if self.until and cell and cell.name and not self._satisfied:
                 self._check_condition(self.until)

@@ -125,9 +125,10 @@ def replay(work: Work, task: str, output: Output) -> None:
 
 def expected_effects(key: Key, conduct: Conduct) -> Effects:
     """What is known of a task's effects before it runs."""
-    effects = Effects(snapshot=conduct.snapshot or key.snapshot_cause())
+    effects = Effects()
     if "queue" in key.traits:
         effects.queue()
+    effects.snapshot = effects.snapshot or conduct.snapshot or key.snapshot_cause()
     if any(conduct.uses.values()):
         effects.external = f"writes to {next(s for s, writes in conduct.uses.items() if writes)}"
     for how, pattern in conduct.files_in_c:

@@ -110,7 +110,7 @@ class StoredBatch(Batch):
             offer = keep if self.repeats[0].startswith((rules.SNAPSHOT, "its result is")) else ""
             reason = (
                 f"{len(self.repeats):,} stored items would be fetched again ({self.repeats[0]}). "
-                f"To {offer}repeat them, run it with --force."
+                f"To {offer}repeat them, use `%flow run {name} --force`, or force=True."
             )
             return [
                 ev.Noted(now, "", f'task "{name}": {reason}'),

@@ -71,7 +71,8 @@ class Key:
         """What, among the things it reaches, makes its result a snapshot."""
         for trait in ("client", "signal"):
             if trait in self.traits:
-                return f"uses a {self.traits[trait]}"
+                name = self.traits[trait]
+                return f"uses {'an' if name[0] in 'AEIO' else 'a'} {name}"
         if "unsteady" in self.traits:
             return f"may call {self.traits['unsteady']}"
         unknown = sorted(name for name in self.libraries if not libraries.is_self_contained(name))

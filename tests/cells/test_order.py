@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from flownb import RunFailed
+from flownb import RunFailed, RunStopped
 
 MEET = "import threading\nboth = threading.Barrier(2, timeout=20)\n"
 # No source shows that this changes its argument.
@@ -403,3 +403,34 @@ def test_a_cell_that_has_left_the_saved_notebook_is_dropped(notebook):
     del book.cells["c1"]
     book.save()
     assert book.run()["c"] == 1
+
+
+QUEUE = """
+import flownb
+q = flownb.Queue("jobs")
+---
+q.add([{"n": 1}, {"n": 2}])
+---
+%%task work
+def handle(item):
+    if open("orders").read() == "stop":
+        flownb.current_flow().book.active.driver.stop(now=False)
+        while not flownb.stop_requested(): pass
+q.work(handle, workers=1)
+"""
+
+
+def test_looking_at_a_queue_does_not_resume_work_that_was_stopped(notebook):
+    Path("orders").write_text("stop")
+    book = notebook(QUEUE)
+    with pytest.raises(RunStopped):
+        book.run()
+    assert book.show("q.counts()['pending']") == "1"
+
+
+def test_a_run_works_the_items_that_were_added_since_a_pull(notebook):
+    Path("orders").write_text("")
+    book = notebook(QUEUE)
+    assert book.show("q.counts()['completed']") == "2"
+    book.execute("q.add({'n': 3})")
+    assert book.run().progress.rows["work"].state == "done"
