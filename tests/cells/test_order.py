@@ -425,7 +425,8 @@ def test_looking_at_a_queue_does_not_resume_work_that_was_stopped(notebook):
     book = notebook(QUEUE)
     with pytest.raises(RunStopped):
         book.run()
-    assert book.show("q.counts()['pending']") == "1"
+    Path("orders").write_text("go on")
+    assert book.show("q.counts()['pending']") == "2"
 
 
 def test_a_run_works_the_items_that_were_added_since_a_pull(notebook):
