@@ -26,7 +26,7 @@ class Effects:
     before: dict[str, str] = field(default_factory=dict)  # whether each written path was there
     pattern: str = ""  # of the globs that it has asked for
     in_memory: bool = False  # it opened a database that lives in this process
-    seconds: float = math.inf  # that the code took
+    seconds: float = field(default=math.inf, compare=False)  # that the code took
     closed: bool = False
 
     def fresh(self) -> "Effects":

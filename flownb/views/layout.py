@@ -169,6 +169,7 @@ def lay_out(shape: Shape) -> Layout:
             across, down = round(float(part["width"]) * 72), round(float(part["height"]) * 72)
             name = shape.groups[int(part["name"][1:])][0]
             layout.nodes[name] = Box(round(x - across / 2), round(y - down / 2), across, down)
+    layout.nodes = {name: layout.nodes[name] for name, _ in shape.groups}  # in reading order
     for part in drawn.get("edges", ()):
         if "pos" in part:
             _tip, start, *rest = ("{:g},{:g}".format(*point(p)) for p in part["pos"].split())

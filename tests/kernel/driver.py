@@ -54,7 +54,10 @@ class Kernel:
                 if kind == "status" and content["execution_state"] == "idle":
                     break
                 reply.outputs.append((kind, content))
-        reply.status = self.client.get_shell_msg(timeout=60)["content"]["status"]
+        while not reply.status:  # a slow start leaves spare replies to kernel_info behind
+            message = self.client.get_shell_msg(timeout=60)
+            if message["parent_header"].get("msg_id") == request:
+                reply.status = message["content"]["status"]
         return reply
 
     def execute(self, code, cell_id=None, deleted=()):
