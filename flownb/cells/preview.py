@@ -59,9 +59,9 @@ def _look(work: "CellWork", cell: Cell, unknown: set[str]) -> tuple[Key, Stale]:
             stale.reason = describe(changed_parts(kept, key.parts))
         return key, stale
     found = reusing.stored(cell, reach, key, reason)
-    return key, Stale(found.reason or reason, found.earlier) if isinstance(found, Stale) else Stale(
-        ""
-    )
+    if isinstance(found, Stale):
+        return key, Stale(found.reason or reason, found.earlier)
+    return key, Stale("")
 
 
 def _look_at_items(work: "CellWork", turn: EachTurn) -> str:

@@ -137,7 +137,8 @@ def check_files(turn: Turn, effects: Effects, others: Iterable[Turn]) -> None:
                     if found == files.MISSING
                     else how == "read" and currency.is_on_disk(path, seen)
                 )
-                if unseen and not turn.stale.earlier:
+                earlier = cell.record.effects.looks.get((how, path), "") if cell.record else ""
+                if unseen and not files.same(seen, earlier):
                     other.cell.follows[cell] = f"it reads {shown(path)}, which this cell writes"
                     raise FlowError(
                         f'task "{other.cell.label}" wrote {shown(path)} before '

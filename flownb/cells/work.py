@@ -219,9 +219,8 @@ class CellWork(Work):
             )
         surprises.refuse_repeat(cell, self.ran.get(cell), job.number, stale.reason, book)
         earlier = cell.record.effects if cell.record else self.reusing.effects_of(stale)
-        if (lost := currency.overwritten_input(cell, book, earlier)) and self._turns_taken[
-            lost[0]
-        ] < MOST_TURNS:
+        lost = currency.overwritten_input(cell, book, earlier)
+        if lost and self._turns_taken[lost[0]] < MOST_TURNS:
             lost[0].must_run = f'"{cell.label}" needs {files.shown(lost[1])} as this cell left it'
             return self._wait_for(cell, [lost[0]], "")
         return self._run(cell, job, key, stale, thread_settings)
