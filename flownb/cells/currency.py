@@ -34,7 +34,7 @@ def outdated(record: Record, book: Book) -> str:
         old, new = record.inputs.get(name), book.version(name, cell)
         if old is not new and name not in cell.options.shared:
             book.link()
-            if not same_version(name, old, new) or _hangs_on(record, old, new):
+            if not same_version(name, old, new) or _hangs_on(record, name, new):
                 return f"`{name.strip('<>')}` changed"
             moved[name] = new
     if record.changed and (
@@ -54,14 +54,17 @@ def same_code(record: Record, cell: Cell) -> bool:
     )
 
 
-def _hangs_on(record: Record, old: Bundle | None, new: Bundle | None) -> bool:
-    """Whether it matters which objects a version has, so that an equal one will not do."""
+def _hangs_on(record: Record, name: str, new: Bundle | None) -> bool:
+    """Whether it matters which objects an input has, so that an equal one will not do."""
+    old = record.inputs.get(name)
+    if name in record.changed and len(record.changed) > 1:
+        return True
     for bundle in record.outputs.values():
         if old in bundle.parents.values() or old in bundle.definers.values():
             return True
     # Another input may have shared its objects, or may do so now.
-    others = {bundle for bundle in record.inputs.values() if bundle and bundle is not old}
-    return any(v and (v.children or v.parents) and others & _sharers(v) for v in (old, new))
+    others = {bundle for other, bundle in record.inputs.items() if bundle and other != name}
+    return any(v and (v.children or v.links) and others & _sharers(v) for v in (old, new))
 
 
 def _sharers(version: Bundle) -> set[Bundle]:

@@ -106,7 +106,7 @@ def variables(key: Key) -> list[str]:
     ]
 
 
-def _sharing(inputs: dict[str, Bundle], cell: Cell) -> list[tuple[str, str]]:
+def _sharing(inputs: dict[str, Bundle], cell: Cell) -> list[tuple[str, str, list[str]]]:
     linked = {
         n: b
         for n, b in inputs.items()
@@ -115,8 +115,8 @@ def _sharing(inputs: dict[str, Bundle], cell: Cell) -> list[tuple[str, str]]:
     shared = []
     for name, bundle in linked.items() if len(linked) > 1 else ():
         kin = family([bundle], lambda b: b.record.cell.position < cell.position and b.is_current())
-        if any(other is not name and b in kin for other, b in linked.items()):
-            shared.append((name, bundle.links))
+        if others := sorted(other for other, b in linked.items() if other != name and b in kin):
+            shared.append((name, bundle.links, others))
     return sorted(shared)
 
 
@@ -126,7 +126,7 @@ def conditions(record: Record, book: Book) -> dict[str, Any]:
     if record.changed:
         found["changed"] = sorted(record.changed)
         members = {n: record.inputs[n] for n in record.changed if n[0] != "<"}
-        found["family"] = _family_digest(members)
+        found["family"] = _family_digest(members, record.cell)
     used = {n: b for n, b in record.inputs.items() if n in ambient.GENERATORS}
     if used:
         found["generators"] = {
@@ -135,11 +135,12 @@ def conditions(record: Record, book: Book) -> dict[str, Any]:
     return found
 
 
-def _family_digest(members: dict[str, Any]) -> str:
+def _family_digest(members: dict[str, Any], cell: Cell) -> str:
     try:
-        return digest_of(sorted((name, b.digest(name), b.links) for name, b in members.items()))
+        values = sorted((name, bundle.digest(name)) for name, bundle in members.items())
     except Unavailable:
         return str(time.time())
+    return digest_of(values, _sharing(members, cell))
 
 
 def unmet(cell: Cell, book: Book, terms: Terms, earlier: Past) -> str:
@@ -150,7 +151,7 @@ def unmet(cell: Cell, book: Book, terms: Terms, earlier: Past) -> str:
         return str(wanted["partial"])
     if (
         "family" in wanted
-        and _family_digest(book.relatives(wanted["changed"], cell)) != wanted["family"]
+        and _family_digest(book.relatives(wanted["changed"], cell), cell) != wanted["family"]
     ):
         return f"what shares objects with `{wanted['changed'][0]}` changed"
     for name, digest in wanted.get("generators", {}).items():
