@@ -17,7 +17,6 @@ from flownb.reuse.store import Entry, Store
 NEW = "not run before"
 TRIVIAL_SECONDS = 0.001
 _COMMITTED_SINGLY = 100
-_NO_EFFECTS = Effects()
 Output = list[ev.Printed | ev.Displayed]
 
 
@@ -153,7 +152,7 @@ class Results:
 
 def past(entry: Entry) -> Past:
     stored = entry.info.get("effects")
-    effects = Effects.from_json(stored) if stored else _NO_EFFECTS
+    effects = Effects.from_json(stored) if stored else rules.NO_EFFECTS
     return Past(entry.created, effects, entry.info["versions"], entry.info.get("conditions", {}))
 
 

@@ -38,7 +38,7 @@ class Terms:
 
 def objection(past: Past, terms: Terms) -> str:
     """Why the result will not do, or nothing."""
-    for rule in RULES:
+    for rule in RULES if past.effects is not NO_EFFECTS else _RULES_WITHOUT_EFFECTS:
         if reason := rule(past, terms):
             return reason
     return ""
@@ -91,6 +91,8 @@ def too_old(past: Past, terms: Terms) -> str:
 
 SNAPSHOT = "a snapshot, taken afresh"
 RULES = (uses_a_queue, package_changed, input_changed, output_changed, too_old)
+_RULES_WITHOUT_EFFECTS = (package_changed, lambda past, terms: terms.unmet(past), too_old)
+NO_EFFECTS = Effects()  # of the many results that touched nothing
 
 
 def age(created: float) -> str:

@@ -60,6 +60,7 @@ _ORPHAN_SECONDS = 3600  # a younger file without a row may be about to get one
 _COLUMNS = "id, key, created, sealed, checksum, info, inline"
 _FREE_TO_GO = """not exists (
     select 1 from unfinished where unfinished.flow = results.flow and results.used >= since)"""
+_decode = json.JSONDecoder().raw_decode
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
 
 
@@ -158,7 +159,7 @@ class Store:
             if checksum == xxhash.xxh3_128_hexdigest(info + inline):
                 if sealed:
                     info, inline = self.unseal(info, True), self.unseal(inline, True)
-                yield Entry(id_, key, created, json.loads(info.decode()), inline, sealed)
+                yield Entry(id_, key, created, _decode(info.decode())[0], inline, sealed)
 
     def save(
         self,
