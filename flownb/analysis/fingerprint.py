@@ -87,6 +87,8 @@ def fingerprint(value: object, *, by_value: bool = False, find_sets: bool = True
             return fingerprint(value)
         # How far it got depends on the depth of the stack.
         found.traits["opaque"], sink.hash = type(value).__name__, xxhash.xxh3_128()
+    finally:
+        hasher.clear_memo()  # the hasher refers to itself, so it lingers until the collector runs
     found.digest, found.seconds = sink.hash.hexdigest(), perf_counter() - start
     return found
 
