@@ -13,7 +13,7 @@ from flownb.cells.cell import Cell, Each
 from flownb.cells.each import ITEM
 from flownb.cells.order import waits
 from flownb.cells.planning import Nodes, needed, placement
-from flownb.cells.reach import is_unsettled, provide_last_value, reach_of
+from flownb.cells.reach import is_unsettled, known_at, provide_last_value, reach_of
 from flownb.cells.source import Source
 from flownb.engine.errors import FlowError, suggest
 from flownb.flow.functions import NO_OPTIONS, FunctionTask
@@ -226,6 +226,11 @@ def parse_each(target: str, collection: str, title: str) -> Each:
         ) from None
 
 
+def _is_yet_to_come(names: str, cell: Cell, book: Book) -> bool:
+    name = names.partition(",")[0]
+    return bool(book.binders(name)) and known_at(name, cell, book).kind == "unknown"
+
+
 def describe(cell: Cell, book: Book) -> tuple[str, list[tuple[str, str]], list[str]]:
     """For a task's status line: its lane, where each input comes from, and what else to know."""
     reach, where = reach_of(cell, book), placement(cell, book)
@@ -252,5 +257,7 @@ def describe(cell: Cell, book: Book) -> tuple[str, list[tuple[str, str]], list[s
         for w in waits(cell, book, lambda other: bool(other.name))
         if not w.why.startswith("it gives")
     ]
+    # Until a value exists, nearly any method may change it, and nearly all turn out not to.
+    others = [w for w in others if not (w.caution and _is_yet_to_come(w.carries, cell, book))]
     notes += [f"{wait.sentence()}.{wait.advice()}" for wait in others[-3:]]
     return where.lane, inputs, notes

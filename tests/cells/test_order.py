@@ -88,6 +88,13 @@ def test_a_wait_that_is_only_caution_says_how_to_lift_it(notebook):
     assert book.run()["a"] == 1
 
 
+def test_no_wait_is_foretold_on_a_value_that_does_not_exist_yet(notebook):
+    book = notebook(
+        "%%task xs\nxs = [1]\n---\n%%task a\na = xs.__len__()\n---\n%%task b\nb = xs[0]"
+    )
+    assert "may change" not in book.printed
+
+
 def test_a_shared_number_is_one_live_variable(notebook):
     add = "seen = n\nboth.wait()\nn = seen + 1"
     book = notebook(
