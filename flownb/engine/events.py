@@ -74,6 +74,12 @@ class Printed(Event):
 class Displayed(Event):
     data: dict[str, Any]  # by MIME type, as in a notebook file
     metadata: dict[str, Any]
+    display_id: str = ""  # it takes the place of the task's earlier display with this id
+
+
+@dataclass(slots=True)
+class Cleared(Event):
+    """What the task has printed and displayed so far no longer counts."""
 
 
 @dataclass(slots=True)
@@ -137,3 +143,16 @@ class Closed(Event):
     """The last event."""
 
     state: str  # done, failed or stopped
+
+
+def add_output(output: list[Printed | Displayed], event: Printed | Displayed | Cleared) -> None:
+    """Change a task's output as this event would change a cell's."""
+    if isinstance(event, Cleared):
+        output.clear()
+        return
+    if isinstance(event, Displayed) and event.display_id:
+        for place in reversed(range(len(output))):
+            if getattr(output[place], "display_id", "") == event.display_id:
+                output[place] = event
+                return
+    output.append(event)

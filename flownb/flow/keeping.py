@@ -111,8 +111,8 @@ class Outputs:
         self._read += len(fresh)
         for event in fresh:
             kind = type(event)
-            if kind is ev.Printed or kind is ev.Displayed:
-                self._output.setdefault(event.task, []).append(event)  # type: ignore[arg-type]
+            if kind is ev.Printed or kind is ev.Displayed or kind is ev.Cleared:
+                ev.add_output(self._output.setdefault(event.task, []), event)  # type: ignore[arg-type]
             elif kind is ev.Started and self._output:
                 self._output.pop(event.task, None)
         return self._output.pop(task, [])

@@ -41,6 +41,7 @@ class Row:
     queued_for: str = ""
     bookmark: str = ""
     output: list[ev.Printed | ev.Displayed] = field(default_factory=list)
+    edits: int = 0  # how often its output has changed
     superseded: bool = False  # it is planned once more, and only the last time's output counts
     count: ev.Counted | None = None
 
@@ -144,12 +145,12 @@ class Progress:
                     parent.cpu += row.cpu
                     parent.count.done += event.state == "done"
                     parent.count.failed += event.state == "failed"
-            case ev.Printed() | ev.Displayed():
+            case ev.Printed() | ev.Displayed() | ev.Cleared():
                 if row.superseded:
                     row.output, row.superseded = [], False
-                row.output.append(event)
-                if parent:
-                    parent.output.append(event)
+                for each in (row, parent) if parent else (row,):
+                    ev.add_output(each.output, event)
+                    each.edits += 1
             case ev.Noted() if event.text not in row.notes:
                 row.notes.append(event.text)
             case ev.Retrying():

@@ -104,7 +104,7 @@ class StatusLine:
         live = row.state in LIVE
         counts = row.count and (row.count.total, row.count.done, row.count.failed)
         run = progress.opened.clock
-        signature = (run, row.state, row.end, row.attempts, row.reason, counts, len(row.output))
+        signature = (run, row.state, row.end, row.attempts, row.reason, counts, row.edits)
         with self._lock:
             if signature == self._signature:
                 return
