@@ -1,6 +1,5 @@
 """Runs a workflow or a queue handler from the top, cutting it off at one chosen point."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -8,10 +7,8 @@ from typing import Any, NamedTuple
 
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
-from flownb.flow.flow import Flow
-from flownb.flow.launch import work_for
-from flownb.flow.options import RunOptions
 from flownb.flow.work import Work
+from flownb.lab.subjects import Subject
 from flownb.lab.trials import problem_of, serve
 from flownb.lanes.job import Job, awaited
 from flownb.queue.item import Item
@@ -61,16 +58,11 @@ class Fuse:
         return list(dict.fromkeys(again))
 
 
-def run_workflow(workflow: object, options: RunOptions, fuse: Fuse, store: Path) -> str:
+def run_workflow(subject: Subject, fuse: Fuse, store: Path) -> str:
     """Run it, and once more if it crashed. Returns what went wrong, if anything did."""
-    if isinstance(workflow, Flow) and workflow.store is not None:
-        workflow = copy.copy(workflow)
-        workflow.store = store
-    options = copy.copy(options)
-    run = serve(_fused(work_for(workflow, options, store), fuse))
-    if fuse.blown:
-        options.resume = True  # even if midnight has just passed
-        run = serve(_fused(work_for(workflow, options, store), fuse))
+    run = serve(_fused(subject.work(store), fuse))
+    if fuse.blown:  # it resumes even if midnight has just passed
+        run = serve(_fused(subject.work(store, resume=True), fuse))
     if run.state == "stopped":  # not by us
         run.check()
     return problem_of(run)

@@ -12,7 +12,8 @@ from flownb.engine.errors import FlowError, quoted
 from flownb.flow.options import RunOptions
 from flownb.lab.crashes import Fuse, Point, run_handler, run_workflow
 from flownb.lab.showing import LAB, Finding
-from flownb.lab.trials import Bench, Result, at_least, refuse_cells
+from flownb.lab.subjects import subject_of
+from flownb.lab.trials import Bench, Result, at_least
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -103,21 +104,21 @@ def check_idempotent(
     `Queue.add`, `workflow` is a queue handler, and `key` is the queue's. Of more than `most`
     crash points, a seeded sample is tried. The tasks' effects are real; only the store is scratch.
     """
-    refuse_cells(workflow, "check_idempotent")
     bench, most = Bench(observe, reset), at_least("most", most, 1)
+    subject = subject_of(workflow, RunOptions.parse({"params": params, "workers": workers}))
     if items is not None:
         rows = list(items) if hasattr(items, "__next__") else items
         attempt = partial(run_handler, workflow, rows, key)
     elif callable(workflow) and not isinstance(workflow, type):
         raise FlowError("to test a queue handler, give it some `items=[{…}, …]` to work on.")
     else:
-        options = RunOptions.parse({"params": params, "workers": workers})
-        attempt = partial(run_workflow, workflow, options)
+        attempt = partial(run_workflow, subject)
 
     def trial(at: Point | None) -> tuple[Fuse, Result]:
-        bench.clear()
         fuse = Fuse(at)
-        with TemporaryDirectory(prefix="flownb-", ignore_cleanup_errors=True) as scratch:
+        folder = TemporaryDirectory(prefix="flownb-", ignore_cleanup_errors=True)
+        with folder as scratch, subject.trial():
+            bench.clear()
             return fuse, bench.look(attempt(fuse, Path(scratch)))
 
     fuse, clean = trial(None)

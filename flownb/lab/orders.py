@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from flownb.engine.errors import FlowError
 from flownb.flow.flow import Flow
-from flownb.flow.launch import work_for
 from flownb.flow.options import RunOptions
 from flownb.flow.run import Record
 from flownb.flow.trees import Step, Tree
 from flownb.lab.showing import LAB, Finding
 from flownb.lab.stepping import Stepper
-from flownb.lab.trials import Bench, Result, at_least, problem_of, refuse_cells
+from flownb.lab.subjects import Subject, subject_of
+from flownb.lab.trials import Bench, Result, at_least, problem_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -146,11 +146,10 @@ def explore(
     `reset()` is called before each order and `observe()` after it. If there are more than `most`
     orders, that many are drawn at random, by `seed`. Nothing is stored or reused.
     """
-    refuse_cells(workflow, "explore")
     if not isinstance(workflow, Flow | Tree | Step):
         raise FlowError(f"cannot explore {workflow!r}. Give a flow, or a tree: `Parallel(a, b)`.")
     options = RunOptions.parse({"params": params, "reuse": False})
-    play = partial(_play, workflow, options, Bench(observe, reset))
+    play = partial(_play, subject_of(workflow, options), Bench(observe, reset))
     if orders := _every_order(play, at_least("most", most, 1)):
         return Exploration(play, orders, complete=True)
     random = Random(seed)
@@ -179,7 +178,7 @@ def _every_order(play: Play, most: int) -> list[Order]:
 
 
 def _play(
-    workflow: object, options: RunOptions, bench: Bench, start: Choices, then: Callable[[int], int]
+    subject: Subject, bench: Bench, start: Choices, then: Callable[[int], int]
 ) -> tuple[Order, Record]:
     made: list[tuple[int, int]] = []
 
@@ -190,13 +189,14 @@ def _play(
         made.append((choice, count))
         return choice
 
-    bench.clear()
-    stepper = Stepper(work_for(workflow, options), choose)
-    stepper.play()
-    if len(made) < len(start):
-        raise _unrepeatable()
-    run = Record(stepper.log)
-    result = bench.look(stepper.deadlock or problem_of(run))
+    with subject.trial():
+        bench.clear()
+        stepper = Stepper(subject.work(), choose)
+        stepper.play()
+        if len(made) < len(start):
+            raise _unrepeatable()
+        run = Record(stepper.log)
+        result = bench.look(stepper.deadlock or problem_of(run))
     return Order(tuple(stepper.steps), result, tuple(made)), run
 
 

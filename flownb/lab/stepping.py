@@ -22,6 +22,7 @@ from flownb.engine.context import current
 from flownb.engine.errors import FlowError, quoted
 from flownb.engine.scheduler import Scheduler
 from flownb.flow.driver import Driver
+from flownb.flow.functions import REMOTE
 from flownb.flow.work import Work
 from flownb.lanes import threads
 from flownb.lanes.job import Job
@@ -58,6 +59,7 @@ class Stepper(Driver):
         self.wake_owner = lambda call: self._calls.append(call) if call else None
         self.lanes = {"async": AsyncLane(self._loop).submit}
         self.lanes |= dict.fromkeys(("sync", "thread"), self._submit_whole)
+        self.lanes |= {lane: partial(self._submit_remote, lane) for lane in REMOTE}
 
     def play(self) -> None:
         if on_shared_loop():
@@ -206,8 +208,12 @@ class Stepper(Driver):
         )
         return None
 
-    def _load_lane(self, lane: str) -> NoReturn:
-        self._refuse(f"runs in the {lane} lane")
+    def _submit_remote(self, lane: str, job: Job, context: Context) -> None:
+        try:
+            self._refuse(f"runs in the {lane} lane")
+        except FlowError as refusal:
+            job.error = refusal
+        self.finished(job)
 
     def _refuse(self, what: str, *args: Any, **options: Any) -> NoReturn:
         self._refusal = FlowError(

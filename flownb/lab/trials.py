@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from flownb.analysis.fingerprint import fingerprint
-from flownb.cells.flow import CellFlow
 from flownb.engine.errors import FlowError
 from flownb.flow.run import Record, Run
 from flownb.flow.work import Work
@@ -86,14 +85,6 @@ def problem_of(run: Record) -> str:
             named = row.error.startswith("deadlock")
             return row.error if named else f'"{row.node.name}" failed: {row.error}'
     return "; ".join([f"the run ended as {run.state}", *run.progress.notes])
-
-
-def refuse_cells(workflow: object, experiment: str) -> None:
-    if isinstance(workflow, CellFlow):
-        raise FlowError(
-            f"`{experiment}` cannot take a notebook's cells, whose variables it would overwrite "
-            "many times. Write the tasks as functions, in a `flownb.Flow()` or a `Sequence(…)`."
-        )
 
 
 def at_least(name: str, value: object, least: int) -> int:

@@ -8,7 +8,6 @@ import pytest
 import flownb
 from flownb import FlowError, Sequence, check_idempotent
 from flownb.lab.crashes import AFTER, BEFORE
-from tests.notebook import Notebook
 
 ROWS = [{"number": 1}, {"number": 2}, {"number": 3}]
 
@@ -168,14 +167,3 @@ def test_what_cannot_be_tested_is_refused():
         check_idempotent(lambda item: None, list, list)
     with pytest.raises(FlowError, match="`observe` is a function"):
         check_idempotent(Sequence(), lines, list)
-
-
-@pytest.mark.parametrize("experiment", ["check_idempotent", "explore"])
-def test_a_notebooks_cells_are_refused(experiment, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    notebook = Notebook(["import flownb", "%%task\nx = 1"]).run_all()
-    try:
-        with pytest.raises(FlowError, match="Write the tasks as functions"):
-            notebook.execute(f"flownb.{experiment}(flownb.current_flow(), list, list)")
-    finally:
-        notebook.close()

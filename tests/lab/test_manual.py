@@ -10,5 +10,5 @@ def test_its_examples_run_and_its_links_lead_somewhere():
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, space)
     assert space["found"].complete
-    links = re.findall(r"\]\((.*?)\)", text)
+    links = re.findall(r"\]\(([^#].*?)\)", text)
     assert len(links) >= 7 and all((MANUAL.parent / link).exists() for link in links)
