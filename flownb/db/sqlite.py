@@ -57,8 +57,8 @@ def connect(
 @contextmanager
 def transaction(db: apsw.Connection) -> Iterator[None]:
     """Takes the write lock at the start, since a reader that upgrades is refused, not queued."""
-    db.execute("begin immediate")
     try:
+        db.execute("begin immediate")
         yield
         db.execute("commit")
     finally:

@@ -29,8 +29,9 @@ from flownb.engine.scheduler import SCHEDULED, Cancel, Scheduler, Start, Wake
 from flownb.flow import interrupts, lingering, waits
 from flownb.flow.work import Work
 from flownb.lanes import threads
-from flownb.lanes.job import Job, summary, user_traceback
-from flownb.lanes.output import echo, masked, routing
+from flownb.lanes.job import Job, Stopped, summary, user_traceback
+from flownb.lanes.output import echo, masked
+from flownb.lanes.routing import routing
 
 Submit = Callable[[Job, contextvars.Context], None]
 GRACE = 2.0  # seconds for a cancelled coroutine or a killed process to go, before the run ends
@@ -53,10 +54,12 @@ class Driver:
         self.wake_owner: Callable[[Callable[[], None] | None], None] = self.owner_queue.put
         self.scheduler = Scheduler(options.workers, _cpus(), options.fail_fast, time.time_ns())
         self._echo = echo
+        self._display_ids: set[str] = set()
         self._context = contextvars.copy_context()  # tasks see the caller's context variables
         self._private = contextvars.Context()
         self._inbox: deque[Any] = deque()
         self._draining = threading.Lock()
+        self._draining.acquire()  # until there is a plan, or a stop would close an unopened run
         self._jobs: dict[str, tuple[Node, Job]] = {}
         self._outer = current.get()  # the task that started this run, if one did
         self._interrupted = False
@@ -72,6 +75,7 @@ class Driver:
         self._inbox.append(ev.Planned(0.0, "", self.work.plan()))
         lingering.bequeath(self)
         routing.acquire()
+        self._draining.release()
         self.wake_owner(self._drain)
 
     def serve(self, poll: Callable[[], None] | None = None) -> None:
@@ -85,6 +89,9 @@ class Driver:
                 if not self.closed.is_set():
                     self._serve(None)
                 raise
+
+    def serve_in_background(self) -> None:
+        threading.Thread(target=self.serve, name="scheduler", daemon=True).start()
 
     def _serve(self, poll: Callable[[], None] | None) -> None:
         take, next_poll = self.owner_queue.get, 0.0
@@ -112,7 +119,7 @@ class Driver:
 
     def interruptible(self) -> AbstractContextManager[None]:
         """Make an interrupt an immediate stop, instead of an error in the midst of our books."""
-        return interrupts.caught(self._interrupt, Job.call.__code__, Driver._drain.__code__)
+        return interrupts.caught(self._interrupt, lambda: self.state == "done")
 
     def _interrupt(self) -> None:
         self.stopping = self._interrupted = True
@@ -137,10 +144,10 @@ class Driver:
         elif self.state == "running":
             event = masked(event)
             self.log.append(event)
-            if self._echo and isinstance(event, ev.Printed | ev.Displayed):
+            if self._echo and isinstance(event, ev.Printed | ev.Displayed | ev.Cleared):
                 caller = self._context.copy()  # for a nested run, that is the outer task
                 caller.run(observer.set, None)
-                caller.run(echo, event)
+                caller.run(echo, event, self._display_ids)
 
     def call(self, function: Callable[[], None]) -> None:
         """Have `function` called between two steps, unless the run closes first."""
@@ -160,6 +167,7 @@ class Driver:
         self._inbox.append(job)
         self._drain()
 
+    @interrupts.shielded
     def _drain(self) -> None:
         while self._inbox and self._draining.acquire(False):
             try:
@@ -282,6 +290,8 @@ class Driver:
             self._release(job)
         elif isinstance(error, KeyboardInterrupt):
             self.stop(now=True)
+        elif isinstance(error, Stopped) and not job.told_to_stop:
+            return ev.Ended(self.now(), job.task, "stopped", job.cpu, mask(str(error)))
         elif error is not None and not job.told_to_stop:
             return self._failure(job, error)
         reason = "interrupted" if error and not job.told_to_stop else "left at a safe point"

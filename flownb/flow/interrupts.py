@@ -1,41 +1,129 @@
-"""Turns SIGINT into an immediate stop of every run that the main thread is waiting for."""
+"""Keeps Ctrl-C from raising `KeyboardInterrupt` in the midst of flownb's books.
+
+While the main thread waits for runs, an interrupt stops them all, and is raised only in a sync
+task. During other bookkeeping it is held until that is done. A program's own handler is left alone.
+"""
 
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import CodeType, FrameType
+from typing import Any, TypeVar
 
-_stops: list[Callable[[], None]] = []  # nested runs, outermost first
+from flownb.lanes.job import Job
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(slots=True, eq=False)
+class _Guard:
+    stop: Callable[[], None] | None = None  # of a run. Without one, it holds the interrupt.
+    frame: FrameType | None = None  # the frames from here outwards belong to whoever waits
+    heard: bool = False
+    lifted: bool = False
+
+
+_guards: list[_Guard] = []  # the main thread's, outermost first
+_shielded: set[CodeType] = set()
+
+
+def shielded(function: F) -> F:
+    """Marks a function that is never cut short, even when a sync task calls it."""
+    _shielded.add(function.__code__)
+    return function
 
 
 @contextmanager
-def caught(stop: Callable[[], None], task: CodeType, books: CodeType) -> Iterator[None]:
-    """Call `stop` on an interrupt. Raise it too, but only under `task` code and not `books`."""
-    ours = _stops or signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if not ours or threading.current_thread() is not threading.main_thread():
+def caught(stop: Callable[[], None], too_late: Callable[[], bool]) -> Iterator[None]:
+    """Call `stop` on an interrupt. If that came `too_late` to stop anything, raise it after all."""
+    if not _in_main_thread() or (_guards and _guards[-1].stop == stop):
         yield
         return
-    entered = sys._getframe(2)  # the frames from here outwards belong to whoever waits
+    _raise_if_heard(_hold())
+    with _guarded(_Guard(stop, sys._getframe(2))) as guard:
+        yield
+    if guard.heard and too_late():
+        raise KeyboardInterrupt
 
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        for each in dict.fromkeys(_stops):
-            each()
-        while frame and frame is not entered and frame.f_code is not books:
-            if frame.f_code is task:
-                raise KeyboardInterrupt
-            frame = frame.f_back
 
-    before = signal.getsignal(signal.SIGINT)
+@contextmanager
+def held() -> Iterator[None]:
+    """Put an interrupt off until the block ends. A second one does not wait."""
+    if not _in_main_thread():
+        yield
+        return
+    with _guarded(_Guard()) as guard:
+        yield
+    _raise_if_heard(guard)
+
+
+@contextmanager
+def allowed() -> Iterator[None]:
+    """For the user's own code, or a long wait, within `held`."""
+    guard = _hold()
+    if guard is None:
+        yield
+        return
     try:
-        _stops.append(stop)
-        signal.signal(signal.SIGINT, interrupt)
+        guard.lifted = True
+        _choose_handler()
+        _raise_if_heard(guard)
         yield
     finally:
-        _stops.remove(stop)
-        # Runs on the caller's loop may end in any order, so only the last restores the default.
-        if not _stops:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        elif before is not signal.default_int_handler:
-            signal.signal(signal.SIGINT, before)
+        guard.lifted = False
+        _choose_handler()
+
+
+def _hold() -> _Guard | None:
+    top = _guards[-1] if _guards and _in_main_thread() else None
+    return top if top and not (top.stop or top.lifted) else None
+
+
+def _raise_if_heard(guard: _Guard | None) -> None:
+    if guard and guard.heard:
+        guard.heard = False
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def _guarded(guard: _Guard) -> Iterator[_Guard]:
+    try:
+        _guards.append(guard)
+        _choose_handler()
+        yield guard
+    finally:
+        _guards.remove(guard)  # not the last, as runs on the caller's loop may end in any order
+        _choose_handler()
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _choose_handler() -> None:
+    usual = signal.default_int_handler
+    if _in_main_thread() and signal.getsignal(signal.SIGINT) in (usual, _handle):
+        signal.signal(signal.SIGINT, usual if all(g.lifted for g in _guards) else _handle)
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    for guard in _guards:
+        if guard.stop:
+            guard.heard = True
+            guard.stop()
+    if not _guards or _guards[-1].lifted:
+        _choose_handler()
+        raise KeyboardInterrupt
+    top = _guards[-1]
+    if not top.stop:
+        top.heard = not top.heard
+        if not top.heard:
+            raise KeyboardInterrupt
+        return
+    while frame and frame is not top.frame and frame.f_code not in _shielded:
+        if frame.f_code is Job.call.__code__:
+            raise KeyboardInterrupt
+        frame = frame.f_back

@@ -11,7 +11,7 @@ from flownb.flow.driver import Driver
 from flownb.flow.options import task_name
 from flownb.flow.progress import Progress, Row
 from flownb.flow.work import Work
-from flownb.lanes.job import awaited
+from flownb.lanes.job import Stopped, awaited
 from flownb.lanes.output import shell
 
 if TYPE_CHECKING:
@@ -158,7 +158,7 @@ class RunFailed(RunEnded):
     """A task failed. `.run` has the results of the others."""
 
 
-class RunStopped(RunEnded):
+class RunStopped(RunEnded, Stopped):
     """The run was stopped. `.run` has what was finished."""
 
 
@@ -176,8 +176,9 @@ def run_here(work: Work) -> Run:
 def run_in_background(work: Work) -> Run:
     # In a kernel, echoed output would land in whichever cell happened to be running.
     run = Run(work, echo=not hasattr(shell(), "kernel"))
-    run.driver.open()
-    threading.Thread(target=run.driver.serve, name="scheduler", daemon=True).start()
+    with run.driver.interruptible():
+        run.driver.open()
+        run.driver.serve_in_background()
     return run
 
 

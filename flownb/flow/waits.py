@@ -14,6 +14,7 @@ from flownb.engine import events as ev
 from flownb.engine.context import current, observer, unobserved
 from flownb.engine.errors import FlowError, quoted, suggest
 from flownb.engine.graph import Node
+from flownb.flow.interrupts import shielded
 from flownb.flow.options import claim
 from flownb.lanes.job import Job, awaited
 
@@ -104,8 +105,12 @@ class uses:
         self._told = ""
 
     def __enter__(self) -> None:
-        while not self._try():
-            time.sleep(POLL_SECONDS)
+        try:
+            while not self._try():
+                time.sleep(POLL_SECONDS)
+        except BaseException:  # an interrupt, just as it got its turn
+            self.__exit__()
+            raise
 
     async def __aenter__(self) -> None:
         import asyncio
@@ -113,6 +118,7 @@ class uses:
         while not self._try():
             await asyncio.sleep(POLL_SECONDS)
 
+    @shielded
     def __exit__(self, *error: object) -> None:
         if self._lock is not None:
             self._tell("frees")
@@ -125,6 +131,7 @@ class uses:
     async def __aexit__(self, *error: object) -> None:
         self.__exit__()
 
+    @shielded
     def _try(self) -> bool:
         task = self._task = current.get()
         if task and self._name in task.held:

@@ -18,6 +18,10 @@ _PLUMBING = tuple(
 )
 
 
+class Stopped(Exception):
+    """Something that a task waited for was stopped, so the task is stopped too, and not failed."""
+
+
 class JobHost(Host, Protocol):
     state: str  # "running" until the run has closed
 

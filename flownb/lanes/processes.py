@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 from contextvars import Context
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
@@ -34,14 +35,15 @@ class Worker:
         self._pipe, theirs = context.Pipe()
         their_lifeline, self._lifeline = context.Pipe(duplex=False)
         self._process = context.Process(target=_serve, args=(theirs, their_lifeline))
-        self._process.start()
-        theirs.close()
-        their_lifeline.close()
         self._sending = threading.Lock()
         self._surroundings: object = None
         self.code: dict[str, str] = {}
         self.job: Job | None = None
-        _workers.add(self)
+        with theirs, their_lifeline, _starting:
+            if _exiting.is_set():
+                raise FlowError("no process can be started, as Python is exiting.")
+            _start_deaf(self._process)
+            _workers.add(self)
 
     def run(self, job: Job, order: shipping.Order, code: dict[str, str]) -> shipping.Outcome:
         self.code |= code
@@ -89,6 +91,8 @@ class Worker:
 
 _workers: set[Worker] = set()
 _idle: list[Worker] = []
+_starting = threading.Lock()
+_exiting = threading.Event()
 
 
 def submit(job: Job, context: Context) -> None:
@@ -115,6 +119,9 @@ def _run(job: Job) -> None:
             outcome = worker.run(job, order, code)
         except (EOFError, OSError):
             raise FlowError(f'the process running "{job.task}" died: {worker.bury()}') from None
+        except BaseException:  # it is in mid-conversation, and so of no more use
+            worker.bury()
+            raise
         finally:
             job.kill = None
         if job.over:  # a kill may still be on its way
@@ -140,22 +147,55 @@ def _take_worker(code: dict[str, str]) -> Worker:
 
 def kill_with_children(pid: int) -> None:
     with suppress(OSError):
-        if hasattr(os, "killpg") and os.getpgid(pid) == pid:
+        if sys.platform == "win32":
+            os.kill(pid, signal.SIGTERM)
+        elif os.getpgid(pid) == pid:
             os.killpg(pid, signal.SIGKILL)
         else:
-            os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            os.kill(pid, signal.SIGKILL)
 
 
-def shut_down() -> None:
+def dismiss_idle() -> None:
+    with suppress(IndexError):
+        while True:
+            _idle.pop().bury()
+
+
+def _shut_down() -> None:
+    with _starting:  # or a background run could start another
+        _exiting.set()
     for worker in list(_workers):
         worker.kill()
-    while _idle:
-        _idle.pop().bury()
+    dismiss_idle()
+
+
+def _disown_workers() -> None:
+    """In a forked child, they are the parent's."""
+    global _starting
+    _starting = threading.Lock()
+    _workers.clear()
+    _idle.clear()
+
+
+def _start_deaf(process: Any) -> None:
+    """Until it has left the kernel's process group, a worker would die of the kernel's Ctrl-C."""
+    if sys.platform == "win32":
+        process.start()
+    else:
+        resource_tracker.ensure_running()  # now, as it would lift the block
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _serve(pipe: Connection, lifeline: Connection) -> None:
-    if hasattr(os, "setsid"):
+    if sys.platform != "win32":
         os.setsid()  # an interrupt meant for the kernel must not reach its workers
+        usual = signal.signal(signal.SIGINT, signal.SIG_IGN)  # drops one that came before now
+        signal.signal(signal.SIGINT, usual)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         os.register_at_fork(after_in_child=lambda: _leave_run(pipe))
     die_with(lifeline)
     orders: SimpleQueue[Any] = SimpleQueue()
@@ -176,7 +216,7 @@ def _serve(pipe: Connection, lifeline: Connection) -> None:
         del order
 
 
-def die_with(lifeline: Connection) -> None:
+def die_with(lifeline: Any) -> None:
     """Have Linux kill this group when the parent goes, even if a task never frees the GIL."""
     if sys.platform == "linux":
         import fcntl
@@ -216,4 +256,6 @@ def _adopt(surroundings: Surroundings, environment_differs: bool) -> None:
 
 
 # Runs before multiprocessing's own handler, which would wait for the workers for ever.
-atexit.register(shut_down)
+atexit.register(_shut_down)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_disown_workers)

@@ -18,7 +18,8 @@ from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError
 from flownb.engine.events import Event, Started
 from flownb.lanes.job import Job, summary, user_traceback
-from flownb.lanes.output import routing, show
+from flownb.lanes.output import show
+from flownb.lanes.routing import routing
 
 LARGE = 1 << 15  # bytes from which a value is worth a piece
 WIDEST = 64  # a longer tuple is data, not a grouping of arguments

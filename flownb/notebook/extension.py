@@ -1,14 +1,17 @@
 """`%load_ext flownb`, and undoing it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from IPython.core.magic import no_var_expand
 
 from flownb.cells.flow import CellFlow
-from flownb.engine.context import observer
+from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError
+from flownb.flow import interrupts
 from flownb.lanes.output import shell as running_shell
 from flownb.notebook import arguments, completion
 from flownb.notebook.hooks import Hooks
@@ -29,20 +32,13 @@ def load_ipython_extension(shell: Any, kind: type[Session] = Session) -> None:
 
     @no_var_expand
     def task(line: str, cell: str) -> None:
-        try:
+        with _as_magic():
             declare(session, line, cell)
-        except FlowError as error:
-            raise briefly(error) from None
 
     @no_var_expand
     def flow(line: str) -> Any:
-        unseen = observer.set(None)  # the store's files are not the calling cell's doing
-        try:
+        with _as_magic():
             return commands(line)
-        except FlowError as error:
-            raise briefly(error) from None
-        finally:
-            observer.reset(unseen)
 
     task.__doc__, flow.__doc__ = arguments.TASK.format_help(), arguments.overview()
     shell.register_magic_function(task, "cell")
@@ -51,6 +47,15 @@ def load_ipython_extension(shell: Any, kind: type[Session] = Session) -> None:
     hooks.install()
     shell.Completer.custom_matchers.append(matcher)
     _loaded[id(shell)] = (session, hooks, matcher)
+
+
+@contextmanager
+def _as_magic() -> Iterator[None]:
+    try:
+        with interrupts.held(), unobserved():  # the store's files are not the calling cell's doing
+            yield
+    except FlowError as error:
+        raise briefly(error) from None
 
 
 def unload_ipython_extension(shell: Any) -> None:

@@ -17,6 +17,7 @@ from flownb.cells.plain import PlainTurn, exposed_part
 from flownb.cells.source import Source
 from flownb.engine.context import current, observer
 from flownb.engine.errors import FlowError
+from flownb.flow import interrupts
 from flownb.notebook.magics import briefly, declare
 from flownb.notebook.session import Session
 
@@ -47,39 +48,47 @@ class Hooks:
         info = getattr(result, "info", None)
         if self._inside or book.closed or current.get() or info is None or info.silent:
             return await self._original(nodes, name, *args, **options)
-        self._inside = True
-        self._session.cell_id = cell_id = getattr(info, "cell_id", None)
-        turn = None
         try:
-            try:
-                self._drop_deleted(cell_id)
-                if task := _task_magic(nodes):
-                    return declare(self._session, *task)
-                if not nodes:
-                    return self._drop(cell_id)
-                cell = self._declare_plain(
-                    cell_id, info.raw_cell, nodes, name, result.execution_count
-                )
-                if exposed := exposed_part(cell):
-                    self._session.make_ready(exposed)
-                with book.lock:
-                    turn = PlainTurn(cell, book)
-            except (Exception, KeyboardInterrupt) as error:
-                return self._refuse(error, result)
-            watcher.acquire()
-            token, failed = observer.set(turn.effects), True
-            try:
+            with interrupts.held():
+                self._inside, self._session.cell_id = True, getattr(info, "cell_id", None)
+                try:
+                    return await self._execute(nodes, name, result, args, options)
+                finally:
+                    self._inside, book.executing, self._session.cell_id = False, None, None
+                    self._session.catch_up()
+                    self._guard_figures()
+        except (Exception, KeyboardInterrupt) as error:
+            return self._refuse(error, result)
+
+    async def _execute(
+        self, nodes: list[ast.stmt], name: str, result: Any, args: Any, options: dict[str, Any]
+    ) -> Any:
+        """As `run_ast_nodes`, it returns whether the cell failed."""
+        session, book = self._session, self._session.book
+        self._drop_deleted(session.cell_id)
+        if task := _task_magic(nodes):
+            declare(session, *task)
+            return False
+        if not nodes:
+            self._drop(session.cell_id)
+            return False
+        text, number = result.info.raw_cell, result.execution_count
+        cell = self._declare_plain(session.cell_id, text, nodes, name, number)
+        if exposed := exposed_part(cell):
+            session.make_ready(exposed)
+        with book.lock:
+            turn = PlainTurn(cell, book)
+        watcher.acquire()
+        token, failed = observer.set(turn.effects), True
+        try:
+            with interrupts.allowed():
                 failed = await self._original(list(cell.source.body), name, *args, **options)
-            finally:
-                observer.reset(token)
-                watcher.release()
-                with book.lock:
-                    turn.conclude(not failed, getattr(result, "result", None))
-            return failed
         finally:
-            self._inside, book.executing, self._session.cell_id = False, None, None
-            self._session.catch_up()
-            self._guard_figures()
+            observer.reset(token)
+            watcher.release()
+            with book.lock:
+                turn.conclude(not failed, result.result)
+        return failed
 
     def _declare_plain(
         self, cell_id: str | None, text: str, nodes: list[ast.stmt], name: str, number: int | None
@@ -111,12 +120,11 @@ class Hooks:
             if cell_id != executing:  # cutting and pasting a cell reports it as deleted too
                 self._drop(cell_id)
 
-    def _drop(self, cell_id: str | None) -> bool:
+    def _drop(self, cell_id: str | None) -> None:
         book = self._session.book
         with book.lock:
             if cell_id in book.by_id:
                 declaring.remove(book, book.by_id[cell_id])
-        return False
 
     def _guard_figures(self) -> None:
         """After every cell the inline backend takes all open figures, even a running task's."""

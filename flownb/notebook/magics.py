@@ -10,6 +10,7 @@ from flownb.cells.debugging import debug
 from flownb.cells.source import Source
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.events import Event
+from flownb.flow import interrupts
 from flownb.flow.options import Options, RunOptions, parse_keep
 from flownb.flow.run import Run
 from flownb.notebook import arguments
@@ -23,10 +24,10 @@ def briefly(error: BaseException) -> BaseException:
     return error
 
 
-def declare(session: Session, line: str, body: str) -> bool:
+def declare(session: Session, line: str, body: str) -> None:
     given = arguments.TASK.read(line)
     if given is None:
-        return False
+        return
     values = {k: ",".join(v) if isinstance(v, list) else v for k, v in vars(given).items() if v}
     name, each = values.pop("name", None), None
     if "each" in values:
@@ -42,7 +43,6 @@ def declare(session: Session, line: str, body: str) -> bool:
     with session.book.lock:
         cell = declaring.declare_task(session.book, session.cell_id, name, source, options, each)
     session.announce(cell)
-    return False
 
 
 class Commands:
@@ -123,9 +123,9 @@ class Commands:
                 ]
             if unnamed and not logs:
                 raise FlowError(
-                    f"compare runs every task {len(settings)} times, and these have "
-                    "outside effects. If that "
-                    f"is safe, name them: %flow compare {' '.join([*given.tasks, *unnamed])}"
+                    f"compare runs every task {len(settings)} times, and these have outside "
+                    "effects. If that is safe, name them: "
+                    f"%flow compare {' '.join([*given.tasks, *unnamed])}"
                 )
             logs[title] = session.run(work, dashboard=False).check().events
         display.show_side_by_side(logs)
@@ -143,7 +143,8 @@ class Commands:
         session.wait_for_background()
         cell = self._book.task(given.task, session.flow().name)
         session.make_ready(cell)
-        debug(cell, given.item, self._book)
+        with interrupts.allowed():
+            debug(cell, given.item, self._book)
 
     def auto(self, given: Namespace) -> None:
         self._session.auto = given.switch == "on"
@@ -159,12 +160,11 @@ class Commands:
             book.reorder()
 
     def remove(self, given: Namespace) -> None:
-        with self._book.lock:
-            for cell in [
-                self._book.task(name, self._session.flow().name)
-                for name in dict.fromkeys(given.tasks)
-            ]:
-                declaring.remove(self._book, cell)
+        book, flow = self._book, self._session.flow().name
+        with book.lock:
+            cells = [book.task(name, flow) for name in dict.fromkeys(given.tasks)]
+            for cell in cells:  # all are known, so that a wrong name removes none
+                declaring.remove(book, cell)
 
     def clean(self, given: Namespace) -> None:
         count, size = self._session.flow().clean(*given.tasks)

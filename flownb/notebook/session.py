@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from flownb.cells.work import CellWork
 from flownb.db.folder import store_folder
 from flownb.engine.errors import FlowError
 from flownb.engine.scheduler import OPEN
+from flownb.flow import interrupts
 from flownb.flow.options import RunOptions
 from flownb.flow.run import Record, Run
 from flownb.notebook.mailbox import Mailbox
@@ -81,16 +83,12 @@ class Session:
             joined.set()
 
         work.driver.call(extend)
-        while not joined.wait(0.005):
-            if work.driver.closed.is_set():
-                return joined.is_set()
-        return True
+        _wait_until(joined.is_set, work)
+        return joined.is_set()
 
     def run(self, work: CellWork, *, background: bool = False, dashboard: bool = True) -> Run:
         run = Run(work)
         work.background = background
-        run.driver.open()
-        work.shown = True
         mailbox = self.mailbox()
 
         def tick() -> None:
@@ -98,15 +96,18 @@ class Session:
             if mailbox:
                 mailbox.relay(run.driver)
 
-        if work.pull_for is None:
-            self.last = run
-        if background:
-            threading.Thread(target=run.driver.serve, name="scheduler", daemon=True).start()
-            display.follow(run, dashboard=dashboard, tick=tick)
-        else:
-            display.watch(run, dashboard=dashboard, tick=tick)
-            with self.book.lock:
-                ambient.install_in_kernel(work.pull_for, self.book)
+        with run.driver.interruptible():
+            run.driver.open()
+            work.shown = True
+            if work.pull_for is None:
+                self.last = run
+            if background:
+                run.driver.serve_in_background()
+                display.follow(run, dashboard=dashboard, tick=tick)
+            else:
+                display.watch(run, dashboard=dashboard, tick=tick)
+                with self.book.lock:
+                    ambient.install_in_kernel(work.pull_for, self.book)
         return run
 
     def mailbox(self) -> Mailbox | None:
@@ -133,18 +134,14 @@ class Session:
         if work is not None and not work.shown:
             self.last = Record(work.driver.log)
             self.show_rows(work, self.last)
-        for cell in (
-            self._shown.keys() - set(self.book.cells)
-            if len(self._shown) > len(self.book.cells)
-            else ()
-        ):
-            del self._shown[cell]
+        if len(self._shown) > len(self.book.cells):
+            for cell in self._shown.keys() - set(self.book.cells):
+                del self._shown[cell]
 
     def wait_for_background(self) -> None:
         if work := self.book.active:
             self.say("Waiting for the background run to end.")
-            while not work.driver.closed.wait(0.05):
-                pass
+            _wait_until(lambda: False, work)
 
     def make_ready(self, cell: Cell) -> None:
         """Before a plain cell executes: run, or wait for, the tasks that may affect it."""
@@ -187,9 +184,7 @@ class Session:
         names = [f"`{cell.name}`" for cell in cells if cell.name and work.state(cell) in OPEN]
         if names:
             self.say(f"Waiting for {', '.join(names[:5])}{' and others' * (len(names) > 5)}.")
-        while not work.driver.closed.wait(0.01):
-            if all(work.state(cell) not in OPEN for cell in cells):
-                return
+        _wait_until(lambda: all(work.state(cell) not in OPEN for cell in cells), work)
 
     def _report(self, run: Run) -> None:
         """What a run for a plain cell did that no status line shows."""
@@ -202,3 +197,10 @@ class Session:
 
     def say(self, text: str) -> None:
         print(f"flownb: {text}", file=sys.stderr, flush=True)
+
+
+def _wait_until(condition: Callable[[], bool], work: CellWork) -> None:
+    """Or until the run closes. An interrupt ends the wait, and leaves the run going."""
+    with interrupts.allowed():
+        while not (work.driver.closed.is_set() or condition()):
+            time.sleep(0.005)  # an interrupt in `Event.wait` can leave the event's lock held
