@@ -121,6 +121,10 @@ class SQLite(Database):
         # Small pages, because a commit rewrites whole pages for the sake of a few short rows.
         connection = sqlite.connect(self._path, self._migrations, fsync=self._fsync, page_size=2048)
         connection.pragma("temp_store", "memory")
+        # Used only by a large `add`, which would otherwise write pages of an index again and again.
+        connection.pragma("cache_size", -64_000)
+        if not self._fsync:  # a checkpoint waits for the disk, so they are made rarer
+            connection.pragma("wal_autocheckpoint", 16_000)
         # Or a statement is compiled again whenever its `limit` is bound.
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
         connection.set_busy_handler(_wait_briefly)

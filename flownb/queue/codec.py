@@ -8,10 +8,10 @@ import datetime as dt
 import json
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from decimal import Decimal
+from functools import lru_cache
 from importlib import import_module
-from itertools import chain
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -19,9 +19,7 @@ from zoneinfo import ZoneInfo
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _write = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 # JSON never has a raw line break inside a string, so this one can only lie between two values.
-_write_lines = json.JSONEncoder(
-    ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",\n", ":")
-).encode
+_write_lines = json.JSONEncoder(ensure_ascii=False, separators=("\n", ":")).encode
 _read_plain = json.JSONDecoder().raw_decode
 
 
@@ -38,18 +36,36 @@ def encode(value: object) -> bytes:
         raise error if isinstance(error, NotJson) else NotJson("a number too long") from None
 
 
-def encode_flat(rows: Sequence[dict[Any, Any]]) -> list[bytes] | None:
-    """Many rows in one call to the encoder, if all hold only JSON's own scalars."""
-    columns = set(chain.from_iterable(rows))
-    kinds = set(map(type, chain.from_iterable(map(dict.values, rows))))
-    if not kinds <= _PLAIN or "$" in columns or set(map(type, columns)) != {str}:
-        return None
-    try:
-        text = _write_lines(rows)
-    except ValueError:  # NaN or infinity
-        return None
-    text = text[1:-1].replace("},\n{", "}\0{").replace(",\n", ",")
-    return text.encode(errors="surrogatepass").split(b"\0")
+def encode_columns(columns: Mapping[Any, Any]) -> list[bytes]:
+    """The rows of these lists or Series; or nothing, if JSON cannot have their names."""
+    if "$" in columns or set(map(type, columns)) != {str}:
+        return []
+    form = "{" + ",".join(_write(name).replace("%", "%%") + ":%s" for name in columns) + "}"
+    rows = zip(*map(_cells, columns.values()), strict=True)
+    return [(form % row).encode("utf-8", "surrogatepass") for row in rows]
+
+
+def _cells(column: Any) -> list[str]:
+    if not isinstance(column, list):
+        if str(column.dtype).startswith("datetime64"):
+            zone = column.dt.tz
+            if zone in (None, dt.UTC) or isinstance(zone, ZoneInfo):
+                return _timestamp_cells(column, zone)
+        column = column.tolist()
+    if not (column and set(map(type, column)) <= _PLAIN):
+        return [_write(_tagged(value)) for value in column]
+    cells = _write_lines(column)[1:-1].split("\n")
+    return list(map(_NOT_FINITE.get, cells, cells))
+
+
+def _timestamp_cells(column: Any, zone: dt.tzinfo | None) -> list[str]:
+    """With no `Timestamp` made for each."""
+    import numpy as np
+
+    unit, missing = column.dt.unit, _write(_tag("pandas", "NaT"))
+    texts = np.datetime_as_string(column.to_numpy(f"M8[{unit}]"), None, "UTC" if zone else "naive")
+    form = _write(_tag("Timestamp", ["%s", getattr(zone, "key", None), unit]))
+    return [missing if text == "NaT" else form % text for text in texts.tolist()]
 
 
 def decode(stored: bytes) -> Any:
@@ -62,6 +78,21 @@ def is_missing(value: object) -> bool:
     if value is None or type(value).__name__ == "NAType":
         return True
     return not hasattr(value, "__len__") and bool(value != value)
+
+
+def plain(value: Any) -> Any:
+    """In JSON's own types, for other programs to read. What is missing or infinite is None."""
+    if type(value) in _PLAIN:
+        return None if type(value) is float and not math.isfinite(value) else value
+    if isinstance(value, dict):
+        return {str(name): plain(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if is_missing(value):
+        return None
+    if hasattr(value, "tolist") and value.dtype.kind not in "mM":
+        return plain(value.tolist())
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
 def _tag(kind: str, value: object) -> dict[str, object]:
@@ -111,6 +142,7 @@ def _datetime(text: str, zone: str | None, fold: int) -> dt.datetime:
     return moment.replace(tzinfo=ZoneInfo(zone) if zone else moment.tzinfo, fold=fold)
 
 
+@lru_cache(maxsize=4096)  # a column of days has few values
 def _timestamp(text: str, zone: str | None, unit: str) -> object:
     moment = import_module("pandas").Timestamp(text).as_unit(unit)
     return moment.tz_convert(zone) if zone else moment
@@ -121,6 +153,7 @@ def _numpy(dtype: str, value: object) -> object:
     return np.array(value, "int64" if np.dtype(dtype).kind in "mM" else dtype).astype(dtype)[()]
 
 
+_NOT_FINITE = {_write_lines(n): _write(_tagged(n)) for n in (math.nan, math.inf, -math.inf)}
 _AS_TEXT = (dt.date, dt.time, Decimal, UUID)
 _READERS: dict[str, Callable[[Any], object]] = {
     "float": float,

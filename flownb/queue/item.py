@@ -9,7 +9,7 @@ from typing import Any
 from flownb.analysis.secrets import mask
 from flownb.db.database import Row
 from flownb.lanes.job import summary, user_traceback
-from flownb.queue import codec, intake, moves, values
+from flownb.queue import codec, moves, rows, values
 from flownb.queue.errors import LeaseLost, QueueError
 from flownb.queue.filters import tags_of
 from flownb.queue.ledger import Ledger
@@ -18,6 +18,7 @@ from flownb.queue.vault import MASK, Vault
 
 LONGEST_ERROR = 8_000  # characters kept of an error's text, and of its traceback
 _UNSET: Any = object()
+_NO_TAGS = ()
 Step = Callable[["Item"], Any]
 
 
@@ -40,16 +41,13 @@ class Item:
 
     def _column(self, index: int) -> Any:
         if index >= len(self._row):  # a claim reads no more than every handler needs
-            rows = self._ledger.read(moves.ITEM, [self.id])
-            if not rows:
-                raise self._ledger.no_item(self.id)
-            self._row, self._vault = rows[0], self._ledger.vault
+            self._row, self._vault = moves.look_up(self._ledger, self.id), self._ledger.vault
         return self._row[index]
 
     @property
     def key(self) -> Any:
         """The value of the queue's key column, a tuple for several columns, or None."""
-        return intake.key_of(self.data, self._ledger.settings.key)
+        return rows.key_of(self.data, self._ledger.settings.key)
 
     @property
     def attempt(self) -> int:
@@ -118,7 +116,8 @@ class Item:
             change.columns["deadline"] = values.when("a deadline", deadline)
         if data is not _UNSET:
             stored = self._vault.read(self.id, b"data", self._row[moves.DATA])
-            change.columns["data"] = intake.replacement(self._ledger, self.id, stored, data)
+            key = self._ledger.settings.key
+            change.columns["data"] = rows.replacement(self.id, key, stored, data)
         self._apply(change)
         if data is not _UNSET and data is not self.data:
             self.data = dict(data)
@@ -134,10 +133,12 @@ class Item:
         if self._hold not in self._ledger.write(moves.renew, self._ledger, [self._hold]):
             raise LeaseLost(f"item {self.id} is not held any more, so it has no lease to renew.")
 
-    def complete(self, result: object = None, tags: Iterable[str] = ()) -> None:
+    def complete(self, result: object = None, tags: Iterable[str] = _NO_TAGS) -> None:
         """`tags` are added to those that it has."""
-        columns = {"result": intake.result(self.id, result)}
-        self._apply(Change("complete", columns, add=values.tags(tags)))
+        change = Change("complete", {"result": rows.encode_result(self.id, result)})
+        if tags is not _NO_TAGS:
+            change.add = values.tags(tags)
+        self._apply(change)
 
     def fail(self, reason: object, retry: bool = False, tags: Iterable[str] = ()) -> None:
         """A business exception or, with `retry`, a system exception that is tried again."""
@@ -158,11 +159,21 @@ class Item:
         ledger, ending = self._ledger, change.kind != "update"
         if ending and self._hold:
             change.worked = perf_counter() - self._began
-        actor = self._actor or ledger.me()
-        self._row = ledger.write(moves.apply, ledger, actor, self.id, self._hold, change)
-        self._vault = ledger.vault
+        if change.kind == "complete" and not change.add and self._hold and self._untried():
+            done = [(self.id, change.columns["result"], change.worked)]
+            if not ledger.write(moves.complete_all, ledger, self._hold, done):
+                raise moves.lease_lost(ledger, self.id)
+            self._row = self._row[: moves.STATE]
+        else:
+            actor = self._actor or ledger.me()
+            self._row = ledger.write(moves.apply, ledger, actor, self.id, self._hold, change)
+            self._vault = ledger.vault
         if ending:
             self._hold = 0
+
+    def _untried(self) -> bool:
+        """No failure has left a tag on it, so it can be completed without being read."""
+        return self._row[moves.ATTEMPT] == 1 and self._row[moves.FAILED] is None
 
     def steps(self, steps: Mapping[str, Step]) -> Any:
         """Call each function with the item, skipping those that an earlier attempt finished.

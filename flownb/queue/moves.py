@@ -199,10 +199,7 @@ def apply(now: float, ledger: Ledger, actor: int, item: int, hold: int, change: 
     row = _locked(ledger, item)
     name, state = f'item {item} of queue "{ledger.name}"', row[STATE]
     if hold and not (state == "locked" and row[HOLD] == hold and row[MOMENT] > now):
-        raise LeaseLost(
-            f"the lease on {name} ran out, so another worker may have it. Nothing was changed. "
-            "Leave the item; for long work, use `work`, `item.renew()` or a longer `lease`."
-        )
+        raise lease_lost(ledger, item)
     if not hold and (change.kind != "update" or "data" in change.columns):
         if state == "locked":
             raise LeaseLost(f"{name} is held by a worker, and only that one can {change.kind} it.")
@@ -211,6 +208,21 @@ def apply(now: float, ledger: Ledger, actor: int, item: int, hold: int, change: 
             raise QueueError(f"cannot {change.kind} {name}: it has already {state}.{hint}")
     _make(now, ledger, actor, row, change, held=bool(hold))
     return ledger.db.run(ITEM, (item,))[0]
+
+
+def lease_lost(ledger: Ledger, item: int) -> LeaseLost:
+    return LeaseLost(
+        f'the lease on item {item} of queue "{ledger.name}" ran out, so another worker may have '
+        "it. Nothing was changed. Leave the item; for long work, use `work`, `item.renew()` or a "
+        "longer `lease`."
+    )
+
+
+def look_up(ledger: Ledger, item: int) -> Row:
+    """Outside a `write`."""
+    for row in ledger.read(ITEM, [item]):
+        return row
+    raise ledger.no_item(item)
 
 
 def _locked(ledger: Ledger, item: int) -> Row:

@@ -19,6 +19,7 @@ from flownb.queue.errors import QueueError
 from flownb.queue.filters import Tags
 from flownb.queue.item import Item
 from flownb.queue.ledger import Ledger, unobserved
+from flownb.queue.rows import Rows, check_options
 from flownb.queue.schema import STATES, Place
 from flownb.queue.shift import Orders, Shift, Worked
 from flownb.queue.vault import Vault
@@ -29,6 +30,15 @@ if TYPE_CHECKING:
 
 Folder = str | os.PathLike[str] | None
 Handler = Callable[[Item], Any]
+
+
+class Ids(list[int]):
+    """A list that does not fill the page when it is the last line of a cell."""
+
+    def __repr__(self) -> str:
+        if len(self) <= 10:
+            return super().__repr__()
+        return f"<{len(self):,} ids: {self[0]}, {self[1]}, …, {self[-1]}>"
 
 
 class Queue(Shown):
@@ -106,7 +116,8 @@ class Queue(Shown):
         Each option is one value for all rows, a function of the row, or a value for each row.
         """
         options = {"priority": priority, "tags": tags, "status": status}
-        return self._add(rows, options | {"not_before": not_before, "deadline": deadline}, None)
+        options |= {"not_before": not_before, "deadline": deadline}
+        return Ids(self._add(rows, options, None))
 
     def add_once(self, batch: object, rows: Any, **options: Any) -> list[int]:
         """Add a named batch unless it has been added. Returns its ids either way.
@@ -115,7 +126,7 @@ class Queue(Shown):
         The options are those of `add`.
         """
         ledger, name = self._ledger, values.batch_name(batch)
-        intake.check_options(options)
+        check_options(options)
         with ExitStack() as stack:
             ids = intake.loaded(ledger.read, name)
             if ids is None:
@@ -126,12 +137,11 @@ class Queue(Shown):
                 rows = loop.run_coroutine(rows) if inspect.iscoroutine(rows) else rows
                 ids = self._add(rows, options, name)
             unobserved(stack.close)
-        return ids
+        return Ids(ids)
 
-    def _add(self, rows: Any, options: dict[str, Any], batch: str | None) -> list[int]:
-        ledger = self._ledger
-        load = intake.prepare(rows, options)
-        return ledger.write(intake.add, ledger, ledger.me(), load, batch)
+    def _add(self, rows: Any, options: dict[str, Any], batch: str | None) -> range:
+        ledger, checked = self._ledger, Rows(rows, options)
+        return ledger.write(intake.add, ledger, ledger.me(), checked, batch)
 
     def next(self, tags: Tags = None, *, batch: object = None) -> Item | None:
         """Claim the first item that is due, or return None."""
@@ -149,9 +159,7 @@ class Queue(Shown):
     def get(self, id: int) -> Item:
         """An item in any state, without claiming it."""
         ledger = self._now()
-        for row in ledger.read(moves.ITEM, [values.item_id(id)]):
-            return Item(ledger, ledger.vault, row)
-        raise ledger.no_item(id)
+        return Item(ledger, ledger.vault, moves.look_up(ledger, values.item_id(id)))
 
     def work(self, handler: Handler, **options: Any) -> Worked:
         """Call `handler` with each item until none is due. What it returns is the item's result.
@@ -207,7 +215,7 @@ class Queue(Shown):
         if ids is not None:
             ids = list(map(values.item_id, ids if isinstance(ids, Iterable) else [ids]))
         chosen = ledger.filter(tags, batch)
-        return ledger.write(upkeep.retry, ledger, ledger.me(), ids, chosen, restart)
+        return Ids(ledger.write(upkeep.retry, ledger, ledger.me(), ids, chosen, restart))
 
     def pause(self) -> None:
         """No worker anywhere claims another item until `resume`."""
@@ -262,8 +270,7 @@ class Queue(Shown):
     ) -> "pd.DataFrame":
         """One row for each item, by id. What is encrypted is masked unless `reveal` is true."""
         where = reports.narrowed(self._now().where(tags, batch), state, status)
-        records = reports.items(self._ledger, where, limit, offset, reveal)
-        return reports.frame(records, reports.ITEM_COLUMNS)
+        return reports.frame(reports.item_table(self._ledger, where, limit, offset, reveal))
 
     def history(
         self,
@@ -276,8 +283,7 @@ class Queue(Shown):
     ) -> "pd.DataFrame":
         """Every transition of one item or of all, oldest first. `limit` keeps the latest."""
         where = self._now().where(tags, batch)
-        records = reports.history(self._ledger, where, id, limit, reveal)
-        return reports.frame(records, reports.HISTORY_COLUMNS)
+        return reports.frame(reports.history_table(self._ledger, where, id, limit, reveal))
 
     def report(
         self, by: str = "state", *, tags: Tags = None, batch: object = None

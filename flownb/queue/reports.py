@@ -8,23 +8,25 @@ from typing import TYPE_CHECKING, Any
 from flownb.db.cipher import Tampered
 from flownb.db.database import Row
 from flownb.engine.errors import suggest
-from flownb.queue import intake, moves, values
+from flownb.queue import moves, values
 from flownb.queue.errors import QueueError
 from flownb.queue.filters import tags_of
 from flownb.queue.ledger import Ledger, Where
+from flownb.queue.rows import key_of
 from flownb.queue.schema import FINISHED, STATES
 from flownb.queue.vault import MASK
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Record = dict[str, Any]
+Table = dict[str, Sequence[Any]]
+"""Columns by name."""
 DAMAGED = "[damaged]"
-ITEM_COLUMNS = """id key state status priority tags batch attempt added due deadline started ended
-    work_time worker host error result data""".split()
-HISTORY_COLUMNS = """time item event state attempt status priority tags worker host account
-    error""".split()
 _TIMES = ("time", "added", "due", "deadline", "started", "ended")
+_ITEM_COLUMNS = (
+    "id key state status priority tags batch attempt added due deadline started ended work_time "
+    "worker host error result data"
+)
 _ITEMS = """
 select page.id, null, state, status, priority, tags, batch, attempt, added,
     case when state = 'deferred' then moment end, page.deadline, started,
@@ -34,11 +36,13 @@ from (select * from items where {} order by id limit ? offset ?) page
     join lines on lines.id = line left join actors on actors.id = holder
 order by page.id
 """
+_HISTORY_COLUMNS = "time item event state attempt status priority tags worker host account error"
 _HISTORY = """
-select time, nullif(item, 0), event, state, attempt, status, priority, tags, worker, host,
-    account, error
-from history left join lines on lines.id = line left join actors on actors.id = actor
-where {} order by time desc, item desc, seq desc limit ?
+select time, nullif(item, 0), event, state, attempt, status, priority, coalesce(tags, '[]'),
+    worker, host, account, error
+from (select * from history where {}) page
+    left join lines on lines.id = line left join actors on actors.id = actor
+order by time, item, seq
 """
 _GROUPS = {"state": "state", "status": "status", "tag": "line", "batch": "line"}
 _TOTALS = """
@@ -68,73 +72,94 @@ def narrowed(where: Where, state: str | Iterable[str] | None, status: str | None
     return condition, parameters
 
 
-def _limit(limit: int | None) -> int:
-    return _ALL if limit is None else values.whole("`limit`", limit, 0)
+def item_table(ledger: Ledger, where: Where, limit: int | None, offset: int, reveal: bool) -> Table:
+    page = [_ALL if limit is None else _limit(limit), values.whole("`offset`", offset, 0)]
+    table = _table(_ITEM_COLUMNS, ledger.read(_ITEMS.format(where[0]), [*where[1], *page]))
+    for field in ("data", "result", "error"):
+        table[field] = _private(ledger, table["id"], field, table[field], reveal)
+    if key := ledger.settings.key:
+        table["key"] = [key_of(row, key) if type(row) is dict else row for row in table["data"]]
+    return table
 
 
-def _private(ledger: Ledger, item: int, field: str, stored: bytes | None, reveal: bool) -> Any:
-    """One damaged item must not hide the others from an audit."""
-    if stored is not None and ledger.vault.cipher and not reveal:
-        return MASK
-    try:
-        value = ledger.vault.read(item, field.encode(), stored)
-    except Tampered:
-        return DAMAGED
-    return value[0] if value and field == "error" else value
-
-
-def items(
-    ledger: Ledger, where: Where, limit: int | None, offset: int, reveal: bool
-) -> list[Record]:
-    page = [_limit(limit), values.whole("`offset`", offset, 0)]
-    rows = ledger.read(_ITEMS.format(where[0]), [*where[1], *page])
-    records = [dict(zip(ITEM_COLUMNS, row, strict=True)) for row in rows]
-    for record in records:
-        record["tags"] = list(tags_of(record["tags"]))
-        for field in ("data", "result", "error"):
-            record[field] = _private(ledger, record["id"], field, record[field], reveal)
-        if key := ledger.settings.key:
-            data = record["data"]
-            record["key"] = intake.key_of(data, key) if isinstance(data, dict) else data
-    return records
-
-
-def history(
+def history_table(
     ledger: Ledger, where: Where, item: int | None, limit: int | None, reveal: bool
-) -> list[Record]:
+) -> Table:
     condition, parameters = where
     if parameters:  # by the tags that an item has now, so that its story comes whole
         condition = f"item in (select id from items where {condition})"
     if item is not None:
         condition, parameters = f"{condition} and item = ?", [*parameters, values.item_id(item)]
-    rows = ledger.read(_HISTORY.format(condition), [*parameters, _limit(limit)])
-    records = [dict(zip(HISTORY_COLUMNS, row, strict=True)) for row in reversed(rows)]
-    for record in records:
-        record["tags"] = list(tags_of(record["tags"] or "[]"))
-        record["error"] = _private(ledger, record["item"], "error", record["error"], reveal)
-    return records
+    if limit is not None:
+        condition += " order by time desc, item desc, seq desc limit ?"
+        parameters = [*parameters, _limit(limit)]
+    table = _table(_HISTORY_COLUMNS, ledger.read(_HISTORY.format(condition), parameters))
+    table["error"] = _private(ledger, table["item"], "error", table["error"], reveal)
+    return table
 
 
-def frame(records: list[Record], columns: Sequence[str]) -> "pd.DataFrame":
+def _limit(limit: int) -> int:
+    return values.whole("`limit`", limit, 0)
+
+
+def _table(names: str, rows: list[Row]) -> Table:
+    table: Table = {name: [row[n] for row in rows] for n, name in enumerate(names.split())}
+    rows.clear()  # before the decoding, which needs as much memory again
+    table["tags"] = list(map(list, map(tags_of, table["tags"])))
+    return table
+
+
+def _private(
+    ledger: Ledger, ids: Sequence[int], field: str, column: Sequence[bytes | None], reveal: bool
+) -> list[Any]:
+    vault, name = ledger.vault, field.encode()
+    if vault.cipher and not reveal:
+        return [None if stored is None else MASK for stored in column]
+
+    def read(item: int, stored: bytes) -> Any:
+        try:
+            value = vault.read(item, name, stored)
+        except Tampered:  # one damaged item must not hide the others from an audit
+            return DAMAGED
+        return value[0] if field == "error" and value else value
+
+    pairs = zip(ids, column, strict=True)
+    return [None if stored is None else read(item, stored) for item, stored in pairs]
+
+
+def items(*arguments: Any) -> list[dict[str, Any]]:
+    """The same by row, as is `history`, for a page that is shown without pandas."""
+    return _records(item_table(*arguments))
+
+
+def history(*arguments: Any) -> list[dict[str, Any]]:
+    return _records(history_table(*arguments))
+
+
+def _records(table: Table) -> list[dict[str, Any]]:
+    return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+
+
+def frame(table: Table) -> "pd.DataFrame":
     import pandas as pd
 
-    table: dict[str, Any] = {}
-    for name in columns:
-        cells = [record[name] for record in records]
+    def series(name: str, cells: Any) -> Any:
         if name in _TIMES:
-            micros = pd.array([cell and round(cell * 1e6) for cell in cells], "Int64")
-            table[name] = pd.to_datetime(pd.Series(micros), unit="us", utc=True)
-        elif name in ("key", "result", "data", "tags", "error"):
-            table[name] = pd.Series(cells, dtype=object)  # as they went in, not as floats
-        else:
-            gaps = name in ("item", "attempt", "priority") and None in cells
-            table[name] = pd.Series(cells, dtype="Int64" if gaps else None)
-    return pd.DataFrame(table)
+            micros = (pd.Series(cells, dtype=float) * 1e6).round().astype("Int64")
+            return pd.to_datetime(micros, unit="us", utc=True)
+        if name in ("key", "result", "data", "tags", "error"):
+            return pd.Series(cells, dtype=object)  # as they went in, not as floats
+        gaps = name in ("item", "attempt", "priority") and None in cells
+        return pd.Series(cells, dtype="Int64" if gaps else None)
+
+    return pd.DataFrame({name: series(name, cells) for name, cells in table.items()}, copy=False)
 
 
-def counts(ledger: Ledger, where: Where) -> dict[str, int]:
-    sql = f"select state, count(*) from items where {where[0]} group by state"
-    return dict.fromkeys(STATES, 0) | dict(ledger.read(sql, where[1]))
+def counts(ledger: Ledger, where: Where, states: Sequence[str] = STATES) -> dict[str, int]:
+    """A query for each state, since only then is the index of pending items by line used."""
+    each = (f"(select count(*) from items where state = '{s}' and {where[0]})" for s in states)
+    [row] = ledger.read(f"select {', '.join(each)}", where[1] * len(states))
+    return dict(zip(states, row, strict=True))
 
 
 def report(ledger: Ledger, where: Where, by: str) -> "pd.DataFrame":

@@ -20,8 +20,9 @@ import xxhash
 from flownb.db.database import Database, SQLite
 from flownb.db.folder import prepare, store_folder
 
-STATES = ("pending", "deferred", "locked", "completed", "failed")
-UNFINISHED = "state in ('pending', 'deferred', 'locked')"
+OPEN = ("pending", "deferred", "locked")
+STATES = (*OPEN, "completed", "failed")
+UNFINISHED = f"state in {OPEN}"
 FINISHED = "state in ('completed', 'failed')"
 # Here and in the trigger, an `in` of three would make SQLite build a table for each row changed.
 KEYED = "key is not null and state <> 'completed' and state <> 'failed'"

@@ -24,7 +24,7 @@ from flownb.queue import forecast, moves, reports, values, worker
 from flownb.queue.errors import QueueError
 from flownb.queue.filters import Tags, terms_of
 from flownb.queue.forecast import Forecast
-from flownb.queue.schema import FINISHED, UNFINISHED
+from flownb.queue.schema import FINISHED, OPEN
 
 if TYPE_CHECKING:
     from flownb.queue.queue import Queue
@@ -205,9 +205,8 @@ class Shift(Work):
         return Counter(dict(self._ledger.read(_ENDED, [self.crew.began, self.crew.name])))
 
     def _left(self) -> int:
-        condition, parameters = self._ledger.where(self.crew.tags, self.crew.batch_name)
-        sql = f"select count(*) from items where {UNFINISHED} and {condition}"
-        return int(self._ledger.read(sql, parameters)[0][0])
+        where = self._ledger.where(self.crew.tags, self.crew.batch_name)
+        return sum(reports.counts(self._ledger, where, OPEN).values())
 
     def _keep_watch(self, job: Job) -> None:
         duties = {self._count: COUNT_EVERY, self._foresee: FORECAST_EVERY}

@@ -1,6 +1,7 @@
 """What an operator does to a whole queue. Each `now` function runs inside `Ledger.write`."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from flownb.queue.errors import DuplicateKey, QueueError
 from flownb.queue.filters import Filter, tags_of
 from flownb.queue.ledger import Ledger, line_digest
 from flownb.queue.moves import BLAME
+from flownb.queue.rows import key_bytes
 from flownb.queue.schema import FINISHED, STEP
 from flownb.queue.vault import Vault
 
@@ -17,7 +19,7 @@ _ROWS_AT_ONCE = 500
 _RETRY = f"""
 update items set {STEP}, state = 'pending', event = 'retried', actor = ?,
     moment = 0, attempt = 0, failed = null, line = ?, status = coalesce(?, status)
-where id = ?
+where id {{among}}
 """
 
 
@@ -75,41 +77,50 @@ def retry(
 ) -> list[int]:
     db = ledger.db
     ledger.shuffled()
-    sql = """select items.id, state, key, batch, tags from items join lines on lines.id = line
-        where {} order by items.id"""
-    conditions, parameters = ["state = 'failed'"], []
-    if ids is not None:
-        conditions, parameters = ["items.id {among}"], [db.numbers(ids)]
-        states = {row[0]: row[1] for row in db.run(sql.format(conditions[0]), parameters)}
-        for item in ids:
-            if item not in states:
-                raise ledger.no_item(item)
-            if states[item] != "failed":
-                raise QueueError(
-                    f'item {item} of queue "{ledger.name}" is {states[item]}, and only a failed '
-                    "item can be retried. Nothing was retried."
-                )
+    sql = "select id, state, key, line from items where {} order by id"
+    if ids is None:
+        rows = db.run(sql.format("state = 'failed'"))
+    else:
+        rows = db.run(sql.format("id {among}"), [db.numbers(ids)])
+        _check_failed(ledger, ids, {item: state for item, state, *_ in rows})
     if chosen:
-        conditions.append("line {among}")
-        parameters.append(db.numbers(chosen.catch_up(db.run, ledger.last_line)))
-    rows = db.run(sql.format(" and ".join(conditions)), parameters)
-    _check_keys(ledger, [(key, item) for item, _, key, *_ in rows if key])
-    cleared = {item: (batch, frozenset(tags_of(tags)) - BLAME) for item, *_, batch, tags in rows}
-    lines = ledger.lines(cleared.values())
-    status = "" if restart else None
-    db.run_each(_RETRY, [(now, actor, lines[line], status, item) for item, line in cleared.items()])
-    return list(cleared)
+        chosen.catch_up(db.run, ledger.last_line)
+        rows = [row for row in rows if chosen.has(row[3])]
+    _check_keys(ledger, [(item, key) for item, _, key, _ in rows if key])
+    by_line = defaultdict(list)
+    for item, *_, line in rows:
+        by_line[line].append(item)
+    old = db.run("select id, batch, tags from lines where id {among}", [db.numbers(by_line)])
+    cleared = {line: (batch, frozenset(tags_of(tags)) - BLAME) for line, batch, tags in old}
+    new, status = ledger.lines(cleared.values()), "" if restart else None
+    for line, items in by_line.items():
+        db.run(_RETRY, (now, actor, new[cleared[line]], status, db.numbers(items)))
+    return [row[0] for row in rows]
 
 
-def _check_keys(ledger: Ledger, keyed: list[tuple[bytes, int]]) -> None:
-    latest = dict(keyed)
-    clashes = [(key, item) for key, item in keyed if latest[key] != item]
-    if clash := clashes[0] if clashes else intake.first_taken(ledger, list(latest)):
-        raise DuplicateKey(
-            f'item {latest[clash[0]]} of queue "{ledger.name}" has the same key as item '
-            f"{clash[1]}, and only one of them can be unfinished. Nothing was retried. "
-            "Give `retry` the ids that you want."
-        )
+def _check_failed(ledger: Ledger, ids: Sequence[int], states: dict[int, str]) -> None:
+    for item in ids:
+        if item not in states:
+            raise ledger.no_item(item)
+        if states[item] != "failed":
+            raise QueueError(
+                f'item {item} of queue "{ledger.name}" is {states[item]}, and only a failed '
+                "item can be retried. Nothing was retried."
+            )
+
+
+def _check_keys(ledger: Ledger, keyed: list[tuple[int, bytes]]) -> None:
+    digests = [digest for _, digest in keyed]
+    if twice := intake.first_repeat(digests):
+        item, other = keyed[twice[1]][0], keyed[twice[0]][0]
+    elif taken := intake.first_taken(ledger, digests):
+        item, other = keyed[digests.index(taken[0])][0], taken[1]
+    else:
+        return
+    raise DuplicateKey(
+        f'item {item} of queue "{ledger.name}" has the same key as item {other}, and only one of '
+        "them can be unfinished. Nothing was retried. Give `retry` the ids that you want."
+    )
 
 
 def purge(now: float, ledger: Ledger, actor: int, age: float) -> int:
@@ -134,7 +145,7 @@ def rotate(now: float, ledger: Ledger, actor: int, new: Vault) -> None:
 
     def digest(item: int, data: bytes) -> bytes | None:
         try:
-            return new.digest(intake.key_bytes("", old.read(item, b"data", data), key))
+            return new.digest(key_bytes(old.read(item, b"data", data), key))
         except Tampered:
             return None
 

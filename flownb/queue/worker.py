@@ -17,10 +17,11 @@ from flownb.db.database import Row, Unreachable
 from flownb.engine.context import Attempt, current
 from flownb.engine.errors import FlowError
 from flownb.lanes.loop import run_coroutine
-from flownb.queue import codec, intake, moves, reports
+from flownb.queue import codec, moves, reports
 from flownb.queue.errors import BusinessError, LeaseLost, Outage, QueueError
 from flownb.queue.item import Item, failure
 from flownb.queue.moves import Change
+from flownb.queue.rows import encode_result
 from flownb.queue.vault import MASK
 
 if TYPE_CHECKING:
@@ -213,7 +214,7 @@ class Worker:
     def succeeded(self, item: Item, result: object) -> None:
         if not item._hold:  # the handler has settled it
             failed = item._row[moves.FAILED] not in (None, self._failed_before)
-            self._judge(item, failed and moves.SYSTEM in item.tags, item.error)
+            self._judge(item, failed and moves.SYSTEM in item.tags, item.error if failed else None)
             return
         if self._crew.failing:
             self._crew.failing.clear()
@@ -223,11 +224,11 @@ class Worker:
             self._changes.append((item.id, Change("release", worked=took)))
             return
         try:
-            encoded = None if result is None else intake.result(item.id, result)
+            encoded = encode_result(item.id, result)
         except QueueError as error:  # its effects have happened, so it must not be tried again
             self._changes.append((item.id, unusable(error)))
             return
-        if item._row[moves.ATTEMPT] == 1 and self._failed_before is None:
+        if item._untried():
             self._done.append((item.id, encoded, took))
         else:
             self._changes.append((item.id, Change("complete", {"result": encoded}, worked=took)))

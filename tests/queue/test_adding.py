@@ -53,13 +53,27 @@ def test_values_come_back_as_they_went_in(make):
             assert (type(back), repr(back)) == (type(value), repr(value))
 
 
-TEXT = st.text('{}",:\n\\$\0aé', max_size=6)
+TEXT = st.text('{}",:\n\\$\0aé%s', max_size=6)
+NAME = TEXT.filter(lambda name: name != "$")
+CELL = TEXT | st.integers() | st.floats() | st.none() | st.just("NaN") | st.dates()
 
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.lists(st.dictionaries(TEXT, TEXT | st.integers() | st.floats() | st.none())))
-def test_encoding_many_rows_at_once_gives_the_same_bytes(rows):
-    assert codec.encode_flat(rows) in (None, [codec.encode(row) for row in rows])
+@given(st.dictionaries(NAME, st.lists(CELL, min_size=3, max_size=3)))
+def test_encoding_by_column_gives_the_same_bytes(columns):
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    assert codec.encode_columns(columns) == [codec.encode(row) for row in rows]
+
+
+@pytest.mark.parametrize("zone", [None, "UTC", "Europe/Paris", "+05:30"])
+@pytest.mark.parametrize("unit", ["s", "us", "ns"])
+def test_a_column_of_times_comes_back_as_it_was(zone, unit):
+    times = ["1900-01-01", "2027-10-31 00:30:00.123456789", "2027-10-31 01:30", None]
+    column = pd.Series(pd.to_datetime(times, format="ISO8601", utc=True))
+    column = column.dt.tz_convert(zone).dt.as_unit(unit)
+    back = [codec.decode(row)["t"] for row in codec.encode_columns({"t": column})]
+    assert list(map(repr, back)) == list(map(repr, column))
+    assert back[0].unit == unit
 
 
 def test_a_frame_comes_back_equal(make):
