@@ -63,8 +63,11 @@ def _held_up_by_sync(progress: Progress) -> Iterator[str]:
     if progress.opened.workers == 1:
         return  # nothing could have overlapped anyway
     ran = [(row, row.start) for row in progress.tasks() if row.start is not None]
-    waits = [(row, at - progress.waited(row), at) for row, at in ran if not row.queued_for]
     sync = [(progress.wall(row), row, at) for row, at in ran if row.node.lane == "sync"]
+    sync = [found for found in sync if found[0] >= NOTICEABLE]
+    if not sync:
+        return
+    waits = [(row, at - progress.waited(row), at) for row, at in ran if not row.queued_for]
     for wall, row, start in sorted(sync, key=lambda found: -found[0])[: 10 * MOST_OF_A_KIND]:
         held = [
             other
@@ -94,7 +97,8 @@ def _blocked_the_loop(progress: Progress) -> Iterator[str]:
 def _queued(progress: Progress) -> Iterator[str]:
     lines: defaultdict[str, list[Row]] = defaultdict(list)
     for row in progress.tasks():
-        lines[row.queued_for].append(row)
+        if row.queued_for:
+            lines[row.queued_for].append(row)
     for resource, rows in lines.items():
         longest = max(map(progress.waited, rows))
         if resource in (WORKERS, PROCESSES):
@@ -103,7 +107,7 @@ def _queued(progress: Progress) -> Iterator[str]:
                     f"{_names(rows)} waited up to {duration(longest)} for {resource}: "
                     "`--workers` sets how many there are."
                 )
-        elif resource:
+        else:
             # A wait inside `with uses()` is part of the task's own time, and has no length here.
             how_long = f"up to {duration(longest)} " if longest >= NOTICEABLE else ""
             yield f"{_names(rows)} waited {how_long}for `{resource}`."

@@ -57,7 +57,7 @@ def html(progress: Progress, layout: Layout | None = None, *, inline: bool = Fal
 
 def dot(progress: Progress) -> str:
     """DOT source, with each task's state."""
-    return to_dot(shape_of(progress), _styles(progress))
+    return to_dot(shape_of(progress, whole=True), _styles(progress))
 
 
 def png(progress: Progress) -> bytes:

@@ -13,6 +13,7 @@ import graphviz
 
 from flownb.flow.progress import Progress
 from flownb.views import graphviz_process
+from flownb.views.glance import unlisted
 from flownb.views.graphviz_process import NotDrawn
 from flownb.views.look import GREY, one_line
 
@@ -32,6 +33,7 @@ class Edge(NamedTuple):
 class Shape(NamedTuple):
     groups: tuple[tuple[str, tuple[str, ...]], ...]  # each task, with the clusters that hold it
     edges: tuple[Edge, ...]
+    too_large: bool = False
 
 
 class Box(NamedTuple):
@@ -57,12 +59,15 @@ class Layout:
     refusal: str = ""  # why there is nothing to draw
 
 
-def shape_of(progress: Progress) -> Shape:
+def shape_of(progress: Progress, *, whole: bool = False) -> Shape:
+    """One that is too large to draw is left empty, unless the `whole` of it is asked for."""
     shown = progress.tasks()
+    large = len(shown) > MOST_NODES or bool(unlisted(progress))
+    if large and not whole:
+        return Shape((), (), too_large=True)
     groups = tuple((row.node.name, row.node.group) for row in shown)
-    if len(shown) > MOST_NODES:
-        return Shape(groups, ())
-    bits = {row.node.name: 1 << index for index, row in enumerate(shown)}
+    # A bit for each task takes quadratic room, so a large graph keeps its implied edges.
+    bits = {row.node.name: 0 if large else 1 << index for index, row in enumerate(shown)}
     into: dict[str, dict[str, Edge]] = {}  # by task, hidden or not: the edges from shown tasks
     above: dict[str, int] = {}  # by task: the bits of its shown ancestors
     for name, row in progress.rows.items():
@@ -135,7 +140,7 @@ def to_dot(shape: Shape, styles: Mapping[str, Mapping[str, str]] | None = None) 
 
 
 def check_size(shape: Shape) -> Shape:
-    if len(shape.groups) > MOST_NODES or len(shape.edges) > MOST_EDGES:
+    if shape.too_large or len(shape.edges) > MOST_EDGES:
         raise NotDrawn(
             f"A graph of over {MOST_NODES:,} tasks or {MOST_EDGES:,} edges is not drawn. "
             "Name some tasks to see their part of it."
@@ -145,7 +150,7 @@ def check_size(shape: Shape) -> Shape:
 
 @lru_cache(maxsize=16)
 def lay_out(shape: Shape) -> Layout:
-    if not shape.groups:
+    if not (shape.groups or shape.too_large):
         return Layout()
     try:
         drawn = json.loads(graphviz_process.draw(to_dot(check_size(shape)), "json0"))

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.resources import files
 from queue import SimpleQueue
@@ -11,13 +12,14 @@ import anywidget
 import traitlets
 
 from flownb.engine.errors import FlowError
-from flownb.flow.progress import Progress
 from flownb.flow.run import Run
 from flownb.views import graph, kernel, output, render, text
+from flownb.views.glance import Glance
 from flownb.views.layout import Layout, lay_out, shape_of
 
-# Of one core, for drawing: a costly frame is followed by a long pause.
-CPU_SHARE, CPU_SHARE_WHILE_WAITING = 0.025, 0.1
+# Of one core, for drawing each part: a costly one is followed by a long pause.
+CPU_SHARE, CPU_SHARE_WHILE_WAITING = 0.008, 0.04
+BYTES_A_SECOND = 500_000  # of HTML that a page takes in and still answers clicks
 LONGEST_PAUSE = 10.0
 
 
@@ -65,10 +67,10 @@ class Dashboard:
 
     def __init__(self, run: Run, *, blocking: bool) -> None:
         self._run = run
-        self._progress = Progress()  # our own: we move its clock, and others move the run's
+        self._progress = Glance()
         self._clicks: SimpleQueue[Any] = SimpleQueue()
         self._open: list[str] = []
-        self._due = 0.0
+        self._due: dict[str, float] = {}  # by part
         self._usage = time.monotonic(), time.process_time()  # by every thread but the refresher
         self._layout: Layout | None = None
         self._laying_out: Future[Layout] | None = None
@@ -84,20 +86,51 @@ class Dashboard:
     def refresh(self) -> None:
         while not self._clicks.empty():
             self._obey(self._clicks.get())
-            self._due = 0.0
-        first_picture = self._layout is None and self._laying_out and self._laying_out.done()
-        if first_picture or time.monotonic() >= self._due:
-            before = time.thread_time()
-            self._draw()
-            share = CPU_SHARE if self._tasks_compute() else CPU_SHARE_WHILE_WAITING
-            pause = (time.thread_time() - before) / share
-            self._due = time.monotonic() + min(pause, LONGEST_PAUSE)
+            self._due["heading"] = self._due["outputs"] = 0.0
+        progress = self._progress.catch_up(self._run.events)
+        progress.now = max(progress.now, self._run.driver.now())
+        if self._layout is None and self._laying_out and self._laying_out.done():
+            self._due["graph"] = 0.0
+        # Each part at its own pace, so that a long table does not hold back the counts.
+        painters: dict[str, Callable[[], object]] = {
+            "heading": lambda: render.heading(progress),
+            "bookmarks": lambda: [(r.bookmark, n) for n, r in progress.rows.items() if r.bookmark],
+            "graph": self._graph,
+            "table": lambda: render.table(progress, live=True),
+            "log": lambda: render.log(progress),
+            "outputs": self._outputs,
+        }
+        share = CPU_SHARE if self._tasks_compute() else CPU_SHARE_WHILE_WAITING
+        with self._widget.hold_sync():
+            for part, paint in painters.items():
+                if time.monotonic() >= self._due.get(part, 0.0):
+                    self._paint(part, paint, share)
+
+    def _paint(self, part: str, paint: Callable[[], object], share: float) -> None:
+        before = time.thread_time()
+        value = paint()
+        sent = 0 if value == getattr(self._widget, part) else len(str(value))
+        setattr(self._widget, part, value)
+        pause = max((time.thread_time() - before) / share, sent / BYTES_A_SECOND)
+        self._due[part] = time.monotonic() + min(pause, LONGEST_PAUSE)
+
+    def _graph(self) -> str:
+        progress = self._progress
+        if self._laying_out and self._laying_out.done():
+            self._layout, self._laying_out = self._laying_out.result(), None
+        if self._laying_out is None and progress.rows:
+            self._laying_out = self._helper.submit(lay_out, shape_of(progress))
+        return graph.html(progress, self._layout or Layout(), inline=True)
+
+    def _outputs(self) -> list[tuple[str, str]]:
+        rows = self._progress.rows
+        return [(name, output.html(rows[name])) for name in self._open if name in rows]
 
     def _tasks_compute(self) -> bool:
         """Whether drawing has lately competed with the run for the GIL or for a core."""
         then, used = self._usage
         self._usage = now, using = time.monotonic(), time.process_time() - time.thread_time()
-        elsewhere = (row for row in self._progress.tasks() if row.node.lane == "process")
+        elsewhere = (row for row in self._progress.rows.values() if row.node.lane == "process")
         return using - used > 0.25 * (now - then) or any(r.state == "running" for r in elsewhere)
 
     def _obey(self, click: Any) -> None:
@@ -114,26 +147,9 @@ class Dashboard:
                 except FlowError as error:  # it has been answered from elsewhere, or cancelled
                     self._progress.notes.append(str(error))
 
-    def _draw(self) -> None:
-        progress, widget = self._progress.catch_up(self._run.events), self._widget
-        progress.now = max(progress.now, self._run.driver.now())
-        if self._laying_out and self._laying_out.done():
-            self._layout, self._laying_out = self._laying_out.result(), None
-        if self._laying_out is None and progress.rows:
-            self._laying_out = self._helper.submit(lay_out, shape_of(progress))
-        rows = progress.rows
-        with widget.hold_sync():
-            widget.heading = render.heading(progress)
-            widget.graph = graph.html(progress, self._layout or Layout(), inline=True)
-            widget.table = render.table(progress, live=True)
-            widget.log = render.log(progress)
-            widget.outputs = [(n, output.html(rows[n])) for n in self._open if n in rows]
-            widget.bookmarks = [(r.bookmark, name) for name, r in rows.items() if r.bookmark]
-
     def finish(self) -> None:
         try:
-            progress = self._progress.catch_up(self._run.events)
-            progress.now = self._run.events[-1].time
+            progress = self._run.progress
             html, plain = render.dashboard(progress, self._open), text.timings(progress)
             kernel.publish({"text/html": html, "text/plain": plain}, self._id, new=False)
         finally:

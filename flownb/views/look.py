@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from flownb.flow.progress import LIVE, Progress, Row
+from flownb.views.glance import unlisted
 
 
 class Look(NamedTuple):
@@ -66,6 +67,7 @@ def one_line(text: str, most: int = 200) -> str:
 
 def tally(rows: Iterable[Row], progress: Progress) -> list[tuple[Look, int]]:
     counts = Counter(look(row, progress) for row in rows)
+    counts.update({LOOKS[state]: count for state, count in unlisted(progress).items()})
     order = [*LOOKS.values(), UP_TO_DATE, OUT_OF_DATE, NOT_RUN]
     return [(each, counts[each]) for each in order if each in counts]
 

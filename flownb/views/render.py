@@ -4,18 +4,22 @@ Every style is inline and the graph is an image, because that is what survives s
 notebook and export. The live dashboard is made of the same parts.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from heapq import nlargest
 from itertools import cycle
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from flownb.flow.progress import Progress, Row
 from flownb.views import graph, output, timeline
 from flownb.views.diagnosis import diagnose
+from flownb.views.glance import MOST_ROWS, Glance, unlisted
 from flownb.views.look import LOOKS, TASK_INKS, Look, ended, look, remark, share_done, tally
 from flownb.views.templating import PARTS, RUN
 from flownb.views.timeline import Axis, Bar
 
-MOST_ROWS = 1_000
+T = TypeVar("T")
+
 MOST_NOTES = 20
 ROWS_IN_SIGHT = 20  # a longer table scrolls, so the heading gives an overview
 MOST_FAILURES = 5  # named in that overview
@@ -27,8 +31,8 @@ class TableRow(NamedTuple):
     look: Look
     bars: list[Bar]
     wall: float
-    waited: float
-    slack: float
+    waited: float | None  # these two are unknown while some tasks have no row
+    slack: float | None
     critical: bool
     remark: str
     share: float
@@ -106,8 +110,8 @@ def table(progress: Progress, *, live: bool = False, opened: Collection[str] = (
     rows = _table_rows(progress, axis, outputs=not live)
     if not rows:
         return ""
-    hidden = len(progress.tasks()) - len(rows)
-    thorough = not live or len(progress.rows) <= MOST_ROWS  # these two read every item
+    hidden = len(progress.tasks()) - len(rows) + unlisted(progress).total()
+    thorough = not (isinstance(progress, Glance) and progress.partial)  # these two need every item
     threads = timeline.by_thread(progress, axis, _inks(progress)) if thorough else {}
     diagnosis = diagnose(progress) if thorough else []
     rows = [each._replace(open=True) if each.row.node.name in opened else each for each in rows]
@@ -124,19 +128,35 @@ def log(progress: Progress) -> str:
     return str(RUN.log(inked, cut))
 
 
+def _once_a_moment(work_out: Callable[[Progress], T]) -> Callable[[Progress], T]:
+    """For what reads every task, and is wanted by several parts of one view."""
+    known: WeakKeyDictionary[Progress, tuple[object, T]] = WeakKeyDictionary()
+
+    def remembered(progress: Progress) -> T:
+        moment = progress.seen, progress.now
+        if progress not in known or known[progress][0] != moment:
+            known[progress] = moment, work_out(progress)
+        return known[progress][1]
+
+    return remembered
+
+
+slack_of = _once_a_moment(Progress.slack)
+
+
+@_once_a_moment
 def shown_rows(progress: Progress) -> list[Row]:
     """The tasks in their order. Of too many, the failed, the running and the longest."""
     rows = progress.tasks()
     if len(rows) <= MOST_ROWS:
         return rows
-    telling = sorted(
-        rows, key=lambda row: (row.state not in ("failed", "running", "idle"), -progress.wall(row))
-    )
-    return sorted(telling[:MOST_ROWS], key=lambda row: row.node.position)
+    urgent = ("failed", "running", "idle")
+    telling = nlargest(MOST_ROWS, rows, key=lambda row: (row.state in urgent, progress.wall(row)))
+    return sorted(telling, key=lambda row: row.node.position)
 
 
 def _table_rows(progress: Progress, axis: Axis, *, outputs: bool) -> list[TableRow]:
-    rows, slack = shown_rows(progress), progress.slack()
+    rows, slack = shown_rows(progress), {} if unlisted(progress) else slack_of(progress)
     failure = next((row for row in rows if row.state == "failed" and not row.node.optional), None)
     room = MOST_OUTPUT_BYTES
     found = []
@@ -153,9 +173,9 @@ def _table_rows(progress: Progress, axis: Axis, *, outputs: bool) -> list[TableR
                 look(row, progress),
                 timeline.bars(row, progress, axis),
                 progress.wall(row),
-                progress.waited(row),
-                slack[name],
-                row.start is not None and not slack[name],
+                progress.waited(row) if slack else None,
+                slack.get(name),
+                row.start is not None and slack.get(name) == 0,
                 remark(row, progress),
                 share_done(row) if row.end is None else 0.0,
                 detail,

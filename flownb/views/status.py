@@ -20,11 +20,10 @@ from flownb.flow.progress import LIVE, Progress, Row
 from flownb.flow.run import RunEnded
 from flownb.lanes.job import summary
 from flownb.views import kernel, output
-from flownb.views.live import Widget, asset
+from flownb.views.live import BYTES_A_SECOND, Widget, asset
 from flownb.views.look import LOOKS, NOT_RUN, Look, duration, look, one_line, remark, share_done
 from flownb.views.templating import PARTS
 
-BYTES_A_SECOND = 500_000  # at which a running task's output is sent again
 CROWD = 50  # tasks in a run, past which fleeting states are not shown
 
 _NOTHING = {"text/html": "", "text/plain": ""}

@@ -24,7 +24,7 @@ def heading(progress: Progress) -> str:
 
 def timings(progress: Progress) -> str:
     """The timing table, with the diagnosis under it."""
-    slack, rows = progress.slack(), render.shown_rows(progress)
+    slack, rows = render.slack_of(progress), render.shown_rows(progress)
     lines = [["task", "state", "lane", *TIMES, "reason"]]
     for row in rows:
         name = row.node.name

@@ -93,3 +93,8 @@ def test_a_slow_layout_is_given_up_and_the_next_one_works(monkeypatch):
         with pytest.raises(NotDrawn, match=r"over 0\.1 s"):
             graphviz_process.draw(dense, "dot")
     assert b"after" in graphviz_process.draw("digraph { after }", "dot")
+
+
+def test_the_dot_of_a_graph_too_large_to_draw_has_its_edges():
+    chain = [Node(f"t{n}", needs=(f"t{n - 1}",) if n else ()) for n in range(1_500)]
+    assert graph.dot(fold(chain)).count("->") == 1_499

@@ -1,0 +1,57 @@
+import random
+import re
+
+import pytest
+
+import flownb
+from flownb.engine import events as ev
+from flownb.flow.progress import Progress
+from flownb.views import graph, render, text
+from flownb.views.glance import Glance
+
+
+def work(number):
+    if number % 500 == 3:
+        print("number", number)
+    return 1 / (number % 700 - 699)
+
+
+def many_tasks(flow):
+    for number in range(2_000):
+        needs = [f"t{number - 900}"] if number >= 900 else []
+        flow.task(lambda *_, n=number: work(n), name=f"t{number}", needs=needs)
+
+
+def many_items(flow):
+    flow.task(lambda: range(2_000), name="numbers")
+    flow.task(work, each="numbers", allow_failures=5)
+    flow.task(lambda work: len(work), name="count")
+
+
+def facts(progress):
+    counts = [row.count for row in progress.tasks() if row.count]
+    failed = {name for name, row in progress.rows.items() if row.state == "failed"}
+    heading = re.findall(r"</span> ([\d,]+ \w+)</span>", render.heading(progress))
+    return heading, counts, failed, sorted(re.findall(r"number \d+", render.log(progress)))
+
+
+@pytest.mark.parametrize("build", [many_tasks, many_items])
+def test_a_glance_agrees_with_the_whole_log_at_any_moment(build):
+    flow = flownb.Flow(store=None)
+    build(flow)
+    events = flow.start(workers=4).wait().events
+    glance, whole = Glance(), Progress()
+    for end in [*sorted(random.Random(0).sample(range(len(events)), 12)), len(events)]:
+        assert facts(glance.catch_up(events[:end])) == facts(whole.catch_up(events[:end]))
+        running = {name for name, row in whole.rows.items() if row.state == "running"}
+        assert all(
+            f'data-task="{n}"' in render.table(glance, live=True) for n in running if "[" not in n
+        )
+    assert len(glance.rows) < 200 and facts(glance)[2]
+    assert ("is not drawn" in graph.html(glance)) == (build is many_tasks)
+
+
+def test_a_small_run_is_seen_whole():
+    events = flownb.run(flownb.Sequence(lambda: print("hello"), lambda: 2)).events
+    assert isinstance(events[-1], ev.Closed)
+    assert text.timings(Glance().catch_up(events)) == text.timings(Progress(events))
