@@ -19,7 +19,7 @@ def prepare(folder: Path) -> Path:
     """Create the folder, for its owner only and ignored by git."""
     try:
         ignore = folder / ".gitignore"
-        if not ignore.exists():
+        if not (ignore.exists() and ignore.stat().st_size):  # a full disk leaves it empty
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             ignore.write_text("*\n")
     except OSError as error:

@@ -1,5 +1,6 @@
 """SQLite files in the store, opened safely and brought up to the current format."""
 
+import errno
 import os
 import socket
 import time
@@ -14,6 +15,7 @@ from flownb.db.folder import StoreError, prepare
 
 BUSY_SECONDS = 60
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "ceph", "9p", "fuse")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def connect(
@@ -36,16 +38,18 @@ def connect(
             )
         if found == 0:
             db.pragma("page_size", page_size)
+            db.pragma("synchronous", "off")  # there is nothing to lose yet, and syncing is slow
             db.pragma("auto_vacuum", "incremental")
+            db.pragma("synchronous", "full")
         # WAL needs shared memory, which machines that share a folder do not have.
         # Finding that out is slow, so it is done again only when the file is on another device.
         device = zlib.crc32(f"{socket.gethostname()} {path.stat().st_dev}".encode()) >> 1
         moved = db.pragma("application_id") != device
         wal = not on_network(path) if moved else db.pragma("journal_mode") == "wal"
         _set_journal(db, "wal" if wal else "delete")
+        db.pragma("synchronous", "normal" if wal and not fsync else "full")
         if moved:
             db.pragma("application_id", device)
-        db.pragma("synchronous", "normal" if wal and not fsync else "full")
         if found < len(migrations):
             with transaction(db):
                 for script in migrations[db.pragma("user_version") :]:
@@ -88,7 +92,15 @@ FAULTS = (
 
 
 def fault(path: Path, error: Exception) -> StoreError:
-    return StoreError(f"cannot use the store at {path}: {getattr(error, 'strerror', 0) or error}")
+    advice = ""
+    if isinstance(error, apsw.FullError | apsw.IOError) or getattr(error, "errno", 0) in _NO_ROOM:
+        advice = ". If the disk is full, free some space (`flownb clean` may) and run again."
+    elif isinstance(error, apsw.BusyError):
+        advice = f". Another process has been writing to it for {BUSY_SECONDS} s."
+    elif isinstance(error, apsw.CorruptError | apsw.NotADBError):
+        advice = ". Restore that file from a backup, or move it away to start afresh."
+    what = getattr(error, "strerror", None) or error
+    return StoreError(f"cannot use the store at {path}: {what}{advice}")
 
 
 def on_network(path: Path) -> bool:

@@ -29,13 +29,14 @@ from flownb.engine.scheduler import SCHEDULED, Cancel, Scheduler, Start, Wake
 from flownb.flow import interrupts, lingering, waits
 from flownb.flow.work import Work
 from flownb.lanes import threads
-from flownb.lanes.job import Job, Stopped, summary, user_traceback
+from flownb.lanes.job import Job, Stopped, summary
 from flownb.lanes.output import echo, masked
 from flownb.lanes.routing import routing
 
 Submit = Callable[[Job, contextvars.Context], None]
 GRACE = 2.0  # seconds for a cancelled coroutine or a killed process to go, before the run ends
 POLL_SECONDS = 0.05
+DEEPEST = 100  # runs within tasks within runs
 _REMOTE_LANES = {"process": "flownb.lanes.processes", "dask": "flownb.lanes.cluster"}
 
 
@@ -62,6 +63,7 @@ class Driver:
         self._draining.acquire()  # until there is a plan, or a stop would close an unopened run
         self._jobs: dict[str, tuple[Node, Job]] = {}
         self._outer = current.get()  # the task that started this run, if one did
+        self.depth: int = getattr(self._outer and self._outer.host, "depth", 0) + 1
         self._interrupted = False
         self._timer: threading.Timer | None = None
         self._closing_at: float | None = None
@@ -71,6 +73,8 @@ class Driver:
 
     def open(self) -> None:
         """Plan the run. Nothing starts until the owner serves it."""
+        if self.depth > DEEPEST:
+            raise FlowError(f"runs are nested {DEEPEST} deep. Does a task run its own flow?")
         self.log.append(ev.Opened(0.0, "", self.work.flow, self.work.options.workers, self.clock))
         self._inbox.append(ev.Planned(0.0, "", self.work.plan()))
         lingering.bequeath(self)
@@ -136,6 +140,10 @@ class Driver:
 
     def now(self) -> float:
         return perf_counter() - self._zero
+
+    def skip_to(self, at: float) -> None:
+        """Move the run's clock forward, without waiting."""
+        self._zero -= max(0.0, at - self.now())
 
     def post(self, event: ev.Event) -> None:
         if type(event) in SCHEDULED:
@@ -208,7 +216,7 @@ class Driver:
             if command.task in self._jobs:
                 self._cancel(*self._jobs[command.task])
         elif isinstance(command, Wake):
-            self._wake_at(command.at)
+            self.wake_at(command.at)
         elif isinstance(command, ev.Event):
             self.log.append(command)
             if isinstance(command, ev.Resumed):
@@ -305,19 +313,10 @@ class Driver:
 
     def _failure(self, job: Job, error: BaseException) -> ev.Ended:
         self.errors[job.task] = error
-        ours = isinstance(error, FlowError) and error is not job.error
-        trace = "" if ours else job.trace or user_traceback(error)
-        reason = str(error) if isinstance(error, FlowError) else summary(error)
-        if isinstance(error, FlowError) and 'File "' not in trace:
-            trace = ""
-        if "attached to a different loop" in reason or "Timeout context manager" in reason:
-            reason += (
-                ". It uses an object that belongs to another event loop: make that object in a "
-                "task, or use `await flow.run_async()`, which runs on the caller's loop."
-            )
-        return ev.Ended(self.now(), job.task, "failed", job.cpu, mask(reason), mask(trace))
+        return ev.Ended(self.now(), job.task, "failed", job.cpu, *job.explain(error))
 
-    def _wake_at(self, at: float) -> None:
+    def wake_at(self, at: float) -> None:
+        """Post a `Tick` at this time. A driver with a simulated clock overrides it."""
         if self._timer:
             self._timer.cancel()
         self._timer = threading.Timer(
@@ -331,7 +330,7 @@ class Driver:
             if self._closing_at is None:
                 self._closing_at = self.now() + GRACE
             if self.now() < self._closing_at:
-                return self._wake_at(self._closing_at)
+                return self.wake_at(self._closing_at)
         if not self.scheduler.halted and (again := self.work.replan()):
             self._closing_at = None
             return self._inbox.append(ev.Planned(self.now(), "", again))

@@ -7,7 +7,7 @@ a `Sequence` comes after the last steps of the child before it. The scheduler do
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,8 @@ from flownb.lanes.job import Job, summary
 
 WIDEST_JOIN = 16  # more steps than this meet in one hidden task, or edges would multiply
 LONGEST_TITLE = 60
+DEEPEST_GROUP = 32  # a block that is nested deeper is drawn as part of the one around it
+MOST_STEPS = 1_000_000
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -70,6 +72,13 @@ class Tree(Shown):
     def __init__(self, *children: "Child", name: str | None = None) -> None:
         self.name = name
         self.children = [c if isinstance(c, Tree | Step) else step(c) for c in children]
+        # A tree may appear at many places of another, so a few lines can describe a vast one.
+        self._steps: int = sum(c._steps if isinstance(c, Tree) else 1 for c in self.children) or 1
+        if self._steps > MOST_STEPS:
+            raise FlowError(
+                f"this {type(self).__name__} has more than {MOST_STEPS:,} steps. "
+                "Have each step do more, with a loop."
+            )
 
     def preview(self) -> list[ev.Event]:
         """The plan as events. Nothing runs."""
@@ -119,7 +128,7 @@ class _Block:
     first: int  # its tasks are those at the positions from here to `last`
     last: int = 0
     left: int = 0  # children that have not ended
-    ends: tuple[str, ...] = ()  # the tasks with which it ends
+    ends: list[str] = field(default_factory=list)  # the tasks with which it ends
 
 
 class _Names:
@@ -156,27 +165,30 @@ class TreeWork(FunctionWork):
             if isinstance(child, Tree):
                 block = self._enter(child, block)
             elif child is None and block.left:
-                block.last, ends, block = len(self._nodes), block.ends, block.parent
+                block.last, ends, block.ends = len(self._nodes), block.ends, []
+                block = block.parent
                 if block:
                     self._add_child(block, ends)
             else:  # an empty block gets a hidden task, so that it too ends in its turn
                 name = self._add_task(child, block, block.after)
                 self._homes[name] = block
-                self._add_child(block, (name,))
+                self._add_child(block, [name])
 
     def _enter(self, tree: Tree, parent: _Block | None) -> _Block:
-        title = tree.name or type(tree).__name__ + (" until" if tree.until else "")
-        group = (*(parent.group if parent else ()), self._titles.unique(title))
-        after = parent.after if parent else ()
+        group, after = (parent.group, parent.after) if parent else ((), ())
+        if len(group) < DEEPEST_GROUP:
+            title = tree.name or type(tree).__name__ + (" until" if tree.until else "")
+            group += (self._titles.unique(title),)
         return _Block(tree, parent, group, iter(tree.children), after, len(self._nodes))
 
-    def _add_child(self, block: _Block, ends: tuple[str, ...]) -> None:
+    def _add_child(self, block: _Block, ends: list[str]) -> None:
         block.left += 1
         if isinstance(block.tree, Parallel):
             block.ends += ends
         else:
             wide = len(ends) > WIDEST_JOIN
-            block.ends = block.after = (self._add_task(None, block, ends),) if wide else ends
+            block.ends = [self._add_task(None, block, tuple(ends))] if wide else ends
+            block.after = tuple(block.ends)
 
     def _add_task(self, child: Step | None, block: _Block, after: tuple[str, ...]) -> str:
         name, position = self._names.unique(child.name if child else "(end)"), len(self._nodes)

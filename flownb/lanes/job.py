@@ -8,9 +8,12 @@ from time import thread_time
 from types import CoroutineType, TracebackType
 from typing import Any, Protocol
 
+from flownb.analysis.secrets import mask
 from flownb.engine.context import Attempt, Host, current, unobserved
+from flownb.engine.errors import FlowError
 from flownb.engine.events import Started
 
+LONGEST_REASON, LONGEST_TRACEBACK = 10_000, 200_000  # characters
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # What may stand between our frames and the first of the user's.
 _PLUMBING = tuple(
@@ -72,6 +75,24 @@ class Job(Attempt):
         self.cpu += thread_time() - before
         if self.flush:
             self.flush()
+
+    def explain(self, error: BaseException) -> tuple[str, str]:
+        """The reason and the traceback to log for an error of this job, or one about it."""
+        ours = isinstance(error, FlowError)
+        trace = "" if ours and error is not self.error else self.trace or user_traceback(error)
+        reason = str(error) if ours else summary(error)
+        if ours and 'File "' not in trace:
+            trace = ""
+        if "attached to a different loop" in reason or "Timeout context manager" in reason:
+            reason += (
+                ". It uses an object that belongs to another event loop: make that object in a "
+                "task, or use `await flow.run_async()`, which runs on the caller's loop."
+            )
+        return _shortened(mask(reason), LONGEST_REASON), _shortened(mask(trace), LONGEST_TRACEBACK)
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} […] {text[-most // 2 :]}"
 
 
 def awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:

@@ -17,12 +17,12 @@ from flownb.analysis.pickling import ATOMS, Packed, Packer, pack, unpack
 from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError
 from flownb.engine.events import Event, Started
-from flownb.lanes.job import Job, summary, user_traceback
+from flownb.lanes.job import Job, Stopped, summary, user_traceback
 from flownb.lanes.output import show
 from flownb.lanes.routing import routing
 
 LARGE = 1 << 15  # bytes from which a value is worth a piece
-WIDEST = 64  # a longer tuple is data, not a grouping of arguments
+WIDEST, DEEPEST = 64, 8  # a longer or deeper tuple is data, not a grouping of arguments
 
 
 @dataclass(slots=True)
@@ -32,10 +32,10 @@ class Slot:
     index: int
 
 
-def swap(value: Any, change: Callable[[Any], Any]) -> Any:
+def swap(value: Any, change: Callable[[Any], Any], depth: int = DEEPEST) -> Any:
     """Apply `change` to each value in a nest of tuples."""
-    if type(value) is tuple and len(value) <= WIDEST:
-        return tuple([swap(part, change) for part in value])
+    if type(value) is tuple and len(value) <= WIDEST and depth:
+        return tuple([swap(part, change, depth - 1) for part in value])
     return change(value)
 
 
@@ -85,7 +85,7 @@ def cannot_cross(task: str, values: Any, error: Exception, what: str = "") -> Fl
             what = f"`{name}` ({type(value).__name__}) to"
             break
     return FlowError(
-        f'task "{task}" cannot send {what} another process: {error}. '
+        f'task "{task}" cannot send {what} another process: {str(error).rstrip(".")}. '
         "Keep that value inside the task, or run the task on the thread lane."
     )
 
@@ -191,7 +191,8 @@ def _pack_error(error: BaseException, known: dict[int, object]) -> Packed:
         pickle.loads(pack(error).data)  # many errors can be written but not read back
         return pack(error, known)
     except Exception:
-        return pack(RuntimeError(summary(error)))
+        stopped = isinstance(error, Stopped)
+        return pack(Stopped(str(error)) if stopped else RuntimeError(summary(error)))
 
 
 def display(*values: object, metadata: dict[str, Any] | None = None, **options: Any) -> None:

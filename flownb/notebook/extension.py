@@ -12,11 +12,13 @@ from flownb.cells.flow import CellFlow
 from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError
 from flownb.flow import interrupts
+from flownb.lanes import processes
 from flownb.lanes.output import shell as running_shell
 from flownb.notebook import arguments, completion
 from flownb.notebook.hooks import Hooks
 from flownb.notebook.magics import Commands, briefly, declare
 from flownb.notebook.session import Session
+from flownb.views import status
 
 _loaded: dict[int, tuple[Session, Hooks, Any]] = {}  # by shell
 
@@ -64,7 +66,9 @@ def unload_ipython_extension(shell: Any) -> None:
         work.driver.stop(now=True)
         work.driver.closed.wait()
     session.book.space.leave()
+    processes.dismiss_idle()
     hooks.remove()
+    status.withdraw_buttons()
     shell.Completer.custom_matchers.remove(matcher)
     for kind, name in (("cell", "task"), ("line", "flow")):
         del shell.magics_manager.magics[kind][name]

@@ -13,7 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from flownb.db.folder import prepare
+from flownb.db.folder import StoreError, prepare
 from flownb.flow.driver import Driver
 
 _PARTS = (".json", ".stop", ".now", ".lock")
@@ -48,7 +48,8 @@ class Mailbox:
         if driver.closed.is_set():
             self.close()
         elif not self._lock.is_locked:
-            self.open()
+            with suppress(OSError, StoreError):  # a full disk is for the run itself to report
+                self.open()
         elif (now := self.read()) is not None:
             self._path.with_suffix(".now" if now else ".stop").unlink()
             driver.stop(now=now)

@@ -108,3 +108,30 @@ def test_a_killed_kernel_resumes_from_the_top(kernel, tmp_path):
             (tmp_path / "go").touch()
     assert one.collect(request).status == "ok"
     assert one.execute("print(slow)", "plain").text() == (tmp_path / "log").read_text()
+
+
+def test_a_task_clears_its_output_and_updates_its_displays(kernel):
+    one = kernel()
+    one.execute("import flownb\nfrom IPython.display import clear_output", "imports")
+    body = """
+for epoch in range(3000):
+    clear_output(wait=True)
+    print("epoch", epoch)
+bar = display("0%", display_id=True)
+print("below")
+for share in range(3001):
+    bar.update(f"{share // 30}%")
+clear_output(wait=True)"""
+    declared = one.execute(f"%%task train{body}\ntrain = 1", "train")
+    one.execute("run = %flow run", "run")
+    shown = one.execute("print(run.output('train'))", "show").text()
+    assert shown == "epoch 2999\n'100%'\nbelow\n\n"
+    assert re.findall(r"epoch \d+|\d+%(?=&#39;)", one.under(declared)) == ["epoch 2999", "100%"]
+
+    functions = """
+def train():
+    clear_output()
+    display("0%", display_id="bar").update("100%")
+flownb.run(flownb.Sequence(train));"""
+    kinds = [kind for kind, _ in one.execute(functions, "functions").outputs]
+    assert kinds[-3:] == ["clear_output", "display_data", "update_display_data"]

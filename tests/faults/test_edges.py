@@ -1,0 +1,81 @@
+"""Faults whose moment is too narrow for a random blow to find."""
+
+import os
+import signal
+import subprocess
+import sys
+import weakref
+
+import pytest
+
+import flownb
+from flownb.lanes import processes
+from tests.faults.helpers import no_process_left
+from tests.lanes.helpers import until
+
+
+def test_the_stream_that_another_thread_prints_to_outlives_the_run():
+    """`print` borrows its reference to `sys.stdout`, so Python would crash."""
+    flow = flownb.Flow(store=None)
+    flow.task(lambda: weakref.ref(sys.stdout), name="stream")
+    assert flow.run()["stream"]() is not None
+
+
+def test_an_interrupt_too_late_to_stop_the_run_is_not_lost(monkeypatch):
+    flow = flownb.Flow(store=None)
+    flow.task(lambda: 1, name="one", on="sync")
+    monkeypatch.setattr(
+        "flownb.flow.lingering.disown", lambda _: signal.raise_signal(signal.SIGINT)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        flow.run()
+
+
+def test_a_starting_worker_survives_an_interrupt_meant_for_its_parent():
+    processes.dismiss_idle()
+    flow = flownb.Flow(store=None)
+    flow.task(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, []), name="blocked", on="process")
+    others = set(processes._workers)
+    run = flow.start()
+    until(lambda: processes._workers - others or run.state != "running")
+    for worker in processes._workers - others:
+        if os.getpgid(pid := worker._process.pid) != pid:
+            os.kill(pid, signal.SIGINT)
+    assert run.wait()["blocked"] == set()
+
+
+BUSY = """
+import os, sys, flownb
+flow = flownb.Flow(store=None)
+for n in range(20):
+    flow.task(lambda: (open("busy", "w"), sum(range(10**15))), name=str(n), on="process")
+flow.start(workers=2)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("end", ["exit", "kill"])
+def test_workers_that_never_free_the_gil_end_with_their_parent(end, tmp_path, monkeypatch):
+    command = [sys.executable, "-c", BUSY]
+    with no_process_left(monkeypatch):
+        parent = subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE)
+        until((tmp_path / "busy").exists)
+        if end == "kill":
+            parent.kill()
+        parent.communicate(timeout=60)
+
+
+@pytest.mark.parametrize("lane", ["thread", "process"])
+def test_a_task_whose_inner_flow_is_stopped_is_stopped_and_not_tried_again(lane):
+    outer = flownb.Flow(store=None)
+
+    @outer.task(on=lane, retries=2)
+    def nested():
+        run = flownb.start(flownb.Sequence(lambda: until(flownb.stop_requested)))
+        run.request_stop()
+        run.wait().check()
+
+    run = outer.start().wait()
+    row = run.progress.rows["nested"]
+    assert (run.state, row.state, row.attempts) == ("stopped", "stopped", 1)
+    assert "the run was stopped" in row.reason
