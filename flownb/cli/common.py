@@ -2,12 +2,14 @@
 
 import json
 import os
+import sys
 from typing import Any
 
 import click
 
 JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 SCHEDULER = click.option("--scheduler", metavar="ADDRESS", help="The dask lane's cluster.")
+WIDEST_CELL = 80
 
 
 def use_scheduler(address: str | None) -> None:
@@ -23,15 +25,45 @@ def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 
 
+def tell(as_json: bool, data: object, sentence: str) -> None:
+    return print_json(data) if as_json else print(sentence)
+
+
 def print_table(frame: Any, as_json: bool, when_empty: str) -> None:
+    """Not by pandas, whose JSON rounds numbers and whose text takes minutes for a big queue."""
     if as_json:
-        print_json(json.loads(frame.to_json(orient="records", date_format="iso")))
+        rows = zip(*(_json_cells(column) for _, column in frame.items()), strict=True)
+        names = list(frame)
+        lines = (json.dumps(dict(zip(names, row, strict=True))) for row in rows)
+        sys.stdout.write("[")
+        sys.stdout.writelines(f"{',' * bool(n)}\n  {line}" for n, line in enumerate(lines))
+        print("\n]")
     elif frame.empty:
         print(when_empty)
     else:
-        shown = frame.dropna(axis="columns", how="all").fillna(float("nan"))
-        for name in shown.select_dtypes(["datetime", "datetimetz"]):
-            shown[name] = shown[name].dt.strftime("%Y-%m-%d %H:%M:%S")
-        print(
-            shown.to_string(index=False, na_rep="", float_format="{:.2f}".format, max_colwidth=80)
-        )
+        columns = [_text_cells(column) for _, column in frame.items() if column.notna().any()]
+        sys.stdout.writelines("  ".join(row).rstrip() + "\n" for row in zip(*columns, strict=True))
+
+
+def _json_cells(column: Any) -> Any:
+    import numpy as np
+
+    from flownb.queue.codec import plain
+
+    if column.dtype.kind != "M":
+        return map(plain, column.tolist())
+    texts = np.datetime_as_string(
+        column.to_numpy("M8[ms]"), None, "UTC" if column.dt.tz else "naive"
+    )
+    return (None if text == "NaT" else text for text in texts.tolist())
+
+
+def _text_cells(column: Any) -> list[str]:
+    from flownb.views.look import one_line
+
+    kind = column.dtype.kind
+    show = "{:.2f}".format if kind == "f" else str
+    pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
+    cells = [column.name, *("" if gap else one_line(show(v), WIDEST_CELL) for v, gap in pairs)]
+    width, pad = max(map(len, cells)), str.rjust if kind in "iuf" else str.ljust
+    return [pad(cell, width) for cell in cells]

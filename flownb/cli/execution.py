@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from nbclient.exceptions import DeadKernelError
@@ -67,10 +67,8 @@ class Execution:
         async def look() -> Any:
             async with self._kernel.running("flownb.cli.looking", "Looking"):
                 await self._kernel.ask("begin", self._orders(self._journal().since))
-                for number, (index, _) in enumerate(self.cells, 1):
-                    if await self._kernel.ask("offer", number) and (
-                        error := await self._kernel.execute(index, _id(index), number)
-                    ):
+                async for number, index, _ in self._to_execute(Stop()):
+                    if error := await self._kernel.execute(index, _id(index), number):
                         raise FlowError(f"cell [{number}]: {_reason(error)}")
                 return await self._kernel.ask("finish")
 
@@ -83,6 +81,7 @@ class Execution:
         """Fills in the log and the notebook, however it ends."""
         screen.events, self._screen = self.log.events, screen
         self._kernel.on_events, self._kernel.on_print = self._take, self._show
+        self._kernel.on_warning = screen.warn
         asyncio.run(self._run(stop))
         for number, cell, row in self.rows():
             # A plain cell keeps what it showed in its place, even if a run executed it again.
@@ -144,13 +143,23 @@ class Execution:
             return "stopped"
         return "failed" if "failed" in states else "done"
 
-    async def _go_through(self, stop: Stop) -> None:
-        kernel = self._kernel
-        for number, (index, cell) in enumerate(self.cells, 1):
+    async def _to_execute(self, stop: Stop) -> AsyncIterator[tuple[int, int, Any]]:
+        """The cells that the kernel does not take in by itself, with their numbers and indexes."""
+        number = 0
+        while number < len(self.cells):
+            due = await self._kernel.ask("offer", number + 1, stop.asked)
             if stop.asked:
                 self._troubles.add("stopped")
-            if not await kernel.ask("offer", number, stop.asked):
-                continue
+            if not due:
+                return
+            for number in due:
+                yield number, *self.cells[number - 1]
+                if self._troubles or stop.asked:
+                    break
+
+    async def _go_through(self, stop: Stop) -> None:
+        kernel = self._kernel
+        async for number, index, cell in self._to_execute(stop):
             self._number, began = number, self.log.now()
             self._screen.executing = f"cell [{number}]"
             error = await kernel.execute(index, _id(index), number)

@@ -7,7 +7,7 @@ import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from multiprocessing.connection import Connection, Listener
+from multiprocessing.connection import Listener
 from queue import SimpleQueue
 from typing import Any
 
@@ -62,9 +62,10 @@ class Kernel:
         )
         self._client.on_print = lambda text: self.on_print(text)
         self.on_print: Callable[[str], None] = lambda text: None
+        self.on_warning: Callable[[str], None] = lambda text: None
         self.on_events: Callable[..., None] = lambda events, homes: None
         self._replies: SimpleQueue[tuple[str, Any]] = SimpleQueue()
-        self._pipes: list[Connection[Any, Any]] = []
+        self._pipes: list[Any] = []
         self._cell_id: str | None = None
         self._reply: dict[str, Any] = {}
         self._client.on_cell_executed = lambda execute_reply, **_: self._reply.update(execute_reply)
@@ -135,6 +136,8 @@ class Kernel:
                     kind, value = self._pipes[0].recv()
                     if kind == "events":
                         self.on_events(*value)
+                    elif kind == "warning":
+                        self.on_warning(value)
                     else:
                         self._replies.put((kind, value))
         finally:  # neither side may be left waiting for the other

@@ -21,10 +21,12 @@ from flownb.cells.work import CellWork
 from flownb.engine import events as ev
 from flownb.flow.driver import Driver
 from flownb.flow.options import RunOptions
+from flownb.flow.progress import Progress
 from flownb.lanes.job import summary
 from flownb.notebook.unattended import Unattended
 
 _HARMLESS_MAGICS = "flow load_ext reload_ext autoreload matplotlib config precision env cd".split()
+_LEFT_OUT = "not executed for this answer"
 _UNWATCHED = {"threading", "concurrent", "multiprocessing", "atexit", "ctypes"}
 
 
@@ -73,7 +75,7 @@ class Looking(Unattended):
 
     def consider(self, cell: Cell) -> bool:
         if cause := self._suspicion(cell):
-            cell.must_run = f"not executed for this answer, as it {cause}"
+            cell.must_run = f"{_LEFT_OUT}, as it {cause}"
         elif self._has_inputs(cell):
             self._execute(cell)
         return False
@@ -124,7 +126,7 @@ class Looking(Unattended):
         turn.conclude(not cause, book.namespace.pop(LAST, None))
         if cause:
             book.set_record(cell, None)
-            cell.must_run = f"not executed for this answer, as it {cause}"
+            cell.must_run = f"{_LEFT_OUT}, as it {cause}"
 
     def _preview(self, cells: list[Cell]) -> list[ev.Event]:
         section = cells[-1].section if cells else self.book.section
@@ -132,4 +134,21 @@ class Looking(Unattended):
         return self.adopt(CellWork(self.book, section.flow, options, cells), ()).preview()
 
     def finish(self) -> Any:
-        return self._preview(self.roots())
+        events = self._preview(self.roots())
+        _admit_doubt(events)
+        return events
+
+
+def _admit_doubt(preview: list[ev.Event]) -> None:
+    """A task is not out of date merely because it follows a cell that was left out."""
+    rows = Progress(preview).rows
+    doubts: dict[str, str] = {}  # for each such task or cell, the cell that was left out
+    for note in (event for event in preview if isinstance(event, ev.Noted) and event.task):
+        due = [name for name in rows[note.task].node.needs if rows[name].state == "pending"]
+        if not all(name in doubts for name in due):
+            continue
+        if note.text.startswith(_LEFT_OUT):
+            doubts[note.task] = note.task
+        elif (cause := note.text.partition(" ← ")[0]) in doubts:
+            doubts[note.task] = doubts[cause]
+            note.text = f"not known, as it rests on {doubts[cause]}"

@@ -13,7 +13,7 @@ import click
 
 from flownb import __version__
 from flownb.cli import notebooks
-from flownb.cli.common import JSON, SCHEDULER, print_json, print_table, use_scheduler
+from flownb.cli.common import JSON, SCHEDULER, print_json, print_table, tell, use_scheduler
 from flownb.cli.outcome import STATUS, Misuse, Request
 from flownb.cli.queues import queue
 from flownb.cli.stopping import Stop
@@ -176,7 +176,9 @@ def _carry_out(source: Any, request: Request, screen: "Screen", stop: Stop) -> "
         execution.run(screen, stop)
         return execution
     from flownb.cli import scripts
+    from flownb.queue.errors import on_warning
 
+    on_warning(screen.warn)
     stop.serve(Run(scripts.work_for(source, request)), screen)
     return None
 
@@ -277,10 +279,8 @@ def clean(file: str | None, tasks: tuple[str, ...], as_json: bool) -> None:
     store, flows = _whereabouts(file)
     freed = [store.clean(flow, tasks) for flow in flows] if store else []
     count, size = sum(count for count, _ in freed), sum(size for _, size in freed)
-    if as_json:
-        print_json({"results": count, "bytes": size})
-    else:
-        print(f"Freed {count:,} stored results ({size / 1e6:,.1f} MB).")
+    said = f"Freed {count:,} stored results ({size / 1e6:,.1f} MB)."
+    tell(as_json, {"results": count, "bytes": size}, said)
 
 
 @cli.command()
@@ -302,13 +302,12 @@ def stop(file: str | None, now: bool, wait: bool, as_json: bool) -> None:
         mailbox.ask_to_stop(box, now=now)
     while wait and any(map(mailbox.is_open, runs)):
         time.sleep(0.05)
-    if as_json:
-        return print_json(list(runs.values()))
     said = [
         f"Asked {card['subject']} (process {card['pid']} on {card['host']}) to stop{' now' * now}."
         for card in runs.values()
     ]
-    return print("\n".join(said) or f"Nothing is running with the store {store}.")
+    nothing = f"Nothing is running with the store {store}."
+    tell(as_json, list(runs.values()), "\n".join(said) or nothing)
 
 
 cli.add_command(queue)

@@ -3,14 +3,14 @@
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from flownb.cli.common import JSON, SCHEDULER, print_json, print_table, use_scheduler
+from flownb.cli.common import JSON, SCHEDULER, print_table, tell, use_scheduler
 from flownb.cli.outcome import STATUS, Misuse
 from flownb.db.folder import store_folder
 from flownb.engine.errors import FlowError, suggest
@@ -33,31 +33,44 @@ def queue() -> None:
 
 
 def _of_a_queue(command: Callable[..., Any]) -> Any:
-    return click.argument("name")(_STORE(_URL(JSON(command))))
+    """Makes a command of a function whose first argument is the open queue."""
+
+    @wraps(command)
+    def with_queue(name: str, store: str | None, url: str | None, **options: Any) -> Any:
+        from flownb.queue.errors import QueueError
+
+        try:
+            with _existing(name, store, url) as opened:
+                return command(opened, **options)
+        except QueueError as error:
+            raise Misuse(str(error)) if type(error) is QueueError else error from None
+
+    return queue.command()(click.argument("name")(_STORE(_URL(JSON(with_queue)))))
 
 
-@contextmanager
-def _opened(name: str, **place: Any) -> Iterator["Queue"]:
+def _existing(name: str, store: str | None, url: str | None) -> "Queue":
     """Opening a queue would create it, so a slip in its name is caught first."""
-    from flownb.queue.errors import QueueError
     from flownb.queue.queue import Queue
+    from flownb.queue.schema import Place, label_of
 
-    known = list(Queue.list_all(**place)["name"])
-    if name not in known:
-        where = "that database" if place["url"] else store_folder(place["store"])
+    if label_of(name) not in Place.of(url, store).labels():
+        known = Queue.list_all(url=url, store=store)["name"]
+        where = "that database" if url else store_folder(store)
         raise Misuse(f'there is no queue "{name}" in {where}.{suggest(name, known)}')
-    try:
-        with Queue(name, **place) as opened:
-            yield opened
-    except QueueError as error:
-        raise Misuse(str(error)) if type(error) is QueueError else error from None
+    return Queue(name, url=url, store=store)
 
 
-def _tell(as_json: bool, data: dict[str, Any], sentence: str) -> None:
-    if as_json:
-        print_json(data)
-    else:
-        print(sentence)
+def _choosing_items(command: Callable[..., Any]) -> Any:
+    states = "pending, deferred, locked, completed or failed."
+    for option in (
+        click.option("--reveal", is_flag=True, help="Show what is encrypted."),
+        _BATCH,
+        _TAGS,
+        click.option("--status", help="The status that your own code gave."),
+        click.option("--state", multiple=True, help=states),
+    ):
+        command = option(command)
+    return command
 
 
 @queue.command("list")
@@ -71,82 +84,68 @@ def list_all(as_json: bool, **place: Any) -> None:
     print_table(Queue.list_all(**place), as_json, "No queues.")
 
 
-@queue.command()
 @_of_a_queue
 @click.option("--by", type=click.Choice(["state", "tag", "status", "batch"]), default="state")
 @_TAGS
 @_BATCH
-def report(by: str, tags: str | None, batch: str | None, as_json: bool, **which: Any) -> None:
+def report(opened: "Queue", as_json: bool, **options: Any) -> None:
     """Counts and work times."""
-    with _opened(**which) as opened:
-        table = opened.report(by, tags=tags, batch=batch)
-    print_table(table.reset_index(drop=table.index.name is None), as_json, "No items.")
+    print_table(opened.report(**options).reset_index(), as_json, "No items.")
 
 
-@queue.command()
 @_of_a_queue
-@click.option("--state", multiple=True, help="pending, deferred, locked, completed or failed.")
-@click.option("--status", help="The status that your own code gave.")
-@_TAGS
-@_BATCH
+@_choosing_items
 @click.option("--limit", type=click.IntRange(0), metavar="N", help="At most this many.")
 @click.option("--offset", type=click.IntRange(0), default=0, metavar="N", help="Skip this many.")
-@click.option("--reveal", is_flag=True, help="Show what is encrypted.")
-def items(
-    name: str, store: str | None, url: str | None, as_json: bool, state: Any, **options: Any
-) -> None:
+def items(opened: "Queue", as_json: bool, state: Any, **options: Any) -> None:
     """One row for each item."""
-    with _opened(name, store=store, url=url) as opened:
-        table = opened.items(state or None, **options)
-    table = table.reset_index(drop=table.index.name is None)
+    table = opened.items(state or None, **options)
     brief = table.filter("id key state status priority tags attempt error data".split())
     print_table(table if as_json else brief, as_json, "No items.")
 
 
-@queue.command()
 @_of_a_queue
-def pause(as_json: bool, **which: Any) -> None:
+@click.argument("file")
+@_choosing_items
+def export(opened: "Queue", file: str, as_json: bool, state: Any, **options: Any) -> None:
+    """Write the items to an .xlsx or .csv file."""
+    count = opened.export(file, state or None, **options)
+    tell(as_json, {"exported": count}, f"Wrote {count:,} items to {file}.")
+
+
+@_of_a_queue
+def pause(opened: "Queue", as_json: bool) -> None:
     """Let no worker claim another item."""
-    with _opened(**which) as opened:
-        opened.pause()
-    _tell(as_json, {"paused": True}, f'Paused "{opened.name}".')
+    opened.pause()
+    tell(as_json, {"paused": True}, f'Paused "{opened.name}".')
 
 
-@queue.command()
 @_of_a_queue
-def resume(as_json: bool, **which: Any) -> None:
+def resume(opened: "Queue", as_json: bool) -> None:
     """Let workers claim items again."""
-    with _opened(**which) as opened:
-        opened.resume()
-    _tell(as_json, {"paused": False}, f'Resumed "{opened.name}".')
+    opened.resume()
+    tell(as_json, {"paused": False}, f'Resumed "{opened.name}".')
 
 
-@queue.command()
 @_of_a_queue
 @click.argument("ids", nargs=-1, type=int, metavar="[ID]...")
 @_TAGS
 @_BATCH
 @click.option("--restart", is_flag=True, help="Forget their status, and start from the first step.")
-def retry(
-    name: str, store: str | None, url: str | None, as_json: bool, ids: Any, **options: Any
-) -> None:
+def retry(opened: "Queue", as_json: bool, ids: Any, **options: Any) -> None:
     """Bring back these failed items, or all."""
-    with _opened(name, store=store, url=url) as opened:
-        retried = opened.retry(ids or None, **options)
-    _tell(as_json, {"retried": retried}, f"Brought back {len(retried):,} failed items.")
+    retried = opened.retry(ids or None, **options)
+    tell(as_json, {"retried": retried}, f"Brought back {len(retried):,} failed items.")
 
 
-@queue.command()
 @_of_a_queue
 @click.option("--older-than", required=True, metavar="AGE", help="Such as 90d or 12h.")
-def purge(older_than: str, as_json: bool, **which: Any) -> None:
+def purge(opened: "Queue", older_than: str, as_json: bool) -> None:
     """Delete the items that finished long ago, with their history."""
-    with _opened(**which) as opened:
-        count = opened.purge(older_than)
-    _tell(as_json, {"purged": count}, f"Deleted {count:,} finished items.")
+    count = opened.purge(older_than)
+    tell(as_json, {"purged": count}, f"Deleted {count:,} finished items.")
 
 
-@queue.command()
 @_of_a_queue
 @click.argument("handler", metavar="MODULE:HANDLER")
 @click.option("--workers", type=click.IntRange(1), default=1, metavar="N", help="Items at once.")
@@ -157,9 +156,7 @@ def purge(older_than: str, as_json: bool, **which: Any) -> None:
 @click.option("--claim", "batch", type=int, default=1, metavar="N", help="Items taken together.")
 @click.option("--stop-after", type=int, default=5, metavar="N", help="Failures in a row; 0: never.")
 @click.option("--until-empty", is_flag=True, help="End when nothing is due.")
-def work(
-    name: str, store: str | None, url: str | None, as_json: bool, handler: str, **orders: Any
-) -> int:
+def work(opened: "Queue", as_json: bool, handler: str, **orders: Any) -> int:
     """Call a function with each item, and wait for more until stopped."""
     from flownb.cli.screen import Screen
     from flownb.cli.stopping import Stop
@@ -168,21 +165,19 @@ def work(
     use_scheduler(orders.pop("scheduler"))
     orders |= {"wait": not orders.pop("until_empty"), "stop_after": orders["stop_after"] or None}
     screen, stop = Screen(sys.stderr if as_json else sys.stdout), Stop()
-    with _opened(name, store=store, url=url) as opened:
-        shift = Shift(opened, _find(handler), Orders.parse(orders))
-        run = Run(shift)
-        with stop.heard(store_folder(store), f'the workers of queue "{name}"', screen.refresh):
-            stop.serve(run, screen)
-            screen.close()
-        try:
-            worked = shift.conclude(run)
-        except RunStopped:
-            worked = shift.value(TALLY)
-        except RunFailed as error:
-            raise FlowError(str(error)) from None
-    counts = f"{worked.completed:,} completed, {worked.failed:,} failed, {worked.left:,} left"
-    _tell(as_json, asdict(worked), f"{counts}{'; the queue is paused' * worked.paused}.")
-    return STATUS[run.state]
+    shift = Shift(opened, _find(handler), Orders.parse(orders))
+    run, store = Run(shift), store_folder(click.get_current_context().params["store"])
+    with stop.heard(store, f'the workers of queue "{opened.name}"', screen.refresh):
+        stop.serve(run, screen)
+        screen.close()
+    try:
+        worked = shift.conclude(run)
+    except RunStopped:
+        worked = shift.value(TALLY)
+    except RunFailed as error:
+        raise FlowError(str(error)) from None
+    tell(as_json, asdict(worked), f"{worked.summary()}.")
+    return STATUS["stopped" if worked.paused and worked.left else run.state]
 
 
 def _find(handler: str) -> Any:

@@ -109,7 +109,7 @@ class Screen:
         live.update(Group(*lines), refresh=True)
 
     def say(self, lines: str, when: float | None = None, state: str = "") -> None:
-        if self._quiet and state != "failed":
+        if self._quiet and state not in ("failed", "warning"):
             return
         lines = without_colours(lines).removesuffix("\n")
         # Whoever reads this may have gone, which is no reason to abandon the run.
@@ -122,6 +122,10 @@ class Screen:
                 stamp = time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(when))
                 self._stream.write(stamp + lines.replace("\n", f"\n{stamp}") + "\n")
                 self._stream.flush()
+
+    def warn(self, warning: str) -> None:
+        if self._quiet:  # otherwise it is among the printed lines
+            self.say(warning, state="warning")
 
     def close(self) -> None:
         self.refresh()

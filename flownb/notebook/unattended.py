@@ -1,6 +1,6 @@
 """The part of `flownb run` that lives in the kernel.
 
-The command offers each cell before it executes it, and asks at the end for whatever is still to
+The command offers the cells before it executes them, and asks at the end for whatever is still to
 do. Every run that the kernel makes meanwhile follows the command line, and is reported to it.
 """
 
@@ -9,6 +9,8 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from flownb.analysis.scopes import names_of
@@ -26,10 +28,12 @@ from flownb.engine import events as ev
 from flownb.engine.errors import FlowError, suggest
 from flownb.flow.functions import NO_OPTIONS
 from flownb.flow.options import RunOptions
+from flownb.lanes.job import user_traceback
 from flownb.lanes.output import shell
 from flownb.notebook import extension
 from flownb.notebook.link import Link
 from flownb.notebook.session import Session
+from flownb.queue.errors import on_warning
 
 _TASK_LINE = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)*[ \t]*%%task\b[ \t]*([^\s#-]\S*)?.*")
 _STARTS_A_RUN = re.compile(r"%flow\s+(run|compare|debug)\b")
@@ -68,6 +72,11 @@ class _Flow(CellFlow):
         return self._session.adopt(super().work(wanted, options), wanted)
 
 
+def _show_users_lines(shell: Any, kind: type, error: FlowError, *_: Any, **options: Any) -> None:
+    user_traceback(error)  # which takes our frames out of it
+    shell.showtraceback((kind, error, error.__traceback__), **options)
+
+
 class Unattended(Session):
     link: Link
     orders: Orders
@@ -78,6 +87,8 @@ class Unattended(Session):
         session = extension.current_session()
         assert isinstance(session, cls)
         session.link = Link(address, key)
+        on_warning(partial(session.link.send, "warning"))
+        session.shell.set_custom_exc((FlowError,), _show_users_lines)
         manager = session.shell.extension_manager
         reload = manager.reload_extension  # which would put an ordinary session in our place
         manager.reload_extension = lambda name: None if name == "flownb" else reload(name)
@@ -230,18 +241,39 @@ class Unattended(Session):
                 if cell.record:
                     cell.record.pulled = True
 
-    def offer(self, number: int, stopping: bool = False) -> bool:
-        """Take in a cell, counted from 1. Returns whether the command is to execute it."""
+    def offer(self, first: int, stopping: bool = False) -> range:
+        """Take in the cells from this one on, counted from 1, until the command must execute some.
+
+        Returns those. They come several at once, since asking costs as much as executing a cell.
+        """
+        if stopping and self.link.stop is None:  # the word may still be on its way
+            self.link.stop = False
+        cells = self.orders.cells
+        for number in range(first, len(cells) + 1):
+            if self._take_in(number):
+                usual = takewhile(self._is_usual, cells[number:])
+                return range(number, number + 1 + len(list(usual)))
+        return range(0)
+
+    def _is_usual(self, offered: Offered) -> bool:
+        """A plain cell that is to be executed with no more ado, if all goes well until then."""
+        if self._halted() or self.orders.every_cell or self.holds_back():
+            return False
+        return not (_TASK_LINE.search(offered.text) or offered.id in self._owners.values())
+
+    def _halted(self) -> bool:
+        return bool(self._trouble) or self.link.stop is not None
+
+    def _take_in(self, number: int) -> bool:
+        """Returns whether the command is to execute the cell."""
         offered, book, wanted = self.orders.cells[number - 1], self.book, self.orders.tasks
         if wanted and {*wanted} <= {cell.name for cell in book.tasks}:
             return False
         self.shell.execution_count = number
-        if stopping and self.link.stop is None:  # the word may still be on its way
-            self.link.stop = False
         self._give_parameters(offered.id)
         if _TASK_LINE.search(offered.text):
-            return True
-        halted = self._trouble or stopping
+            return not self._declared(offered)
+        halted = self._halted()
         if not (halted or self.orders.every_cell or self.holds_back()):
             return True
         python, title = self._python(offered.text), f"cell [{number}]"
@@ -262,6 +294,16 @@ class Unattended(Session):
                 self._barred |= {cell} if self._trouble else set()
                 return False
         return not self.holds_back() or self.consider(cell)
+
+    def _declared(self, offered: Offered) -> bool:
+        self.cell_id = offered.id
+        try:
+            exec(self._python(offered.text), {"get_ipython": shell})
+        except Exception:  # the kernel will show it in its place, when it meets it again
+            return False
+        finally:
+            self.cell_id = self.book.executing = None
+        return True
 
     def _make_task(self, cell_id: str, source: Source) -> None:
         """A cell that assigns nothing is named by its first line, which survives its moving."""

@@ -1,6 +1,22 @@
 """What can go wrong with a queue, and the error by which a handler rejects an item."""
 
+import logging
+from collections.abc import Callable
+
 from flownb.engine.errors import FlowError
+
+log = logging.getLogger("flownb.queue")
+
+
+def on_warning(hear: Callable[[str], object]) -> None:
+    """Listens as a filter, since a handler would keep Python from printing them as usual."""
+
+    def listen(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            hear(record.getMessage())
+        return True
+
+    log.addFilter(listen)
 
 
 class BusinessError(Exception):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from flownb.db.cipher import Tampered
@@ -14,7 +15,7 @@ from flownb.flow import run as runs
 from flownb.flow.run import Run, RunEnded, Shown
 from flownb.lanes import loop
 from flownb.lanes.output import shell
-from flownb.queue import forecast, intake, moves, reports, upkeep, values
+from flownb.queue import export, forecast, intake, moves, reports, upkeep, values
 from flownb.queue.errors import QueueError
 from flownb.queue.filters import Tags
 from flownb.queue.item import Item
@@ -184,11 +185,12 @@ class Queue(Shown):
             return loop.run_coroutine(_on_this_loop(shift))  # type: ignore[no-any-return]
         shown = not nested and (hasattr(shell(), "kernel") if progress is None else progress)
         run = Run(shift, echo=not (nested or shown))
-        run.driver.open()
-        if shown:
-            Shown.viewer(Working(run))
-        else:
-            run.driver.serve()
+        with run.driver.interruptible():
+            run.driver.open()
+            if shown:
+                Shown.viewer(Working(run))
+            else:
+                run.driver.serve()
         return shift.conclude(run)
 
     async def work_async(self, handler: Handler, **options: Any) -> Worked:
@@ -271,6 +273,24 @@ class Queue(Shown):
         """One row for each item, by id. What is encrypted is masked unless `reveal` is true."""
         where = reports.narrowed(self._now().where(tags, batch), state, status)
         return reports.frame(reports.item_table(self._ledger, where, limit, offset, reveal))
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        state: str | Iterable[str] | None = None,
+        *,
+        tags: Tags = None,
+        batch: object = None,
+        status: str | None = None,
+        reveal: bool = False,
+    ) -> int:
+        """Write `items` to an .xlsx or .csv file, a column for each field. Returns how many."""
+        ledger, file = self._now(), Path(path).expanduser()
+        where = reports.narrowed(ledger.where(tags, batch), state, status)
+        export.check(file, sum(reports.counts(ledger, where).values()))
+        table = reports.item_table(ledger, where, None, 0, reveal)
+        export.write(file, table)
+        return len(table["id"])
 
     def history(
         self,

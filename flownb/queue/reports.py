@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Table = dict[str, Sequence[Any]]
 """Columns by name."""
 DAMAGED = "[damaged]"
-_TIMES = ("time", "added", "due", "deadline", "started", "ended")
+TIMES = ("time", "added", "due", "deadline", "started", "ended")
 _ITEM_COLUMNS = (
     "id key state status priority tags batch attempt added due deadline started ended work_time "
     "worker host error result data"
@@ -144,7 +144,7 @@ def frame(table: Table) -> "pd.DataFrame":
     import pandas as pd
 
     def series(name: str, cells: Any) -> Any:
-        if name in _TIMES:
+        if name in TIMES:
             micros = (pd.Series(cells, dtype=float) * 1e6).round().astype("Int64")
             return pd.to_datetime(micros, unit="us", utc=True)
         if name in ("key", "result", "data", "tags", "error"):

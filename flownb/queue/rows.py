@@ -51,7 +51,7 @@ class Rows:
     def _column(self, name: Any) -> list[Any]:
         if (column := self._columns.get(name)) is None:
             return [row.get(name) for row in self.dicts]
-        return column if isinstance(column, list) else column.tolist()  # type: ignore[no-any-return]
+        return column if isinstance(column, list) else column.tolist()
 
     def _encoded(self) -> list[bytes]:
         with suppress(ValueError, RecursionError):  # found again below, with its row and column
@@ -95,7 +95,7 @@ class Rows:
                     f"row {number} has no value for the key {name!r}.{hint} Nothing was added."
                 )
             parts.append(column)
-        return list(map(bytes.join, repeat(b"\0"), zip(*parts, strict=True)))  # type: ignore[arg-type]
+        return list(map(bytes.join, repeat(b"\0"), zip(*parts, strict=True)))
 
 
 def check_options(names: Iterable[str]) -> None:

@@ -21,7 +21,7 @@ from flownb.flow.run import Run, RunStopped
 from flownb.flow.work import Work
 from flownb.lanes.job import Job, summary
 from flownb.queue import forecast, moves, reports, values, worker
-from flownb.queue.errors import QueueError
+from flownb.queue.errors import QueueError, log
 from flownb.queue.filters import Tags, terms_of
 from flownb.queue.forecast import Forecast
 from flownb.queue.schema import FINISHED, OPEN
@@ -85,9 +85,12 @@ class Worked:
     paused: bool
     seconds: float
 
-    def __repr__(self) -> str:
+    def summary(self) -> str:
         counts = f"{self.completed:,} completed, {self.failed:,} failed, {self.left:,} left"
-        return f"<Worked for {self.seconds:.1f} s: {counts}{'; paused' if self.paused else ''}>"
+        return f"{counts}; paused" if self.paused else counts
+
+    def __repr__(self) -> str:
+        return f"<Worked for {self.seconds:.1f} s: {self.summary()}>"
 
 
 class Shift(Work):
@@ -100,8 +103,16 @@ class Shift(Work):
         deadline = values.when("`deadline`", orders.deadline)
         batch = None if orders.batch_name is None else values.batch_name(orders.batch_name)
         self.crew = worker.Crew(
-            *(queue, handler, uuid.uuid4().hex, now, deadline and deadline.at(now)),
-            *(terms_of(orders.tags), batch, orders.batch, orders.wait, orders.stop_after),
+            queue,
+            handler,
+            name=uuid.uuid4().hex,
+            began=now,
+            deadline=deadline and deadline.at(now),
+            tags=terms_of(orders.tags),
+            batch_name=batch,
+            size=orders.batch,
+            wait=orders.wait,
+            stop_after=orders.stop_after,
             outer=current.get(),
         )
         ledger.filter(self.crew.tags)  # a malformed filter is refused before anything starts
@@ -192,14 +203,15 @@ class Shift(Work):
             raise self._error
         if run.state == "stopped":
             stop_requested()  # a task that was stopped ends as stopped, not as failed
-            done = self.value(TALLY)
-            raise RunStopped(
-                f'work on queue "{self._ledger.name}" was stopped: {done.completed:,} completed, '
-                f"{done.failed:,} failed, {done.left:,} left. Work it again to go on.",
-                run,
-            )
+            name, counts = self._ledger.name, self.value(TALLY).summary()
+            message = f'work on queue "{name}" was stopped: {counts}. Work it again to go on.'
+            raise RunStopped(message, run)
         run.check()
-        return self.value(TALLY)
+        done = self.value(TALLY)
+        if done.paused and done.left:
+            message = 'queue "%s" is paused, with %d item(s) left. Resume it, and work it again.'
+            log.warning(message, self._ledger.name, done.left)
+        return done
 
     def _ended(self) -> Counter[str]:
         return Counter(dict(self._ledger.read(_ENDED, [self.crew.began, self.crew.name])))
@@ -266,13 +278,13 @@ class Shift(Work):
 
     def _alert(self, ahead: Forecast) -> None:
         text = f'queue "{self._ledger.name}": {ahead.alert}'
-        worker.log.warning("%s", text)
+        log.warning("%s", text)
         self.driver.note("", text)
         try:
             if self.orders.on_alert:
                 self.orders.on_alert(ahead)
         except Exception as error:  # a broken alarm must not stop the work
-            worker.log.warning("`on_alert` failed: %s", summary(error))
+            log.warning("`on_alert` failed: %s", summary(error))
 
 
 def _check_handler(handler: Any) -> None:

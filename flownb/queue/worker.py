@@ -1,7 +1,6 @@
 """One worker's loop: claim, call the handler, record; and the thread that renews its leases."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from flownb.engine.context import Attempt, current
 from flownb.engine.errors import FlowError
 from flownb.lanes.loop import run_coroutine
 from flownb.queue import codec, moves, reports
-from flownb.queue.errors import BusinessError, LeaseLost, Outage, QueueError
+from flownb.queue.errors import BusinessError, LeaseLost, Outage, QueueError, log
 from flownb.queue.item import Item, failure
 from flownb.queue.moves import Change
 from flownb.queue.rows import encode_result
@@ -27,7 +26,6 @@ from flownb.queue.vault import MASK
 if TYPE_CHECKING:
     from flownb.queue.queue import Queue
 
-log = logging.getLogger("flownb.queue")
 SHORTEST_NAP, LONGEST_NAP = 0.002, 0.25
 PATIENCE = 600.0  # seconds that a worker waits for its database to come back
 

@@ -45,8 +45,8 @@ def refusal(*arguments, status=2):
     """The one line that it gives."""
     done = flownb(*arguments, status=status)
     assert done.stdout == ""
-    (line,) = done.stderr.splitlines()
-    return line
+    assert len(done.stderr.splitlines()) == 1, done.stderr
+    return done.stderr.rstrip()
 
 
 def count(name):

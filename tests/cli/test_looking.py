@@ -56,3 +56,20 @@ def test_a_graph_in_each_format():
     flownb("graph", "jobs.py", "-o", "flow.png")
     assert Path("flow.png").read_bytes().startswith(b"\x89PNG")
     assert "cannot tell a format" in refusal("graph", "jobs.py", "-o", "flow.pdf")
+
+
+def test_what_rests_on_a_cell_that_is_left_out_is_not_called_out_of_date():
+    def cells(rate):
+        return [
+            f"{LOAD}\nimport sqlite3",
+            "(n,) = sqlite3.connect('shop.db').execute('select 3').fetchone()",
+            "%%task double\ndouble = 2 * n",
+            f"%%task rate\nrate = {rate}",
+            "%%task total\ntotal = double * rate",
+        ]
+
+    flownb("run", notebook(*cells(1)))
+    lines = flownb("why", notebook(*cells(2))).stdout.splitlines()
+    assert "double ← not known, as it rests on cell [2]" in lines
+    assert "rate ← its code changed" in lines
+    assert not any(line.startswith("total ← not known") for line in lines)

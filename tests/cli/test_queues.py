@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from flownb import Queue
-from tests.cli.command import data, flownb, refusal
+from tests.cli.command import data, flownb, notebook, refusal
 
 HANDLER = """
 import flownb
@@ -17,16 +17,23 @@ def handle(item):
 def test_working_looking_at_and_steering_a_queue():
     Path("robot.py").write_text(HANDLER)
     with Queue("invoices") as queue:
-        _, bad = queue.add([{"n": 4}, {"n": -1}])
+        _, bad = queue.add([{"n": 4, "rate": 1 / 3, "id": 2**70}, {"n": -1}])
         flownb("queue", "pause", "invoices")
         assert queue.paused
+        assert data("queue", "work", "invoices", "robot:handle", "--until-empty", status=3)[
+            "paused"
+        ]
         flownb("queue", "resume", "invoices")
         worked = data("queue", "work", "invoices", "robot:handle", "--until-empty")
         assert (worked["completed"], worked["failed"], worked["left"]) == (1, 1, 0)
         (listed,) = data("queue", "list")
         assert (listed["name"], listed["completed"], listed["failed"]) == ("invoices", 1, 1)
         (item,) = data("queue", "items", "invoices", "--state", "completed")
-        assert (item["data"], item["result"]) == ({"n": 4}, 8)
+        assert (item["data"], item["result"]) == ({"n": 4, "rate": 1 / 3, "id": 2**70}, 8)
+        assert data("queue", "export", "invoices", "bad.csv", "--state", "failed") == {
+            "exported": 1
+        }
+        assert "negative" in Path("bad.csv").read_text("utf-8")
         assert "negative" in flownb("queue", "items", "invoices").stdout
         assert "completed" in flownb("queue", "report", "invoices").stdout
         assert data("queue", "retry", "invoices") == {"retried": [bad]}
@@ -63,3 +70,18 @@ def test_an_encrypted_queue_on_postgresql(postgres, monkeypatch):
     monkeypatch.setenv("FLOWNB_SECRET", "open sesame")
     assert "DE02" not in flownb("queue", "items", "invoices").stdout
     assert "DE02" in flownb("queue", "items", "invoices", "--reveal").stdout
+
+
+def test_a_quiet_run_tells_of_a_paused_queue_and_shows_none_of_our_frames():
+    with Queue("invoices") as queue:
+        queue.add({"n": 1})
+        queue.pause()
+    work = "flownb.Queue('invoices').work(print)"
+    Path("job.py").write_text(f"import flownb\nflow = flownb.Flow()\n@flow.task\ndef a(): {work}")
+    (line,) = flownb("run", "job.py", "--quiet").stdout.splitlines()
+    assert 'queue "invoices" is paused, with 1 item(s) left' in line
+    path = notebook(f"import flownb\n{work}", "flownb.Queue('invoices', secret='sesame')")
+    said = flownb("run", path, "--quiet", status=1).stdout
+    assert 'queue "invoices" is paused' in said
+    assert "----> 1 flownb.Queue('invoices', secret=" in said
+    assert ".py" not in said

@@ -272,3 +272,19 @@ def test_a_scratch_store_is_private_and_apart(tmp_path):
     assert flownb.Queue.list_all(store=tmp_path / "scratch")["pending"].tolist() == [1]
     if os.name == "posix":
         assert not any(p.stat().st_mode & 0o077 for p in (tmp_path / "scratch").rglob("*.db*"))
+
+
+def test_many_ids_are_a_list_that_shows_briefly():
+    from IPython.lib.pretty import pretty
+
+    queue = flownb.Queue("jobs")
+    for _ in range(2):
+        ids = queue.add_once("day", numbered(2000))
+        assert ids == list(range(1, 2001))
+        assert pretty(ids) == "<2,000 ids: 1, 2, …, 2000>"
+    assert pretty(queue.add({})) == "[2001]"
+
+
+def test_a_missing_key_column_is_told_from_those_that_are_there():
+    with pytest.raises(QueueError, match="no value for the key 'n'\\. It has 'n;amount'"):
+        flownb.Queue("jobs", key="n").add(pd.DataFrame({"n;amount": ["1;5"]}))
