@@ -24,6 +24,7 @@ from flownb.engine.scheduler import Scheduler
 from flownb.flow.driver import Driver
 from flownb.flow.functions import REMOTE
 from flownb.flow.work import Work
+from flownb.lab.trials import DEADLOCK
 from flownb.lanes import threads
 from flownb.lanes.job import Job
 from flownb.lanes.loop import AsyncLane, on_shared_loop, shared_lane
@@ -109,7 +110,7 @@ class Stepper(Driver):
             if self.state == "running" and not self.scheduler.halted:
                 tasks = self.scheduler.tasks.items()
                 stuck = quoted(name for name, task in tasks if task.state == "active")
-                self.deadlock = f"deadlock: nothing can wake {stuck}"
+                self.deadlock = f"{DEADLOCK}nothing can wake {stuck}"
                 self.note("", self.deadlock)
         finally:
             self.stop(now=True)
@@ -222,9 +223,9 @@ class Stepper(Driver):
         )
         raise self._refusal
 
-    def _wake_at(self, at: float) -> None:
+    def wake_at(self, at: float) -> None:
         def tick() -> None:
-            self._zero -= max(0.0, at - self.now())
+            self.skip_to(at)
             self.post(ev.Tick(max(at, self.now()), ""))
 
         self._call_at(self._loop.time() + at - self.now(), tick)

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import traitlets
 
@@ -21,12 +21,11 @@ from flownb.flow.run import RunEnded
 from flownb.lanes.job import summary
 from flownb.views import kernel, output
 from flownb.views.live import BYTES_A_SECOND, Widget, asset
-from flownb.views.look import LOOKS, NOT_RUN, Look, duration, look, one_line, remark, share_done
+from flownb.views.look import LOOKS, NOT_RUN, OUT_OF_DATE, Look, duration, look, one_line, remark, share_done
 from flownb.views.templating import PARTS
 
 CROWD = 50  # tasks in a run, past which fleeting states are not shown
 
-_NOTHING = {"text/html": "", "text/plain": ""}
 _lines: dict[str, "StatusLine"] = {}
 
 
@@ -52,11 +51,27 @@ def _bridge() -> Bridge:
     return widget
 
 
+def withdraw_buttons() -> None:
+    """Close the widget behind the Run buttons. The next status line makes a new one."""
+    if _bridge.cache_info().currsize:
+        _bridge().close()
+        _bridge.cache_clear()
+
+
 def _fleeting(row: Row, progress: Progress) -> bool:
     """Whether to spare a long notebook this update. Each one costs the page far more than us."""
     if len(progress.rows) <= CROWD or progress.opened.preview or row.state not in LIVE:
         return False
     return row.start is None or time.time() - progress.opened.clock - row.start < 1
+
+
+class Face(NamedTuple):
+    look: Look
+    lane: str
+    reason: str = ""
+    took: str = ""
+    share: float = 0.0
+    button: bool = True
 
 
 class StatusLine:
@@ -70,9 +85,9 @@ class StatusLine:
         on_run: Callable[[], object],
     ) -> None:
         self.name = name
-        self._lane = lane
-        self._inputs = list(inputs)
-        self._notes = list(notes)
+        self._face = Face(NOT_RUN, lane)
+        self._doubt = ""
+        self._notes = [*_sources(inputs), *notes]
         self._on_run = on_run
         self._id = uuid.uuid4().hex
         self._lock = threading.Lock()
@@ -85,16 +100,13 @@ class StatusLine:
 
     def show(self) -> None:
         if kernel.running() is None:
-            sources = [f"{variable} from {source}" for variable, source in self._inputs]
-            facts = [f"{self.name}: {NOT_RUN.word}", self._lane, *sources, *self._notes]
+            facts = [f"{self.name}: {NOT_RUN.word}", self._face.lane, *self._notes]
             print(one_line(" · ".join(facts), 1_000))
             return
         _lines[self._id] = self
-        bundle = self._bundle(NOT_RUN, self._lane, button=True)
-        self._html = bundle["text/html"]
-        kernel.publish(bundle, self._id, new=True)
+        kernel.publish(self._bundle(), self._id, new=True)
         # A place for the one kind of output that HTML cannot hold.
-        kernel.publish(_NOTHING, f"{self._id}-special", new=True)
+        kernel.publish({}, f"{self._id}-special", new=True)
 
     def update(self, row: Row, progress: Progress) -> None:
         """Show the task as it is in this run. May be called from any thread, at any time."""
@@ -113,18 +125,25 @@ class StatusLine:
             # As under any cell, the last output stays until there is a new run of it to show.
             if row.output or row.start is not None or row.state not in ("pending", "reused"):
                 self._take_output(row)
-            seen = look(row, progress)
             took = "" if live or row.start is None else duration(progress.wall(row))
-            bundle = self._bundle(
-                seen,
+            self._doubt = ""
+            self._face = Face(
+                look(row, progress),
                 row.node.lane,
                 took=took,
                 reason=remark(row, progress),
                 share=share_done(row) if live else 0.0,
                 button=row.state not in SUCCEEDED and (progress.opened.preview or not live),
             )
-            self._due = time.monotonic() + len(bundle["text/html"]) / BYTES_A_SECOND
-            self._replace(bundle)
+            self._replace()
+            self._due = time.monotonic() + len(self._html) / BYTES_A_SECOND
+
+    def doubt(self, reason: str) -> None:
+        """Say why the result on show is out of date or, given no reason, that it holds again."""
+        with self._lock:
+            if self._id in _lines and reason != self._doubt:
+                self._doubt = reason
+                self._replace()
 
     def run(self) -> None:
         """What the Run button does. No cell is running, so the line itself shows a refusal."""
@@ -134,9 +153,9 @@ class StatusLine:
             pass  # the lines of the tasks concerned have said so
         except Exception as error:
             with self._lock:
-                self._signature = ()
-                bundle = self._bundle(LOOKS["failed"], self._lane, summary(error), button=True)
-                self._replace(bundle)
+                self._signature, self._doubt = (), ""
+                self._face = Face(LOOKS["failed"], self._face.lane, summary(error))
+                self._replace()
 
     def close(self) -> None:
         """Stop updating. What is shown stays."""
@@ -150,9 +169,8 @@ class StatusLine:
         self._mirrored = True
         _bridge().send({"line": self._id, "html": self._html})
 
-    def _replace(self, bundle: dict[str, Any]) -> None:
-        self._html = bundle["text/html"]
-        kernel.publish(bundle, self._id, new=False)
+    def _replace(self) -> None:
+        kernel.publish(self._bundle(), self._id, new=False)
         if self._mirrored:
             self.mirror()
 
@@ -162,24 +180,28 @@ class StatusLine:
         special = next((part for part in displays if output.needs_front_end(part.data)), None)
         if special is not self._special:
             self._special = special
-            data, metadata = (special.data, special.metadata) if special else (_NOTHING, None)
+            data, metadata = (special.data, special.metadata) if special else ({}, None)
             kernel.publish(data, f"{self._id}-special", metadata, new=False)
 
-    def _bundle(
-        self,
-        seen: Look,
-        lane: str,
-        reason: str = "",
-        *,
-        took: str = "",
-        share: float = 0.0,
-        button: bool,
-    ) -> dict[str, Any]:
+    def _bundle(self) -> dict[str, Any]:
+        seen, lane, reason, took, share, button = self._face
+        if self._doubt:
+            seen, reason, took, button = OUT_OF_DATE, self._doubt, "", True
         facts = [one_line(fact, 1_000) for fact in (took, lane, reason) if fact]
-        notes = [note for note in self._notes if note not in reason]
-        session = _bridge().session if button else ""
-        html = PARTS.status(
-            self._id, self.name, seen, facts, self._inputs, notes, share, session, self._output
-        )
         first = " · ".join([f"{self.name}: {seen.word}", *facts])
-        return {"text/html": str(html), "text/plain": f"{first}\n{self._text}".rstrip("\n")}
+        facts += [note for note in self._notes if note not in reason]
+        session, faded = _bridge().session if button else "", bool(self._doubt)
+        html = PARTS.status(self._id, self.name, seen, facts, share, session, self._output, faded)
+        self._html = str(html)
+        return {"text/html": self._html, "text/plain": f"{first}\n{self._text}".rstrip("\n")}
+
+
+def _sources(inputs: Iterable[tuple[str, str]]) -> list[str]:
+    """Where the inputs come from. A variable that is named after its task says so itself."""
+    by_source: dict[str, list[str]] = {}
+    for variable, source in inputs:
+        by_source.setdefault("" if variable == source else source, []).append(f"`{variable}`")
+    return [
+        f"{', '.join(names)} from {source}" if source else f"reads {', '.join(names)}"
+        for source, names in sorted(by_source.items(), key=lambda pair: bool(pair[0]))
+    ]
