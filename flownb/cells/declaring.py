@@ -6,7 +6,7 @@ import keyword
 import time
 
 from flownb.analysis.judge import judge_call
-from flownb.analysis.known import UNKNOWN
+from flownb.analysis.known import UNKNOWN, kind_of
 from flownb.cells import parameters
 from flownb.cells.book import Book, is_builtin, nearest
 from flownb.cells.cell import Cell, Each
@@ -244,7 +244,9 @@ def describe(cell: Cell, book: Book) -> tuple[str, list[tuple[str, str]], list[s
                 notes.append(f"No cell above defines `{name}`.{suggest(name, set(known) - {name})}")
             continue
         kind = bundle.known(name).kind if bundle and not (giver and is_unsettled(giver)) else ""
-        if kind != "module" and not (giver and name in giver.source.actions.imports):
+        # What was imported before flownb was loaded has no cell to tell that it was.
+        imported = name in giver.source.actions.imports if giver else _is_a_librarys(name, book)
+        if kind != "module" and not imported:
             inputs.append((name, (giver or book.base).label))
         unplaced = [c for c in (cell, *givers) if c.id not in book.saved.places]
         if giver and len(givers) > 1 and unplaced and book.saved.path:
@@ -259,5 +261,10 @@ def describe(cell: Cell, book: Book) -> tuple[str, list[tuple[str, str]], list[s
     ]
     # Until a value exists, nearly any method may change it, and nearly all turn out not to.
     others = [w for w in others if not (w.caution and _is_yet_to_come(w.carries, cell, book))]
-    notes += [f"{wait.sentence()}.{wait.advice()}" for wait in others[-3:]]
+    notes += [f"{wait.sentence()}.{wait.advice()}".removesuffix(".") for wait in others[-3:]]
     return where.lane, inputs, notes
+
+
+def _is_a_librarys(name: str, book: Book) -> bool:
+    value = book.namespace.get(name)
+    return kind_of(value) == "definition" and getattr(value, "__module__", "") != "__main__"

@@ -213,7 +213,9 @@ class Progress:
         return 0.0 if row.state == "cancelled" else self.wall(row)
 
     def critical_path(self) -> list[str]:
-        """The tasks that ran and had no slack, in order."""
+        """The tasks that ran and had no slack, in order. Unrelated tasks have no such path."""
+        if not any(row.upstream for row in self._tasks.values()):
+            return []
         slack = self.slack()
         rows = [r for r in self._in_order() if r.start is not None and not slack[r.node.name]]
         return [row.node.name for row in rows]

@@ -9,6 +9,7 @@ from flownb.engine.errors import FlowError, quoted
 from flownb.flow.progress import Progress, Row
 from flownb.flow.trees import Step, step
 from flownb.lanes.loop import BLOCKED_THE_LOOP
+from flownb.views.look import duration
 
 KINDS = ("waiting", "computing")
 
@@ -54,9 +55,11 @@ def why(progress: Progress) -> Iterator[str]:
             other, held = max(holders, key=lambda found: found[0].end or 0.0)
             yield f'{name} could not start until "{other.node.name}" had ended: {held}.'
         elif beside:
-            reasons = "; ".join(f'"{other.node.name}" {_room(other)}' for other in beside)
+            reasons = "; ".join(f'"{other.node.name}" {_room(other, row)}' for other in beside)
             others = quoted(other.node.name for other in beside)
             yield f"{name} overlapped with {others}: {reasons}."
+        elif row.node.lane != "process" and any(o.node.lane == "process" for o in rows[:place]):
+            yield f"{name} was free to overlap, but had ended before a new process could start."
         else:
             yield f"{name} was free to overlap, but a new process takes a while to start."
 
@@ -71,12 +74,15 @@ def _hold(earlier: Row, later: Row) -> str:
     return ""
 
 
-def _room(row: Row) -> str:
+def _room(row: Row, later: Row) -> str:
     if row.node.lane == "async":
         if _blocked(row):
             return "kept the event loop, but that is another thread"
         return "gave way at each `await`"
-    return f"was handed to another {row.node.lane}, which left the scheduler free"
+    handed = f"was handed to another {row.node.lane}, which left the scheduler free"
+    if row.node.lane == "process" and (row.start or 0.0) > (later.start or 0.0):
+        return f"{handed}, and that process took {duration(row.start or 0.0)} to start"
+    return handed
 
 
 def _blocked(row: Row) -> bool:

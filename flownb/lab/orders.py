@@ -16,7 +16,7 @@ from flownb.flow.trees import Step, Tree
 from flownb.lab.showing import LAB, Finding
 from flownb.lab.stepping import Stepper
 from flownb.lab.subjects import Subject, subject_of
-from flownb.lab.trials import Bench, Result, at_least, problem_of
+from flownb.lab.trials import DEADLOCK, Bench, Result, at_least, problem_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -69,7 +69,7 @@ class Exploration(Finding):
     @property
     def deadlocks(self) -> list[int]:
         """The numbers of the orders that end in one."""
-        return [n for n, o in enumerate(self.orders) if o.result.problem.startswith("deadlock")]
+        return [n for n, o in enumerate(self.orders) if o.result.problem.startswith(DEADLOCK)]
 
     @property
     def races(self) -> list[int]:
@@ -103,7 +103,7 @@ class Exploration(Finding):
         elif len(results) > 1:
             said.append(f"The order matters: there are {len(results):,} different results.")
         elif results:
-            said.append(f"{len(results[0].orders):,} {of} give {results[0].result}.")
+            said.append(f"In {len(results[0].orders):,} {of} the result is {results[0].result}.")
         return " ".join(said)
 
     @property

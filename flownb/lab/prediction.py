@@ -46,7 +46,7 @@ class Prediction(Finding):
         if self.enough > 1:
             text += f" and {duration(self[self.enough])} with {self.enough}"
         if self.enough < len(self.totals):
-            text += f"; up to {len(self.totals)}, more gain nothing"
+            text += ". More workers gain nothing"
         return f"{text}. No number of workers beats the critical path, {duration(self.bound)}."
 
     @property

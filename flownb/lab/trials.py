@@ -15,6 +15,7 @@ from flownb.lanes.job import awaited
 from flownb.views.look import one_line
 
 LONGEST_VALUE = 160
+DEADLOCK = "deadlock: "
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -82,8 +83,10 @@ def problem_of(run: Record) -> str:
     rows = run.progress.tasks()
     for row in rows:
         if row.state == "failed" and not row.node.optional:
-            named = row.error.startswith("deadlock")
-            return row.error if named else f'"{row.node.name}" failed: {row.error}'
+            if not row.error.startswith(DEADLOCK):
+                return f'"{row.node.name}" failed: {row.error}'
+            # It is the same deadlock, whichever task came to it last.
+            return DEADLOCK + "; ".join(sorted(row.error.removeprefix(DEADLOCK).split("; ")))
     return "; ".join([f"the run ended as {run.state}", *run.progress.notes])
 
 

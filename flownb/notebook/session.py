@@ -10,6 +10,7 @@ from typing import Any
 from flownb.cells import ambient, declaring, plain
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell, Section
+from flownb.cells.doubts import doubted
 from flownb.cells.flow import CellFlow
 from flownb.cells.work import CellWork
 from flownb.db.folder import store_folder
@@ -34,6 +35,7 @@ class Session:
         self.last: Record | None = None
         self._flows: dict[Section, CellFlow] = {}
         self._shown: dict[Cell, object] = {}  # the record whose run each status line shows
+        self._doubting = False  # whether a line says "out of date"
 
     def flow(self, cell: Cell | None = None) -> CellFlow:
         """That of a cell: by default the one that is executing, or else the last."""
@@ -92,7 +94,10 @@ class Session:
         mailbox = self.mailbox()
 
         def tick() -> None:
+            over = run.state != "running"
             self.show_rows(work, run)
+            if over:
+                self._review_lines()
             if mailbox:
                 mailbox.relay(run.driver)
 
@@ -126,6 +131,8 @@ class Session:
                 cell.view.update(row, progress)
                 if row.state in ("done", "reused"):
                     self._shown[cell] = cell.record
+                else:
+                    self._shown.pop(cell, None)
 
     def catch_up(self) -> None:
         """Show a run that was started from Python, not by a magic."""
@@ -134,9 +141,29 @@ class Session:
         if work is not None and not work.shown:
             self.last = Record(work.driver.log)
             self.show_rows(work, self.last)
+        if self._shown and (work or self._last_cell_bears_on_lines()):
+            self._review_lines()
         if len(self._shown) > len(self.book.cells):
             for cell in self._shown.keys() - set(self.book.cells):
                 del self._shown[cell]
+
+    def _last_cell_bears_on_lines(self) -> bool:
+        cell = max(self.book.cells, key=lambda cell: cell.executed_at, default=None)
+        if cell is None or self._doubting:
+            return True
+        unchanged = cell.name and cell.record and cell.record.code == cell.code
+        return not unchanged and any(c.position > cell.position for c in list(self._shown))
+
+    def _review_lines(self) -> None:
+        """Mark the results on show that no longer follow from the cells above them."""
+        with self.book.lock:
+            if self.book.active:
+                return
+            doubts = doubted(self.book)
+            self._doubting = not doubts.keys().isdisjoint(self._shown)
+            for cell in list(self._shown):
+                if cell.view and cell.record:
+                    cell.view.doubt(doubts.get(cell, ""))
 
     def wait_for_background(self) -> None:
         if work := self.book.active:

@@ -66,6 +66,8 @@ class Room:
         self._queue = queue
         self._ledger = queue._ledger
         self._saved_for: object = None
+        self._last_view: object = None
+        self._last_top = ""
 
     def open(self) -> None:
         saved = self.saved()
@@ -92,17 +94,24 @@ class Room:
             answer["message"] = str(error)
         parts: dict[str, Any] = {}
         try:
-            parts["top"], summary = self._top()
+            # The forecast reads the whole backlog, which turning a page should not wait for.
+            browsing = self._last_view not in (None, view) and not request.get("do")
+            self._last_view = view
+            parts["top"] = self._last_top if browsing and self._last_top else self._renew()
             parts |= {"paused": self._ledger.paused, "encrypted": bool(self._ledger.vault.cipher)}
-            # Only when something has happened, or the notebook would never stay saved.
-            if (seen := (summary, self._table({}))) != self._saved_for:
-                self._saved_for = seen
-                kernel.publish(self.saved(parts["top"]), self.id, new=False)
             parts["table"], parts["position"], parts["pages"] = self._table(view)
             parts["detail"] = self._detail(view)
         except FlowError as error:
             answer["problem"] = str(error)
         return answer | parts
+
+    def _renew(self) -> str:
+        self._last_top, summary = self._top()
+        # Only when something has happened, or the notebook would never stay saved.
+        if (seen := (summary, self._table({}))) != self._saved_for:
+            self._saved_for = seen
+            kernel.publish(self.saved(self._last_top), self.id, new=False)
+        return self._last_top
 
     def _obey(self, request: dict[str, Any], view: dict[str, Any]) -> str:
         queue = self._queue

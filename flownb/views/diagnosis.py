@@ -12,6 +12,7 @@ NOTICEABLE = 0.05  # seconds
 GIL_TURNS = 0.01  # of CPU time: two turns at the GIL
 MOST_OF_A_KIND = 3
 MOST_NAMES = 4
+_NO_CHOICE = ("moved to sync: ", "runs alone: ", "kept in the kernel: ")  # as a cell's note begins
 
 
 def diagnose(progress: Progress) -> list[str]:
@@ -39,7 +40,7 @@ def _shared_the_gil(progress: Progress) -> Iterator[str]:
         if len(slowed) > 1:
             yield (
                 f"The threads of {_names(slowed)} took turns on the GIL, with {duration(cpu)} of "
-                f"CPU in {duration(elapsed)}: try `--on process`."
+                f"CPU in {duration(elapsed)}: try the process lane."
             )
 
 
@@ -73,12 +74,17 @@ def _held_up_by_sync(progress: Progress) -> Iterator[str]:
             other
             for other, ready, began in waits
             if min(began, start + wall) - max(ready, start) >= NOTICEABLE
+            # One that went first had been started already, and was waiting for its process.
+            and (ready > start or other.node.position > row.node.position)
         ]
         if held:
             others = "1 other" if len(held) == 1 else f"{len(held)} others"
+            moved = (note for note in row.notes if note.startswith(_NO_CHOICE))
+            why = next(moved, "").partition(": ")[2]
+            advice = f"It has to be sync: {why}." if why else "Try the thread lane."
             yield (
                 f"The sync task {_names([row])} held up {others} ({_names(held)}): nothing new "
-                "starts while a sync task runs. Try `--on thread`."
+                f"starts while a sync task runs. {advice}"
             )
 
 
@@ -90,7 +96,7 @@ def _blocked_the_loop(progress: Progress) -> Iterator[str]:
                 told.add(name)
                 yield (
                     f"The coroutine {name} {note}, and no other async task could run meanwhile: "
-                    "`await` the slow call, or try `--on thread`."
+                    "`await` the slow call, or try the thread lane."
                 )
 
 
@@ -103,9 +109,10 @@ def _queued(progress: Progress) -> Iterator[str]:
         longest = max(map(progress.waited, rows))
         if resource in (WORKERS, PROCESSES):
             if longest >= NOTICEABLE and progress.opened.workers != 1:
+                held = (row for row in rows if progress.waited(row) >= NOTICEABLE)
                 yield (
-                    f"{_names(rows)} waited up to {duration(longest)} for {resource}: "
-                    "`--workers` sets how many there are."
+                    f"{_names(held)} waited up to {duration(longest)} for {resource}: "
+                    "the `workers` option sets how many there are."
                 )
         else:
             # A wait inside `with uses()` is part of the task's own time, and has no length here.

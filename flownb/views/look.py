@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from flownb.engine.resources import PROCESSES, WORKERS
 from flownb.flow.progress import LIVE, Progress, Row
+from flownb.reuse.results import NEW
 from flownb.views.glance import unlisted
 
 
@@ -35,15 +37,20 @@ LOOKS = {
 }
 NOT_RUN = LOOKS["pending"]._replace(word="not run yet")
 OUT_OF_DATE = LOOKS["stopped"]._replace(icon="●", word="out of date")
+NOT_KNOWN = LOOKS["pending"]._replace(icon="?", word="not known")
 UP_TO_DATE = LOOKS["reused"]._replace(word="up to date")
 TASK_INKS = ("#2b7de9", "#c96a00", "#1a9162", "#c9559f", "#9165e0", "#0e8fa3", "#8f8400", "#d9534f")
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+# A reason's own counts of items, which are those of the moment when it was given.
+_ITEM_COUNTS = re.compile(r"^(\d+ of )?\d+ items?( to run: |(, \d+ \w+)*$)")
 
 
 def look(row: Row, progress: Progress) -> Look:
     if progress.opened.preview and row.state == "pending":
-        return OUT_OF_DATE if row.notes else NOT_RUN
+        if not row.notes:
+            return NOT_RUN
+        return NOT_KNOWN if row.notes[0].startswith(NOT_KNOWN.word) else OUT_OF_DATE
     if progress.opened.preview and row.state == "reused":
         return UP_TO_DATE
     return LOOKS[row.state]
@@ -68,7 +75,7 @@ def one_line(text: str, most: int = 200) -> str:
 def tally(rows: Iterable[Row], progress: Progress) -> list[tuple[Look, int]]:
     counts = Counter(look(row, progress) for row in rows)
     counts.update({LOOKS[state]: count for state, count in unlisted(progress).items()})
-    order = [*LOOKS.values(), UP_TO_DATE, OUT_OF_DATE, NOT_RUN]
+    order = [*LOOKS.values(), UP_TO_DATE, OUT_OF_DATE, NOT_KNOWN, NOT_RUN]
     return [(each, counts[each]) for each in order if each in counts]
 
 
@@ -100,8 +107,14 @@ def items(row: Row, progress: Progress, *, brief: bool = False) -> str:
 
 def remark(row: Row, progress: Progress) -> str:
     """What the reason column says."""
-    # A task that has ended counts its items in its own reason.
-    counted = items(row, progress) if row.state in LIVE or not row.reason else ""
+    reasons = row.reason.split("; ")
+    if row.count:
+        reasons = [_ITEM_COUNTS.sub("", reason) for reason in reasons]
+    if not progress.opened.preview:  # "done" beside "not run before" reads as a contradiction
+        reasons = ["first run" if reason == NEW else reason for reason in reasons]
+    if row.queued_for in (WORKERS, PROCESSES) and progress.waited(row) < 0.005:
+        reasons = [reason for reason in reasons if reason != f"waited for {row.queued_for}"]
     waiting = f'at bookmark "{row.bookmark}"' if row.bookmark else ""
-    tries = f"attempt {row.attempts}" if row.attempts > 1 else ""
-    return "; ".join(filter(None, [counted, waiting, row.reason, tries]))
+    tries = f"up to {row.attempts} attempts an item" if row.count else f"attempt {row.attempts}"
+    parts = [items(row, progress), waiting, *reasons, tries if row.attempts > 1 else ""]
+    return "; ".join(filter(None, parts))

@@ -158,7 +158,7 @@ def shown_rows(progress: Progress) -> list[Row]:
 def _table_rows(progress: Progress, axis: Axis, *, outputs: bool) -> list[TableRow]:
     rows, slack = shown_rows(progress), {} if unlisted(progress) else slack_of(progress)
     failure = next((row for row in rows if row.state == "failed" and not row.node.optional), None)
-    room = MOST_OUTPUT_BYTES
+    room, related = MOST_OUTPUT_BYTES, any(row.upstream for row in rows)
     found = []
     for row in rows:
         detail = ""
@@ -175,7 +175,7 @@ def _table_rows(progress: Progress, axis: Axis, *, outputs: bool) -> list[TableR
                 progress.wall(row),
                 progress.waited(row) if slack else None,
                 slack.get(name),
-                row.start is not None and slack.get(name) == 0,
+                related and row.start is not None and slack.get(name) == 0,
                 remark(row, progress),
                 share_done(row) if row.end is None else 0.0,
                 detail,

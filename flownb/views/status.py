@@ -21,7 +21,17 @@ from flownb.flow.run import RunEnded
 from flownb.lanes.job import summary
 from flownb.views import kernel, output
 from flownb.views.live import BYTES_A_SECOND, Widget, asset
-from flownb.views.look import LOOKS, NOT_RUN, OUT_OF_DATE, Look, duration, look, one_line, remark, share_done
+from flownb.views.look import (
+    LOOKS,
+    NOT_RUN,
+    OUT_OF_DATE,
+    Look,
+    duration,
+    look,
+    one_line,
+    remark,
+    share_done,
+)
 from flownb.views.templating import PARTS
 
 CROWD = 50  # tasks in a run, past which fleeting states are not shown

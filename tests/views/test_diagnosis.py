@@ -3,6 +3,7 @@ import time
 import pytest
 
 from flownb import Flow
+from flownb.engine import events as ev
 from flownb.engine.graph import Node
 from flownb.views import render, text
 from flownb.views.diagnosis import diagnose
@@ -13,7 +14,7 @@ def test_threads_that_shared_one_cpu():
     progress = fold("abc", ran("a", 0, 2, 1.0), ran("b", 0, 2, 0.95), ran("c", 0, 2, 0.02))
     assert diagnose(progress) == [
         'The threads of "a" and "b" took turns on the GIL, with 1.97 s of CPU in 2.00 s: '
-        "try `--on process`."
+        "try the process lane."
     ]
     assert "took turns" in render.timings(progress)
     assert "took turns" in text.timings(progress)
@@ -57,3 +58,14 @@ def test_a_coroutine_that_blocks_the_loop():
 
     (sentence,) = diagnose(flow.run().progress)
     assert sentence.startswith('The coroutine "careless" blocked the event loop for')
+
+
+def test_a_task_that_has_to_be_sync_gets_no_advice_that_would_not_work():
+    note = ev.Noted(0, "a", "moved to sync: a connection works only on its own thread")
+    (said,) = diagnose(fold([Node("a", lane="sync"), "b"], note, ran("a", 0, 1), ran("b", 1, 2)))
+    assert said.endswith("It has to be sync: a connection works only on its own thread.")
+
+
+def test_a_process_that_was_slow_to_start_was_not_held_up_by_a_later_sync_task():
+    nodes = [Node("a", lane="process"), Node("b", lane="sync")]
+    assert diagnose(fold(nodes, ran("a", 0.6, 1), ran("b", 0, 0.7))) == []

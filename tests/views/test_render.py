@@ -8,7 +8,7 @@ from flownb.engine.graph import Node
 from flownb.flow.options import RunOptions
 from flownb.flow.progress import Progress
 from flownb.views import display, output, render, text, timeline
-from flownb.views.look import LOOKS
+from flownb.views.look import LOOKS, remark
 from flownb.views.status import StatusLine
 from tests.views.logs import fold, ran
 
@@ -155,4 +155,28 @@ def test_without_a_kernel_a_status_line_is_one_line(capsys):
     line.show()
     progress = fold("a", ran("a", 0, 1))
     line.update(progress.rows["a"], progress)
-    assert capsys.readouterr().out == "a: not run yet · thread · df from load\n"
+    assert capsys.readouterr().out == "a: not run yet · thread · `df` from load\n"
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "expected"),
+    [
+        ("done", "3 items, 1 reused, 2 done", "2/3 items, 1 reused; first run"),
+        ("stopped", "the run was stopped", "2/3 items, 1 reused; the run was stopped; first run"),
+    ],
+)
+def test_items_are_counted_once_however_their_task_ended(state, reason, expected):
+    progress = fold(
+        ["a", Node("a[0]", parent="a")],
+        ev.Noted(0, "a", "2 of 3 items to run: not run before"),
+        ev.Counted(0, "a", 3, reused=1),
+        ran("a[0]", 0, 1),
+        ev.Ended(1, "a", state, reason=reason),
+    )
+    assert remark(progress.rows["a"], progress) == expected
+
+
+def test_unrelated_tasks_have_no_critical_path():
+    events = ran("a", 0, 1), ran("b", 1, 3)
+    assert "<b>critical" not in render.table(fold("ab", *events))
+    assert "<b>critical" in render.table(fold(["a", Node("b", needs=("a",))], *events))
