@@ -65,10 +65,23 @@ class Actions:
     writes_sql: bool = False  # some text in it is a statement that changes a database
     plots: bool = False
     stopwatch: bool = False  # it subtracts from `time.time()`
+    body: Sequence[ast.AST] = ()
+    _paths: dict[str, set[tuple[str, ...]]] | None = None
+
+    def paths_from(self, name: str) -> set[tuple[str, ...]]:
+        """The attributes that it takes of a name: ("a", "b") for `name.a.b`, () for all."""
+        if self._paths is None:
+            self._paths, todo = {}, list(self.body)
+            for node in todo:
+                if chain := _chain(node):
+                    self._paths.setdefault(chain[0], set()).add(chain[1:])
+                else:
+                    todo += ast.iter_child_nodes(node)
+        return self._paths.get(name, set())
 
 
 def actions_of(body: Sequence[ast.AST], parameters: Iterable[str] = ()) -> Actions:
-    tracer = _Tracer(Actions(tuple(parameters)))
+    tracer = _Tracer(Actions(tuple(parameters), body=body))
     for node in body:
         tracer.visit(node)
     return tracer.actions
@@ -77,11 +90,13 @@ def actions_of(body: Sequence[ast.AST], parameters: Iterable[str] = ()) -> Actio
 def function_actions(code: CodeType) -> Actions | None:
     """From the function's source, or None if that cannot be found."""
     lines = linecache.getlines(code.co_filename)
-    return _from_lines(code, "".join(lines)) if lines else None
+    return _from_lines(code, code.co_filename, len(lines)) if lines else None
 
 
-@lru_cache(maxsize=2048)
-def _from_lines(code: CodeType, source: str) -> Actions | None:
+@lru_cache(maxsize=16384)
+def _from_lines(code: CodeType, filename: str, length: int) -> Actions | None:
+    """The last two are for the cache, as code objects compare equal across files."""
+    source = "".join(linecache.getlines(filename))
     found = _functions_in(source).get((code.co_firstlineno, code.co_name), [])
     count = code.co_argcount + code.co_kwonlyargcount
     count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
@@ -205,7 +220,7 @@ class _Tracer(ast.NodeVisitor):
         while isinstance(base, ast.Attribute | ast.Subscript):
             base = base.value
         direct = self.visit(base) if isinstance(base, ast.Name) else NONE
-        self.actions.stores.update(k for k in holder | direct if not k.depth and k.relation < MADE)
+        self.actions.stores.update(k for k in holder | direct if not k.depth)
         self._holds(base, links)
 
     def _holds(self, base: ast.AST, links: Links) -> None:
@@ -344,7 +359,7 @@ def _parameters(arguments: ast.arguments) -> list[str]:
     return [a.arg for a in [*named, arguments.vararg, arguments.kwarg] if a]
 
 
-def _chain(node: ast.expr) -> tuple[str, ...]:
+def _chain(node: ast.AST) -> tuple[str, ...]:
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)

@@ -21,7 +21,7 @@ def read(code: CodeType) -> Bytecode:
     return _read(code, id(code))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def _read(code: CodeType, identity: int) -> Bytecode:
     reads: dict[str, None] = {}
     writes: dict[str, None] = {}

@@ -30,6 +30,7 @@ class Conduct:
     snapshot: str = ""
     draws: bool = False
     pickles: bool = False
+    spawns: bool = False  # it starts code that may outlast it
     bound: str = ""  # the type of a value that works only on its own thread
 
 

@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flownb.analysis import files
@@ -89,6 +89,11 @@ class Effects:
                     f"{'folder' if how.startswith('list') else 'file'} {files.shown(path)} changed"
                 )
         return ""
+
+    def seen_again(self) -> "Effects":
+        """The same, as if it had read its files and variables just now."""
+        looks = {(how, path): files.look(how, path) for how, path in self.looks}
+        return replace(self, looks=looks, environ={name: variable(name) for name in self.environ})
 
     def to_json(self) -> dict[str, Any]:
         if not (self.folder or self.snapshot or self.external or self.environ or self.writes):

@@ -34,7 +34,7 @@ _DATA_LIBRARIES = frozenset(
     "builtins collections datetime decimal fractions numpy pandas pathlib polars pyarrow".split()
 )
 _SIGNALS = frozenset("Barrier BoundedSemaphore Condition Event Lock RLock Semaphore lock".split())
-_ENDLESS = ("ipywidgets", "unittest.mock")  # they lead to the whole kernel, or grow when looked at
+_WORKERS = re.compile(r"threading\.Thread|concurrent.*\.(Future|Executor)|_?asyncio.*\.Future")
 _SET_OPCODES = (b"\x8f\x94(", b"\x94\x91\x94")
 _FEW_CELLS, _FEW_COLUMNS = 1_000_000, 500
 
@@ -50,8 +50,9 @@ class Fingerprint:
     #   iterator  is changed by being used          figure   is drawn on, and changed by being shown
     #   bound     works only on its own thread      set      may come back in another order
     #   queue     is a flownb.Queue                 object   is not plain data
-    #   signal    is a lock or the like, which is there to be shared   memory   is a database in
-    # memory
+    #   signal    is a lock or the like, which is there to be shared
+    #   memory    is a database in memory           worker   stands for code that may still run
+    #   cache     holds a function that remembers its results
     #   unsteady  holds a function, such as `datetime.now`, that never gives the same twice
     traits: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0  # that hashing took
@@ -101,24 +102,31 @@ def traits_of(kind: Any) -> dict[str, str]:
 @functools.lru_cache(maxsize=1024)
 def _traits_of(kind: Any) -> dict[str, str]:
     library, name = str(kind.__module__).partition(".")[0], kind.__name__
+    bases = [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
     traits: tuple[str, ...] = ()
     if library == "flownb" and name == "Queue":
         traits = ("queue", "client")
     elif (
         (library == "flownb" and hasattr(kind, "_ipython_display_"))
         or (library in ("threading", "_thread", "asyncio") and name in _SIGNALS)
-        or any(str(base.__module__).startswith(_ENDLESS) for base in kind.__mro__)
+        or any(base.startswith("ipywidgets") for base in bases)  # they lead to the whole kernel
     ):
         traits = ("signal",)
+    elif "unittest.mock.NonCallableMock" in bases:  # it grows when it is looked at
+        traits = ("opaque", "iterator")
+    elif "_thread._local" in bases:
+        traits = ("opaque", "object", "bound")
     elif libraries.is_client(kind):
-        bound = any(base.__module__ == "sqlite3" for base in kind.__mro__)
+        bound = any(base.startswith("sqlite3.") for base in bases)
         traits = ("client", *["bound"] * bound, *["iterator"] * name.endswith(("Cursor", "Thread")))
-    elif any(base.__name__ == "Artist" for base in kind.__mro__):
+    elif any(base.endswith(".Artist") for base in bases):
         traits = ("figure",)
     elif issubclass(kind, Iterator) or name in ("Generator", "RandomState", "Random"):
         traits = ("iterator",)
     elif library not in _DATA_LIBRARIES:
         traits = ("object",)
+    if any(map(_WORKERS.fullmatch, bases)):
+        traits += ("worker",)
     return dict.fromkeys(traits, name)
 
 
@@ -167,6 +175,8 @@ class _Hasher(pickle.Pickler):
             return self._module
         if kind is types.FunctionType:
             return self._function
+        if kind is CachedFunction:
+            return self._cached
         if kind in _SIMPLE:
             return _SIMPLE[kind]
         library = self._library(kind.__module__)
@@ -224,6 +234,11 @@ class _Hasher(pickle.Pickler):
         self._found.reads += [(space, name) for name in code.reads]
         imported = [self._imported(space, *entry) for entry in code.imports]
         return _record("function", code.digest, function.__doc__, *extras, vars(function), imported)
+
+    def _cached(self, cached: Any) -> Any:
+        if libraries.is_local(cached.__module__):
+            self._found.traits["cache"] = cached.__name__
+        return _record("cached", cached.__wrapped__)
 
     def _imported(self, space: dict[str, Any], name: str, level: int, names: Any) -> object:
         if level or libraries.is_local(name):
@@ -334,5 +349,4 @@ _SIMPLE: dict[type, Callable[[Any], Any]] = {
     classmethod: lambda method: _record("classmethod", method.__func__),
     staticmethod: lambda method: _record("staticmethod", method.__func__),
     functools.cached_property: lambda p: _record("cached property", p.func),
-    CachedFunction: lambda cached: _record("cached", cached.__wrapped__),
 }

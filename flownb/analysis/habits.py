@@ -40,6 +40,8 @@ DATABASES = _words("MySQLdb apsw duckdb psycopg psycopg2 pymysql pyodbc sqlalche
 DRAWS = _words(
     "plot hist boxplot scatter_matrix plot_tree dendrogram from_estimator from_predictions"
 )
+SPAWNS = _words("create_task ensure_future run_in_executor start submit")
+PASSES_ARGUMENTS_ON = _words("Thread Timer partial run_in_executor submit to_thread")
 UNREADABLE = _words("eval exec get_ipython globals locals")
 
 CHANGES_SETTING = re.compile(

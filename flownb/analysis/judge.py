@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -25,7 +26,10 @@ from flownb.analysis.conduct import (
 )
 from flownb.analysis.known import NOTHING, UNKNOWN, Known, know
 
+Paths = Iterable[tuple[str, ...]]
+WHOLE: Paths = ((),)
 DEEPEST = 40  # calls followed within calls
+MOST_VISITS = 2000  # after these, a function is read only once, and may change all it is given
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -53,7 +57,7 @@ def judge(
     judge = _Judge(lookup, namespace)
     scope = _Scope(actions, None, {})
     for name in names:
-        judge.meet(_Ref(name, lookup(name), SAME))
+        judge.meet(_Ref(name, lookup(name), SAME), actions.paths_from(name) or WHOLE)
     judge.walk(scope)
     return judge.conduct
 
@@ -75,23 +79,27 @@ class _Judge:
         self._lookup = lookup
         self._namespace = namespace
         self._seen: set[object] = set()
+        self._cached: set[FunctionType] = set()  # being judged on their own
         self._foreign: dict[tuple[int, str], Known] = {}
         self._methods: dict[str, list[Any]] = {}
         self._depth = 0
 
-    def meet(self, ref: _Ref) -> None:
-        """A value is within reach: so is everything that its code does."""
+    def meet(self, ref: _Ref, paths: Paths = WHOLE) -> None:
+        """A value is within reach: so is everything that its code does. Of a local module, only
+        the parts at the end of these `paths` are."""
         known, conduct = ref.known, self.conduct
         conduct.libraries |= known.libraries
         if known.kind == "module" and getattr(known.value, "__name__", "") == "__main__":
             conduct.unreadable = "__main__"
             return
         if known.imported:
-            self._import(known.imported)
+            self._import(known.imported, paths)
         conduct.bound = conduct.bound or known.traits.get("bound", "")
         if "iterator" in known.traits or "figure" in known.traits:
             self.change([ref], sure=True)
         conduct.draws |= "figure" in known.traits
+        if "cache" in known.traits:
+            self._meet_cache(ref)
         for system in systems_of(known):
             conduct.uses[system] = conduct.uses.get(system, False) or system == "a queue"
         members = [(name, found) for name, found in (known.defined or {}).items()]
@@ -99,9 +107,34 @@ class _Judge:
             if isinstance(definition, type):
                 members += [(n, getattr(m, "__func__", m)) for n, m in vars(definition).items()]
             members.append(("", definition))
-        if known.kind == "module" and libraries.is_local(known.value.__name__):
-            members += [("", member) for member in list(vars(known.value).values())]
         self._reach(members, ref)
+        if known.kind == "module" and libraries.is_local(known.value.__name__):
+            for path in paths:
+                self._meet_member(known.value, path)
+
+    def _meet_member(self, module: ModuleType, path: tuple[str, ...]) -> None:
+        space = vars(module)
+        if (id(module), path) in self._seen:
+            return
+        self._seen.add((id(module), path))
+        if path and path[0] in space:
+            member = self._global(path[0], _Scope(Actions(), space, {}), SAME)
+            self.meet(member, [path[1:]])
+        else:
+            members = [("", member) for member in list(space.values())]
+            self._reach(members, _Ref("", UNKNOWN, SAME))
+
+    def _meet_cache(self, ref: _Ref) -> None:
+        """A call that a cache answers opens no file, so no event tells what it rests on."""
+        for function in ref.known.definitions:
+            if isinstance(function, FunctionType) and function not in self._cached:
+                alone = _Judge(self._lookup, self._namespace)
+                alone._cached = self._cached | {function}
+                alone.enter(function, {}, _Scope(Actions(), None, {}))
+                self.conduct.files_in_c |= {use for use in alone.conduct.files if use[0] == "read"}
+                if alone.conduct.files and not self.conduct.snapshot:
+                    name = ref.known.traits["cache"]
+                    self.conduct.snapshot = f"calls `{name}`, which remembers what it read"
 
     def _reach(self, members: list[tuple[str, Any]], owner: _Ref) -> None:
         code = [(name, m) for name, m in members if isinstance(m, FunctionType | Actions)]
@@ -123,6 +156,8 @@ class _Judge:
     ) -> bool:
         """Follow a call into the user's own code. False if there is none that can be read."""
         space, actions = caller.space, fn
+        if len(self._seen) > MOST_VISITS and id(fn) in self._seen:
+            return False
         if isinstance(fn, FunctionType):
             if "__file__" in fn.__globals__ and not libraries.is_local(
                 fn.__globals__.get("__name__")
@@ -136,7 +171,7 @@ class _Judge:
         visit = (id(fn), passed, caller.discarded)
         if visit in self._seen or self._depth > DEEPEST:
             return actions is not None
-        self._seen.add(visit)
+        self._seen |= {visit, id(fn)}
         self._depth += 1
         scope = _Scope(actions or Actions(), space, {}, caller.discarded)
         parameters = scope.actions.parameters
@@ -161,14 +196,14 @@ class _Judge:
             reads = scope.actions.mentions - scope.actions.derives.keys() - {*parameters}
         for name in reads:
             if not (isinstance(fn, Actions) and name in caller.actions.defines | caller.given):
-                self.meet(self._global(name, scope, SAME))
+                self.meet(self._global(name, scope, SAME), scope.actions.paths_from(name) or WHOLE)
         self.walk(scope)
         self._depth -= 1
         return actions is not None
 
     def _global(self, name: str, scope: _Scope, relation: int) -> _Ref:
         if name in scope.actions.imports:
-            return _Ref("", Known("module", imported=scope.actions.imports[name]), relation)
+            return _Ref("", _imported(scope.actions.imports[name]), relation)
         if scope.space is None:
             if self._depth:
                 self.conduct.through.add(name)
@@ -195,23 +230,26 @@ class _Judge:
                 refs += [_Ref(r.name, r.known, max(r.relation, relation)) for r in given]
             elif root not in scope.actions.defines:
                 refs.append(self._global(root, scope, relation))
-        return refs
+        # Repeats would multiply with each call that passes them on.
+        return list({(r.name or id(r.known), r.relation): r for r in refs}.values())
 
     def walk(self, scope: _Scope) -> None:
         actions = scope.actions
-        for imported in actions.imports.values():
-            self._import(imported)
+        for name, imported in actions.imports.items():
+            self._import(imported, actions.paths_from(name) if name.isidentifier() else WHOLE)
         for name, members in actions.defines.items():
             if name in actions.mentions:
                 for method, member in members.items():
                     self._methods.setdefault(method, []).append(member)
                     self.enter(member, {}, scope)
         for ref in self._refs(actions.stores, scope):
-            if ref.known.kind == "module" or ref.known.imported or _is_settings(ref.known.value):
+            if ref.relation == MADE:
+                self.change([ref], sure=False)
+            elif ref.known.kind == "module" or ref.known.imported or _is_settings(ref.known.value):
                 self.conduct.setting = ref.name or ref.known.imported
             elif ref.known.kind == "definition" and not ref.known.definitions:  # a library's class
                 self.conduct.setting = ref.name
-            elif ref.known.kind == "client" and ref.name and ref.relation == SAME:
+            elif ref.known.kind in ("client", "signal") and ref.name and ref.relation == SAME:
                 self.conduct.changes[ref.name] = True
             else:
                 self.change([ref], sure=ref.relation == SAME)
@@ -221,15 +259,15 @@ class _Judge:
         if actions.writes_sql and "a database" in self.conduct.uses:
             self.conduct.uses["a database"] = True
 
-    def _import(self, dotted: str) -> None:
-        top = dotted.partition(".")[0]
+    def _import(self, dotted: str, paths: Paths) -> None:
+        top, *inner = dotted.split(".")
         if top == "__main__":
             self.conduct.unreadable = top
         elif not libraries.is_local(top):
             self.conduct.libraries.add(top)
-        elif top in sys.modules and top not in self._seen:
-            self._seen.add(top)
-            self.meet(_Ref("", know(sys.modules[top]), SAME))
+        elif top in sys.modules:
+            for path in paths:
+                self._meet_member(sys.modules[top], (*inner, *path))
 
     def change(self, refs: Iterable[_Ref], *, sure: bool) -> None:
         for ref in refs:
@@ -237,7 +275,7 @@ class _Judge:
             if not ref.name or kind in ("fixed", "module", "signal", "client"):
                 continue
             reaches = SAME if kind in ("frame", "flat") else PART if kind == "array" else MADE - 1
-            if relation <= reaches:
+            if relation <= reaches or "cache" in ref.known.traits:  # which holds what it made
                 self.conduct.changes[ref.name] = self.conduct.changes.get(ref.name, False) or sure
 
     def _call(self, call: Call, scope: _Scope) -> None:
@@ -282,8 +320,13 @@ class _Judge:
         # A function that is handed to a library will be called, perhaps on what comes with it.
         others = [_Ref(r.name, r.known, max(r.relation, PART)) for r in receivers + everything]
         for ref in everything:
-            if isinstance(ref.known.value, FunctionType):
-                self.enter(ref.known.value, {0: receivers + others}, inner)
+            if isinstance(handed := ref.known.value, FunctionType):
+                given: dict[int | str, list[_Ref]] = {0: receivers + others}
+                if call.name in habits.PASSES_ARGUMENTS_ON:
+                    data = [other for other in everything if other is not ref]
+                    given = dict.fromkeys(range(handed.__code__.co_argcount or 1), data)
+                self.enter(handed, given, inner)
+        self.conduct.spawns |= call.name in habits.SPAWNS
         values = [ref.known for ref in receivers + everything]
         touch_outside(self.conduct, call, dotted, values, discarded, text)
 
@@ -341,14 +384,16 @@ class _Judge:
     ) -> None:
         name, is_method = call.name, -1 in call.texts
         own = self._methods.get(name if is_method else "__call__", [])
-        read = [self.enter(method, _after_self(receivers, arguments), scope) for method in own[:]]
+        given = _after_self(receivers, arguments)
+        read = [self.enter(method, given, scope) for method in own[:]]
         if not is_method and not read:  # a function that is held in a variable or a container
             self.change((r for refs in arguments.values() for r in refs), sure=False)
             self.change((r for r in receivers if r.relation), sure=False)  # a bound method, perhaps
         for ref in receivers:
             kind = ref.known.kind
             configures = len(call.chain) > 2 and name in habits.CHANGES_CONTAINER
-            if kind == "client" and ref.name in call.chain[:1] and (configures or name == "close"):
+            alters = configures or name == "close" or (name == "submit" and call.discarded)
+            if kind == "client" and ref.name in call.chain[:1] and alters:
                 self.conduct.changes[ref.name] = True
             if kind == "signal" and name in ("is_set", "clear", "locked"):
                 self.conduct.asks = f"{ref.name}.{name}"
@@ -377,6 +422,11 @@ class _Judge:
 
 
 _ONLY_BY_STATEMENT = ("__setitem__", "__delitem__", "__setattr__", "__iadd__", "__call__")
+
+
+@lru_cache(maxsize=1024)
+def _imported(dotted: str) -> Known:
+    return Known("module", imported=dotted)
 
 
 def _after_self(

@@ -5,7 +5,11 @@ import os
 import re
 import site
 import sys
-from functools import cache
+from contextlib import suppress
+from functools import cache, lru_cache
+from pathlib import Path
+
+from flownb.engine.context import unobserved
 
 OUTSIDE_STDLIB = frozenset(
     "ctypes dbm ftplib getpass imaplib multiprocessing poplib secrets shelve smtplib socket "
@@ -38,13 +42,35 @@ INSTALLED = tuple(
 )
 
 
+@lru_cache(maxsize=8192)
 def is_local_file(path: str) -> bool:
     """Whether this file holds the user's own code, as opposed to a library's."""
     return not (
         path.startswith((*INSTALLED, _OURS, "<frozen"))
         or f"{os.sep}site-packages{os.sep}" in path
         or f"{os.sep}dist-packages{os.sep}" in path
+        or _was_installed(path)
     )
+
+
+def _was_installed(path: str) -> bool:
+    """Whether an installer put the file somewhere else, as `pip install --target` does."""
+    folder, name = os.path.split(path)
+    return (
+        os.path.isabs(path)
+        and bool(name)
+        and (name in _installed_in(folder) or _was_installed(folder))
+    )
+
+
+@lru_cache(maxsize=1024)
+def _installed_in(folder: str) -> set[str]:
+    names: set[str] = set()
+    with unobserved(), suppress(OSError):
+        if folder in sys.path:
+            for record in Path(folder).glob("*.dist-info/RECORD"):
+                names.update(re.findall(r"(?m)^[^/,\n]+", record.read_text("utf-8")))
+    return names
 
 
 def is_local(module: str | None) -> bool:

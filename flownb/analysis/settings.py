@@ -3,13 +3,14 @@
 import os
 import sys
 import warnings
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from flownb.analysis.habits import NUMPY_RANDOM, RANDOM
-from flownb.analysis.known import NOTHING
+from flownb.analysis.known import NOTHING, is_fixed, kind_of
 
 MAY_DRAW_FROM_NUMPY = frozenset({"numpy", "pandas", "scipy", "seaborn", "sklearn", "statsmodels"})
 
@@ -114,7 +115,17 @@ def read(name: str) -> Any:
     if name == NUMPY_RANDOM:
         return numpy_random_state() if "numpy" in sys.modules else None
     module, _, variable = name[1:-1].rpartition(".")
-    return getattr(sys.modules.get(module), variable, NOTHING)
+    value = getattr(sys.modules.get(module), variable, NOTHING)
+    return class_data(value) if isinstance(value, type) else value
+
+
+def class_data(kind: type) -> dict[str, Any]:
+    """The attributes of a class that are state, not code."""
+    return {
+        name: value
+        for name, value in vars(kind).items()
+        if not (name.startswith(("__", "_abc")) or callable(value) or hasattr(value, "__get__"))
+    }
 
 
 def put(name: str, value: Any) -> None:
@@ -136,9 +147,21 @@ def put(name: str, value: Any) -> None:
 def _put_global(module: Any, name: str, value: Any) -> None:
     """In place where that is possible, because `from helper import registry` holds the object."""
     old = getattr(module, name, NOTHING)
-    if type(old) is type(value) and isinstance(old, list | dict | set):
+    if isinstance(old, type) and isinstance(value, dict):
+        for attribute in class_data(old).keys() - value.keys():
+            delattr(old, attribute)
+        for attribute in value:
+            _put_global(old, attribute, value[attribute])
+    elif type(old) is not type(value) or is_fixed(old):
+        setattr(module, name, value)
+    elif isinstance(old, list | deque | dict | set):
         old.clear()
-        (old.extend if isinstance(old, list) else old.update)(value)
+        (old.extend if isinstance(old, list | deque) else old.update)(value)
+    elif kind_of(old) == "array" and (old.shape, old.dtype) == (value.shape, value.dtype):
+        old[...] = value
+    elif hasattr(old, "__dict__") and not callable(old):
+        vars(old).clear()
+        vars(old).update(vars(value))
     else:
         setattr(module, name, value)
 

@@ -7,15 +7,17 @@ import os
 import pickle
 import sys
 import types
+from array import array as packed
 from collections import Counter
-from collections.abc import Iterable, MappingView
-from functools import cached_property, lru_cache
+from collections.abc import Container, Iterable, Iterator, MappingView
+from functools import lru_cache
+from itertools import compress, count
 from typing import Any
 
 from flownb.analysis import libraries
 from flownb.analysis.fingerprint import traits_of
-from flownb.analysis.known import is_fixed_type
-from flownb.analysis.pickling import ATOMS, Packer, is_copied
+from flownb.analysis.known import is_fixed, is_fixed_type
+from flownb.analysis.pickling import ATOMS, CachedFunction, Packer, is_copied
 
 # As unique as `id`, which is several times slower once any audit hook is installed.
 identity = object.__hash__
@@ -38,8 +40,15 @@ class Walk:
     """
 
     def __init__(self, value: object) -> None:
-        self.nodes: dict[int, Any] = {}  # by identity
-        level, passed = [value], set()
+        self._found: dict[int, Any] = {}  # by identity
+        self._others: list[Any] = []  # than plain containers
+        self._descend(value)
+        # Kept as long as the value is, in a fifth of the memory that the dict takes.
+        self.nodes, self.keys = list(self._found.values()), packed("q", self._found)
+        self._found = {}
+
+    def _descend(self, value: object) -> None:
+        level, passed, found = [value], set(), self._found
         if isinstance(value, type) and libraries.is_local(value.__module__):
             level = [member for name, member in vars(value).items() if not name.startswith("_")]
         while level:
@@ -54,13 +63,13 @@ class Walk:
                     role = roles[type(obj)]
                     if role == _CONTAINER:
                         containers.append(obj)
-                    elif role and identity(obj) not in passed and identity(obj) not in self.nodes:
+                    elif role and identity(obj) not in passed and identity(obj) not in found:
                         passed.add(identity(obj))
                         inside += self._open(obj) if role == _OTHER else gc.get_referents(obj)
             fresh = dict(zip(map(identity, containers), containers, strict=True))
-            for key in fresh.keys() & self.nodes.keys():
+            for key in fresh.keys() & found.keys():
                 del fresh[key]
-            self.nodes |= fresh
+            found |= fresh
             level = gc.get_referents(*fresh.values()) + inside
 
     def _open(self, obj: Any) -> Iterable[Any]:
@@ -70,12 +79,18 @@ class Walk:
             if not libraries.is_local(obj.__globals__.get("__name__")):
                 return ()
             return [obj.__closure__, obj.__defaults__, *vars(obj).values()]
+        if kind is CachedFunction and not remembered(obj):
+            return ()
+        self._found[identity(obj)] = obj
+        self._others.append(obj)
         if library == "numpy" and hasattr(obj, "base"):
-            self.nodes[identity(obj)] = obj
             # Its memory always takes a number of its own, whether the array owns it or not.
-            self.nodes[_memory_key(obj)] = None
+            self._found[_memory_key(obj)] = None
             return obj.ravel().tolist() if obj.dtype.hasobject else ()
-        self.nodes[identity(obj)] = obj
+        if kind is CachedFunction:
+            return remembered(obj)
+        if "opaque" in traits:
+            return ()
         if "figure" in traits:
             return [obj.figure]
         if "client" in traits:
@@ -95,22 +110,24 @@ class Walk:
             *(part for part in gc.get_referents(obj) if part is not state),
         ]
 
-    @cached_property
-    def numbered(self) -> list[Any]:
-        return list(self.nodes.values())
+    def numbers_of(self, keys: Container[int]) -> Iterator[int]:
+        return compress(count(), map(keys.__contains__, self.keys))
 
     def shared_with(self, other: "Walk") -> list[tuple[int, int]]:
         """For each object in both, its number here and there."""
-        common = self.nodes.keys() & other.nodes.keys()
-        if not common:
-            return []
-        theirs = {key: number for number, key in enumerate(other.nodes) if key in common}
-        return [(number, theirs[key]) for number, key in enumerate(self.nodes) if key in common]
+        if len(self.keys) > len(other.keys):
+            return sorted((here, there) for there, here in other.shared_with(self))
+        mine = dict(zip(self.keys, count()))
+        return sorted((mine[other.keys[n]], n) for n in other.numbers_of(mine)) if mine else []
+
+    @property
+    def arrays(self) -> list[Any]:
+        return list(filter(_is_array, self._others))
 
     def open_files(self) -> set[str]:
         """The files that something inside can write to, with no event to tell of it."""
         paths = []
-        for node in self.nodes.values():
+        for node in self._others:
             if isinstance(node, io.IOBase) and not node.closed and node.writable():
                 paths.append(getattr(node, "name", None))
             elif type(node).__name__ == "memmap" and node.mode in ("r+", "w+"):
@@ -119,7 +136,7 @@ class Walk:
 
     def geometry(self) -> list[tuple[Any, ...]]:
         """Where each array lies in its memory."""
-        return [_layout(node) for node in self.nodes.values() if _is_array(node)]
+        return list(map(_layout, self.arrays))
 
 
 @lru_cache(maxsize=1024)
@@ -132,8 +149,19 @@ def _role(kind: type) -> int:
     is_index = str(kind.__module__).startswith("pandas") and kind.__name__.endswith(
         ("Index", "Dtype")
     )
-    is_code = kind.__name__.endswith(("ufunc", "Dispatcher", "_lru_cache_wrapper", "_descriptor"))
+    is_code = kind.__name__.endswith(("ufunc", "Dispatcher", "_descriptor"))
     return _SKIP if fixed or is_index or is_code or "signal" in traits_of(kind) else _OTHER
+
+
+def remembered(cached: Any) -> list[Any]:
+    """The results in a function's cache that a caller could change."""
+    held = gc.get_referents(cached) if libraries.is_local(cached.__module__) else []
+    if cached.cache_parameters()["maxsize"] is None:
+        tables = (part for part in held if type(part) is dict and part is not vars(cached))
+        held = [result for table in tables for result in table.values()]
+    else:  # after its own type come each entry's key, result and type
+        held = held[2 : 3 * cached.cache_info().currsize + 1 : 3]
+    return [result for result in held if not is_fixed(result)]
 
 
 def _is_array(obj: object) -> bool:
@@ -169,18 +197,20 @@ class AliasPacker(Packer):
     ) -> None:
         self._tokens: dict[int, tuple[Any, ...]] = {}
         self._roots: dict[int, tuple[Any, ...]] = {}
-        own = {key for walk in walks for key in walk.nodes} if parents else set()
+        own = set().union(*(walk.keys for walk in walks if parents))
         for name, walk in parents.items():
-            for number, (key, node) in enumerate(walk.nodes.items()):
+            views = {identity(array) for array in walk.arrays if _memory_key(array) in own}
+            for number in walk.numbers_of(own | views):
+                key, node = walk.keys[number], walk.nodes[number]
                 token = (name, number, len(walk.nodes), type(node).__name__)
                 if node is not None and key in own:
                     self._tokens.setdefault(key, token)
-                if _is_array(node) and _memory_key(node) in own:
+                if key in views:
                     self._roots.setdefault(_memory_key(node), (*token, _layout(node)))
         if self._tokens or self._roots:
             self.persistent_id = self._token  # a call for every object, so only when needed
         super().__init__(known, namespace)
-        arrays = {identity(n): n for walk in walks for n in walk.nodes.values() if _is_array(n)}
+        arrays = {identity(array): array for walk in walks for array in walk.arrays}
         users = Counter(map(_memory_key, arrays.values()))
         self._viewed = {key for key, number in users.items() if number > 1} | self._roots.keys()
         self._memories: dict[int, _Memory] = {}
@@ -195,6 +225,8 @@ class AliasPacker(Packer):
             raise TypeError("a copy would no longer follow what it is a view of")
         if isinstance(obj, type) and id(obj) not in self._known and _has_a_making(obj):
             raise TypeError(f"making the class {obj.__name__} again would run other code")
+        if type(obj) is CachedFunction and id(obj) not in self._known and remembered(obj):
+            raise TypeError(f"a copy of `{obj.__name__}` would have an empty cache")
         if type(obj) is _Memory:
             return _load_memory, (pickle.PickleBuffer(_bytes_of(obj.root)),)
         if _is_array(obj) and (key := _memory_key(obj)) in self._viewed:
@@ -226,7 +258,7 @@ class _Memory:
 def find(walk: Walk, token: tuple[Any, ...]) -> Any:
     """The object of a parent's walk that a token names."""
     _, number, size, kind, *layout = token
-    node = walk.numbered[number]
+    node = walk.nodes[number]
     if (
         len(walk.nodes) != size
         or type(node).__name__ != kind

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from flownb.analysis import libraries, settings
-from flownb.analysis.fingerprint import digest_of, fingerprint
+from flownb.analysis.fingerprint import digest_of
 from flownb.analysis.habits import NUMPY_RANDOM, RANDOM
 from flownb.analysis.known import NOTHING
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
+from flownb.cells.originals import digest_now, state_of
 from flownb.cells.reach import Reach, reach_of
 from flownb.cells.versions import CHEAP, Bundle, Unavailable
 
@@ -81,17 +82,24 @@ def install_in_kernel(cell: Cell | None, book: Book) -> None:
     for name, value in install_settings(cell, book).items():
         settings.put(name, value)
     if cell is None:
-        install([name for name in book.names() if name[0] == "<" and ":" not in name], cell, book)
+        states = {name for name in book.names() if name[0] == "<" and ":" not in name}
+        install(states | book.originals.altered, cell, book)
 
 
 def install(names: Iterable[str], cell: Cell | None, book: Book) -> None:
     for name in names:
         bundle = book.version(name, cell)
-        if bundle is not None and book.installed.get(name) is not bundle:
+        if bundle is None:
+            if book.originals.put_back(name):
+                book.installed.pop(name, None)
+        elif book.installed.get(name) is not bundle:
             try:
                 state = bundle.get(name)
             except Unavailable:
                 continue
+            if name not in GENERATORS:
+                book.originals.keep(name)
+                book.originals.altered.add(name)
             settings.put(name, state if name in GENERATORS else pickle.loads(state))
             book.installed[name] = bundle
 
@@ -113,25 +121,23 @@ class Watch:
 
     def start(self, cell: Cell, *, install_versions: bool = True) -> None:
         book, reach = self._book, self._reach
-        for name in self.names:
-            may_change = name in reach.changes or reach.alone
-            if (
-                name not in GENERATORS
-                and self.inputs[name] is None
-                and may_change
-                and (state := _state(name)) is not None
-            ):
-                self.inputs[name] = book.installed[name] = book.add_output(book.base, name, state)
         if install_versions:
             install(self.names, cell, book)
         self._before = {name: _mark(name) for name in self.names}
+        for name in self._before.keys() - GENERATORS:
+            expected = name in reach.changes or bool(reach.alone)
+            # While other cells run, a difference from what was kept may be their doing.
+            if expected or not (book.active and book.active.turns and name in book.originals):
+                book.originals.keep(name, self._before[name], even_if_large=expected)
         if reach.alone:
             self._settings = settings.read_all()
             self._patch = _patch(cell, reach, book)
 
     def moved(self) -> list[str]:
         """The generators and globals that are not as the cell found them."""
-        return [name for name, before in self._before.items() if _mark(name) != before]
+        moved = [name for name, before in self._before.items() if _mark(name) != before]
+        self._book.originals.altered.update(name for name in moved if name not in GENERATORS)
+        return moved
 
     def outputs(
         self, moved: Iterable[str], settings_after: dict[str, Any] | None
@@ -141,7 +147,7 @@ class Watch:
         for name in {*moved, *seeds}:
             book.installed.pop(name, None)
             if name not in GENERATORS:
-                found[name] = _state(name)
+                found[name] = state_of(name)
             elif name in seeds or self.inputs[name] is not None:
                 found[name] = settings.read(name)
         found = {name: state for name, state in found.items() if state is not None}
@@ -172,12 +178,4 @@ def _patch(cell: Cell, reach: Reach, book: Book) -> dict[str, str]:
 
 
 def _mark(name: str) -> object:
-    value = settings.read(name)
-    return value if name in GENERATORS else fingerprint(value).digest
-
-
-def _state(name: str) -> bytes | None:
-    try:
-        return pickle.dumps(settings.read(name), 5)
-    except Exception:
-        return None  # it goes on living in its module, where keys still see it
+    return settings.read(name) if name in GENERATORS else digest_now(name)

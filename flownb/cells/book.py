@@ -12,6 +12,7 @@ from flownb.analysis.known import kind_of
 from flownb.cells import positions
 from flownb.cells.cell import Cell, Section
 from flownb.cells.namespace import Namespace
+from flownb.cells.originals import Originals
 from flownb.cells.source import Source
 from flownb.cells.versions import CHEAP, Bundle, Record, can_share, family, link_plain
 from flownb.engine.errors import FlowError, suggest
@@ -50,6 +51,7 @@ class Book:
         self.has_run = False
         self.resumed_since: float | None = None
         self.installed: dict[str, Bundle] = {}  # the version that each setting has in the process
+        self.originals = Originals()
         self.setters: list[Cell] = []  # the cells that changed a setting
         self.awaited: set[str] = set()  # names that a task needed before any cell bound them
         self.unlinked: list[Record] = []
@@ -185,11 +187,6 @@ class Book:
         for record in records:
             if record.cell.record is record:
                 link_plain(record)
-
-    def forget_walks(self) -> None:
-        for cell in self.cells:
-            for bundle in cell.record.outputs.values() if cell.record else ():
-                bundle.forget_walks()
 
     def files(self) -> list[str]:
         """Those that cells have written."""

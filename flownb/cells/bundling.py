@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from flownb.analysis import libraries
-from flownb.analysis.fingerprint import digest_of, fingerprint
+from flownb.analysis.fingerprint import Global, digest_of, fingerprint
 from flownb.analysis.known import NOTHING, Known, kind_of
 from flownb.analysis.pickling import ATOMS, Packed, pack, unpack
 from flownb.analysis.secrets import without_secrets
@@ -51,7 +51,8 @@ def bundle_outputs(
                 continue
             seen = fingerprint(values[name])
             bundle.see(name, seen, walks[name])
-            if seen.blind and kind_of(values[name]) != "client":
+            unhashed = seen.blind or ("cache" in seen.traits and name in record.changed)
+            if unhashed and kind_of(values[name]) != "client":
                 bundle.digests[name] = digest_of(seen.digest, origin, name)
             for other in names[:number]:
                 links += [(name, other, walks[name].shared_with(walks[other]))]
@@ -69,7 +70,7 @@ def _groups(values: dict[str, Any], walks: dict[str, Walk]) -> list[list[str]]:
     """Names that share an object go together. So do the cell's own classes and functions."""
     groups: list[tuple[list[str], set[int]]] = []
     for name, value in values.items():
-        keys = set(walks[name].nodes) if name in walks and len(values) > 1 else set()
+        keys = set(walks[name].keys) if name in walks and len(values) > 1 else set()
         if kind_of(value) == "definition" and getattr(value, "__module__", "") == "__main__":
             keys.add(0)
         joined = [group for group in groups if keys and not keys.isdisjoint(group[1])]
@@ -162,13 +163,20 @@ def _pack(bundle: Bundle, objects: dict[str, Any], book: Book) -> Packed:
     return AliasPacker(walks, parents, bundle.tokens, book.namespace).pack(objects)
 
 
-def _is_a_local_global(name: str, value: object, book: Book) -> bool:
+def local_homes(name: str, book: Book) -> list[Global]:
+    """The globals of local modules that cells import under this name."""
     imported = (cell.source.actions.imports.get(name, "") for cell in book.binders(name))
     places = (dotted.rpartition(".") for dotted in imported if "." in dotted)
-    return kind_of(value) != "definition" and any(
-        libraries.is_local(module) and getattr(sys.modules.get(module), variable, None) is value
+    return [
+        (vars(sys.modules[module]), variable)
         for module, _, variable in places
-    )
+        if module in sys.modules and libraries.is_local(module)
+    ]
+
+
+def _is_a_local_global(name: str, value: object, book: Book) -> bool:
+    homes = local_homes(name, book) if kind_of(value) != "definition" else ()
+    return any(space.get(variable) is value for space, variable in homes)
 
 
 def _summary(name: str, bundle: Bundle) -> list[Any]:

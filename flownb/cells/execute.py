@@ -107,13 +107,13 @@ def run_elsewhere(
     last = run(program, space, space)
     last = run_coroutine(last) if program.code.co_flags & 0x80 else last
     bound = {name: space.get(name, NOTHING) for name in binds if name in space or name in given}
-    made = Walk(list(bound.values())).nodes.keys()
+    made = set(Walk(list(bound.values())).keys)
     back = {
         name: given[name]
         for names in families
         if any(
             fingerprint(given[name]).digest != before[name]
-            or (len(made) > 1 and not made.isdisjoint(Walk(given[name]).nodes))
+            or (len(made) > 1 and not made.isdisjoint(Walk(given[name]).keys))
             for name in names
         )
         for name in names

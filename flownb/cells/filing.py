@@ -4,11 +4,13 @@ import ast
 import re
 import sys
 import time
+from enum import Enum
 from functools import partial
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
-from flownb.analysis import libraries
+from flownb.analysis import libraries, settings
 from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
 from flownb.analysis.known import NOTHING, Known
 from flownb.analysis.pickling import Packed
@@ -19,7 +21,7 @@ from flownb.cells.reach import Reach, reach_of
 from flownb.cells.versions import Bundle, Record, Unavailable, family
 from flownb.flow.keeping import Keeper
 from flownb.reuse.keys import CODE, Key, label
-from flownb.reuse.results import Stale, past, stored_output
+from flownb.reuse.results import Made, Stale, past, stored_output
 from flownb.reuse.rules import Past, Terms
 from flownb.reuse.store import Entry
 
@@ -52,8 +54,8 @@ def key_of(cell: Cell, reach: Reach, book: Book, unknown: set[str] | None = None
         key.parts["its item's name"] = cell.each.target.digest
     if shared := _sharing(inputs, cell):
         key.parts["which inputs share objects"] = digest_of(shared)
-    if settings := ambient.settings_digest(cell, book):
-        key.parts["a setting"] = settings
+    if in_force := ambient.settings_digest(cell, book):
+        key.parts["a setting"] = in_force
     modules = local_modules(cell, inputs, book)
     key.parts |= modules.parts
     key.sources |= modules.sources
@@ -69,10 +71,13 @@ def input_label(name: str, known: Known) -> str:
 
 def local_modules(cell: Cell, inputs: dict[str, Any], book: Book, *, importing: bool = True) -> Key:
     """The part of a key that comes from local modules: their loaded code, and their globals."""
-    key, reads = Key(), []
+    key, reads, classes = Key(), [], []
     for name, bundle in inputs.items():
         if bundle and name[0] != "<" and not bundle.is_deleted(name):
             known = bundle.known(name)
+            classes += known.definitions
+            if known.kind not in ("fixed", "module", "definition"):
+                key.variables += bundling.local_homes(name, book)
             if known.value is not NOTHING and (known.definitions or known.kind == "module"):
                 code = known.value if known.kind == "module" else known.definitions
                 reads += fingerprint(code).reads
@@ -85,25 +90,54 @@ def local_modules(cell: Cell, inputs: dict[str, Any], book: Book, *, importing: 
                 except Exception:  # the cell will meet the error itself
                     continue
     key.follow(reads, book.namespace)
+    for kind in filter(_is_a_module_class, [*classes, *key.definitions]):
+        key.variables.append((vars(sys.modules[kind.__module__]), kind.__name__))
     for name in variables(key):
         if bundle := book.version(name, cell):  # the state above the cell, not the present one
             key.parts[f"`{name[1:-1]}`"] = bundle.digest(name)
+            key.parts |= _without_state(key, name)
+        elif original := book.originals.digest(name):
+            for part in key.parts.keys() & {f"`{name[1:-1]}`", f"class `{name[1:-1]}`"}:
+                key.parts[part] = original
     return key
+
+
+def _is_a_module_class(definition: Any) -> bool:
+    module = sys.modules.get(getattr(definition, "__module__", ""))
+    return (
+        isinstance(definition, type)
+        and not issubclass(definition, Enum)
+        and hasattr(module, "__file__")
+        and getattr(module, definition.__name__, None) is definition
+    )
+
+
+def _without_state(key: Key, variable: str) -> dict[str, str]:
+    """If the variable is a class that the key holds, that part with just the class's code."""
+    module, _, name = variable[1:-1].rpartition(".")
+    if (part := f"class `{module}.{name}`") not in key.parts:
+        return {}
+    members = vars(kind := getattr(sys.modules[module], name))
+    code = sorted(members.keys() - settings.class_data(kind).keys() - {"__slotnames__"})
+    functions = [getattr(members[n], "__func__", members[n]) for n in code]
+    return {
+        part: fingerprint([f for f in functions if isinstance(f, FunctionType | property)]).digest
+    }
 
 
 def modules_digest(record: Record, book: Book) -> str:
     """Of the code alone: a module's globals are among the record's inputs."""
     inputs = {name: book.version(name, record.cell) for name in record.inputs}
-    parts = local_modules(record.cell, inputs, book, importing=False).parts
+    key = local_modules(record.cell, inputs, book, importing=False)
+    parts = key.parts
+    for name in variables(key):
+        parts |= _without_state(key, name)
     return digest_of(sorted(p for p in parts.items() if not p[0].startswith("`"))) if parts else ""
 
 
 def variables(key: Key) -> list[str]:
-    return [
-        f"<{space['__name__']}.{name}>"
-        for space, name in key.variables
-        if {"__file__", "__name__"} <= space.keys()
-    ]
+    in_modules = (v for v in key.variables if {"__file__", "__name__"} <= v[0].keys())
+    return list(dict.fromkeys(f"<{space['__name__']}.{name}>" for space, name in in_modules))
 
 
 def _sharing(inputs: dict[str, Bundle], cell: Cell) -> list[tuple[str, str, list[str]]]:
@@ -169,11 +203,9 @@ def save(record: Record, key: Key, terms: Terms, stale: Stale, keeper: Keeper, b
     )
     if (setting := reach_of(record.cell, book).conduct.setting) and not _TEMPORARY.search(setting):
         depends["setting"] = setting
-    entry = keeper.results.save(
-        *(record.cell.name, key, record.effects, packing.values, record.output, terms, stale),
-        bundles=packing.described,
-        conditions=depends,
-    )
+    info = {"bundles": packing.described, "conditions": depends}
+    made = Made(record.effects, packing.values, record.output, info)
+    entry = keeper.results.save(record.cell.name, key, made, terms, stale)
     record.created = entry.created
     bundling.attach(packing.bundles, packing.described, partial(_load, keeper.store, entry), book)
     _note_sizes(packing.bundles, entry)

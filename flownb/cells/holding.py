@@ -1,13 +1,14 @@
 """A cell's inputs while it runs, and what it turns out to have changed in place."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from flownb.analysis.fingerprint import digest_again
-from flownb.analysis.known import NOTHING
-from flownb.cells.aliases import Walk
+from flownb.analysis.known import NOTHING, kind_of
+from flownb.analysis.pickling import CachedFunction
+from flownb.cells.aliases import Walk, remembered
 from flownb.cells.book import Book
 from flownb.cells.bundling import can_change
 from flownb.cells.cell import Cell
@@ -23,7 +24,7 @@ class Holding:
         self.inputs: dict[str, Bundle | None] = {}
         self.values: dict[str, Any] = {}
         self._before: dict[str, tuple[str, bool]] = {}  # digest, and whether it can be trusted
-        self._shapes: dict[str, list[int]] = {}
+        self._shapes: dict[str, Sequence[int]] = {}
         self._presumed: set[str] = set()
 
     def take(self, name: str, bundle: Bundle | None, *, watch: bool) -> None:
@@ -33,22 +34,22 @@ class Holding:
             return
         self.values[name] = value
         known, may_change = bundle.known(name), name in self.reach.changes
-        if (
-            not (can_change(name, bundle) or (may_change and known.kind == "client"))
-            or name in self.cell.options.shared
-        ):
+        is_handle = known.kind in ("client", "signal")
+        watched = can_change(name, bundle) or (may_change and is_handle)
+        if not watched or name in self.cell.options.shared:
             return
-        if watch or bundle.was_seen(name) or known.kind in ("definition", "flat", "client"):
+        if watch or bundle.was_seen(name) or is_handle or known.kind in ("definition", "flat"):
             seen = bundle.seen(name)
             unseen = (
                 bundle.files
-                or known.kind == "client"
+                or is_handle
+                or self.reach.conduct.spawns  # its threads may have yet to get there
                 or seen.traits.keys() & {"opaque", "figure"}
                 or ("iterator" in seen.traits and seen.blind)
             )
             self._before[name] = (seen.digest, not unseen)
             if may_change and known.kind in ("data", "object", "flat"):
-                self._shapes[name] = list(bundle.walk(name).nodes)
+                self._shapes[name] = bundle.walk(name).keys
         elif may_change:
             self._presumed.add(name)
 
@@ -56,11 +57,17 @@ class Holding:
         """With `presuming`, what cannot be hashed has changed if the source says that it may."""
         changed = set(self._presumed)
         for name, (digest, trusted) in self._before.items():
-            if digest_again(self.values[name]) != digest or (
-                presuming and not trusted and name in self.reach.changes
+            if (
+                digest_again(self.values[name]) != digest
+                or (presuming and not trusted and name in self.reach.changes)
+                or (
+                    name in self.reach.changes
+                    and presuming
+                    and _has_cached_objects(self.values[name])
+                )
             ):
                 changed.add(name)
-            elif name in self._shapes and list(Walk(self.values[name]).nodes) != self._shapes[name]:
+            elif name in self._shapes and Walk(self.values[name]).keys != self._shapes[name]:
                 changed.add(name)  # an equal object took another's place, which its aliases notice
         return changed
 
@@ -74,8 +81,14 @@ class Holding:
         for name in written if self.cell.name else ():  # the record's conditions will need these
             with suppress(Unavailable):
                 self.inputs[name].digest(name)  # type: ignore[union-attr]
-        spoiled = family(b for name in changed if (b := self.inputs[name]))
+        # A widget stays in use, since making it again would not replace the one that is shown.
+        lost = (name for name in changed if kind_of(self.values[name]) != "signal")
+        spoiled = family(b for name in lost if (b := self.inputs[name]))
         for bundle in spoiled:
             bundle.spoiled_by_task |= bool(self.cell.name)
             bundle.release()
         return dict(sorted(written.items())), spoiled
+
+
+def _has_cached_objects(value: object) -> bool:
+    return type(value) is CachedFunction and bool(remembered(value))

@@ -231,7 +231,7 @@ class PlainTurn(Holding):
         present = {name: value for name, value in written.items() if value is not NOTHING}
         for name, value in {**present, **bound, **states}.items():
             record.outputs[name] = Bundle(record, {name: value})
-        note_handles(record)
+        note_handles(record, self.reach)
         record.modules = filing.modules_digest(record, book)
         cell.must_run = ""
         book.set_record(cell, record)

@@ -147,8 +147,12 @@ def _add_changes(reach: Reach, cell: Cell, book: Book) -> None:
     if record:
         reach.changes |= record.changed & (reach.reads.keys() | cell.changes_found)
         reach.writes |= record.outputs.keys()
-    for name in reach.reads:
+    for name in list(reach.reads):
         if bundle := book.version(name, cell):
+            if bundle.busy and bundle.known(name).traits.keys() & {"worker", "signal"}:
+                # It may wait for the threads, and then their changes count as its own.
+                reach.reads |= dict.fromkeys(bundle.busy)
+                reach.changes.update(bundle.busy)
             conduct.files |= {("write", path) for path in bundle.files}
             reach.open_files |= bundle.files
             if bundle.files or (bundle.stateful and conduct.uses.get("a database")):

@@ -212,7 +212,7 @@ class Reusing:
             others = any(name in other.reach.changes for other in turn.overlapped)
             drew = name in moved and (name in turn.reach.changes or not others)
             if unseeded and (drew or name in conduct.generators):
-                effects.outside("draws unseeded random numbers", external=False)
+                effects.outside(keeping.UNSEEDED, external=False)
         return effects
 
     def save(self, record: Record, turn: Turn, name: str) -> None:

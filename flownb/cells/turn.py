@@ -105,9 +105,8 @@ class Turn(Holding):
 
     def _verify(self, name: str, bundle: Bundle, run: object) -> None:
         """Something other than a cell, such as a widget's callback, may have changed it."""
-        if bundle.verified is run or not (
-            bundle.was_seen(name) and bundling.can_change(name, bundle)
-        ):
+        watched = bundle.was_seen(name) and bundling.can_change(name, bundle)
+        if bundle.verified is run or bundle.busy or not watched:
             return
         seen = bundle.seen(name)
         expected = name in self.reach.changes or self.cell.each or self.lane in REMOTE
@@ -266,7 +265,7 @@ class Turn(Holding):
         fresh = time.time() if effects.snapshot and not self.reach.conduct.uses else ""
         origin = digest_of(self.key.digest, _steady(effects), fresh)
         bundling.bundle_outputs(record, values, origin, self.reach.reads, book)
-        note_handles(record)
+        note_handles(record, self.reach)
         for name in states:
             book.installed[name] = record.outputs[name]
         if cell.name and not values and not effects.writes:
@@ -306,8 +305,14 @@ def _steady(effects: Effects) -> object:
     return sorted((look, state.partition(" ")[0]) for look, state in effects.looks.items())
 
 
-def note_handles(record: Record) -> None:
-    """Note the outputs that stand for a database in memory, or for a file that is being written."""
+def note_handles(record: Record, reach: Reach) -> None:
+    """Note the outputs that stand for a database in memory, a file being written, or a thread."""
+    outputs = [name for name in record.outputs if name[0] != "<"]
+    if reach.conduct.spawns and any("worker" in record.outputs[n].known(n).traits for n in outputs):
+        kinds = {name: record.outputs[name].known(name).kind for name in outputs}
+        busy = [n for n in outputs if kinds[n] not in ("fixed", "module", "definition")]
+        for name in busy:
+            record.outputs[name].busy = busy
     inherited = any(bundle and bundle.stateful for bundle in record.inputs.values())
     has_files = record.effects.writes or any(b and b.files for b in record.inputs.values())
     for name, bundle in record.outputs.items():

@@ -81,6 +81,7 @@ class Bundle:
         self.spoiled_by_task = False
         self.stateful = False  # a connection to a database in this process
         self.files: set[str] = set()  # that it holds open, so that using it may write them
+        self.busy: list[str] = []  # the names, its own too, that its cell's threads may yet change
         self.verified: object = None  # the run in which it was last seen to be unchanged
         self._seen: dict[str, Fingerprint] = {}
         self._walks: dict[str, Walk] = {}
@@ -143,7 +144,7 @@ class Bundle:
             cache.pop(name, None)
 
     def walk(self, name: str) -> Walk:
-        if name not in self._walks:
+        if name not in self._walks or "cache" in self.known(name).traits:  # that grows unseen
             self._walks[name] = Walk(self.get(name))
         return self._walks[name]
 
@@ -186,9 +187,6 @@ class Bundle:
         if name not in self._known:
             self._known[name] = know(self.objects[name], self._seen.get(name))
         return self._known[name]
-
-    def forget_walks(self) -> None:
-        self._walks = {name: walk for name, walk in self._walks.items() if len(walk.nodes) < 1000}
 
     def release(self) -> None:
         for name in self.objects or ():

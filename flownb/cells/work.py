@@ -101,6 +101,12 @@ class CellWork(Work):
         self.roots += cells
         self.driver.post(ev.Planned(self.driver.now(), "", self._reopened(cells)))
 
+    def has_task(self, flow: str, task: str) -> bool:
+        book = self.book
+        if any(cell.section.flow == flow for cell in book.cells):
+            return any((cell.section.flow, cell.name) == (flow, task) for cell in book.tasks)
+        return not flow.endswith(".ipynb") or (book.folder.parent / flow).exists()
+
     def held(self) -> set[Bundle]:
         return {bundle for turn in self.turns.values() for bundle in turn.inputs.values() if bundle}
 
@@ -297,6 +303,7 @@ class CellWork(Work):
         cell = self.nodes.cells[node.name]
         turn = self.turns.pop(cell)
         result, effects = job.value
+        job.args = ()  # they hold its namespace, and its thread may keep the job a moment longer
         written, moved = surprises.settle(turn, self.turns.values())
         if turn.disturbed:
             cell.must_run = surprises.redo_or_fail(turn, effects)
@@ -422,7 +429,6 @@ class CellWork(Work):
                     self.state(cell) in ev.SUCCEEDED and state == "done" and not is_unsettled(cell)
                 )
             book.space.publish(self.pull_for, book.space.busy if self.background else ())
-            book.forget_walks()
             self.ran.clear()
 
     @_locked

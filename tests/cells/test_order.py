@@ -452,3 +452,34 @@ def test_a_run_works_the_items_that_were_added_since_a_pull(notebook):
     assert book.show("q.counts()['completed']") == "2"
     book.execute("q.add({'n': 3})")
     assert book.run().progress.rows["work"].state == "done"
+
+
+def test_only_the_part_of_a_local_module_that_a_cell_uses_is_held_against_it(notebook):
+    Path("tools.py").write_text(
+        "import datetime\ndef double(x): return 2 * x\ndef day(): return datetime.date.today()"
+    )
+    book = notebook(
+        "import tools\n---\n%%task a\na = tools.double(1)\n---\n%%task b\nb = tools.day()"
+    )
+    book.run("--sequential")
+    book.restart().run_all().run("--fresh")
+    assert book.ran() == {"b"}
+
+
+def test_arguments_that_are_passed_on_and_on_are_judged_in_good_time(notebook):
+    steps = "\n".join(f"def f{n}(a, b): return f{n + 1}([a, b], [b, a])" for n in range(30))
+    book = notebook(f"{steps}\ndef f30(a, b): return 1\nxs = [1]\n---\n%%task t\nt = f0(xs, xs)")
+    assert book.run()["t"] == 1
+
+
+def test_a_package_that_was_installed_into_any_folder_is_a_library(notebook):
+    Path("vendored-1.dist-info").mkdir()
+    Path("vendored-1.dist-info/RECORD").write_text("vendored.py,,\n")
+    for name in ("vendored", "own"):
+        Path(f"{name}.py").write_text("def one(): return 1")
+    book = notebook(
+        "import own, vendored\n---\n%%task a\na = own.one()\n---\n%%task b\nb = vendored.one()"
+    )
+    rows = book.run().progress.rows
+    assert "snapshot" not in rows["a"].reason
+    assert "uses vendored, which may reach outside" in rows["b"].reason
