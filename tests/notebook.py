@@ -28,6 +28,7 @@ class Notebook:
         cells = split(cells) if isinstance(cells, str) else cells
         self.cells = {f"c{number}": cell for number, cell in enumerate(cells)}
         self.saved, self.plain = saved, plain
+        self.name = "book.ipynb"
         self.shell = None
         self.printed = ""
         self.runs = []
@@ -38,7 +39,7 @@ class Notebook:
         self.close()
         self._before = dict(os.environ), sys.path[:], os.getcwd(), sys.modules["__main__"]
         if self.saved:
-            os.environ["JPY_SESSION_NAME"] = str(Path("book.ipynb").absolute())
+            os.environ["JPY_SESSION_NAME"] = str(Path(self.name).absolute())
         sys.path.insert(0, os.getcwd())
         random.seed()
         numpy.random.seed()

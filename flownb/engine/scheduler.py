@@ -318,6 +318,8 @@ class Scheduler:
             for watcher in task.watchers or ():
                 if watcher.state == "pending":
                     self._meet(watcher)
+                    if self.halted and not watcher.unmet and watcher.node.name == task.node.parent:
+                        self._make_ready(watcher)  # which ends it
 
     def _meet(self, task: Task) -> None:
         task.unmet -= 1
@@ -339,9 +341,13 @@ class Scheduler:
     def _halt(self, state: str, abort_because: str) -> None:
         """Start nothing more. Running tasks are cancelled if a reason is given."""
         self.halted = self.halted or state
+        # A task outlasts its running items, so that their results are kept.
+        busy = set() if abort_because else {task.node.parent for task in self._active.values()}
         for name, task in self.tasks.items():
             if task.state == "active" and abort_because:
                 self._abort(task, state, abort_because)
+            elif name in busy:
+                continue
             elif task.state in ("pending", "ready") or name in self._idle:
                 self._abort(task, self.halted, self._halt_reason())
 

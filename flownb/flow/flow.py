@@ -91,7 +91,7 @@ class Flow(Shown):
     def run(self, *tasks: object, **options: Any) -> Run:
         """Bring the named tasks, or all, up to date. Raises `RunFailed` or `RunStopped`.
 
-        The keywords are `params`, `workers`, `force`, `fail_fast`, `resume` and `reuse`.
+        The keywords are `params`, `workers`, `force`, `adopt`, `fail_fast`, `resume` and `reuse`.
         """
         return runs.run_here(self._work(tasks, options))
 

@@ -11,9 +11,12 @@ from typing import Any
 
 from flownb.analysis.conduct import Conduct
 from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import digest_of, fingerprint
+from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.analysis.pickling import Packed, pack
+from flownb.analysis.secrets import without_secrets
 from flownb.engine import events as ev
 from flownb.engine.context import observer
+from flownb.engine.scheduler import OPEN, Task
 from flownb.flow.work import Work
 from flownb.reuse.history import Recorder
 from flownb.reuse.journal import Journal
@@ -23,6 +26,8 @@ from flownb.reuse.rules import Terms
 from flownb.reuse.store import Entry, open_store
 
 LEAVES_NOTHING = "leaves no value and no file"
+UNSEEDED = "draws unseeded random numbers"
+FORCED = "forced"
 LONGEST_CHAIN = 8
 
 
@@ -54,7 +59,11 @@ class Keeper:
     def open(self, tasks: Collection[str], since: float | None = None) -> None:
         driver = self._work.driver
         self.journal.open(tasks, since or driver.clock)
-        self.recorder = Recorder(self.store, self._work.flow, driver.log)
+        try:
+            self.recorder = Recorder(self.store, self._work.flow, driver.log, self._summary)
+        except BaseException:  # a kernel keeps the last error, which would keep the lock
+            self.journal.unlock()
+            raise
         if self.journal.note:
             self.note(self.journal.note)
 
@@ -69,6 +78,12 @@ class Keeper:
             return False
         return task in self._named if self._named else terms.keep != "forever"
 
+    def adopts(self, task: str) -> bool:
+        return self._work.options.adopt and (task in self._named or not self._named)
+
+    def has_gone(self, flow: str, task: str) -> bool:
+        return not self._work.has_task(flow, task)
+
     def find(self, task: str, key: Key, terms: Terms, force_as: str | None) -> Entry | Stale:
         """`force_as` is the task by whose name it may be forced."""
         if terms.keep == "never":
@@ -76,18 +91,24 @@ class Keeper:
         found = self.results.find(task, key, terms)
         if force_as and self.forced(force_as, terms):
             replaces = [found.id] if isinstance(found, Entry) else found.replaces
-            return Stale("forced", None, replaces)
+            return Stale(FORCED, None, replaces)
         return found
+
+    def _tasks(self) -> list[Task]:
+        everything = self._work.driver.scheduler.tasks.values()
+        return [task for task in everything if not (task.node.parent or task.node.plain)]
+
+    def _summary(self) -> str:
+        counts = Counter("unfinished" if t.state in OPEN else t.state for t in self._tasks())
+        return ", ".join(f"{count} {state}" for state, count in counts.items())
 
     def close(self, state: str, declared: Collection[str] | None) -> None:
         """`declared` are all the flow's tasks, in this run or not, if all are known."""
         driver = self._work.driver
-        tasks = [t for t in driver.scheduler.tasks.values() if not (t.node.parent or t.node.plain)]
+        tasks = self._tasks()
         unfinished = {t.node.name for t in tasks if t.state not in ev.SUCCEEDED}
-        counts = Counter(task.state for task in tasks)
         try:
-            summary = ", ".join(f"{count} {end}" for end, count in counts.items())
-            self.recorder.close(ev.Closed(driver.now(), "", state), summary)
+            self.recorder.close(ev.Closed(driver.now(), "", state))
             for keeper in (self, *self._others.values()):
                 keeper.results.close(driver.clock)
         finally:
@@ -154,6 +175,19 @@ def localised(effects: Effects, lane: str) -> Effects:
             snapshot=effects.snapshot, external=effects.external, every_run=effects.every_run
         )
     return effects
+
+
+def packed(
+    result: object, found: Fingerprint, known: Mapping[int, object] | None, info: dict[str, Any]
+) -> list[Packed]:
+    """The result as it is stored. If it cannot be, there is none, and `info` says why."""
+    try:
+        if "client" in found.traits:
+            raise TypeError(f"a {found.traits['client']} belongs to this process")
+        return [without_secrets(pack(result, known))]
+    except Exception as error:
+        info["unstored"] = f"its value, a {type(result).__name__}, cannot be stored: {error}"
+        return []
 
 
 def tokens_for(definitions: Sequence[Any]) -> tuple[dict[int, object], Mapping[Any, Any]]:

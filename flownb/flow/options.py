@@ -57,6 +57,7 @@ class RunOptions:
     params: Mapping[str, Any] = field(default_factory=dict)
     workers: int | None = None
     force: bool = False  # redo the named tasks, or all
+    adopt: bool = False  # the stored items of the named tasks, or all, count as up to date
     fail_fast: bool = False
     resume: bool | None = None  # None: only if the flow was left unfinished today
     reuse: bool = True  # False: run everything, and neither read nor write the store

@@ -2,32 +2,31 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flownb.analysis import bytecode, settings
+from flownb.analysis import settings
 from flownb.analysis.conduct import Conduct
 from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import SLOW_TO_HASH, Fingerprint, digest_of, fingerprint
+from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
 from flownb.analysis.judge import judge_call
-from flownb.analysis.known import NOTHING, UNKNOWN, Known, is_fixed
 from flownb.analysis.observe import observed, watcher
-from flownb.analysis.pickling import ATOMS, pack, unpack
-from flownb.analysis.secrets import without_secrets
+from flownb.analysis.pickling import ATOMS, unpack
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.flow import keeping
+from flownb.flow.function_keys import CHANGES_A_GLOBAL, Arguments, Keys, input_label
 from flownb.flow.functions import REMOTE, FunctionTask, FunctionWork
 from flownb.flow.items import Item
 from flownb.flow.options import RunOptions
 from flownb.flow.stored_items import StoredBatch
 from flownb.flow.values import WORTH_RELEASING, Value
 from flownb.lanes.job import Job
-from flownb.reuse.keys import CODE, Key
-from flownb.reuse.results import TRIVIAL_SECONDS, Stale, stored_output
+from flownb.reuse.keys import Key
+from flownb.reuse.results import Made, Stale, stored_output
 from flownb.reuse.rules import Terms
 from flownb.reuse.store import Damaged, Entry
 
@@ -42,7 +41,6 @@ class Turn:
     conduct: Conduct
     expected: Effects
     random: object = None
-    trivial: bool = False
 
 
 class StoredWork(FunctionWork):
@@ -65,15 +63,12 @@ class StoredWork(FunctionWork):
         self.keeper = keeping.Keeper(self, folder, wanted, scope)
         self.results: dict[str, Value] = {}
         self._turns: dict[str, Turn] = {}
-        self._code: dict[int, Key] = {}  # by function, where nothing in it can change
-        self._conducts: dict[object, Conduct] = {}
-        self._slow: dict[int, tuple[object, Fingerprint]] = {}
-        self._definitions: dict[str, list[Any]] = {}  # by task: those that its value may refer to
+        self.keys = Keys(self.results, self.judge)
         self._unread = Counter(name for node in self._nodes for name in node.needs)
         for name, param in options.params.items():
-            key = self._reach(f"parameter {name}", param)
+            key = self.keys.reach(f"parameter {name}", param)
             self.results[name] = Value(key.digest, key.traits).hold(param, None)
-            self._definitions[name] = key.definitions
+            self.keys.definitions[name] = key.definitions
 
     def plan(self) -> Sequence[FunctionTask]:
         self.keeper.open([node.name for node in self._nodes])
@@ -83,46 +78,11 @@ class StoredWork(FunctionWork):
 
     def close(self, state: str) -> None:
         watcher.release()
-        self._slow.clear()
+        self.keys.forget_globals()
         self.keeper.close(state, self.tasks)
 
-    def _reach(self, label: str, value: object) -> Key:
-        key, found = Key(), self._fingerprint(value)
-        key.add(label, found, value)
-        key.follow(found.reads, find=self._fingerprint)
-        return key
-
-    def _fingerprint(self, value: object) -> Fingerprint:
-        """Large globals are hashed once, until a task that may change a global has run."""
-        if id(value) in self._slow:
-            return self._slow[id(value)][1]
-        found = fingerprint(value)
-        if found.seconds > SLOW_TO_HASH:
-            self._slow[id(value)] = (value, found)
-        return found
-
-    def key(self, task: FunctionTask) -> Key:
-        """With the inputs that are known so far: in a preview, some are not."""
-        code = self._code.get(id(task.fn))
-        if code is None:
-            code = self._reach(CODE, task.fn)
-            if _is_steady(task.fn, code):
-                self._code[id(task.fn)] = code
-        key = code.extended({})
-        key.modules, key.variables = code.modules, code.variables
-        for number, name in enumerate(task.inputs):
-            value = self.results.get(name)
-            if value is None or (task.options.each and not number):
-                continue
-            key.parts[_label(name)] = "shared" if name in task.options.shared else value.digest
-            if value.traits:
-                key.traits = key.traits | value.traits
-        inherited = [d for name in task.inputs for d in self._definitions.get(name, ())]
-        if inherited or task.keywords or len(task.inputs) > 1:
-            key.parts["its arguments"] = " ".join((*task.inputs, *task.keywords))
-            key.definitions = list({id(d): d for d in key.definitions + inherited}.values())
-        self._definitions[task.name] = key.definitions
-        return key
+    def has_task(self, flow: str, task: str) -> bool:
+        return flow != self.flow or task in self.tasks
 
     def terms(self, task: FunctionTask) -> Terms:
         keep = "never" if task.options.shared else task.options.keep or self._keep
@@ -155,7 +115,7 @@ class StoredWork(FunctionWork):
     def _stored(self, task: FunctionTask, entry: Entry) -> Value:
         def load() -> Any:
             try:
-                known = keeping.tokens_for(self._definitions[task.name])[1]
+                known = keeping.tokens_for(self.keys.definitions[task.name])[1]
                 return unpack(self.keeper.store.load(entry, 0), known.__getitem__)
             except Exception:
                 self.keeper.store.delete([entry.id])
@@ -186,7 +146,7 @@ class StoredWork(FunctionWork):
             return [ev.Planned(now, "", [self.tasks[lost]]), ev.Waiting(now, node.name, (lost,))]
 
     def _take_turn(self, task: FunctionTask, job: Job) -> ev.Event | list[ev.Event] | None:
-        key, terms = self.key(task), self.terms(task)
+        key, terms = self.keys.of(task), self.terms(task)
         if task.options.each:
             batch = self._new_batch(task, key, terms)
             if batch.why():
@@ -205,33 +165,12 @@ class StoredWork(FunctionWork):
         return None
 
     def _turn(self, task: FunctionTask, key: Key, terms: Terms, stale: Stale) -> Turn:
-        known = [self.results[name].known for name in task.inputs]
-        for one in known:
-            if not one.libraries <= key.libraries:
-                key.libraries = key.libraries | one.libraries
-        # Numbers cannot be changed and rarely name files, so most tasks share one judgement.
-        plain = id(task.fn) in self._code and all(type(k.value) in (int, float) for k in known)
-        conduct = self._conducts.get(id(task.fn)) if plain else None
-        if conduct is None:
-            split = len(known) - len(task.keywords)
-            places: list[int | str] = [*range(split), *task.keywords]
-            arguments = dict(zip(places, zip(task.inputs, known, strict=True), strict=True))
-            if task.options.each:
-                arguments[0] = (task.inputs[0], UNKNOWN)
-            conduct = self.judge(task, arguments)
-            if plain and not conduct.files_in_c:
-                self._conducts[id(task.fn)] = conduct
-        turn = Turn(key, terms, stale, conduct, keeping.expected_effects(key, conduct))
+        turn = Turn(key, terms, stale, *self.keys.foresee(task, key))
         if not key.libraries.isdisjoint(settings.MAY_DRAW_FROM_NUMPY):
             turn.random = settings.numpy_random_state()
-        if conduct.generators - conduct.seeds:
-            turn.expected.outside("draws unseeded random numbers", external=False)
-        shared = [name for name in conduct.changes if name.startswith("<")] or _assigned(key)
-        if shared:
-            turn.expected.outside(f"changes the global `{shared[0].strip('<>')}`", external=False)
         return turn
 
-    def judge(self, task: FunctionTask, arguments: dict[int | str, tuple[str, Known]]) -> Conduct:
+    def judge(self, task: FunctionTask, arguments: Arguments) -> Conduct:
         return judge_call(task.fn, arguments)
 
     def _call(
@@ -257,13 +196,12 @@ class StoredWork(FunctionWork):
         if type(node) is Item:
             return self._batch(node.parent).save(node, result, effects)
         turn = self._turns.pop(node.name)
-        turn.trivial = effects.seconds < TRIVIAL_SECONDS
         self._check_inputs(node)
         effects = keeping.localised(effects, node.lane)
         if turn.random and turn.random != settings.numpy_random_state() and not turn.conduct.seeds:
-            effects.outside("draws unseeded random numbers", external=False)
-        if effects.snapshot.startswith("changes the global"):
-            self._slow.clear()
+            effects.outside(keeping.UNSEEDED, external=False)
+        if effects.snapshot.startswith(CHANGES_A_GLOBAL):
+            self.keys.forget_globals()
         if result is None and not effects.writes:
             effects.outside(keeping.LEAVES_NOTHING, external=False)
         if effects.snapshot and not turn.stale.reason.endswith(effects.snapshot):
@@ -276,7 +214,7 @@ class StoredWork(FunctionWork):
         info: dict[str, Any] = {"digest": found.digest}
         if found.reads:  # it holds code, which is nothing without its globals
             reach = Key()
-            reach.follow(found.reads, find=self._fingerprint)
+            reach.follow(found.reads, find=self.keys.fingerprint)
             info["reach"] = reach.digest
         if found.blind:
             origin = time.time() if effects.snapshot and "client" not in found.traits else ""
@@ -288,31 +226,12 @@ class StoredWork(FunctionWork):
         value = Value(info["digest"], found.traits, time.time())
         output = self.keeper.output(task.name)
         if turn.terms.keep != "never":
-            values = []
-            try:
-                known = (
-                    None if type(result) in ATOMS else keeping.tokens_for(turn.key.definitions)[0]
-                )
-                if "client" in found.traits:
-                    raise TypeError(f"a {found.traits['client']} belongs to this process")
-                values.append(without_secrets(pack(result, known)))
-            except Exception as error:
-                info["unstored"] = (
-                    f"its value, a {type(result).__name__}, cannot be stored: {error}"
-                )
-            entry = self.keeper.results.save(
-                task.name,
-                turn.key,
-                effects,
-                values,
-                output,
-                turn.terms,
-                turn.stale,
-                turn.trivial,
-                **info,
-            )
-            if "unstored" in entry.info:
-                self.driver.note(task.name, entry.info["unstored"])
+            known = None if type(result) in ATOMS else keeping.tokens_for(turn.key.definitions)[0]
+            values = keeping.packed(result, found, known, info)
+            made = Made(effects, values, output, info)
+            entry = self.keeper.results.save(task.name, turn.key, made, turn.terms, turn.stale)
+            if "unstored" in info:
+                self.driver.note(task.name, info["unstored"])
             else:
                 value = self._stored(task, entry)
         self.results[task.name] = value.hold(result, found)
@@ -326,8 +245,7 @@ class StoredWork(FunctionWork):
                 self.driver.stop(now=True)
 
     def _check_inputs(self, task: FunctionTask) -> None:
-        """Undo a change that the task made to an input, or fail if another task may have seen
-        it."""
+        """Undo the task's change to an input, or fail if another task may have seen it."""
         for name in task.inputs:
             value = self.results[name]
             if task.name not in value.readers:
@@ -401,11 +319,11 @@ class StoredWork(FunctionWork):
         causes: dict[str, str] = {}
         for task in self._nodes:
             unknown = [name for name in task.needs if name in causes]
-            key, terms = self.key(task), self.terms(task)
+            key, terms = self.keys.of(task), self.terms(task)
             if task.options.each:
                 stale = Stale("" if unknown else self._preview_items(task, key, terms))
             elif unknown:
-                stale = self.keeper.results.explain(task.name, key, [*map(_label, unknown)])
+                stale = self.keeper.results.explain(task.name, key, [*map(input_label, unknown)])
             else:
                 found = self.find(task, key, terms)
                 stale = found if isinstance(found, Stale) else Stale("")
@@ -420,24 +338,6 @@ class StoredWork(FunctionWork):
         batch.verdict(0.0)
         self._keep_gathered(task, batch)
         return batch.why()
-
-
-def _label(name: str) -> str:
-    return f"input `{name}`"
-
-
-def _is_steady(fn: Callable[..., Any], key: Key) -> bool:
-    """Whether nothing that a task does could change the function's key during a run."""
-    return (
-        getattr(fn, "__closure__", NOTHING) is None
-        and not _assigned(key)
-        and all(is_fixed(space[name]) for space, name in key.variables)
-    )
-
-
-def _assigned(key: Key) -> list[str]:
-    codes = (d.__code__ for d in key.definitions if hasattr(d, "__code__"))
-    return [name for code in codes for name in bytecode.read(code).writes]
 
 
 def _clash(changer: str, other: str, name: str) -> FlowError:

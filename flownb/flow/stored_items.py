@@ -1,21 +1,21 @@
 """Items that are each stored alone, so that only new and unfinished ones run."""
 
 from collections.abc import Mapping
+from functools import cache, partial
 from typing import Any
 
 from flownb.analysis.effects import Effects
 from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
-from flownb.analysis.pickling import pack, unpack
-from flownb.analysis.secrets import without_secrets
+from flownb.analysis.pickling import unpack
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
 from flownb.flow.items import Batch, Item
-from flownb.flow.keeping import LEAVES_NOTHING, Keeper, localised, tokens_for
+from flownb.flow.keeping import FORCED, LEAVES_NOTHING, Keeper, localised, packed, tokens_for
 from flownb.flow.options import Options
 from flownb.lanes.output import shell
 from flownb.reuse import rules
 from flownb.reuse.keys import Key, source_of
-from flownb.reuse.results import TRIVIAL_SECONDS, Output, Stale, past, stored_output
+from flownb.reuse.results import Made, Output, Stale, past, stored_output
 from flownb.reuse.rules import Terms
 from flownb.reuse.store import Entry
 
@@ -53,17 +53,42 @@ class StoredBatch(Batch):
             list(collection) if isinstance(collection, Mapping) else getattr(collection, "index", 0)
         )
         self._shape = "" if callable(shape) else fingerprint(shape, by_value=True).digest
+        self._look_up(task, forceable)
+
+    def _look_up(self, task: str, forceable: bool) -> None:
+        keeper, key = self._keeper, self._key
         keeper.results.expect(len(self._names))
+        twin = cache(partial(keeper.store.other_with, key.digest, keeper.results.flow, task))
         for index, name in enumerate(self._names):
-            found = keeper.find(name, key, terms, task if forceable else None)
-            if isinstance(found, Entry):
-                found = self._load(index, found)  # type: ignore[assignment]
-            if isinstance(found, Stale):
-                if found.earlier and past(found.earlier).effects.snapshot:
-                    self.repeats.append(found.reason)
-                found.earlier = None
-                self._stale[index] = found
+            found = keeper.find(name, key, self._terms, task if forceable else None)
+            if isinstance(found, Stale) and found.reason != FORCED:
+                found = self._adopt(name, task, found, twin()) or found
+            stale = self._load(index, found) if isinstance(found, Entry) else found
+            if stale:
+                if stale.earlier and past(stale.earlier).effects.snapshot:
+                    self.repeats.append(stale.reason)
+                stale.earlier = None
+                self._stale[index] = stale
         keeper.results.forget_rows()
+
+    def _adopt(
+        self, name: str, task: str, stale: Stale, twin: tuple[str, str] | None
+    ) -> Entry | Stale | None:
+        """Take over the item from a task that was renamed, or from any if the run is told to.
+
+        `twin` is the flow and name of another task with the same code and inputs.
+        """
+        keeper, told = self._keeper, self._keeper.adopts(task)
+        renamed = False
+        if twin and not stale.earlier:
+            theirs = twin[1] + name.removeprefix(task)
+            stale.earlier = next(keeper.store.find(twin[0], theirs, self._key.digest), None)
+            if stale.earlier and not (renamed := keeper.has_gone(*twin)):
+                stale.reason = f'task "{twin[1]}" of {twin[0]} has the same'
+        if not stale.earlier or not (told or renamed):
+            return None
+        keeper.results.adopt(name, self._key, stale.earlier, as_current=told)
+        return keeper.find(name, self._key, self._terms, None)
 
     def _load(self, index: int, entry: Entry) -> Stale | None:
         try:
@@ -106,11 +131,12 @@ class StoredBatch(Batch):
     def launch(self, now: float) -> list[ev.Event]:
         name = self.node.name
         if len(self.repeats) > MOST_REPEATED and _someone_is_watching():
-            keep = "keep them, give the task --keep 1d or --keep forever. To "
-            offer = keep if self.repeats[0].startswith((rules.SNAPSHOT, "its result is")) else ""
+            too_old = self.repeats[0].startswith((rules.SNAPSHOT, "its result is"))
+            keep = "give the task --keep 1d or --keep forever"
             reason = (
                 f"{len(self.repeats):,} stored items would be fetched again ({self.repeats[0]}). "
-                f"To {offer}repeat them, use `%flow run {name} --force`, or force=True."
+                f"To keep them, {keep if too_old else f'use `%flow run {name} --adopt`'}. "
+                f"To repeat them, use `%flow run {name} --force`, or force=True."
             )
             return [
                 ev.Noted(now, "", f'task "{name}": {reason}'),
@@ -128,27 +154,12 @@ class StoredBatch(Batch):
         output = keeper.output(item.name)
         if self._terms.keep != "never":
             info: dict[str, Any] = {"digest": found.digest, "traits": found.traits}
-            values = []
-            try:
-                values.append(without_secrets(pack(result, self._tokens)))
-            except Exception as error:
-                info["unstored"] = f"its value cannot be stored: {error}"
-                warning = f'An item of "{self.node.name}" will run again, as {info["unstored"]}.'
-                if not self._warned:
-                    self._warned = True
-                    keeper.note(warning)
-            stale = self._stale[index]
-            entry = keeper.results.save(
-                self._names[index],
-                self._key,
-                effects,
-                values,
-                output,
-                self._terms,
-                stale,
-                effects.seconds < TRIVIAL_SECONDS,
-                **info,
-            )
+            made = Made(effects, packed(result, found, self._tokens, info), output, info)
+            if "unstored" in info and not self._warned:
+                self._warned = True
+                keeper.note(f'An item of "{self.node.name}" will run again, as {info["unstored"]}.')
+            name, stale = self._names[index], self._stale[index]
+            entry = keeper.results.save(name, self._key, made, self._terms, stale)
             self._saved.append(entry.id)
         self.output += output
         self._count(index, found, effects)

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
@@ -49,14 +50,18 @@ class _AtomicFile:
 
     def close(self) -> None:
         if not self._file.closed:
-            self._file.flush()
-            os.fsync(self._file.fileno())
-            self._file.close()
-            os.replace(self._partial, self._path)
+            try:
+                self._file.flush()
+                os.fsync(self._file.fileno())
+                self._file.close()
+                os.replace(self._partial, self._path)
+            finally:
+                self._abandon()
 
     def _abandon(self) -> None:
         if "_file" in vars(self):
-            self._file.close()
+            with suppress(OSError):  # closing writes what is buffered, and the disk may be full
+                self._file.close()
             self._partial.unlink(missing_ok=True)
 
     __del__ = _abandon

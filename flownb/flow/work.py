@@ -66,6 +66,10 @@ class Work(ABC):
         opened = Opened(0.0, "", self.flow, self.options.workers, time.time(), preview=True)
         return [opened, Planned(0.0, "", self.plan())]
 
+    def has_task(self, flow: str, task: str) -> bool:
+        """False only if a task that once stored results is known to have gone."""
+        return True
+
     def name_of(self, task: object) -> str:
         return task_name(task)
 

@@ -95,6 +95,7 @@ COMMANDS = {
     .option("--sequential", action="store_true", help="one task at a time")
     .option("--workers", metavar="N", help="threads at most (default 32)")
     .option("--force", action="store_true", help="redo the named tasks, or all")
+    .option("--adopt", action="store_true", help="keep their stored items, whatever has changed")
     .option("--fail-fast", action="store_true", help="cancel the rest at the first failure")
     .option("--until", metavar="EXPR", help="cancel the rest once this is true")
     .option("--background", action="store_true", help="keep working meanwhile")

@@ -71,6 +71,7 @@ class Commands:
                 "params": dict(map(arguments.parameter, given.p)),
                 "workers": 1 if given.sequential else given.workers,
                 "force": given.force,
+                "adopt": given.adopt,
                 "fail_fast": given.fail_fast,
                 "resume": given.resume if given.resume or given.fresh else None,
             }

@@ -33,8 +33,10 @@ def _fields(kind: type) -> tuple[list[str], Callable[[Any], Any]]:
 class Recorder:
     """Saves a run's log in pieces as it grows, so that a killed run leaves most of it behind."""
 
-    def __init__(self, store: Store, flow: str, log: list[ev.Event]) -> None:
-        self._store, self._log = store, log
+    def __init__(
+        self, store: Store, flow: str, log: list[ev.Event], summary: Callable[[], str]
+    ) -> None:
+        self._store, self._log, self._summary = store, log, summary
         self._saved = 0
         self._saved_at = time.monotonic()
         self._characters: Counter[str] = Counter()
@@ -47,11 +49,15 @@ class Recorder:
     def save_if_due(self) -> None:
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
             self._save(self._log[self._saved :])
+            self._update("unfinished", self._log[-1].time)
 
-    def close(self, closed: ev.Closed, summary: str) -> None:
+    def close(self, closed: ev.Closed) -> None:
         self._save([*self._log[self._saved :], closed])
+        self._update(closed.state, closed.time)
+
+    def _update(self, state: str, seconds: float) -> None:
         statement = "update runs set state = ?, seconds = ?, summary = ? where id = ?"
-        self._store.sql(statement, closed.state, closed.time, summary, self._id)
+        self._store.sql(statement, state, seconds, self._summary(), self._id)
 
     def _save(self, events: list[ev.Event]) -> None:
         self._saved += len(events)

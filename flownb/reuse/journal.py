@@ -35,7 +35,10 @@ class Journal:
             if resume or (resume is None and when.date() == date.today()):
                 self.since, self._left_at = since, left_at
                 self._outstanding, self._whole = set(json.loads(tasks)), whole
-                self.note = f"Resuming the run left unfinished at {when:%H:%M} on {when:%Y-%m-%d}."
+                self.note = (
+                    f"Resuming the run left unfinished at {when:%H:%M} on {when:%Y-%m-%d}. "
+                    "What it fetched is kept; --fresh would fetch it again."
+                )
             elif resume is None:
                 self.note = (
                     f"Starting afresh. A run was left unfinished on {when:%Y-%m-%d}; "
@@ -71,6 +74,7 @@ class Journal:
                 ) from None
             self._lock = lock
             try:
+                holder.unlink(missing_ok=True)  # truncating makes ext4 wait for the disk
                 holder.write_text(
                     f"process {os.getpid()} on {socket.gethostname()} since {time.ctime()}"
                 )
@@ -98,7 +102,10 @@ class Journal:
             else:
                 self._store.sql("delete from unfinished where flow = ? and params = ?", *self._id)
         finally:
-            self._lock.close()
+            self.unlock()
+
+    def unlock(self) -> None:
+        self._lock.close()
 
     def _write(self, since: float, tasks: set[str], *, whole: bool) -> None:
         self._store.sql(

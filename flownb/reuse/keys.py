@@ -33,8 +33,10 @@ class Key:
             "\0".join(sorted(map("=".join, self.parts.items()))).encode()
         )
 
-    def extended(self, parts: dict[str, str]) -> "Key":
-        return Key(self.parts | parts, self.sources, self.libraries, self.definitions, self.traits)
+    def copy(self) -> "Key":
+        """One with parts of its own."""
+        shared = (self.sources, self.libraries, self.definitions, self.traits)
+        return Key(dict(self.parts), *shared, self.modules, self.variables)
 
     def add(self, label: str, found: Fingerprint, value: object = None) -> None:
         self.parts[label] = found.digest
@@ -52,6 +54,7 @@ class Key:
     ) -> None:
         """Add the globals that code reads, and theirs, except those of the namespace `skip`."""
         todo, seen = list(reads), set()
+        known: dict[int, Fingerprint] = {}  # a package holds one function under many names
         for space, name in todo:
             if space is skip or name not in space or (id(space), name) in seen:
                 continue
@@ -59,11 +62,11 @@ class Key:
             value, module = space[name], space.get("__name__", "__main__")
             if module in sys.modules and module != "__main__" and "__file__" in space:
                 self.modules.add(module)
-            found = find(value)
-            self.add(
-                label(name if module == "__main__" else f"{module}.{name}", value), found, value
-            )
-            todo += found.reads
+            if (found := known.get(id(value))) is None:
+                found = known[id(value)] = find(value)
+                todo += found.reads
+            qualified = name if module == "__main__" else f"{module}.{name}"
+            self.add(label(qualified, value), found, value)
             if kind_of(value) not in ("module", "definition"):
                 self.variables.append((space, name))
 

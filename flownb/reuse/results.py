@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from flownb.engine import events as ev
 from flownb.reuse import rules
 from flownb.reuse.keys import Key, changed_parts, source_of
 from flownb.reuse.rules import Past, Terms
-from flownb.reuse.store import Entry, Store
+from flownb.reuse.store import Damaged, Entry, Store
 
 NEW = "not run before"
 TRIVIAL_SECONDS = 0.001
@@ -27,6 +28,16 @@ class Stale:
     reason: str
     earlier: Entry | None = None
     replaces: Sequence[int] = ()  # rows that the new result makes pointless
+
+
+@dataclass(slots=True)
+class Made:
+    """What a task made. With "unstored" in `info`, only the fact that it did is kept."""
+
+    effects: Effects
+    values: Sequence[Packed]
+    output: Output
+    info: dict[str, Any]
 
 
 class Results:
@@ -88,40 +99,43 @@ class Results:
         self._used[terms.keep == "forever"].append(entry.id)
         return reuse_note(entry.created, entry.info.get("effects", {}).get("snapshot", ""))
 
-    def save(
-        self,
-        task: str,
-        key: Key,
-        effects: Effects,
-        values: Sequence[Packed],
-        output: Output,
-        terms: Terms,
-        stale: Stale,
-        trivial: bool = False,
-        **info: Any,
-    ) -> Entry:
-        """Commit a result. With `unstored=reason`, only the fact that there was one is kept."""
-        info |= {"parts": key.parts, "versions": libraries.versions(key.libraries)}
-        if stored_effects := effects.to_json():
-            info["effects"] = stored_effects
-        if "unstored" in info:
-            values = ()
-        elif output:
-            info["output"] = [_output_to_json(part) for part in output]
-        store = self.store
+    def save(self, task: str, key: Key, made: Made, terms: Terms, stale: Stale) -> Entry:
+        store, effects, info = self.store, made.effects, made.info
+        info["parts"], info["versions"] = key.parts, libraries.versions(key.libraries)
+        if touched := effects.to_json():
+            info["effects"] = touched
+        if made.output and "unstored" not in info:
+            info["output"] = [_output_to_json(part) for part in made.output]
         store.keep_sources(key.sources)
         for path, state in effects.writes.items():
             self.mark_written(path, task, state)
+        entry = store.save(self.flow, task, key.digest, info, made.values, terms.keep == "forever")
         # In a long series of results that touched nothing and cost less to make than to commit,
         # losing the last few to a kill loses nothing.
-        at_once = bool(stored_effects) or not trivial or len(self._saved) < _COMMITTED_SINGLY
-        entry = store.save(
-            self.flow, task, key.digest, info, values, terms.keep == "forever", at_once
-        )
+        if touched or effects.seconds > TRIVIAL_SECONDS or len(self._saved) < _COMMITTED_SINGLY:
+            store.commit()
+        else:
+            store.commit_soon()
         if stale.replaces:
             store.delete(stale.replaces)
         self._saved.add(task)
         return entry
+
+    def adopt(self, task: str, key: Key, entry: Entry, *, as_current: bool) -> None:
+        """File a copy of another's result under this task and key. It keeps its age.
+
+        `as_current` also declares that it follows from today's files, variables and packages.
+        """
+        info = {**entry.info, "parts": key.parts}
+        if as_current:
+            info["versions"] = libraries.versions(key.libraries)
+            info["effects"] = past(entry).effects.seen_again().to_json()
+        with suppress(Damaged):
+            values = [self.store.load(entry, n) for n in range(len(info["values"]))]
+            self.store.keep_sources(key.sources)
+            self.store.save(self.flow, task, key.digest, info, values, False, entry.created)
+            self.store.commit()
+            self._saved.add(task)
 
     def mark_written(self, path: str, task: str, state: str) -> None:
         statement = "insert or replace into written values (?, ?, ?, ?)"

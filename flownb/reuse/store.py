@@ -54,10 +54,11 @@ MIGRATIONS = (
     """,
 )
 DEFAULT_CAP = "10GB"
-GROUP_SECONDS = 0.02
+GROUP_SECONDS = 0.25  # items' names are hashes, so each commit rewrites much of the index
 LARGEST_INLINE = 1 << 15
 _ORPHAN_SECONDS = 3600  # a younger file without a row may be about to get one
 _COLUMNS = "id, key, created, sealed, checksum, info, inline"
+_FILES = 8  # the place of that column
 _FREE_TO_GO = """not exists (
     select 1 from unfinished where unfinished.flow = results.flow and results.used >= since)"""
 _decode = json.JSONDecoder().raw_decode
@@ -86,6 +87,7 @@ class Store:
         self._db = sqlite.connect(self.path, MIGRATIONS, fsync=False)
         self._identity = self.path.stat().st_ino
         self._rows: list[tuple[Any, ...]] = []  # saved, but not yet committed
+        self._timer: threading.Timer | None = None
         self._last_id = 0
         self._sources: set[str] = set()
         self._cipher = Cipher(secret, self.sql("select salt from salt")[0][0]) if secret else None
@@ -94,21 +96,34 @@ class Store:
         try:
             with self.lock:
                 if self._rows and not statement.startswith("select"):
-                    self._commit()
+                    self.commit()
                 return self._db.execute(statement, values).fetchall()
         except sqlite.FAULTS as error:
             raise sqlite.fault(self.path, error) from None
 
-    def _commit(self) -> None:
+    def commit(self) -> None:
         with self.lock, sqlite.explained(self.path):
             rows, self._rows = self._rows, []
-            if rows:
-                with sqlite.transaction(self._db):
-                    self._db.executemany(f"insert into results values (?{', ?' * 12})", rows)
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+            try:
+                if rows:
+                    with sqlite.transaction(self._db):
+                        self._db.executemany(f"insert into results values (?{', ?' * 12})", rows)
+            except BaseException:
+                self._unlink(name for row in rows for name in row[_FILES].split())
+                raise
+
+    def commit_soon(self) -> None:
+        with self.lock:
+            if self._rows and not self._timer:
+                self._timer = threading.Timer(GROUP_SECONDS, self._commit_quietly)
+                self._timer.start()
 
     def _commit_quietly(self) -> None:
         with suppress(StoreError):  # the run's next write will meet the same fault, and report it
-            self._commit()
+            self.commit()
 
     def seal(self, data: bytes) -> bytes:
         return self._cipher.seal(data, b"results") if self._cipher else data
@@ -161,6 +176,12 @@ class Store:
                     info, inline = self.unseal(info, True), self.unseal(inline, True)
                 yield Entry(id_, key, created, _decode(info.decode())[0], inline, sealed)
 
+    def other_with(self, key: str, flow: str, task: str) -> tuple[str, str] | None:
+        """The flow and name of another task that has items under this key."""
+        query = """select flow, substr(task, 1, instr(task, '[') - 1) as name from results
+            where key = ? and name != '' and (flow, name) != (?, ?) order by id desc limit 1"""
+        return next(iter(self.sql(query, key, flow, task)), None)
+
     def save(
         self,
         flow: str,
@@ -169,11 +190,11 @@ class Store:
         info: dict[str, Any],
         values: Sequence[Packed],
         pin: bool,
-        at_once: bool,
+        created: float | None = None,
     ) -> Entry:
-        """Unless `at_once`, the row is committed with others, within `GROUP_SECONDS`."""
+        """To be followed by `commit` or `commit_soon`."""
         inline, names, size = b"", [], 0
-        places: list[list[Any]] = []
+        places = info["values"] = []
         try:
             for value in values:
                 if value.buffers or len(value.data) > LARGEST_INLINE:
@@ -183,43 +204,19 @@ class Store:
                 else:
                     places.append([len(inline), len(value.data)])
                     inline += value.data
-            info["values"] = places
-            text, stored, now = self.seal(encode(info).encode()), self.seal(inline), time.time()
-            size, checksum = (
-                size + len(text) + len(stored),
-                xxhash.xxh3_128_hexdigest(text + stored),
-            )
-            with self.lock:
-                # The time, with the process in its last digits, so that processes need not
-                # agree on an id.
-                id_ = self._last_id = max(
-                    time.time_ns() // 1024 * 1024 + os.getpid() % 1024, self._last_id + 1024
-                )
-                self._rows.append(
-                    (
-                        id_,
-                        flow,
-                        task,
-                        key,
-                        now,
-                        now,
-                        size,
-                        pin,
-                        " ".join(names),
-                        self.sealing,
-                        checksum,
-                        text,
-                        stored,
-                    )
-                )
-                if at_once or names:
-                    self._commit()
-                elif len(self._rows) == 1:
-                    threading.Timer(GROUP_SECONDS, self._commit_quietly).start()
-            return Entry(id_, key, now, info, inline, self.sealing)
         except BaseException:
             self._unlink(names)
             raise
+        text, stored, now = self.seal(encode(info).encode()), self.seal(inline), time.time()
+        content = (self.sealing, xxhash.xxh3_128_hexdigest(text + stored), text, stored)
+        size += len(text) + len(stored)
+        about = (flow, task, key, created or now, now, size, pin, " ".join(names))
+        with self.lock:
+            # The time, with the process in its last digits, so that processes need not agree.
+            id_ = max(time.time_ns() // 1024 * 1024 + os.getpid() % 1024, self._last_id + 1024)
+            self._last_id = id_
+            self._rows.append((id_, *about, *content))
+        return Entry(id_, key, created or now, info, inline, self.sealing)
 
     def _write_file(self, name: str, value: Packed) -> list[Any]:
         # No row names the file until it is whole, which is what makes the write atomic.
@@ -284,12 +281,12 @@ class Store:
 
     def delete(self, ids: Iterable[int]) -> int:
         """Returns the bytes that were freed."""
-        rows = self.sql(
-            "delete from results where id in (select value from json_each(?)) returning "
-            "files, size",
-            encode(list(ids)),
-        )
+        chosen, listed = "results where id in (select value from json_each(?))", encode(list(ids))
+        self._commit_quietly()
+        rows = self.sql(f"select files, size from {chosen}", listed)
+        # The files first, since on a full disk even deleting a row needs room.
         self._unlink(name for names, _ in rows for name in names.split())
+        self.sql(f"delete from {chosen}", listed)
         return sum(size for _, size in rows)
 
     def clean(self, flow: str | None = None, tasks: Sequence[str] = ()) -> tuple[int, int]:

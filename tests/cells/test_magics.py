@@ -23,7 +23,7 @@ def states(run):
 def test_declaring_runs_nothing_and_says_where_inputs_come_from(notebook):
     book = notebook(TWO)
     assert "b: not run yet" in book.printed
-    assert "a from a" in book.printed
+    assert "reads `a`" in book.printed
     assert "a" not in book.shell.user_ns
 
 
@@ -417,3 +417,58 @@ def test_a_plain_cell_with_outside_effects_is_asked_for_not_repeated(notebook):
 def test_current_flow_outside_a_notebook():
     with pytest.raises(FlowError, match="%load_ext flownb"):
         flownb.current_flow()
+
+
+PAID = """
+def pay(x):
+    with open("ledger", "a") as ledger:
+        ledger.write(f"{x} ")
+    return x
+---
+%%task paid --each x in range(101) --keep forever
+pay(x)
+"""
+
+
+def payments():
+    return len(Path("ledger").read_text().split())
+
+
+def test_paid_items_survive_a_new_name_for_the_task_and_for_the_notebook(notebook):
+    book = notebook(PAID)
+    book.run()
+    book.edit("%%task paid", "%%task bought")
+    book.run()
+    Path("book.ipynb").unlink()
+    book.name = "renamed.ipynb"
+    book.restart().run_all().run()
+    assert (book.show("sum(bought)"), payments()) == ("5050", 101)
+
+
+@pytest.mark.parametrize("change", ["edit", "copy"])
+def test_a_run_asks_before_paying_again_and_adopt_keeps_the_items(change, notebook):
+    book = notebook(PAID)
+    book.run()
+    if change == "edit":
+        book.edit("return x", "return x + 0")
+    else:
+        book.name = "copy.ipynb"
+        book.restart().run_all()
+    with pytest.raises(RunStopped, match=r"101 stored items would be fetched again.*--adopt"):
+        book.run()
+    book.run("paid --adopt")
+    book.restart().run_all().run()
+    assert (book.show("sum(paid)"), payments()) == ("5050", 101)
+
+
+def test_a_requested_stop_keeps_the_items_in_flight(notebook):
+    book = notebook(
+        "import threading\nbegun, go = threading.Barrier(3, timeout=20), threading.Event()\n---\n"
+        "%%task t --each x in range(4) --limit 2\nx < 2 and (begun.wait(), go.wait(20)); x"
+    )
+    run, space = book.run("--background"), book.shell.user_ns
+    space["begun"].wait()
+    run.request_stop()
+    space["go"].set()
+    assert run.wait().state == "stopped"
+    assert list(book.run().items("t").state) == ["reused", "reused", "done", "done"]

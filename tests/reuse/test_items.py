@@ -142,3 +142,36 @@ def test_a_label_that_the_item_reads_is_part_of_its_key(labels):
 
     each(label, pd.DataFrame({"n": [1, 2]}))
     assert list(each(label, pd.DataFrame({"n": [1, 2]}, labels))["t"]) == labels
+
+
+def calls():
+    return sorted(map(int, Path("calls").read_text().split()))
+
+
+def test_a_renamed_task_keeps_its_items_and_a_second_one_does_not_share_them():
+    for names in (["old"], ["new"], ["new", "second"]):
+        flow = flownb.Flow("test", keep="forever")
+        for name in names:
+            flow.task(flaky, name=name, each="xs")
+        assert flow.run(params={"xs": [1, 3]})[names[-1]] == [1, 3]
+        assert calls() == sorted([1, 3] * len(names))
+
+
+def test_adopt_keeps_items_through_a_new_token_and_an_edit(monkeypatch):
+    def before(x):
+        return os.environ["API_TOKEN"] and flaky(x)
+
+    def after(x):
+        return os.environ["API_TOKEN"] and flaky(x + 0)
+
+    def run(fn, token, **options):
+        monkeypatch.setenv("API_TOKEN", token)
+        flow = flownb.Flow("test", keep="forever")
+        flow.task(fn, name="t", each="xs")
+        return flow.run(params={"xs": [1, 3]}, **options)["t"]
+
+    run(before, "first")
+    assert run(after, "second", adopt=True) == run(after, "second") == [1, 3]
+    assert calls() == [1, 3]
+    run(after, "third")
+    assert calls() == [1, 1, 3, 3]
