@@ -133,6 +133,7 @@ def cli() -> None:
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Threads at most (32).")
 @click.option("--sequential", is_flag=True, help="One task at a time.")
 @click.option("--force", is_flag=True, help="Redo the named tasks, or all.")
+@click.option("--adopt", is_flag=True, help="Keep their stored items, whatever has changed.")
 @click.option("--fail-fast", is_flag=True, help="Cancel the rest at the first failure.")
 @click.option("--until", metavar="EXPR", help="Cancel the rest once this is true.")
 @click.option("--resume", is_flag=True, help="Continue the unfinished run, however old.")
@@ -188,7 +189,8 @@ def _run_options(given: dict[str, Any]) -> dict[str, Any]:
     for one, other in (("sequential", "workers"), ("resume", "fresh")):
         if given[one] and given[other]:
             raise Misuse(f"give --{one} or --{other}, not both.")
-    taken = {name: given.pop(name) for name in ("workers", "force", "fail_fast", "resume", "on")}
+    names = ("workers", "force", "adopt", "fail_fast", "resume", "on")
+    taken = {name: given.pop(name) for name in names}
     options = {name: value for name, value in taken.items() if value}
     options |= {"workers": 1} if given.pop("sequential") else {}
     return options | ({"resume": False} if given.pop("fresh") else {})
