@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 COLUMNS = "task lane state start end wall cpu waited slack attempts reason".split()
-_USUAL = ("not run before", "reuse is off")
+_USUAL = ("not run before", "reuse is off", "it is never kept")
 LIVE = ("pending", "running", "retrying", "idle")
 
 

@@ -44,9 +44,9 @@ class Prediction(Finding):
     def verdict(self) -> str:
         text = f"Prediction, not a measurement: {duration(self[1])} with 1 worker"
         if self.enough > 1:
-            text += f" and {duration(self[self.enough])} with {self.enough}"
+            text += f", {duration(self[self.enough])} with {self.enough}"
         if self.enough < len(self.totals):
-            text += ". More workers gain nothing"
+            text += f", and no less with {len(self.totals)}"
         return f"{text}. No number of workers beats the critical path, {duration(self.bound)}."
 
     @property

@@ -63,7 +63,8 @@ class Cells(Subject):
                     f"no task reads a variable `{name}` from a plain cell.{suggest(name, makers)}"
                 )
             displaced = (name for name, maker in makers.items() if self._displaced(name, maker))
-            self._given = {name: _value(name, makers[name]) for name in displaced} | options.params
+            self._given = {name: _value(name, makers[name]) for name in displaced}
+            self._given |= options.params
 
     def _makers(self) -> dict[str, Cell]:
         """The other cells whose variables the tasks read."""

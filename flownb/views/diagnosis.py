@@ -116,7 +116,8 @@ def _queued(progress: Progress) -> Iterator[str]:
                 )
         else:
             # A wait inside `with uses()` is part of the task's own time, and has no length here.
-            how_long = f"up to {duration(longest)} " if longest >= NOTICEABLE else ""
+            most = "up to " if len(rows) > 1 else ""
+            how_long = f"{most}{duration(longest)} " if longest >= NOTICEABLE else ""
             yield f"{_names(rows)} waited {how_long}for `{resource}`."
 
 

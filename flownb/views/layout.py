@@ -4,9 +4,11 @@ A layout depends on the shape alone, so a run is laid out once and then only rec
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import graphviz
@@ -20,7 +22,12 @@ from flownb.views.look import GREY, one_line
 MOST_NODES, MOST_EDGES = 1_000, 3_000
 MOST_LABELLED_EDGES = 200  # labels double the ranks that Graphviz has to order
 LONGEST_LABEL = 32
+DEEPEST = 20  # clusters within clusters; those further in are not outlined
 FONT = "Helvetica,Arial,sans-serif"
+
+
+Member = tuple[str, tuple[str, ...]]
+"""A task, with the clusters that hold it."""
 
 
 class Edge(NamedTuple):
@@ -31,7 +38,7 @@ class Edge(NamedTuple):
 
 
 class Shape(NamedTuple):
-    groups: tuple[tuple[str, tuple[str, ...]], ...]  # each task, with the clusters that hold it
+    groups: tuple[Member, ...]
     edges: tuple[Edge, ...]
     too_large: bool = False
 
@@ -65,7 +72,7 @@ def shape_of(progress: Progress, *, whole: bool = False) -> Shape:
     large = len(shown) > MOST_NODES or bool(unlisted(progress))
     if large and not whole:
         return Shape((), (), too_large=True)
-    groups = tuple((row.node.name, row.node.group) for row in shown)
+    groups = tuple((row.node.name, row.node.group[:DEEPEST]) for row in shown)
     # A bit for each task takes quadratic room, so a large graph keeps its implied edges.
     bits = {row.node.name: 0 if large else 1 << index for index, row in enumerate(shown)}
     into: dict[str, dict[str, Edge]] = {}  # by task, hidden or not: the edges from shown tasks
@@ -116,17 +123,31 @@ def to_dot(shape: Shape, styles: Mapping[str, Mapping[str, str]] | None = None) 
     dot.node_attr.update(fontsize="13", width="1.6", height="0.56", margin="0.16,0.04")
     if len(shape.edges) > MOST_LABELLED_EDGES:
         dot.graph_attr.update(nslimit="2", mclimit="0.2")  # less polish, much sooner
-    clusters: dict[tuple[str, ...], Any] = {(): dot}
-    for group, name in _clusters(shape).items():
-        clusters[group] = graphviz.Digraph(name)
-        clusters[group].attr(label=_quoted(group[-1]), labeljust="l", fontsize="11", color=GREY)
-    # From left to right, Graphviz stacks unconnected parts upwards, and the first belongs on top.
-    apart = len(clusters) > 1 or not shape.edges
-    for name, group in reversed(shape.groups) if apart else shape.groups:
+    clusters = _clusters(shape)
+
+    def node(graph: Any, name: str) -> None:
         style = dict((styles or {}).get(name, {}))
-        clusters[group].node(ids[name], _quoted(name, style.pop("caption", " ")), **style)
-    for group in sorted(clusters, key=len)[:0:-1]:
-        clusters[group[:-1]].subgraph(clusters[group])
+        graph.node(ids[name], _quoted(name, style.pop("caption", " ")), **style)
+
+    def fill(graph: Any, members: list[Member], depth: int) -> None:
+        beside_clusters = any(len(group) > depth for _, group in members)
+        for group, alike in groupby(members, lambda member: member[1][: depth + 1]):
+            if len(group) > depth:
+                with graph.subgraph(name=clusters[group]) as inner:
+                    inner.attr(label=_quoted(group[-1]), labeljust="l", fontsize="11", color=GREY)
+                    fill(inner, list(alike), depth + 1)
+                continue
+            for name, _ in alike:
+                if beside_clusters:  # it keeps its place among them only in one of its own
+                    with graph.subgraph(name=f"cluster_{ids[name]}") as inner:
+                        inner.attr(label="", style="invis", margin="0")
+                        node(inner, name)
+                else:
+                    node(graph, name)
+
+    # From left to right, Graphviz stacks clusters and unconnected parts upwards, but the first
+    # belongs on top.
+    fill(dot, list(reversed(shape.groups)) if clusters else _last_part_first(shape), 0)
     for index, edge in enumerate(shape.edges):
         labelled = edge.label and len(shape.edges) <= MOST_LABELLED_EDGES
         dot.edge(
@@ -137,6 +158,22 @@ def to_dot(shape: Shape, styles: Mapping[str, Mapping[str, str]] | None = None) 
             id=f"e{index}",
         )
     return str(dot.source)
+
+
+def _last_part_first(shape: Shape) -> list[Member]:
+    """The tasks by connected part, each part in its own order."""
+    neighbours = defaultdict(list)
+    for edge in shape.edges:
+        neighbours[edge.tail].append(edge.head)
+        neighbours[edge.head].append(edge.tail)
+    parts: dict[str, int] = {}
+    for number, (first, _) in enumerate(shape.groups):
+        reached = [first]
+        for name in reached:  # grows
+            if name not in parts:
+                parts[name] = number
+                reached += neighbours[name]
+    return sorted(shape.groups, key=lambda member: -parts[member[0]])
 
 
 def check_size(shape: Shape) -> Shape:
@@ -169,7 +206,7 @@ def lay_out(shape: Shape) -> Layout:
             left, bottom, right, top = map(float, part["bb"].split(","))
             box = Box(left, height - top, right - left, top - bottom)
             layout.clusters.append((titles[part["name"]], box))
-        else:
+        elif "pos" in part:
             x, y = point(part["pos"])
             across, down = round(float(part["width"]) * 72), round(float(part["height"]) * 72)
             name = shape.groups[int(part["name"][1:])][0]

@@ -42,6 +42,7 @@ UP_TO_DATE = LOOKS["reused"]._replace(word="up to date")
 TASK_INKS = ("#2b7de9", "#c96a00", "#1a9162", "#c9559f", "#9165e0", "#0e8fa3", "#8f8400", "#d9534f")
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_PLAINER = {NEW: "first run", "it is never kept": "reuse is off"}
 # A reason's own counts of items, which are those of the moment when it was given.
 _ITEM_COUNTS = re.compile(r"^(\d+ of )?\d+ items?( to run: |(, \d+ \w+)*$)")
 
@@ -111,7 +112,7 @@ def remark(row: Row, progress: Progress) -> str:
     if row.count:
         reasons = [_ITEM_COUNTS.sub("", reason) for reason in reasons]
     if not progress.opened.preview:  # "done" beside "not run before" reads as a contradiction
-        reasons = ["first run" if reason == NEW else reason for reason in reasons]
+        reasons = [_PLAINER.get(reason, reason) for reason in reasons]
     if row.queued_for in (WORKERS, PROCESSES) and progress.waited(row) < 0.005:
         reasons = [reason for reason in reasons if reason != f"waited for {row.queued_for}"]
     waiting = f'at bookmark "{row.bookmark}"' if row.bookmark else ""

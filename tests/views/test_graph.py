@@ -2,6 +2,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+import flownb
+from flownb import Parallel, Sequence, step
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
 from flownb.views import graph, graphviz_process, layout
@@ -98,3 +100,20 @@ def test_a_slow_layout_is_given_up_and_the_next_one_works(monkeypatch):
 def test_the_dot_of_a_graph_too_large_to_draw_has_its_edges():
     chain = [Node(f"t{n}", needs=(f"t{n - 1}",) if n else ()) for n in range(1_500)]
     assert graph.dot(fold(chain)).count("->") == 1_499
+
+
+def from_the_top(progress, names):
+    boxes = lay_out(shape_of(progress)).nodes
+    return "".join(sorted(names, key=lambda name: boxes[name].y))
+
+
+def test_unconnected_parts_are_stacked_in_their_order():
+    needs = {"b": "a", "c": "a", "e": "d"}
+    progress = fold([Node(name, needs=tuple(needs.get(name, ""))) for name in "abcdef"])
+    assert (from_the_top(progress, "adf"), from_the_top(progress, "bce")) == ("adf", "bce")
+
+
+def test_branches_are_stacked_in_their_order_whether_steps_or_trees():
+    a, b, c, d, e, f, g = (step(list, name=name) for name in "abcdefg")
+    tree = Parallel(a, Sequence(b, c), d, Parallel(e, f), g)
+    assert from_the_top(flownb.run(tree).progress, "abdefg") == "abdefg"
