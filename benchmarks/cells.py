@@ -69,13 +69,13 @@ def main():
         )
 
     for title, make, limit in (
-        ("200 MB frame with text", FRAME, 0.05),
+        ("200 MB frame", FRAME, 0.05),
         ("million dicts", DICTS, 0.4),
     ):
         ready = [f"%%task make\n{make}", "%flow run"]
-        for body in ("n = len(data)", "n = [len(data)]"):
+        for body in ("n = len(data)", "n = [len(data)]", "n = data[:5]"):
             cost = min(seconds([f"%%task reader\n{body}", "n"], warm_up=ready) for _ in range(2))
-            row(f"reader of a {title}: {body[4:]}"[:39], cost, "the limit", limit, within=1)
+            row(f"{title}, read by {body[4:]}", cost, "the limit", limit, within=1)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,13 @@ def with_hamilton(graph, module):
     asyncio.run(run())
 
 
+def alone(lane, shape, tasks):
+    """Seconds for one run. Beside the peers' many objects, the collector would leave a small run
+    alone and sweep them all in a large one."""
+    command = [sys.executable, "-m", "benchmarks.engine", lane, shape, str(tasks)]
+    return float(subprocess.check_output(command))
+
+
 def main():
     import dask
     import dask.threaded
@@ -82,11 +89,18 @@ def main():
                 a, b = best_of(partial(with_flownb, graph, lane), theirs, rounds=rounds)
                 row(f"{lane}, {shape}, {tasks:,}", a / tasks, peer, b / tasks, faster=target)
 
-    heading("Growth: 100,000 tasks")
+    heading("Peak memory: 10,000 tasks")
+    graph = edges("layered", 10_000)
+    ours = peak_memory(partial(with_flownb, graph, "thread"))
+    theirs = peak_memory(partial(with_dask, graph, dask.threaded.get))
+    row("thread, layered", ours, "dask", theirs, show=megabytes)
+
+    heading("Growth: 100,000 tasks, each size in a new process")
     for lane, shape in (("sync", "chain"), ("thread", "layered"), ("async", "fan")):
-        runs = [partial(with_flownb, edges(shape, n), lane) for n in (100_000, 10_000)]
-        large, small = best_of(*runs, rounds=3)
+        turns = [[alone(lane, shape, n) for n in (100_000, 10_000)] for _ in range(3)]
+        large, small = map(min, zip(*turns, strict=True))
         row(f"{lane}, {shape}, time", large, "10,000 tasks", small, within=12)
+        runs = [partial(with_flownb, edges(shape, n), lane) for n in (100_000, 10_000)]
         large, small = map(peak_memory, runs)
         row(f"{lane}, {shape}, memory", large, "10,000 tasks", small, within=12, show=megabytes)
 
@@ -94,3 +108,9 @@ def main():
     imports = [[sys.executable, "-c", f"import {name}"] for name in ("flownb", "dask")]
     ours, theirs = best_of(*(partial(subprocess.check_call, c) for c in imports), rounds=10)
     row("import flownb", ours, "import dask", theirs, faster=1)
+
+
+if __name__ == "__main__":
+    lane, shape, tasks = sys.argv[1:]
+    with_flownb(edges(shape, 10), lane)
+    print(*best_of(partial(with_flownb, edges(shape, int(tasks)), lane), rounds=1))

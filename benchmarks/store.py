@@ -124,6 +124,15 @@ def flownb_long_chain(folder):
     return flow.run
 
 
+def touch_memory():
+    """A virtual machine takes back free pages, and whoever uses them next pays five times the
+    cost of the write itself. So each side starts with pages that have just been used."""
+    with tempfile.TemporaryFile() as file:
+        block = b"x" * 200_000_000
+        for _ in range(9):
+            file.write(block)
+
+
 def measure(work, folder, *arguments):
     """Seconds for the work alone, after its imports; and the process's peak memory in bytes."""
     command = [sys.executable, "-m", "benchmarks.store", work, folder, *map(str, arguments)]
@@ -136,6 +145,8 @@ def first_and_again(works, *arguments, rounds=3):
     for _ in range(rounds):
         for work in works:
             folder = tempfile.mkdtemp()
+            if "frames" in work:
+                touch_memory()
             results[work].append([measure(work, folder, *arguments) for _ in range(2)])
             shutil.rmtree(folder)
     return [[min(run[n] for run in runs) for n in range(2)] for runs in results.values()]
@@ -151,10 +162,11 @@ def main():
     ours, joblib, hamilton, bare = first_and_again(works)
     cost = [first[0] - bare[0][0] for first, _ in (ours, joblib)]
     row("five 200 MB frames, cost of storing", cost[0], "joblib.Memory", cost[1], faster=3)
+    row("the same, peak memory", ours[0][1], "joblib.Memory", joblib[0][1], show=megabytes)
     row("the same, read the last value", ours[1][0], "Hamilton", hamilton[1][0], faster=8)
     row("the same, read the last value", ours[1][0], "joblib.Memory", joblib[1][0], faster=20)
 
-    (few,), (many,) = (first_and_again(["flownb_items"], n, rounds=2) for n in (10_000, 100_000))
+    (few,), (many,) = (first_and_again(["flownb_items"], n, rounds=3) for n in (10_000, 100_000))
     for n, title in enumerate(("first run", "nothing changed")):
         row(f"100,000 items, {title}", many[n][0], "10,000 items", few[n][0], within=12)
     row(

@@ -21,7 +21,7 @@ import cloudpickle
 import xxhash
 
 from flownb.analysis import bytecode, habits, libraries
-from flownb.analysis.pickling import ATOMS, CachedFunction, is_copied
+from flownb.analysis.pickling import ATOMS, CachedFunction, is_copied, is_ordinary
 
 Global = tuple[dict[str, Any], str]
 SLOW_TO_HASH = 0.01  # seconds
@@ -158,12 +158,13 @@ class _Hasher(pickle.Pickler):
     def __init__(self, sink: _Sink, found: Fingerprint) -> None:
         super().__init__(sink, 5, buffer_callback=sink.buffer)
         self._found = found
+        self._ordinary: set[type] = set()
         self._reducers: dict[type, Callable[[Any], Any]] = {}
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is str:
-            return NotImplemented
         kind = type(obj)
+        if kind in self._ordinary or obj is str:
+            return NotImplemented
         if kind not in self._reducers:
             self._reducers[kind] = self._choose(kind)
         return self._reducers[kind](obj)
@@ -196,6 +197,8 @@ class _Hasher(pickle.Pickler):
             return self._pandas
         if library == "polars" and name in ("DataFrame", "Series"):
             return self._polars
+        if is_ordinary(kind):
+            self._ordinary.add(kind)
         return self._instance
 
     def _library(self, module: str | None) -> str:

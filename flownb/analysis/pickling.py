@@ -18,6 +18,8 @@ from typing import Any
 
 import cloudpickle
 
+from flownb.analysis import libraries
+
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CachedFunction = type(functools.cache(len))
 DEFINITIONS = (types.FunctionType, type, CachedFunction)
@@ -31,6 +33,8 @@ _FUNCTION_STATE = (
     "__annotations__",
     "__dict__",
 )
+_OWN_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__slots__")
+_TABLES = cloudpickle.Pickler.dispatch_table.maps[::-1]
 _IN_BAND = 1 << 16  # smaller buffers are not worth a place of their own
 
 
@@ -58,6 +62,18 @@ def is_copied(definition: Any) -> bool:
     return found is not definition
 
 
+@functools.lru_cache(maxsize=1024)
+def is_ordinary(kind: type) -> bool:
+    """Whether it is a class of the user's, whose instances are no more than their attributes."""
+    return (
+        all(
+            libraries.is_local(base.__module__) and vars(base).keys().isdisjoint(_OWN_PICKLING)
+            for base in kind.__mro__[:-1]
+        )
+        and kind is not object
+    )
+
+
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self, known: Mapping[int, object] | None = None, namespace: dict[str, Any] | None = None
@@ -71,10 +87,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 buffers.append(raw)
             return len(raw) < _IN_BAND
 
+        # As one dict, since looking in cloudpickle's ChainMap is a Python call for each object.
+        self.dispatch_table = {k: v for table in _TABLES for k, v in table.items()}
         super().__init__(self._file, 5, set_aside)
         self._buffers = buffers
         self._known = known or {}
         self._namespace = namespace
+        self._ordinary: set[type] = set()
         self.copied: list[Any] = []  # the classes and functions that were written out whole
 
     def pack(self, value: object) -> Packed:
@@ -82,6 +101,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return Packed(self._file.getvalue(), self._buffers)
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) in self._ordinary:  # the pickler asks about each of a million objects
+            return NotImplemented
+        if is_ordinary(type(obj)):
+            self._ordinary.add(type(obj))
+        return self.reduce(obj)
+
+    def reduce(self, obj: Any) -> Any:
         if isinstance(obj, DEFINITIONS):
             if id(obj) in self._known:
                 return resolve, (self._known[id(obj)],)

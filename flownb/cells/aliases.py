@@ -17,7 +17,7 @@ from typing import Any
 from flownb.analysis import libraries
 from flownb.analysis.fingerprint import traits_of
 from flownb.analysis.known import is_fixed, is_fixed_type
-from flownb.analysis.pickling import ATOMS, CachedFunction, Packer, is_copied
+from flownb.analysis.pickling import ATOMS, CachedFunction, Packer, is_copied, is_ordinary
 
 # As unique as `id`, which is several times slower once any audit hook is installed.
 identity = object.__hash__
@@ -74,6 +74,9 @@ class Walk:
 
     def _open(self, obj: Any) -> Iterable[Any]:
         kind = type(obj)
+        if _is_just_attributes(kind):
+            self._found[identity(obj)] = obj
+            return vars(obj).values()  # type: ignore[no-any-return]
         library, traits = str(kind.__module__).partition(".")[0], traits_of(kind)
         if kind is types.FunctionType:
             if not libraries.is_local(obj.__globals__.get("__name__")):
@@ -153,6 +156,11 @@ def _role(kind: type) -> int:
     return _SKIP if fixed or is_index or is_code or "signal" in traits_of(kind) else _OTHER
 
 
+@lru_cache(maxsize=1024)
+def _is_just_attributes(kind: type) -> bool:
+    return is_ordinary(kind) and kind.__dictoffset__ != 0 and not hasattr(kind, "__iter__")
+
+
 def remembered(cached: Any) -> list[Any]:
     """The results in a function's cache that a caller could change."""
     held = gc.get_referents(cached) if libraries.is_local(cached.__module__) else []
@@ -220,7 +228,7 @@ class AliasPacker(Packer):
             return self._roots.get(_memory_key(obj.root))
         return self._tokens.get(identity(obj))
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reduce(self, obj: Any) -> Any:
         if isinstance(obj, MappingView) or type(obj).__name__ in ("memmap", "void", "record"):
             raise TypeError("a copy would no longer follow what it is a view of")
         if isinstance(obj, type) and id(obj) not in self._known and _has_a_making(obj):
@@ -234,7 +242,7 @@ class AliasPacker(Packer):
                 raise TypeError("it is a kind of view that cannot be made again")
             memory = self._memories.setdefault(key, _Memory(root_of(obj)))
             return _view, (memory, obj.dtype, *_layout(obj)[:3])
-        return super().reducer_override(obj)
+        return super().reduce(obj)
 
 
 def _has_a_making(kind: type) -> bool:

@@ -136,7 +136,8 @@ class Store:
                 return self._cipher.open(data, b"results")
         raise StoreError(
             f"the results in {self.folder} are encrypted, and FLOWNB_SECRET is "
-            f"{'not the right one' if self._cipher else 'not set'}. Set it, or clean the store."
+            f"{'not the right one' if self._cipher else 'not set'}. Set it before "
+            "Python or Jupyter starts. Or drop the results with `flownb clean`, which keeps queues."
         )
 
     @property
