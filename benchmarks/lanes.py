@@ -1,5 +1,6 @@
 """Tasks that wait, tasks in a warm process, and items on a Dask cluster, beside the peers."""
 
+import math
 import os
 import tempfile
 import time
@@ -42,6 +43,7 @@ def waiting_hamilton():
 def waiting():
     heading("1,000 tasks that wait 50 ms, default settings")
     (ours,) = best_of(waiting_flownb, rounds=2)
+    row("thread", ours, "32 perfect threads", math.ceil(len(WAITERS) / 32) * 0.05, within=1.1)
     for peer, run in (("dask", waiting_dask), ("Hamilton", waiting_hamilton)):
         row("thread", ours, peer, *best_of(run, rounds=1), faster=4)
     with tempfile.TemporaryDirectory() as home:

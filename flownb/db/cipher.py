@@ -3,10 +3,12 @@
 import hmac
 import os
 from functools import lru_cache
+from typing import Any
 
 from flownb.db.folder import StoreError
 
-NONCE_BYTES = 12
+NONCE_BYTES, TAG_BYTES = 12, 16
+AT_ONCE = 2**31 - 1 - TAG_BYTES  # the most that `AESGCM` takes; a stream gives the same bytes
 
 
 class Tampered(StoreError):
@@ -21,23 +23,39 @@ class Cipher:
 
         keys = _derive(secret, salt)
         self._aes = AESGCM(keys[:32])
-        self._digest_key = keys[32:]
+        self._key, self._digest_key = keys[:32], keys[32:]
 
     def seal(self, data: bytes, context: bytes) -> bytes:
         """`context` says where the value belongs, so that it cannot be moved elsewhere."""
         nonce = os.urandom(NONCE_BYTES)
-        return nonce + self._aes.encrypt(nonce, data, context)
+        if len(data) <= AT_ONCE:
+            return nonce + self._aes.encrypt(nonce, data, context)
+        stream = self._stream(nonce).encryptor()
+        stream.authenticate_additional_data(context)
+        return b"".join([nonce, stream.update(data), stream.finalize(), stream.tag])
 
     def open(self, sealed: bytes, context: bytes) -> bytes:
         from cryptography.exceptions import InvalidTag
 
+        nonce = sealed[:NONCE_BYTES]
         try:
-            return self._aes.decrypt(sealed[:NONCE_BYTES], sealed[NONCE_BYTES:], context)
+            if len(sealed) <= AT_ONCE:
+                return self._aes.decrypt(nonce, sealed[NONCE_BYTES:], context)
+            stream = self._stream(nonce).decryptor()
+            stream.authenticate_additional_data(context)
+            data: bytes = stream.update(memoryview(sealed)[NONCE_BYTES:-TAG_BYTES])
+            stream.finalize_with_tag(sealed[-TAG_BYTES:])
+            return data
         except (InvalidTag, ValueError):  # ValueError: too short to hold a nonce
             raise Tampered(
                 "an encrypted value does not open: it was changed after it was stored, or it "
                 "was stored under another secret."
             ) from None
+
+    def _stream(self, nonce: bytes) -> Any:
+        from cryptography.hazmat.primitives import ciphers
+
+        return ciphers.Cipher(ciphers.algorithms.AES(self._key), ciphers.modes.GCM(nonce))
 
     def digest(self, data: bytes) -> bytes:
         """Equal for equal data, for look-ups; nobody without the secret can test a guess."""

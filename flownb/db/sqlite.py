@@ -6,7 +6,7 @@ import socket
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import apsw
@@ -15,6 +15,16 @@ from flownb.db.folder import StoreError, prepare
 
 BUSY_SECONDS = 60
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "ceph", "9p", "fuse")
+FAULTS = (
+    OSError,
+    apsw.FullError,
+    apsw.ReadOnlyError,
+    apsw.CantOpenError,
+    apsw.IOError,
+    apsw.BusyError,
+    apsw.CorruptError,
+    apsw.NotADBError,
+)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -71,24 +81,33 @@ def transaction(db: apsw.Connection) -> Iterator[None]:
 
 
 @contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Wait for the system's lock on an empty database, which goes when its process does.
+
+    Not a `FileLock`: an interrupt inside that library can hang every later use of it.
+    """
+
+    def wait(tries: int) -> bool:
+        time.sleep(0.02)
+        return True
+
+    with explained(path):
+        path.touch(mode=0o600)
+        lock = apsw.Connection(str(path))
+    with closing(lock):
+        lock.set_busy_handler(wait)
+        with explained(path):
+            lock.execute("pragma journal_mode = off; begin exclusive").fetchall()
+        yield
+
+
+@contextmanager
 def explained(path: Path) -> Iterator[None]:
     """Turn a full disk, a read-only folder or a damaged file into a message that names it."""
     try:
         yield
     except FAULTS as error:
         raise fault(path, error) from None
-
-
-FAULTS = (
-    OSError,
-    apsw.FullError,
-    apsw.ReadOnlyError,
-    apsw.CantOpenError,
-    apsw.IOError,
-    apsw.BusyError,
-    apsw.CorruptError,
-    apsw.NotADBError,
-)
 
 
 def fault(path: Path, error: Exception) -> StoreError:

@@ -82,23 +82,23 @@ class Driver:
         self._draining.release()
         self.wake_owner(self._drain)
 
-    def serve(self, poll: Callable[[], None] | None = None) -> None:
-        """Be the run's owner until it closes, calling `poll` a few times a second meanwhile."""
+    def serve(self) -> None:
+        """Be the run's owner until it closes."""
         with self.interruptible():
             try:
-                self._serve(poll)
-            except BaseException:  # from `poll`, or from someone else's signal handler
+                self._serve()
+            except BaseException:  # from someone else's signal handler
                 self._interrupted = True
                 self.stop(now=True)
                 if not self.closed.is_set():
-                    self._serve(None)
+                    self._serve()
                 raise
 
     def serve_in_background(self) -> None:
         threading.Thread(target=self.serve, name="scheduler", daemon=True).start()
 
-    def _serve(self, poll: Callable[[], None] | None) -> None:
-        take, next_poll = self.owner_queue.get, 0.0
+    def _serve(self) -> None:
+        take = self.owner_queue.get
         while True:
             try:
                 if (call := take(True, POLL_SECONDS)) is None:
@@ -106,11 +106,8 @@ class Driver:
                 call()
             except Empty:
                 pass
-            if (poll or self._outer) and perf_counter() > next_poll:
+            if self._outer:
                 self._follow_outer()
-                if poll:
-                    poll()
-                next_poll = perf_counter() + POLL_SECONDS / 2
 
     def _follow_outer(self) -> None:
         """A run that a task waits for stops when that task should."""

@@ -44,7 +44,7 @@ class Record(Shown):
 
     @property
     def state(self) -> str:
-        """ "running", then "done", "failed" or "stopped"."""
+        """At first "running", then "done", "failed" or "stopped"."""
         last = self.events[-1]
         return last.state if isinstance(last, ev.Closed) else "running"
 

@@ -14,7 +14,7 @@ from flownb.engine import events as ev
 from flownb.engine.context import current, observer, unobserved
 from flownb.engine.errors import FlowError, quoted, suggest
 from flownb.engine.graph import Node
-from flownb.flow.interrupts import shielded
+from flownb.flow.interrupts import held, shielded
 from flownb.flow.options import claim
 from flownb.lanes.job import Job, awaited
 
@@ -121,24 +121,23 @@ class uses:
     @shielded
     def __exit__(self, *error: object) -> None:
         if self._lock is not None:
-            self._tell("frees")
-            with unobserved():
+            with unobserved(), held():
+                self._tell("frees")
                 self._lock.release()
-            self._lock = None
-            if self._task:
-                self._task.held -= {self._name}
+                self._lock = None
+                if self._task:
+                    self._task.held -= {self._name}
 
     async def __aexit__(self, *error: object) -> None:
         self.__exit__()
 
-    @shielded
     def _try(self) -> bool:
         task = self._task = current.get()
         if task and self._name in task.held:
             return True
         if task and task.over:
             raise FlowError(f"cancelled while it waited for `{self._name}`")
-        with unobserved():
+        with unobserved(), held():  # an interrupt inside filelock can hang its next use
             from filelock import FileLock, Timeout
 
             folder = prepare(store_folder()) / "locks"

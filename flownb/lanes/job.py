@@ -14,7 +14,7 @@ from flownb.engine.errors import FlowError
 from flownb.engine.events import Started
 
 LONGEST_REASON, LONGEST_TRACEBACK = 10_000, 200_000  # characters
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # What may stand between our frames and the first of the user's.
 _PLUMBING = tuple(
     os.path.join(os.path.dirname(os.__file__), name, "") for name in ("asyncio", "concurrent")
@@ -129,7 +129,7 @@ def _drop_our_frames(error: BaseException) -> None:
     entry = error.__traceback__
     while entry:
         file = entry.tb_frame.f_code.co_filename
-        if not file.startswith(_PACKAGE) and (frames or not file.startswith(_PLUMBING)):
+        if not file.startswith(PACKAGE) and (frames or not file.startswith(_PLUMBING)):
             frames.append(entry)
         entry = entry.tb_next
     kept = None

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextvars import Context
 from itertools import count
 
-from flownb.lanes.job import Job
+from flownb.lanes.job import PACKAGE, Job
 
 IDLE_SECONDS = 20
 
@@ -81,7 +81,7 @@ def submit(job: Job, context: Context) -> None:
 
 def current_line(job: Job) -> str:
     """Where in the user's code a job's thread is now, or nothing if it has none."""
-    library = (os.path.dirname(os.__file__), sys.prefix, os.path.dirname(os.path.dirname(__file__)))
+    library = (os.path.dirname(os.__file__), sys.prefix, PACKAGE)
     for frame in sys._current_frames().values():
         place = None
         while frame.f_back and frame.f_code is not Job.call.__code__:

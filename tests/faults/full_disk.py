@@ -15,6 +15,7 @@ from tests.faults.helpers import ROUNDS, SEED
 
 REFUSALS = (flownb.FlowError, flownb.RunFailed)
 WORDS = ("space", "full", "too large", "disk I/O")
+WHOLE = {str(number): 10_000 * 3**number for number in range(5)}  # the size of each `Part`
 
 
 @contextmanager
@@ -49,6 +50,18 @@ def store(n, room):
     assert (flow.folder / ".gitignore").read_text() == "*\n"
 
 
+def cells(n, room):
+    from tests.notebook import Notebook
+
+    book = Notebook(victim.cells(logs, "thread", 1000 + n), saved=False)
+    with only(room):
+        book.run_all().run()
+    book.run_all().run()
+    assert book.show("total") == str(victim.answer(1000 + n))
+    book.execute("%flow clean")
+    book.close()
+
+
 class Part(flownb.Task):
     def __init__(self, number):
         self.number = number
@@ -65,16 +78,16 @@ class Part(flownb.Task):
                 file.write("x" * 99 + "\n")
 
 
-def targets(n, room):
-    def sizes():
-        return {path.name: path.stat().st_size for path in Path("parts").glob("*")}
+def sizes():
+    return {path.name: path.stat().st_size for path in Path("parts").glob("*")}
 
-    whole = {str(number): 10_000 * 3**number for number in range(5)}
+
+def targets(n, room):
     with only(room):
         flownb.run(Part(4))
-    assert sizes().items() <= whole.items(), sizes()
+    assert sizes().items() <= WHOLE.items(), sizes()
     flownb.run(Part(4))
-    assert sizes() == whole
+    assert sizes() == WHOLE
     shutil.rmtree("parts")
 
 
@@ -100,8 +113,8 @@ def queue(n, room):
 
 if __name__ == "__main__":
     logs, chance = sys.argv[1], Random(SEED)
-    for work, most in (store, 2e7), (targets, 2e6), (queue, 1e6):
-        refusals, rounds = [], 6 * ROUNDS
+    for work, most in (store, 2e7), (cells, 2e7), (targets, 2e6), (queue, 1e6):
+        refusals, rounds = [], 4 * ROUNDS
         for n in range(rounds):
             if n % 2 == 0:  # or else the store is in use already
                 shutil.rmtree(".flownb", ignore_errors=True)

@@ -7,6 +7,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import uuid
 from contextlib import contextmanager, suppress
@@ -20,16 +21,19 @@ ROUNDS = int(os.environ.get("FLOWNB_FAULT_ROUNDS", "1"))
 SEED = os.environ.get("FLOWNB_FAULT_SEED", "1")
 ROOT = Path(__file__).parents[2]
 MARK = "FLOWNB_FAULT_FAMILY"
+STEPS = ("call", "c_return")
 
 
 class Interrupter:
-    """Raises SIGINT as this thread enters a function, or returns from C, for the `at`th time.
+    """Raises a signal as this thread enters a function, or returns from C, for the `at`th time.
 
-    Those are the places where Python handles a signal, and a timer would hit few of them.
+    Those are the places where Python handles a signal, and a timer would hit few of them. Only
+    steps in files whose path holds one of `within` count.
     """
 
-    def __init__(self, at=None):
-        self.at, self.steps, self.place = at, 0, ""
+    def __init__(self, at=None, number=signal.SIGINT, within=("",)):
+        self.at, self.number, self.within = at, number, within
+        self.steps, self.place = 0, ""
 
     def __enter__(self):
         sys.setprofile(self._step)
@@ -39,11 +43,25 @@ class Interrupter:
         sys.setprofile(None)
 
     def _step(self, frame, event, argument):
-        if event in ("call", "c_return") and frame.f_code.co_filename != __file__:
+        file = frame.f_code.co_filename
+        if event in STEPS and file != __file__ and any(part in file for part in self.within):
             self.steps += 1
             if self.steps == self.at:
-                self.place = f"step {self.at}, {frame.f_code.co_filename}:{frame.f_lineno}"
-                signal.raise_signal(signal.SIGINT)
+                self.place = f"step {self.at}, {file}:{frame.f_lineno}"
+                signal.raise_signal(self.number)
+
+
+def run_module(name, folder, *arguments, through=()):
+    """Run one of this package's programs in a folder that holds its store."""
+    done = subprocess.run(
+        [*through, sys.executable, "-m", f"tests.faults.{name}", *arguments],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(ROOT), "FLOWNB_STORE": ".flownb"},
+        text=True,
+        capture_output=True,  # pipes, since a limit on the size of files would apply to pytest's
+    )
+    print(done.stdout)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
 
 
 @contextmanager

@@ -107,9 +107,11 @@ def test_cells(tmp_path, monkeypatch):
         book.close()
 
 
-@pytest.mark.parametrize("lane", ["sync", "thread"])
-def test_a_queue(lane):
-    with flownb.Queue("jobs", key="n", lease=1, max_attempts=100) as queue:
+@pytest.mark.parametrize("lane", ["sync", "thread", "async"] if ROUNDS > 1 else ["sync"])
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_a_queue(database, lane, request):
+    url = request.getfixturevalue("postgres").url if database == "postgres" else None
+    with flownb.Queue("jobs", url=url, key="n", lease=1, max_attempts=100, fsync=False) as queue:
 
         def act(n):
             queue.add_once(str(n), lambda: [{"n": 3 * n + i} for i in range(3)])

@@ -1,0 +1,1 @@
+from tests.db.server import postgres, postgres_server  # noqa: F401
