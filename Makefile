@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 .PHONY: lab demo test lint bench
 
 lab: $(VENV)/.lab
-	$(BIN)/jupyter lab notebooks/01-quickstart.ipynb
+	$(BIN)/jupyter lab notebooks/01-quickstart.ipynb $(ARGS)
 
 demo: $(VENV)/.lab
 	$(BIN)/flownb run notebooks/01-quickstart.ipynb --report build/quickstart.html

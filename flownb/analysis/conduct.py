@@ -133,5 +133,20 @@ def changes_first_argument(call: Call, dotted: str) -> bool:
     return bool(library and library != "builtins" and call.discarded and not has_other_effect)
 
 
+def method_changes(known: Known, name: str, text: Text, is_followed: bool) -> bool:
+    """Whether a method may change its object. One that `is_followed` is judged by its own code."""
+    if text("inplace") not in (None, "False"):
+        return True
+    if known.kind in ("frame", "array"):
+        return name in (habits.CHANGES_FRAME if known.kind == "frame" else habits.CHANGES_ARRAY)
+    if known.kind != "unknown" and "object" not in known.traits:
+        return name in habits.CHANGES_CONTAINER or name in habits.CHANGES_ARRAY
+    if is_followed and known.kind != "unknown":
+        return False
+    if "client" in known.traits and "iterator" not in known.traits:
+        return name in habits.CHANGES_CONTAINER  # the rest go to the client inside it
+    return not habits.LEAVES_OBJECT.fullmatch(name)
+
+
 def _system(library: str) -> str:
     return "a database" if library.lstrip("_") in habits.DATABASES else library

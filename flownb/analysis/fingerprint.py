@@ -169,7 +169,7 @@ class _Hasher(pickle.Pickler):
             self._reducers[kind] = self._choose(kind)
         return self._reducers[kind](obj)
 
-    def _choose(self, kind: type) -> Callable[[Any], Any]:
+    def _choose(self, kind: Any) -> Callable[[Any], Any]:
         if issubclass(kind, type):
             return self._class
         if issubclass(kind, types.ModuleType):

@@ -20,6 +20,7 @@ from flownb.analysis.conduct import (
     Text,
     changes_first_argument,
     library_call,
+    method_changes,
     systems_of,
     touch_outside,
     use_files,
@@ -397,21 +398,8 @@ class _Judge:
                 self.conduct.changes[ref.name] = True
             if kind == "signal" and name in ("is_set", "clear", "locked"):
                 self.conduct.asks = f"{ref.name}.{name}"
-            if text("inplace") not in (None, "False"):
-                changes = True
-            elif kind in ("frame", "array"):
-                changes = name in (
-                    habits.CHANGES_FRAME if kind == "frame" else habits.CHANGES_ARRAY
-                )
-            elif kind != "unknown" and "object" not in ref.known.traits:
-                changes = name in habits.CHANGES_CONTAINER or name in habits.CHANGES_ARRAY
-            elif read and all(read) and ref.relation == SAME and kind != "unknown":
-                changes = False
-            elif "client" in ref.known.traits and "iterator" not in ref.known.traits:
-                changes = name in habits.CHANGES_CONTAINER  # the rest go to the client inside it
-            else:
-                changes = not habits.LEAVES_OBJECT.fullmatch(name)
-            if changes:
+            is_followed = bool(read) and all(read) and ref.relation == SAME
+            if method_changes(ref.known, name, text, is_followed):
                 self.change([ref], sure=kind in ("frame", "array", "flat") and ref.relation == SAME)
         if name in ("cache_info", "cache_clear"):
             self.conduct.asks = name

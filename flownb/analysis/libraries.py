@@ -18,13 +18,13 @@ OUTSIDE_STDLIB = frozenset(
 SELF_CONTAINED = frozenset(
     "IPython PIL altair attr attrs bs4 cloudpickle cycler dateutil flownb jinja2 joblib lightgbm "
     "markupsafe matplotlib matplotlib_inline mpl_toolkits mpmath networkx numba numpy openpyxl "
-    "pandas patsy plotly polars pyarrow pydantic pydantic_core pytz regex scipy seaborn shapely "
-    "skimage sklearn statsmodels sympy tabulate toolz tqdm typing_extensions vega_datasets "
+    "pandas patsy plotly polars pyarrow pydantic pydantic_core pylab pytz regex scipy seaborn "
+    "shapely skimage sklearn statsmodels sympy tabulate toolz tqdm typing_extensions vega_datasets "
     "xgboost xlsxwriter yaml".split()
 )
 """Their results follow from their arguments, and from files and sockets that can be watched."""
 
-DRAWING = frozenset({"matplotlib", "mpl_toolkits", "seaborn"})
+DRAWING = frozenset({"matplotlib", "mpl_toolkits", "pylab", "seaborn"})
 READS_FILES_IN_C = frozenset({"lightgbm", "polars", "pyarrow", "xgboost"})
 _CLIENT = re.compile(
     r"(Client|Connection|Cursor|Engine|Executor|Pool|PoolManager|Popen|Redis|Server|Session|Thread|socket)$"

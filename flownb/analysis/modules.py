@@ -16,8 +16,7 @@ _checked: dict[str, str] = {}
 
 
 def local_code(modules: Iterable[str]) -> dict[str, str]:
-    """For each module whose file is newer than this process, a digest of the code that is
-    loaded."""
+    """For each module whose file is newer than this process, a digest of its loaded code."""
     return {
         name: _digest(name) if _is_newer(sys.modules[name].__file__ or "") else _UNCHANGED
         for name in modules

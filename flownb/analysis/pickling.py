@@ -101,10 +101,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return Packed(self._file.getvalue(), self._buffers)
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) in self._ordinary:  # the pickler asks about each of a million objects
+        kind: Any = type(obj)
+        if kind in self._ordinary:  # the pickler asks about each of a million objects
             return NotImplemented
-        if is_ordinary(type(obj)):
-            self._ordinary.add(type(obj))
+        if is_ordinary(kind):
+            self._ordinary.add(kind)
         return self.reduce(obj)
 
     def reduce(self, obj: Any) -> Any:

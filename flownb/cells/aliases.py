@@ -73,7 +73,7 @@ class Walk:
             level = gc.get_referents(*fresh.values()) + inside
 
     def _open(self, obj: Any) -> Iterable[Any]:
-        kind = type(obj)
+        kind: Any = type(obj)
         if _is_just_attributes(kind):
             self._found[identity(obj)] = obj
             return vars(obj).values()  # type: ignore[no-any-return]

@@ -1,5 +1,4 @@
-"""The notebook as flownb knows it: its cells in order, and which version of a name each one
-sees."""
+"""The notebook's cells in order, and which version of a name each one sees."""
 
 import builtins
 import os
@@ -218,13 +217,10 @@ class Book:
     def relatives(self, names: Iterable[str], at: Cell) -> dict[str, Bundle]:
         """These names, and all that a cell sees which share an object with one of them."""
 
-        def within(bundle: Bundle) -> bool:
-            return bundle.record.cell.position < at.position and bundle.is_current()
-
         start = {b for name in names if name[0] != "<" and (b := self.version(name, at))}
         return {
             name: bundle
-            for bundle in family(start, within)
+            for bundle in family_above(start, at)
             for name, held in bundle.record.outputs.items()
             if held is bundle and self.version(name, at) is bundle and not bundle.is_deleted(name)
         }
@@ -234,8 +230,7 @@ class Book:
         return any(cell.reach and cell.reach.conduct.draws for cell in cells)
 
     def let_go(self, names: Iterable[str] | None = None) -> None:
-        """Release the versions that a lower cell has replaced and that nothing is waiting to
-        read."""
+        """Release the versions that a lower cell has replaced and that no cell waits for."""
         held = self.active.held() if self.active else set()
         for name in self.names() if names is None else names:
             cells = self.writers(name)
@@ -264,6 +259,10 @@ class Book:
                 if any(_reads(c, name) and self.version(name, c) is bundle for c in readers):
                     return False
         return not any(child.objects for child in bundle.children)
+
+
+def family_above(bundles: Iterable[Bundle], cell: Cell) -> set[Bundle]:
+    return family(bundles, lambda b: b.record.cell.position < cell.position and b.is_current())
 
 
 def nearest(cells: Iterable[Cell], at: Cell | None) -> Cell | None:

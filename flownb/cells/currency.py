@@ -148,8 +148,7 @@ def overwritten_input(cell: Cell, book: Book, earlier: Effects | None) -> tuple[
 
 
 class Vouched:
-    """The files whose state on disk says nothing about a cell, as other cells of the notebook
-    account for it."""
+    """The files whose state on disk says nothing about a cell, as a lower cell left them so."""
 
     def __init__(self, cell: Cell, book: Book) -> None:
         self._cell, self._book = cell, book

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from flownb.analysis.effects import Effects
-from flownb.cells import bundling, filing
+from flownb.cells import bundling, local_code
 from flownb.cells.ambient import GENERATORS
 from flownb.cells.source import LAST
 from flownb.cells.turn import Turn
@@ -86,7 +86,7 @@ class EachTurn(Turn):
             return end, None
         record = self.new_record(stored.effects if stored else Effects(), frozenset(), ())
         record.incomplete = bool(batch.errors)
-        record.modules = filing.modules_digest(record, self.book)
+        record.modules = local_code.modules_digest(record, self.book)
         record.output = stored.output if stored else []
         name = self.cell.name
         bundling.bundle_outputs(
@@ -101,9 +101,8 @@ class EachTurn(Turn):
         kind = type(self.values.get(name)).__name__
         if name in GENERATORS or kind in ("Generator", "RandomState", "Random"):
             return FlowError(
-                f'the items of task "{self.cell.name}" would draw from '
-                f"`{name.strip('<>')}` in no fixed "
-                "order. Give each a generator of its own, such as "
+                f'the items of task "{self.cell.name}" would draw from `{name.strip("<>")}` in no '
+                "fixed order. Give each a generator of its own, such as "
                 "`np.random.default_rng([seed, x])`."
             )
         return FlowError(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from flownb.analysis.effects import Effects
 from flownb.analysis.known import NOTHING
-from flownb.cells import ambient, currency, filing, surprises
+from flownb.cells import ambient, currency, local_code, surprises
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
 from flownb.cells.holding import Holding
@@ -160,8 +160,8 @@ class PlainTurn(Holding):
             if name in namespace:
                 book.space.notice(name, namespace[name])
             self._take(name)
-        key = filing.local_modules(cell, self.inputs, book, importing=False)
-        self.watch = ambient.Watch(cell, self.reach, filing.variables(key), book)
+        key = local_code.local_modules(cell, self.inputs, book, importing=False)
+        self.watch = ambient.Watch(cell, self.reach, local_code.variables(key), book)
         # What only plain cells have set stays as it is, as in any notebook.
         follows_tasks = book.active is None and (book.has_run or cell in book.setters)
         if follows_tasks:
@@ -232,7 +232,7 @@ class PlainTurn(Holding):
         for name, value in {**present, **bound, **states}.items():
             record.outputs[name] = Bundle(record, {name: value})
         note_handles(record, self.reach)
-        record.modules = filing.modules_digest(record, book)
+        record.modules = local_code.modules_digest(record, book)
         cell.must_run = ""
         book.set_record(cell, record)
         if "a queue" in self.reach.conduct.uses and _gives_work(self.source):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from flownb.analysis import files
 from flownb.analysis.effects import Effects
-from flownb.cells import ambient, currency, filing
+from flownb.cells import ambient, currency, filing, local_code
 from flownb.cells.book import FILE, nearest
 from flownb.cells.cell import Cell
 from flownb.cells.order import EFFECT, waits
@@ -79,8 +79,7 @@ class Reusing:
         return terms
 
     def _overwritten(self, cell: Cell, path: str) -> bool:
-        """Whether a file is as a lower task left it, though this kernel has yet to meet its
-        record."""
+        """Whether a file is as a lower task left it, whose record this kernel has yet to meet."""
         keeper = self.keeper_of(cell)
         name = keeper.results.left_by(path) if keeper else None
         others = [other for other in self._book.tasks if other.name == name]
@@ -98,9 +97,8 @@ class Reusing:
             return self._reused(cell, cell.record, first)
         keeper = self.keeper_of(cell)
         if not cell.name:
-            return filing.local_modules(
-                cell, {n: book.version(n, cell) for n in reach.reads}, book
-            ), Stale(reason)
+            inputs = {name: book.version(name, cell) for name in reach.reads}
+            return local_code.local_modules(cell, inputs, book), Stale(reason)
         key = filing.key_of(cell, reach, book)
         if keeper is None or cell.each:
             return key, Stale(reason)
@@ -140,10 +138,8 @@ class Reusing:
             keeping.replay(work, name, record.output)
         note = reuse_note(record.created, record.effects.snapshot) if cell.name else ""
         if record.pulled and not work.partial:
-            record.pulled, note = (
-                False,
-                "; ".join(filter(None, ["already run for a plain cell", note])),
-            )
+            record.pulled = False
+            note = "; ".join(filter(None, ["already run for a plain cell", note]))
         return ev.Ended(work.driver.now(), name, "reused", 0.0, note)
 
     def _objection(self, cell: Cell, first: bool) -> str:
@@ -175,7 +171,7 @@ class Reusing:
         return rules.objection(Past(record.created, record.effects, record.versions, {}), terms)
 
     def _modules(self, record: Record) -> str:
-        return filing.modules_digest(record, self._book)
+        return local_code.modules_digest(record, self._book)
 
     def second_thoughts(self, cell: Cell) -> str:
         """Why a cell that has ended needs another turn, now that all the others have too."""

@@ -142,9 +142,8 @@ def check_files(turn: Turn, effects: Effects, others: Iterable[Turn]) -> None:
                     other.cell.follows[cell] = f"it reads {shown(path)}, which this cell writes"
                     raise FlowError(
                         f'task "{other.cell.label}" wrote {shown(path)} before '
-                        f'"{cell.label}", which is '
-                        f'above it, had read that file. Give "{other.cell.label}" '
-                        f"--after {cell.label}."
+                        f'"{cell.label}", which is above it, had read that file. '
+                        f'Give "{other.cell.label}" --after {cell.label}.'
                     )
 
 

@@ -10,7 +10,7 @@ from flownb.analysis.fingerprint import SLOW_TO_HASH, digest_again, digest_of
 from flownb.analysis.known import NOTHING
 from flownb.analysis.observe import observed
 from flownb.analysis.pickling import Packed, Packer, unpack
-from flownb.cells import ambient, bundling, execute, filing
+from flownb.cells import ambient, bundling, execute, local_code
 from flownb.cells.book import Book, is_builtin
 from flownb.cells.cell import Cell
 from flownb.cells.holding import Holding
@@ -59,8 +59,8 @@ class Turn(Holding):
         self.stale = Stale("")
         self.retried = False
         self.unverified: set[str] = set()  # inputs that may have changed before it began
-        self.claims = claims_of(cell, reach, book, filing.variables(key))
-        self.watch = ambient.Watch(cell, reach, filing.variables(key), book)
+        self.claims = claims_of(cell, reach, book, local_code.variables(key))
+        self.watch = ambient.Watch(cell, reach, local_code.variables(key), book)
         self.effects = Effects()
         self.disturbed: tuple[Cell, str] | None = None  # by which cell, through which variable
         self.overlapped: list[Turn] = []
@@ -70,8 +70,7 @@ class Turn(Holding):
         self._namespace_before: dict[str, Any] = {}
 
     def hold(self, run: object) -> None:
-        """Load the inputs, and see that they are as their cells left them. May raise
-        `Unavailable`."""
+        """Load the inputs, as their cells left them. May raise `Unavailable`."""
         book, cell, reach = self.book, self.cell, self.reach
         names = dict.fromkeys(reach.reads)
         if self.lane in REMOTE:

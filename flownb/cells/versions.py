@@ -26,12 +26,8 @@ if TYPE_CHECKING:
     from flownb.cells.source import Source
     from flownb.reuse.results import Output
 
-CHEAP = (
-    "fixed",
-    "module",
-    "definition",
-    "flat",
-)  # kinds of value that cost nothing to hash or hold
+# The kinds of value that cost nothing to hash or hold.
+CHEAP = ("fixed", "module", "definition", "flat")
 
 
 class Unavailable(Exception):
@@ -221,8 +217,7 @@ def same_version(name: str, old: Bundle | None, new: Bundle | None) -> bool:
 def family(
     bundles: Iterable[Bundle], within: Callable[[Bundle], bool] = lambda b: True
 ) -> set[Bundle]:
-    """All that a change to these could reach. An instance follows its class, but not the
-    reverse."""
+    """All that a change to these could reach: a class reaches its instances, but not they it."""
     found = set(bundles)
     todo = list(found)
     for bundle in todo:

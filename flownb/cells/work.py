@@ -18,17 +18,17 @@ from flownb.cells import ambient, currency, surprises
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
 from flownb.cells.each import EachTurn
-from flownb.cells.order import COURTESY, VALUE, waits
-from flownb.cells.planning import Nodes, matters, needed
+from flownb.cells.order import Wait
+from flownb.cells.planning import Nodes, needed
 from flownb.cells.reach import is_unsettled, provide_last_value, reach_of
 from flownb.cells.reusing import Reusing
 from flownb.cells.source import LAST, Source
-from flownb.cells.turn import Turn, claims_of, clashing
+from flownb.cells.turn import Turn, claims_of
 from flownb.cells.versions import Bundle, Record, Unavailable
+from flownb.cells.waiting import Verdict, Waiting
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
-from flownb.engine.scheduler import OPEN
 from flownb.flow.items import Item
 from flownb.flow.options import RunOptions
 from flownb.flow.work import Work
@@ -37,7 +37,6 @@ from flownb.reuse.keys import Key
 from flownb.reuse.results import Stale
 
 MOST_TURNS = 25  # that one cell may run in one run, retries aside
-Verdict = ev.Event | list[ev.Event] | None
 
 
 def _locked(method: Any) -> Any:
@@ -68,10 +67,9 @@ class CellWork(Work):
         self._satisfied = self._learned = False
         self.nodes = Nodes(book, flow, options.on)
         self.reusing = Reusing(self, named)
+        self._waiting = Waiting(self)
         self.turns: dict[Cell, Turn] = {}  # running now
         self.ran: dict[Cell, Turn] = {}  # each cell's last attempt in this run
-        self._out_of_turn: set[Cell] = set()  # given a turn that the plan did not foresee
-        self._doubted: set[Cell] = set()  # ended, but one of those above has since got a new record
         self._turns_taken: Counter[Cell] = Counter()
 
     @_locked
@@ -85,7 +83,7 @@ class CellWork(Work):
         book.active = self
         return nodes
 
-    def needed(self) -> Any:
+    def needed(self) -> dict[Cell, list[Wait]]:
         self.book.space.take_stock()
         for cell in self.book.tasks:
             provide_last_value(cell, self.book)
@@ -99,7 +97,7 @@ class CellWork(Work):
     def extend(self, cells: Sequence[Cell]) -> None:
         """Take more cells into a run that is under way. To be called through `driver.call`."""
         self.roots += cells
-        self.driver.post(ev.Planned(self.driver.now(), "", self._reopened(cells)))
+        self.driver.post(ev.Planned(self.driver.now(), "", self._waiting.reopen(cells)))
 
     def has_task(self, flow: str, task: str) -> bool:
         book = self.book
@@ -111,11 +109,9 @@ class CellWork(Work):
         return {bundle for turn in self.turns.values() for bundle in turn.inputs.values() if bundle}
 
     def state(self, cell: Cell) -> str:
-        task = (
-            self.driver.scheduler.tasks.get(self.nodes.of[cell].name)
-            if cell in self.nodes.of
-            else None
-        )
+        """Nothing, if it is no part of this run."""
+        node = self.nodes.of.get(cell)
+        task = node and self.driver.scheduler.tasks.get(node.name)
         return task.state if task else ""
 
     @_locked
@@ -125,89 +121,28 @@ class CellWork(Work):
             return None
         cell = self.nodes.cells[node.name]
         if self._satisfied:
-            return self._end(cell, "cancelled", "the --until condition came true")
+            return self.end(cell, "cancelled", "the --until condition came true")
         if cell in self.turns:
             return self._gather(cell)
         if self.book.by_id.get(cell.id) is not cell:
-            return self._end(cell, "cancelled", "its cell was removed")
+            return self.end(cell, "cancelled", "its cell was removed")
         if cell.pending and cell.source.actions.imports:
             cell.reach = None  # a cell above may have made a module, or put it on the path
         try:
-            return self._wait(cell) or self._reuse_or_run(cell, job)
+            return self._waiting.for_cells_above(cell) or self._reuse_or_run(cell, job)
         except Unavailable as lack:
-            return self._restore(cell, lack.bundle)
+            return self._waiting.for_version(cell, lack.bundle)
 
-    def _end(self, cell: Cell, state: str, reason: str = "") -> ev.Ended:
+    def end(self, cell: Cell, state: str, reason: str = "") -> ev.Ended:
         return ev.Ended(self.driver.now(), self.nodes.name(cell), state, 0.0, reason)
 
-    def _wait(self, cell: Cell) -> Verdict:
-        book = self.book
-
-        def unfinished(other: Cell) -> bool:
-            state = self.state(other)
-            settled = state in ev.SUCCEEDED if state else self.partial and other.calm
-            return not settled or is_unsettled(other) or other in self._doubted
-
-        ahead = []
-        for wait in waits(cell, book, unfinished):
-            state = self.state(wait.cell)
-            if not state and not matters(wait):
-                continue
-            if state in OPEN or state in ev.SUCCEEDED or not state:
-                ahead.append(wait)
-            elif wait.kind == VALUE or (wait.kind != COURTESY and not wait.cell.options.optional):
-                ended = "blocked" if state in ("failed", "blocked") else state
-                return self._end(cell, ended, f'"{wait.cell.label}" {state}, and {wait.why}')
-        if ahead:
-            unplain = [w for w in ahead if w.cell.name and not w.why.startswith("it gives")]
-            return self._wait_for(
-                cell, [w.cell for w in ahead], "; ".join(w.sentence() for w in unplain[:2])
-            )
-        reach = reach_of(cell, book)
-        names = [*reach.reads, *book.relatives(reach.changes, cell)]
-        givers = {b.record.cell for n in names if (b := book.version(n, cell))} - {book.base}
-        behind = [c for c in givers if self.state(c) in OPEN or currency.staleness(c, book)]
-        if failed := [c for c in behind if self.state(c) not in (*OPEN, *ev.SUCCEEDED, "")]:
-            return self._end(cell, "blocked", f'"{failed[0].label}" {self.state(failed[0])}')
-        return self._wait_for(cell, behind, "") if behind else None
-
-    def _wait_for(self, cell: Cell, others: Sequence[Cell], why: str) -> list[ev.Event]:
-        now, again = self.driver.now(), self._reopened(others)
-        waiting = ev.Waiting(now, self.nodes.name(cell), tuple(map(self.nodes.name, others)), why)
-        return [ev.Planned(now, "", again), waiting] if again else [waiting]
-
-    def _reopened(self, cells: Sequence[Cell]) -> list[Node]:
-        closed = [cell for cell in cells if self.state(cell) not in OPEN]
-        self._out_of_turn.update(closed)
-        self._doubted.difference_update(closed)
-        return [self.nodes.of.get(cell) or self.nodes.make(cell) for cell in closed]
-
-    def _restore(self, cell: Cell, bundle: Bundle) -> Verdict:
-        """The cell needs a version that has gone, so the cell that made it gets another turn."""
-        maker = bundle.record.cell
-        name = next((n for n, b in bundle.record.outputs.items() if b is bundle), "")
-        if maker is self.book.base:
-            return self._ask(
-                cell,
-                f"`{name}` was changed in place, and no cell that flownb has seen "
-                "defines it. Run the cell that does once more.",
-            )
-        if not bundle.is_current():  # an earlier version, which another one still hangs on
-            children = (child.record.cell for child in bundle.children if child.is_current())
-            return self._wait_for(
-                cell, [c for c in children if c.position < cell.position] or [maker], ""
-            )
-        if self.state(maker) not in (*OPEN, *ev.SUCCEEDED, ""):
-            return self._end(cell, "blocked", f'"{maker.label}" {self.state(maker)}')
-        maker.must_run = f'"{cell.label}" needs `{name}` as this cell left it'
-        return self._wait_for(cell, [maker], "")
-
-    def _ask(self, cell: Cell, request: str) -> list[ev.Event]:
-        return [ev.Noted(self.driver.now(), "", request), self._end(cell, "stopped", request)]
+    def ask(self, cell: Cell, request: str) -> list[ev.Event]:
+        """Stop the cell, since going on is for a person to decide."""
+        return [ev.Noted(self.driver.now(), "", request), self.end(cell, "stopped", request)]
 
     def _reuse_or_run(self, cell: Cell, job: Job) -> Verdict:
         book, reach = self.book, reach_of(cell, self.book)
-        if verdict := self._make_room(cell, claims_of(cell, reach, book), to_run=False):
+        if verdict := self._waiting.for_room(cell, claims_of(cell, reach, book), to_run=False):
             return verdict
         thread_settings = ambient.install_settings(cell, book)
         found = self.reusing.find(cell, reach)
@@ -215,9 +150,9 @@ class CellWork(Work):
             return found
         key, stale = found
         if cell.failure and self.partial and not currency.outdated(cell.failure[0], book):
-            return self._end(cell, "failed", cell.failure[1].reason)  # only `%flow run` tries again
+            return self.end(cell, "failed", cell.failure[1].reason)  # only `%flow run` tries again
         if not cell.name and cell.record and (outside := surprises.outside_effect(cell, book)):
-            return self._ask(
+            return self.ask(
                 cell,
                 f"{cell.label} (`{cell.summary}`) is needed again, as {stale.reason}, "
                 f"but it {outside}. "
@@ -228,22 +163,8 @@ class CellWork(Work):
         lost = currency.overwritten_input(cell, book, earlier)
         if lost and self._turns_taken[lost[0]] < MOST_TURNS:
             lost[0].must_run = f'"{cell.label}" needs {files.shown(lost[1])} as this cell left it'
-            return self._wait_for(cell, [lost[0]], "")
+            return self._waiting.on(cell, [lost[0]])
         return self._run(cell, job, key, stale, thread_settings)
-
-    def _make_room(self, cell: Cell, claims: dict[str, object], *, to_run: bool) -> Verdict:
-        """Wait for the running cells that need another version of something, or share what
-        changes."""
-        book = self.book
-        for other, turn in self.turns.items():
-            name = clashing(claims, turn.claims) or clashing(turn.claims, claims)
-            if name is None and to_run:
-                name = surprises.contested(cell, reach_of(cell, book), other, turn.reach, book)
-            if name is not None:
-                return self._wait_for(
-                    cell, [other], f"after `{other.label}`: both need `{name.strip('<>')}`"
-                )
-        return None
 
     def _run(self, cell: Cell, job: Job, key: Key, stale: Stale, thread_settings: Any) -> Verdict:
         book, node, reach = self.book, self.nodes.of[cell], reach_of(cell, self.book)
@@ -253,12 +174,12 @@ class CellWork(Work):
             return ev.Planned(self.driver.now(), "", [moved])
         self.nodes.of[cell] = node
         if self.background and reach.conduct.bound:
-            return self._ask(
+            return self.ask(
                 cell,
                 f'task "{cell.label}" needs the kernel\'s own thread. Run it in the foreground.',
             )
         turn = (EachTurn if cell.each else Turn)(cell, reach, key, node.lane, book)
-        if verdict := self._make_room(cell, turn.claims, to_run=True):
+        if verdict := self._waiting.for_room(cell, turn.claims, to_run=True):
             return verdict
         turn.hold(self)
         self._turns_taken[cell] += job.number == 1
@@ -327,9 +248,7 @@ class CellWork(Work):
                     record.changed or record.effects.writes or cell.record
                 )
                 book.set_record(cell, record)
-                if cell in self._out_of_turn:
-                    lower = book.cells[cell.position + 1 :]
-                    self._doubted.update(c for c in lower if self.state(c) in ev.SUCCEEDED)
+                self._waiting.got_new_record(cell)
         if turn:
             for bundle in record.outputs.values():
                 bundle.verified = self  # it was hashed a moment ago
@@ -408,12 +327,12 @@ class CellWork(Work):
                 for c in self.needed()
                 if not self.state(c) or (c.must_run and self.state(c) in ev.SUCCEEDED)
             ]
-            return self._reopened(more)
+            return self._waiting.reopen(more)
         # From the first doubtful cell on, each gets another look, which for most is all it takes.
         lower = [
             c for c in self.nodes.of if c.position > cell.position and self.state(c) != "failed"
         ]
-        nodes = self._reopened([cell, *lower])
+        nodes = self._waiting.reopen([cell, *lower])
         return sorted(nodes, key=lambda node: node.position)
 
     @_locked

@@ -342,7 +342,6 @@ class StoredWork(FunctionWork):
 
 def _clash(changer: str, other: str, name: str) -> FlowError:
     return FlowError(
-        f'task "{changer}" changed its input `{name}` in place, and "{other}" uses the '
-        "same object. "
-        f'Change a copy instead, or give both tasks shared="{name}" if that is intended.'
+        f'task "{changer}" changed its input `{name}` in place, and "{other}" uses the same '
+        f'object. Change a copy instead, or give both tasks shared="{name}" if that is intended.'
     )

@@ -1,5 +1,4 @@
-"""Turns `Task` objects into a graph, and decides when a target is adopted, rebuilt or in the
-way."""
+"""Turns `Task` objects into a graph, and decides when a target is adopted or rebuilt."""
 
 import copy
 import inspect
