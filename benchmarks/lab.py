@@ -1,5 +1,5 @@
 """The teaching lab: how steady the four patterns are, how near what-if comes, and what the
-experiments cost. Run it with `python -m benchmarks.lab`; it takes about two minutes.
+experiments cost.
 """
 
 import asyncio
@@ -8,15 +8,18 @@ import subprocess
 import sys
 import time
 from contextlib import redirect_stdout
+from functools import partial
 from io import StringIO
 from random import Random
+from tempfile import TemporaryDirectory
 
 import flownb
+from benchmarks.common import best_of, duration
 from flownb import Parallel
 from flownb.lab.branches import branch
 from flownb.lab.classroom import interleaved
 
-RUNS = 200
+RUNS = 50
 
 
 def patterns():
@@ -37,7 +40,7 @@ def patterns():
 
 def what_if():
     errors = []
-    for seed in range(5):
+    for seed in range(4):
         random, flow = Random(seed), flownb.Flow(store=None)
         for number in range(12):
             needs = [f"t{n}" for n in range(number) if random.random() < 0.15]
@@ -63,7 +66,28 @@ def costs():
     print(f"crash test: {len(test.trials)} points in {time.perf_counter() - before:.1f} s")
 
 
-if __name__ == "__main__":
-    costs()
+def large_runs():
+    for count in (500, 100_000):
+        flow = flownb.Flow(store=None)
+        for number in range(count):
+            needs = [f"t{number - 25}"] if number >= 25 else []
+            flow.task(lambda *_: None, name=f"t{number}", needs=needs)
+        run = flow.run()
+        shown = flownb.replay(run)
+        shown.slider.value = shown.slider.max
+        predict, back = best_of(partial(flownb.what_if, run), partial(step_back, shown), rounds=2)
+        print(f"{count:,} tasks: what-if {duration(predict)}, replay's step back {duration(back)}")
+
+
+def step_back(replay):
+    replay.slider.value -= 1
+
+
+def main():
+    print("\nThe teaching lab")
+    with TemporaryDirectory() as store:
+        os.environ["FLOWNB_STORE"] = store
+        costs()
+    large_runs()
     what_if()
     patterns()

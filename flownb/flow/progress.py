@@ -73,6 +73,8 @@ class Progress:
         self.rows: dict[str, Row] = {}  # with items and plain cells; `tasks` leaves those out
         self.seen = 0
         self._tasks: dict[str, Row] = {}
+        self._plans = 0
+        self._sorted: tuple[int, list[Row]] = 0, []  # those by position, after so many plans
         for event in events:
             self.apply(event)
 
@@ -84,12 +86,11 @@ class Progress:
 
     def tasks(self) -> list[Row]:
         """The rows to show, by position: no items, and plain cells only if they had to run."""
-        rows = (
-            row
-            for row in self._tasks.values()
-            if not row.node.plain or row.attempts or row.state == "failed"
-        )
-        return sorted(rows, key=lambda row: row.node.position)
+        plans, rows = self._sorted
+        if plans != self._plans:
+            plans, rows = self._plans, sorted(self._tasks.values(), key=lambda r: r.node.position)
+            self._sorted = plans, rows
+        return [row for row in rows if not row.node.plain or row.attempts or row.state == "failed"]
 
     def apply(self, event: ev.Event) -> None:
         self.seen += 1
@@ -109,6 +110,7 @@ class Progress:
                     row.superseded = bool(row.output)
                     if not node.parent:
                         self._tasks[node.name] = row
+                self._plans += 1
             case ev.Noted():
                 self.notes.append(event.text)
             case ev.Stopping():

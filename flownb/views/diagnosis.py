@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from heapq import nlargest
 
 from flownb.engine.resources import PROCESSES, WORKERS
 from flownb.flow.progress import Progress, Row
@@ -63,13 +64,12 @@ def _overlapping(rows: list[Row], progress: Progress) -> Iterator[tuple[list[Row
 def _held_up_by_sync(progress: Progress) -> Iterator[str]:
     if progress.opened.workers == 1:
         return  # nothing could have overlapped anyway
-    ran = [(row, row.start) for row in progress.tasks() if row.start is not None]
-    sync = [(progress.wall(row), row, at) for row, at in ran if row.node.lane == "sync"]
-    sync = [found for found in sync if found[0] >= NOTICEABLE]
-    if not sync:
-        return
+    tasks = progress.tasks()
+    sync = [row for row in tasks if row.node.lane == "sync" and progress.wall(row) >= NOTICEABLE]
+    ran = [(row, row.start) for row in tasks if row.start is not None] if sync else []
     waits = [(row, at - progress.waited(row), at) for row, at in ran if not row.queued_for]
-    for wall, row, start in sorted(sync, key=lambda found: -found[0])[: 10 * MOST_OF_A_KIND]:
+    for row in nlargest(10 * MOST_OF_A_KIND, sync, key=progress.wall):
+        start, wall = row.start or 0.0, progress.wall(row)
         held = [
             other
             for other, ready, began in waits

@@ -6,6 +6,7 @@ or when it fails, prints or waits at a bookmark. The rest are only counted.
 """
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 
@@ -20,9 +21,10 @@ FIRST_TASKS = 100
 class Glance(Progress):
     def __init__(self) -> None:
         super().__init__()
+        self.counts: Counter[str] = Counter()  # of the tasks without a row, by state
+        self._nodes: dict[str, Node] = {}  # the tasks and items without a row
+        self._ended: dict[str, str] = {}  # the state of the tasks among them that have ended
         self._read = 0
-        self._nodes: dict[str, Node] = {}  # those without a row
-        self.states: dict[str, str] = {}  # of the tasks among them
 
     @property
     def partial(self) -> bool:
@@ -31,7 +33,7 @@ class Glance(Progress):
     def catch_up(self, events: list[ev.Event]) -> "Glance":
         news = events[self._read :]
         self._read += len(news)
-        nodes, running = self._nodes, dict[str, ev.Started]()
+        nodes, states, running = self._nodes, list[str](), dict[str, ev.Started]()
         for event in news:
             node = nodes.get(event.task)
             if node is None:
@@ -41,12 +43,15 @@ class Glance(Progress):
             elif type(event) is ev.Ended and event.state != "failed":
                 running.pop(event.task, None)
                 if not node.parent:
-                    self.states[event.task] = event.state
+                    self._ended[event.task] = event.state
+                    states.append(event.state)
                 elif (parent := self.rows[node.parent]).count:
                     parent.count.done += event.state == "done"
                     parent.cpu += event.cpu
             elif not isinstance(event, ev.Noted | ev.Waiting):
                 self._list(running.pop(event.task, event), event)
+        self.counts.update(states)
+        self.counts["pending"] -= len(states)
         for event in running.values():
             self._list(event, event)
         return self
@@ -54,35 +59,43 @@ class Glance(Progress):
     def _thinned(self, event: ev.Event) -> ev.Event:
         if isinstance(event, ev.Waiting) and self._nodes:
             return replace(event, on=tuple(filter(self.rows.__contains__, event.on)))
-        if not isinstance(event, ev.Planned):
-            return event
-        nodes = event.nodes
-        if nodes and len(self.rows) + len(nodes) > MOST_ROWS:
-            first = 1 if nodes[0].parent else FIRST_TASKS
+        if isinstance(event, ev.Planned) and event.nodes:
+            return replace(event, nodes=self._set_aside(event.nodes))
+        return event
+
+    def _set_aside(self, nodes: Sequence[Node]) -> list[Node]:
+        """Returns those that get a row now."""
+        if len(self.rows) + len(nodes) > MOST_ROWS:
+            are_items = bool(nodes[0].parent)
+            first = 1 if are_items else FIRST_TASKS
             later = {node.name: node for node in nodes[first:]}
             nodes = [*nodes[:first], *(later.pop(name) for name in self.rows if name in later)]
+            self._forget(self._nodes.keys() & later.keys())  # they start over
             self._nodes |= later
-            if not nodes[0].parent:
-                self.states |= dict.fromkeys(later, "pending")
-        return replace(event, nodes=list(map(self._admit, nodes)))
+            self.counts["pending"] += 0 if are_items else len(later)
+        return list(map(self._admit, nodes))
 
     def _list(self, first: ev.Event, last: ev.Event) -> None:
         """Give a task its row, from its start or else from the event that calls for one."""
-        self.apply(ev.Planned(first.time, "", [self._admit(self._nodes[first.task])]))
-        if first is not last:
-            self.apply(first)
-        self.apply(last)
+        if node := self._nodes.get(first.task):  # or else a later plan has given it one
+            self.apply(ev.Planned(first.time, "", [self._admit(node)]))
+        for event in (first,) if first is last else (first, last):
+            self.apply(event)
 
     def _admit(self, node: Node) -> Node:
         """A node for a row. It loses its edges if they may lead to tasks that have none."""
-        self._nodes.pop(node.name, None)
-        self.states.pop(node.name, None)
-        if self.states:
+        self._forget([node.name])
+        if any(self.counts.values()):
             node = copy(node)
             node.needs = node.after = ()
         return node
 
+    def _forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (node := self._nodes.pop(name, None)) and not node.parent:
+                self.counts[self._ended.pop(name, "pending")] -= 1
+
 
 def unlisted(progress: Progress) -> Counter[str]:
     """The tasks that have no row, counted by state."""
-    return Counter(progress.states.values() if isinstance(progress, Glance) else ())
+    return +progress.counts if isinstance(progress, Glance) else Counter()

@@ -131,7 +131,7 @@ class Dashboard:
         then, used = self._usage
         self._usage = now, using = time.monotonic(), time.process_time() - time.thread_time()
         elsewhere = (row for row in self._progress.rows.values() if row.node.lane == "process")
-        return using - used > 0.25 * (now - then) or any(r.state == "running" for r in elsewhere)
+        return using - used > 0.1 * (now - then) or any(r.state == "running" for r in elsewhere)
 
     def _obey(self, click: Any) -> None:
         match click:

@@ -5,6 +5,7 @@ import pytest
 
 import flownb
 from flownb.engine import events as ev
+from flownb.engine.graph import Node
 from flownb.flow.progress import Progress
 from flownb.views import graph, render, text
 from flownb.views.glance import Glance
@@ -55,3 +56,10 @@ def test_a_small_run_is_seen_whole():
     events = flownb.run(flownb.Sequence(lambda: print("hello"), lambda: 2)).events
     assert isinstance(events[-1], ev.Closed)
     assert text.timings(Glance().catch_up(events)) == text.timings(Progress(events))
+
+
+def test_tasks_that_are_planned_again_are_counted_once():
+    nodes = [Node(f"t{number}", number) for number in range(1_500)]
+    ends = [ev.Ended(1, node.name, "reused") for node in nodes]
+    events = [ev.Planned(0, "", nodes), *ends, ev.Planned(2, "", nodes[200:]), *ends[700:]]
+    assert facts(Glance().catch_up(events))[0] == ["500 pending", "1,000 reused"]
