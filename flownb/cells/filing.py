@@ -190,8 +190,7 @@ def _load(store: Any, entry: Entry, index: int) -> Packed:
 
 def _note_sizes(bundles: list[Bundle], entry: Entry) -> None:
     for bundle, about in zip(bundles, entry.info["bundles"], strict=True):
-        place: Any = entry.info["values"][about["value"]] if "value" in about else (0, 0)
-        bundle.size = sum(place[2]) if len(place) == 3 else place[1]
+        bundle.size = entry.size_of(about["value"]) if "value" in about else 0
 
 
 def _import_submodules(cell: Cell) -> None:

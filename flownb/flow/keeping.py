@@ -70,8 +70,8 @@ class Keeper:
     def note(self, text: str) -> None:
         self._work.driver.note("", text)
 
-    def terms(self, task: str, keep: str | float | None, **more: Any) -> Terms:
-        return Terms(keep, self.journal.resumed_since(task), **more)
+    def terms(self, task: str, keep: str | float | None) -> Terms:
+        return Terms(keep, self.journal.resumed_since(task))
 
     def forced(self, task: str, terms: Terms) -> bool:
         if not self._work.options.force:

@@ -86,7 +86,8 @@ class StoredWork(FunctionWork):
 
     def terms(self, task: FunctionTask) -> Terms:
         keep = "never" if task.options.shared else task.options.keep or self._keep
-        terms = self.keeper.terms(task.name, keep, overwritten=partial(self._overwritten, task))
+        terms = self.keeper.terms(task.name, keep)
+        terms.overwritten = partial(self._overwritten, task)
         for name in task.after:
             terms.not_before = max(terms.not_before, getattr(self.results.get(name), "created", 0))
         return terms
@@ -113,19 +114,18 @@ class StoredWork(FunctionWork):
         return found
 
     def _stored(self, task: FunctionTask, entry: Entry) -> Value:
-        def load() -> Any:
-            try:
-                known = keeping.tokens_for(self.keys.definitions[task.name])[1]
-                return unpack(self.keeper.store.load(entry, 0), known.__getitem__)
-            except Exception:
-                self.keeper.store.delete([entry.id])
-                self.keeper.results.forget_rows()
-                raise Damaged(task.name) from None
-
         value = Value(entry.info["digest"], entry.info.get("traits", {}), entry.created)
-        value.load = load
-        value.size = sum(place[2]) if len(place := entry.info["values"][0]) == 3 else 0
+        value.load, value.size = partial(self._load, task.name, entry), entry.size_of(0)
         return value
+
+    def _load(self, task: str, entry: Entry) -> Any:
+        try:
+            known = keeping.tokens_for(self.keys.definitions[task])[1]
+            return unpack(self.keeper.store.load(entry, 0), known.__getitem__)
+        except Exception:
+            self.keeper.store.delete([entry.id])
+            self.keeper.results.forget_rows()
+            raise Damaged(task) from None
 
     def begin(self, node: Any, job: Job) -> ev.Event | list[ev.Event] | None:
         try:
@@ -156,7 +156,8 @@ class StoredWork(FunctionWork):
             return batch.launch(self.driver.now())
         found = self.find(task, key, terms)
         if isinstance(found, Entry):
-            keeping.replay(self, task.name, stored_output(found))
+            if "output" in found.info:
+                keeping.replay(self, task.name, stored_output(found))
             note = self.keeper.results.use(found, terms)
             return ev.Ended(self.driver.now(), task.name, "reused", 0.0, note)
         turn = self._turns[task.name] = self._turn(task, key, terms, found)

@@ -4,9 +4,9 @@ import json
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
-from functools import cache
+from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -20,14 +20,17 @@ if TYPE_CHECKING:
 
 SAVE_SECONDS = 2.0
 MOST_CHARACTERS = 1_000_000  # of one task's output; figures and tables are kept as their text
-_NODE_FIELDS = [f.name for f in fields(Node)]
-_node_values = attrgetter(*_NODE_FIELDS)
 
 
-@cache
-def _fields(kind: type) -> tuple[list[str], Callable[[Any], Any]]:
-    names = [f.name for f in fields(kind)]
-    return names, attrgetter(*names)
+def _getter(kind: Any, layout: dict[str, list[str]], names: Iterable[str] = ()) -> Any:
+    layout[kind.__name__] = list(names) or [f.name for f in fields(kind)]
+    return attrgetter(*layout[kind.__name__])
+
+
+def _fields_in_use(nodes: list[Node]) -> list[str]:
+    """Most are left at an empty default by every task of a run."""
+    always = ("name", "position", "lane")
+    return [f.name for f in fields(Node) if f.name in always or any(map(attrgetter(f.name), nodes))]
 
 
 class Recorder:
@@ -63,30 +66,28 @@ class Recorder:
         self._saved += len(events)
         self._saved_at = time.monotonic()
         # The names of the fields go with the log, so that any later release can read it.
-        layout, rows = {"Node": _NODE_FIELDS}, []
+        layout: dict[str, list[str]] = {}
+        getters = {kind: _getter(kind, layout) for kind in {ev.Printed, *map(type, events)}}
+        plans = [event.nodes for event in events if type(event) is ev.Planned]
+        node_values = _getter(Node, layout, _fields_in_use(list(chain(*plans))))
+        rows: list[tuple[str, Any]] = []
         for event in events:
-            kind: Any = type(event)
-            if isinstance(event, ev.Printed | ev.Displayed):
-                text = (
-                    event.text
-                    if isinstance(event, ev.Printed)
-                    else event.data.get("text/plain", "") + "\n"
-                )
-                room = max(0, MOST_CHARACTERS - self._characters[event.task])
-                self._characters[event.task] += len(text)
-                if not room:
-                    continue
-                event = ev.Printed(
-                    event.time, event.task, text[:room], getattr(event, "stream", "stdout")
-                )
-                kind = ev.Printed
-            layout[kind.__name__], values = _fields(kind)
-            if isinstance(event, ev.Planned):
-                rows.append(("Planned", (event.time, "", list(map(_node_values, event.nodes)))))
-            else:
-                rows.append((kind.__name__, values(event)))
+            kind = type(event)
+            if kind is ev.Planned:
+                rows.append(("Planned", (event.time, "", list(map(node_values, event.nodes)))))  # type: ignore[attr-defined]
+            elif kind is not ev.Printed and kind is not ev.Displayed:
+                rows.append((kind.__name__, getters[kind](event)))
+            elif printed := self._as_text(event):
+                rows.append(("Printed", getters[ev.Printed](printed)))
         data = self._store.seal(zlib.compress(encode([layout, rows]).encode(), 1))
         self._store.sql("insert into logs values (?, ?, ?)", self._id, self._store.sealing, data)
+
+    def _as_text(self, event: Any) -> ev.Printed | None:
+        text = event.text if type(event) is ev.Printed else event.data.get("text/plain", "") + "\n"
+        room = MOST_CHARACTERS - self._characters[event.task]
+        self._characters[event.task] += len(text)
+        stream = getattr(event, "stream", "stdout")
+        return ev.Printed(event.time, event.task, text[:room], stream) if room > 0 else None
 
 
 def table(store: Store, flow: str | None) -> "pd.DataFrame":
@@ -109,7 +110,7 @@ def events(store: Store, flow: str | None, run: int) -> list[ev.Event]:
         raise FlowError(f"there is no run {run} in the history, which has {len(ids)} runs.")
     query = "select events, sealed from logs where run = ? order by rowid"
     log: list[ev.Event] = []
-    for piece in store.sql(query, sorted(ids)[run] if run < 0 else run):
+    for piece in store.sql(query, sorted(ids)[run] if run < 0 else int(run)):
         layout, rows = json.loads(zlib.decompress(store.unseal(*piece)))
         for name, values in rows:
             if name == "Planned":

@@ -26,9 +26,7 @@ class Terms:
 
     keep: str | float | None = None
     resumed_since: float | None = None
-    held_since: float | None = (
-        None  # a kernel holds the snapshots taken since the cell was executed
-    )
+    held_since: float | None = None  # a kernel holds what was taken since the cell's execution
     not_before: float = 0.0  # when the last of the tasks that it follows had its effect
     excused: Container[str] = ()  # files that the caller vouches for
     # Whether a file is as a later task of the flow left it.
@@ -38,10 +36,9 @@ class Terms:
 
 def objection(past: Past, terms: Terms) -> str:
     """Why the result will not do, or nothing."""
-    for rule in RULES if past.effects is not NO_EFFECTS else _RULES_WITHOUT_EFFECTS:
-        if reason := rule(past, terms):
-            return reason
-    return ""
+    if past.effects is NO_EFFECTS:  # as most are, and few of the rules apply to them
+        return package_changed(past, terms) or terms.unmet(past) or too_old(past, terms)
+    return next(filter(None, (rule(past, terms) for rule in RULES)), "")
 
 
 def uses_a_queue(past: Past, terms: Terms) -> str:
@@ -72,14 +69,11 @@ def output_changed(past: Past, terms: Terms) -> str:
 
 
 def too_old(past: Past, terms: Terms) -> str:
-    def held(since: float | None) -> bool:
-        return since is not None and past.created >= max(since, terms.not_before)
-
     keep = terms.keep
-    if keep == "forever" or held(terms.resumed_since):
+    if keep == "forever" or _is_held(past, terms, terms.resumed_since):
         return ""
     if keep is None:
-        if past.effects.snapshot and not held(terms.held_since):
+        if past.effects.snapshot and not _is_held(past, terms, terms.held_since):
             return f"{SNAPSHOT}: it {past.effects.snapshot}"
     elif keep == "today":
         if date.fromtimestamp(past.created) != date.today():
@@ -89,9 +83,12 @@ def too_old(past: Past, terms: Terms) -> str:
     return ""
 
 
+def _is_held(past: Past, terms: Terms, since: float | None) -> bool:
+    return since is not None and past.created >= max(since, terms.not_before)
+
+
 SNAPSHOT = "a snapshot, taken afresh"
 RULES = (uses_a_queue, package_changed, input_changed, output_changed, too_old)
-_RULES_WITHOUT_EFFECTS = (package_changed, lambda past, terms: terms.unmet(past), too_old)
 NO_EFFECTS = Effects()  # of the many results that touched nothing
 
 

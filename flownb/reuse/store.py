@@ -78,6 +78,10 @@ class Entry:
     inline: bytes = b""
     sealed: bool = False
 
+    def size_of(self, value: int) -> int:
+        place = self.info["values"][value]
+        return int(sum(place[2]) if len(place) == 3 else place[1])
+
 
 class Store:
     def __init__(self, folder: Path, secret: str) -> None:
@@ -160,7 +164,7 @@ class Store:
             return None
         found: dict[tuple[str, str], list[Any]] = {}
         for row in self.sql(
-            f"select task, {_COLUMNS} from results where flow = ? order by id desc", flow
+            f"select task, {_COLUMNS} from results where flow = ? order by task, key, id desc", flow
         ):
             found.setdefault((row[0], row[2]), []).append(row[1:])
         return found
@@ -221,7 +225,7 @@ class Store:
 
     def _write_file(self, name: str, value: Packed) -> list[Any]:
         # No row names the file until it is whole, which is what makes the write atomic.
-        path, checksum = self.folder / "values" / name, xxhash.xxh3_128()
+        path, checksum = self._file(name), xxhash.xxh3_128()
         parts = [value.data, *value.buffers]
         with sqlite.explained(path.parent):
             path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -236,13 +240,15 @@ class Store:
     def is_whole(self, entry: Entry) -> bool:
         """A quick look at the sizes of its files. Their content is checked when it is loaded."""
         try:
-            return all(
-                os.path.getsize(self.folder / "values" / place[0]) == sum(place[2])
-                for place in entry.info["values"]
-                if len(place) == 3
-            )
+            for place in entry.info["values"]:
+                if len(place) == 3 and self._file(place[0]).stat().st_size != sum(place[2]):
+                    return False
         except OSError:
             return False
+        return True
+
+    def _file(self, name: str) -> Path:
+        return self.folder / "values" / name
 
     def load(self, entry: Entry, index: int) -> Packed:
         place = entry.info["values"][index]
@@ -252,7 +258,7 @@ class Store:
 
         name, expected, lengths = place
         checksum, parts = xxhash.xxh3_128(), []
-        with suppress(OSError), open(self.folder / "values" / name, "rb") as file:
+        with suppress(OSError), open(self._file(name), "rb") as file:
             for length in lengths:
                 # NumPy's memory is aligned, not zeroed first, and writable, as the arrays must be.
                 parts.append(numpy.empty(length, "u1").data)
@@ -332,7 +338,7 @@ class Store:
     def _unlink(self, names: Iterable[str]) -> None:
         for name in names:
             with suppress(OSError):
-                (self.folder / "values" / name).unlink()
+                self._file(name).unlink()
 
     def is_current(self) -> bool:
         try:

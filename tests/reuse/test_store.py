@@ -165,3 +165,10 @@ def test_a_second_run_of_one_flow_is_refused_and_names_the_holder():
     assert flow.run(params={"day": 2}).state == "done"
     gate.set()
     assert first.wait().state == "done"
+
+
+def test_a_run_is_found_by_the_number_that_the_table_gives():
+    flow = flownb.Flow("test")
+    flow.task(lambda: 1, name="one")
+    flow.run()
+    assert list(flow.history(flow.history().index.to_numpy()[0]).timings.task) == ["one"]
