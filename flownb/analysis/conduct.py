@@ -47,7 +47,7 @@ def library_call(conduct: Conduct, dotted: str, call: Call, actions: Actions, te
     if habits.CHANGES_SETTING.fullmatch(dotted):
         conduct.setting = dotted
     conduct.pickles |= library in ("pickle", "joblib", "shelve") or name == "read_pickle"
-    conduct.draws |= library in libraries.DRAWING or name in habits.DRAWS
+    conduct.draws |= library in libraries.DRAWING or bool(habits.DRAWS.fullmatch(name))
     unseeded = text(0) in (None, "None") and text("seed") in (None, "None")
     if (
         name in habits.SEEDS_ITSELF

@@ -37,8 +37,8 @@ SQL_WRITE = re.compile(
     r"\s*(insert|update|delete|create|drop|alter|replace|truncate|merge|copy)\s", re.IGNORECASE
 )
 DATABASES = _words("MySQLdb apsw duckdb psycopg psycopg2 pymysql pyodbc sqlalchemy sqlite3")
-DRAWS = _words(
-    "plot hist boxplot scatter_matrix plot_tree dendrogram from_estimator from_predictions"
+DRAWS = re.compile(
+    r"plot(_\w+)?|\w+_plot|hist|boxplot|scatter_matrix|dendrogram|from_estimator|from_predictions"
 )
 SPAWNS = _words("create_task ensure_future run_in_executor start submit")
 PASSES_ARGUMENTS_ON = _words("Thread Timer partial run_in_executor submit to_thread")

@@ -403,7 +403,7 @@ class _Judge:
                 self.change([ref], sure=kind in ("frame", "array", "flat") and ref.relation == SAME)
         if name in ("cache_info", "cache_clear"):
             self.conduct.asks = name
-        self.conduct.draws |= name in habits.DRAWS
+        self.conduct.draws |= bool(habits.DRAWS.fullmatch(name))
         if name in ("query", "eval"):
             self.conduct.through.update(re.findall(r"@(\w+)", text(0) or ""))
         use_files(self.conduct, name, "", text)

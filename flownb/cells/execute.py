@@ -1,8 +1,10 @@
 """Running a cell's code: here, or in another process. These functions are what a lane calls."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from inspect import CO_COROUTINE
 from types import CodeType
 from typing import Any
 
@@ -11,13 +13,11 @@ from flownb.analysis.fingerprint import fingerprint
 from flownb.analysis.known import NOTHING
 from flownb.analysis.pickling import Packed, pack, unpack
 from flownb.cells.aliases import Walk
+from flownb.cells.figures import easel
 from flownb.cells.source import LAST
 from flownb.engine.context import current
 from flownb.lanes import shipping
 from flownb.lanes.output import shell
-
-drawing: set["Program"] = set()
-"""The cells that hold pyplot right now."""
 
 
 @dataclass(eq=False)
@@ -32,30 +32,29 @@ class Program:
 
 def run(program: Program, outer: dict[str, Any], own: dict[str, Any]) -> Any:
     """Execute with these globals and locals. Returns the value of the last expression."""
-    if program.code.co_flags & 0x80:
+    if program.code.co_flags & CO_COROUTINE:
         return _run_async(program, outer, own)
-    _enter(program)
-    try:
+    with _running(program):
         exec(program.code, outer, own)
         return _conclude(program, own)
-    finally:
-        _leave(program)
 
 
 async def _run_async(program: Program, outer: dict[str, Any], own: dict[str, Any]) -> Any:
-    _enter(program)
-    try:
+    with _running(program):
         await eval(program.code, outer, own)
         return _conclude(program, own)
-    finally:
-        _leave(program)
 
 
-def _enter(program: Program) -> None:
+@contextmanager
+def _running(program: Program) -> Iterator[None]:
     for name, value in program.thread_settings.items():
         settings.put(name, value)
-    if program.draws:
-        drawing.add(program)
+    with easel.offered(expected=program.draws):
+        try:
+            yield
+        finally:
+            if program.reads_settings:  # here, since some belong to this thread
+                program.settings_after = settings.read_all()
 
 
 def _conclude(program: Program, own: dict[str, Any]) -> Any:
@@ -65,30 +64,8 @@ def _conclude(program: Program, own: dict[str, Any]) -> Any:
     return last
 
 
-def _leave(program: Program) -> None:
-    try:
-        if program.reads_settings:  # here, since some belong to this thread
-            program.settings_after = settings.read_all()
-        if program.draws or not drawing:
-            _show_figures()
-    finally:
-        drawing.discard(program)
-
-
 def _display() -> Callable[..., object]:
     return sys.modules["IPython.display"].display if shell() else shipping.display
-
-
-def _show_figures() -> None:
-    """What the inline backend does at the end of a cell."""
-    pyplot: Any = sys.modules.get("matplotlib.pyplot")
-    if not hasattr(pyplot, "get_fignums") or not pyplot.get_fignums():
-        return
-    if shell() is None:
-        shipping.display(*map(pyplot.figure, pyplot.get_fignums()))
-        pyplot.close("all")
-    elif "inline" in pyplot.get_backend():
-        sys.modules["matplotlib_inline.backend_inline"].flush_figures()
 
 
 def run_elsewhere(
@@ -105,7 +82,7 @@ def run_elsewhere(
     space |= given
     before = {name: fingerprint(given[name]).digest for names in families for name in names}
     last = run(program, space, space)
-    last = run_coroutine(last) if program.code.co_flags & 0x80 else last
+    last = run_coroutine(last) if program.code.co_flags & CO_COROUTINE else last
     bound = {name: space.get(name, NOTHING) for name in binds if name in space or name in given}
     made = set(Walk(list(bound.values())).keys)
     back = {

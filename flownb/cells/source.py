@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
+from inspect import CO_COROUTINE
 from types import CodeType
 from typing import Any
 
@@ -82,7 +83,7 @@ class Source:
 
     @property
     def awaits(self) -> bool:
-        return bool(self.compile(()).co_flags & 0x80)
+        return bool(self.compile(()).co_flags & CO_COROUTINE)
 
     @cached_property
     def unreadable(self) -> str:

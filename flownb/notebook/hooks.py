@@ -11,8 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 from flownb.analysis.observe import watcher
-from flownb.cells import declaring, execute
+from flownb.cells import declaring
 from flownb.cells.cell import Cell
+from flownb.cells.figures import easel
 from flownb.cells.plain import PlainTurn, exposed_part
 from flownb.cells.source import Source
 from flownb.engine.context import current, observer
@@ -130,7 +131,7 @@ class Hooks:
         """After every cell the inline backend takes all open figures, even a running task's."""
         events = self._shell.events
         backend = sys.modules.get("matplotlib_inline.backend_inline")
-        drawing = bool(execute.drawing) or self._session.book.may_draw_in_background()
+        drawing = bool(easel.holder) or self._session.book.may_draw_in_background()
         if self._figure_flusher and not drawing:
             events.register("post_execute", self._figure_flusher)
             self._figure_flusher = None

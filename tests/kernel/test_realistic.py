@@ -63,3 +63,23 @@ def test_same_output_and_reused_after_a_restart(name, kernel):
     again = [reason for state, reason in leave_a_value if state != "reused"]
     print(f"{name}: {len(leave_a_value) - len(again)} of {len(leave_a_value)} reused", again)
     assert len(again) <= 0.1 * len(leave_a_value), again
+
+
+def test_a_figure_that_a_library_draws_unannounced_stays_with_its_task(kernel):
+    cells = [
+        "import threading, matplotlib.pyplot as plt\n"
+        "drawn, bystander_ended = threading.Event(), threading.Event()\n"
+        "__builtins__.sketch = lambda heights: plt.bar([1], heights)",
+        "sketch([1]); drawn.set(); bystander_ended.wait(20); None",
+        "drawn.wait(20); None",
+        "drawn.wait(20); sketch([2]); None",
+        "#--after\nbystander_ended.set()",
+    ]
+    one = kernel()
+    one.execute(cells[0])
+    for number, cell in enumerate(cells[1:]):
+        after = " --after c1" * cell.startswith("#")
+        one.execute(f"%%task c{number}{after}\n{cell}", f"id{number}")
+    assert one.execute("run = %flow run").status == "ok"
+    rows = ast.literal_eval(one.execute(REPORT).text())
+    assert [len(output) for _, _, output in rows.values()] == [1, 0, 1, 0]
