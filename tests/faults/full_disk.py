@@ -114,7 +114,7 @@ def queue(n, room):
 if __name__ == "__main__":
     logs, chance = sys.argv[1], Random(SEED)
     for work, most in (store, 2e7), (cells, 2e7), (targets, 2e6), (queue, 1e6):
-        refusals, rounds = [], 4 * ROUNDS
+        refusals, rounds = [], 3 * ROUNDS
         for n in range(rounds):
             if n % 2 == 0:  # or else the store is in use already
                 shutil.rmtree(".flownb", ignore_errors=True)

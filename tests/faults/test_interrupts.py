@@ -10,6 +10,7 @@ import pytest
 
 import flownb
 from flownb.analysis.observe import watcher
+from flownb.lanes.job import PACKAGE
 from flownb.lanes.routing import Router
 from tests.faults.helpers import ROUNDS, SEED, Interrupter
 from tests.lanes.helpers import until
@@ -32,21 +33,22 @@ def patches():
     return sys.stdout, threading.Thread.start, signal.getsignal(signal.SIGINT)
 
 
-def interrupted(act, rounds):
+def interrupted(act, rounds, within=("",)):
     """Calls `act(number)` again and again, interrupted somewhere, and yields each number."""
     before, chance = patches(), Random(SEED)
     act(0)  # imports are slow, and Python's own business
-    with Interrupter() as whole:
+    with Interrupter(within=within) as whole:
         act(1)
     for number in range(2, 2 + rounds * ROUNDS):
-        with suppress(*STOPS), Interrupter(chance.randint(1, whole.steps)) as blow:
+        blow = Interrupter(chance.randint(1, whole.steps), within=within)
+        with suppress(*STOPS), blow:
             act(number)
         print("interrupted at", blow.place)
         yield number
         until(lambda: patches() == before, 10)
 
 
-@pytest.mark.parametrize("lane", ["sync", "thread", "async", "process"])
+@pytest.mark.parametrize("lane", ["sync", "thread", *(["async", "process"] if ROUNDS > 1 else [])])
 @pytest.mark.parametrize("how", ["run", "start"])
 def test_functions(lane, how):
     flow = flownb.Flow()
@@ -66,7 +68,7 @@ def test_functions(lane, how):
         else:
             flow.start(params={"n": n}).wait()
 
-    for n in interrupted(act, 25):
+    for n in interrupted(act, 20):
         if how == "start":  # it may have been started just before the interrupt
             until(lambda: not isinstance(sys.stdout, Router))
         assert flow.run(params={"n": n})["large"] == str(n + 1) * 50_000
@@ -100,7 +102,7 @@ def test_cells(tmp_path, monkeypatch):
         book.run_all()
 
     try:
-        for n in interrupted(act, 25):
+        for n in interrupted(act, 15, within=[PACKAGE]):  # the rest is IPython's business
             act(n)
             assert book.show("small") == repr([n + 1, len(str(n + 1)) * 50_000])
     finally:

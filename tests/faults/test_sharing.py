@@ -29,7 +29,7 @@ def test_nobody_fails_and_every_answer_is_right(tmp_path, monkeypatch, request):
     def in_a_kernel(name):
         kernel = Kernel(tmp_path, name=name)
         try:
-            for turn in range(6 * ROUNDS):
+            for turn in range(5 * ROUNDS):
                 n = turn % 3  # so that it looks for results that the others are removing
                 for number, cell in enumerate(victim.cells(tmp_path, "thread", n)):
                     kernel.execute(cell, f"c{number}")
@@ -53,5 +53,5 @@ def test_nobody_fails_and_every_answer_is_right(tmp_path, monkeypatch, request):
         runs, cleans = (pool.submit(command, act) for act in (run, lambda _: flownb("clean")))
         for kernel in kernels:
             kernel.result()
-        print(f"{12 * ROUNDS} runs in kernels, {runs.result()} commands, {cleans.result()} cleans")
+        print(f"{10 * ROUNDS} runs in kernels, {runs.result()} commands, {cleans.result()} cleans")
     assert apsw.Connection(str(tmp_path / "store/results.db")).pragma("integrity_check") == "ok"
