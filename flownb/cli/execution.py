@@ -61,6 +61,7 @@ class Execution:
             "every_cell": request.every_cell,
             "until": request.until,
             "since": since,
+            "connect": request.connect,
         }
 
     def preview(self) -> list[ev.Event]:

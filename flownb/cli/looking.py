@@ -23,7 +23,7 @@ from flownb.flow.driver import Driver
 from flownb.flow.options import RunOptions
 from flownb.flow.progress import Progress
 from flownb.lanes.job import summary
-from flownb.notebook.unattended import Unattended
+from flownb.notebook.unattended import TASK_LINE, Unattended
 
 _HARMLESS_MAGICS = "flow load_ext reload_ext autoreload matplotlib config precision env cd".split()
 _LEFT_OUT = "not executed for this answer"
@@ -38,15 +38,16 @@ class Harmless(Effects):
     """The observer hears of an effect before it happens, so raising here prevents it."""
 
     refusal = ""
+    may_connect = False
 
     def refuse(self, cause: str) -> NoReturn:
         self.refusal = self.refusal or cause
         raise Refused(cause)
 
     def outside(self, cause: str, *, external: bool = True) -> None:
-        if external:
+        if external and not self.may_connect:
             self.refuse(cause)
-        super().outside(cause, external=False)
+        super().outside(cause, external=external)
 
     def wrote(self, path: str, *, keeps_content: bool = False) -> None:
         self.refuse(f"writes {files.shown(path)}")
@@ -89,13 +90,19 @@ class Looking(Unattended):
                     magic = getattr(arguments[0], "value", "") if arguments else ""
                     if how != "run_line_magic" or magic not in _HARMLESS_MAGICS:
                         return "has a magic or a shell command"
-        if conduct.uses:
+        if conduct.uses and not self._may_connect(cell):
             return f"uses {next(iter(conduct.uses))}"
         if any(how == "write" for how, _ in conduct.files_in_c):
             return "writes a file"
         if cell.source.awaits or (conduct.libraries & _UNWATCHED and self._calls_unwatched(cell)):
             return "may start something that runs in the background"
         return ""
+
+    def _may_connect(self, cell: Cell) -> bool:
+        """Not a cell that could give no task a value, such as one that only sends a report."""
+        below = self.orders.cells[self.shell.execution_count :]
+        tasks_follow = any(TASK_LINE.search(each.text) or ".task" in each.text for each in below)
+        return self.orders.connect and tasks_follow and bool(cell.source.names.binds)
 
     @staticmethod
     def _calls_unwatched(cell: Cell) -> bool:
@@ -114,7 +121,7 @@ class Looking(Unattended):
 
     def _execute(self, cell: Cell) -> None:
         book, effects, cause = self.book, Harmless(), ""
-        turn = PlainTurn(cell, book)
+        turn, effects.may_connect = PlainTurn(cell, book), self._may_connect(cell)
         turn.effects, book.executing = effects, cell
         try:
             observed(effects, exec, cell.source.compile(()), book.namespace)
@@ -135,12 +142,15 @@ class Looking(Unattended):
 
     def finish(self) -> Any:
         events = self._preview(self.roots())
-        _admit_doubt(events)
+        if _admit_doubt(events) and not self.orders.connect:
+            events.append(
+                ev.Noted(0.0, "", "--connect lets plain cells reach databases and servers.")
+            )
         return events
 
 
-def _admit_doubt(preview: list[ev.Event]) -> None:
-    """A task is not out of date merely because it follows a cell that was left out."""
+def _admit_doubt(preview: list[ev.Event]) -> bool:
+    """A task that merely follows a cell that was left out is not out of date. Was there one?"""
     rows = Progress(preview).rows
     doubts: dict[str, str] = {}  # for each such task or cell, the cell that was left out
     for note in (event for event in preview if isinstance(event, ev.Noted) and event.task):
@@ -152,3 +162,4 @@ def _admit_doubt(preview: list[ev.Event]) -> None:
         elif (cause := note.text.partition(" ← ")[0]) in doubts:
             doubts[note.task] = doubts[cause]
             note.text = f"not known, as it rests on {doubts[cause]}"
+    return any(name != cell for name, cell in doubts.items())

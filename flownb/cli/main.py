@@ -1,11 +1,10 @@
 """The `flownb` command. What is slow to import is imported by the command that needs it."""
 
 import io
-import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +16,8 @@ from flownb.cli.common import JSON, SCHEDULER, print_json, print_table, tell, us
 from flownb.cli.outcome import STATUS, Misuse, Request
 from flownb.cli.queues import queue
 from flownb.cli.stopping import Stop
+from flownb.cli.subject import Subject
 from flownb.db.folder import store_folder
-from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import LANES
 from flownb.flow.progress import Progress
@@ -33,62 +32,9 @@ if TYPE_CHECKING:
     from flownb.cli.screen import Screen
 
 _NEW_FILE = click.Path(dir_okay=False, path_type=Path)
-
-
-class Subject:
-    """A notebook, or a Python file with perhaps the name of its flow: `jobs.py:nightly`."""
-
-    def __init__(self, text: str) -> None:
-        head, _, name = text.rpartition(":")
-        chosen = head.endswith(".py") and name.isidentifier()
-        self.path, self.name = (Path(head), name) if chosen else (Path(text), "")
-        self.is_script = self.path.suffix.lower() == ".py"
-        if not self.path.is_file():
-            cause = "it is a folder" if self.path.is_dir() else "there is no such file"
-            raise Misuse(f"cannot read {self.path}: {cause}.")
-
-    def flow(self) -> Any:
-        from flownb.cli import scripts
-
-        with redirect_stdout(sys.stderr):  # stdout may be wanted for JSON or a picture
-            return scripts.load(self.path, self.name)
-
-    def whereabouts(self) -> tuple[Path, list[str]]:
-        """Its store, and the names of its flows there."""
-        if self.is_script:
-            flow = self.flow()
-            return flow.folder, [flow.name]
-        notebook = notebooks.Notebook(self.path)
-        return notebook.store, notebook.flows()
-
-    def mail_store(self) -> Path:
-        """Where `flownb stop` finds it without loading it."""
-        return store_folder() if self.is_script else notebooks.store_beside(self.path)
-
-    def preview(self, request: Request) -> list[ev.Event]:
-        if self.is_script:
-            from flownb.cli import scripts
-
-            return scripts.work_for(self.flow(), request).preview()
-        notebook = notebooks.Notebook(self.path)
-        from flownb.cli.execution import Execution
-
-        return Execution(notebook, request).preview()
-
-    def check_destinations(self, *paths: Path | None) -> None:
-        """Before the run, so that a night's work is not lost to a slip."""
-        given = [path for path in paths if path]
-        if len({path.resolve() for path in given}) < len(given):
-            raise Misuse("--output and --report are the same file.")
-        for path in given:
-            if path.exists() and path.samefile(self.path):
-                raise Misuse(f"{path} is the input, which is never rewritten. Give another name.")
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise Misuse(f"cannot write {path}: {error.strerror}.") from None
-            if not os.access(path if path.exists() else path.parent, os.W_OK):
-                raise Misuse(f"cannot write {path}: permission denied.")
+_CONNECT = click.option(
+    "--connect", is_flag=True, help="Let plain cells reach databases and servers."
+)
 
 
 def _choosing(command: Callable[..., Any]) -> Any:
@@ -111,7 +57,7 @@ def _request(file: str, params: tuple[str, ...], **rest: Any) -> tuple[Subject, 
         if not equals or not name.isidentifier():
             raise Misuse(f"-p takes NAME=VALUE, not {text!r}.")
         request.params[name] = value
-    for name in ("every_cell", "until", "kernel") if subject.is_script else ():
+    for name in ("every_cell", "until", "kernel", "connect") if subject.is_script else ():
         if getattr(request, name):
             raise Misuse(f"--{name.replace('_', '-')} applies to notebooks only.")
     return subject, request
@@ -198,6 +144,7 @@ def _run_options(given: dict[str, Any]) -> dict[str, Any]:
 
 @cli.command()
 @_choosing
+@_CONNECT
 @JSON
 def why(as_json: bool, **given: Any) -> None:
     """Say what a run would do, and why. No task runs."""
@@ -213,6 +160,7 @@ def why(as_json: bool, **given: Any) -> None:
 
 @cli.command()
 @_choosing
+@_CONNECT
 @click.option("-o", "--output", type=_NEW_FILE, help="A file that ends in .svg, .png or .dot.")
 @click.option("--format", "kind", type=click.Choice(["text", "svg", "png", "dot"]))
 @JSON

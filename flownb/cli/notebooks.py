@@ -65,11 +65,13 @@ def _read(path: Path) -> Any:
         language = spec.get("language") or info.get("name") or "python"
         for cell in node.cells:
             cell.setdefault("metadata", {})
+            if cell.cell_type not in ("code", "markdown", "raw"):  # or it would be passed over
+                raise ValueError(f"a cell has the unknown type {cell.cell_type!r}")
             if cell.cell_type == "code":
                 cell.source = cell.source.replace("\r\n", "\n")
                 cell.outputs, cell.execution_count = [], None
     except Exception as error:  # nbformat fails in many ways on what is not its format
-        cause = str(error).partition("\n")[0][:200]
+        cause = str(error).partition("\n")[0][:200] or "nbformat cannot read it"
         raise Misuse(f"{path} is JSON, but not a notebook: {cause}.") from None
     if not language.lower().startswith(("python", "ipython")):
         raise Misuse(f"{path} is a notebook in {language}, and flownb runs only Python.")

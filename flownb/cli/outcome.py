@@ -20,3 +20,4 @@ class Request:
     every_cell: bool = False
     until: str | None = None
     kernel: str | None = None
+    connect: bool = False

@@ -1,5 +1,6 @@
 """`flownb queue`: looking at work queues, steering them, and working one."""
 
+import logging
 import os
 import pkgutil
 import sys
@@ -160,11 +161,15 @@ def work(opened: "Queue", as_json: bool, handler: str, **orders: Any) -> int:
     """Call a function with each item, and wait for more until stopped."""
     from flownb.cli.screen import Screen
     from flownb.cli.stopping import Stop
+    from flownb.queue.errors import log
     from flownb.queue.shift import TALLY, Orders, Shift
 
     use_scheduler(orders.pop("scheduler"))
     orders |= {"wait": not orders.pop("until_empty"), "stop_after": orders["stop_after"] or None}
-    screen, stop = Screen(sys.stderr if as_json else sys.stdout), Stop()
+    screen, stop = Screen(sys.stderr if as_json else sys.stdout, unnamed=TALLY), Stop()
+    log.setLevel(logging.INFO)  # which tells of each item that fails
+    log.addHandler(to_screen := logging.Handler())
+    to_screen.emit = lambda record: screen.say(record.getMessage())  # type: ignore[method-assign]
     shift = Shift(opened, _find(handler), Orders.parse(orders))
     run, store = Run(shift), store_folder(click.get_current_context().params["store"])
     with stop.heard(store, f'the workers of queue "{opened.name}"', screen.refresh):

@@ -22,12 +22,12 @@ _COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 class Screen:
-    def __init__(self, stream: TextIO, *, quiet: bool = False) -> None:
-        """A `quiet` one shows only what went wrong."""
+    def __init__(self, stream: TextIO, *, quiet: bool = False, unnamed: str = "") -> None:
+        """A `quiet` one shows only what went wrong. The task `unnamed` starts and ends unsaid."""
         self.events: list[ev.Event] = []
         self.progress = Progress()
         self.executing = ""  # the plain cell that the kernel is busy with
-        self._stream, self._quiet = stream, quiet
+        self._stream, self._quiet, self._unnamed = stream, quiet, unnamed
         self._lock = threading.RLock()
         self._counted: dict[str, tuple[float, str]] = {}
         self._live: Live | None = None
@@ -64,6 +64,8 @@ class Screen:
                 self.say(event.text, when)
             case ev.Stopping(now=False):
                 self.say("Stopping: running tasks may finish. Ctrl-C again stops at once.", when)
+            case ev.Started() | ev.Counted() | ev.Ended(state="done") if name == self._unnamed:
+                pass
             case ev.Started() if not is_item and not self._live:
                 self.say(f"started {name}", when)
             case ev.Counted() if event.task not in self._counted and not self._live:

@@ -9,8 +9,8 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -178,13 +178,9 @@ class SQLite(Database):
     def numbers(self, numbers: Iterable[int]) -> object:
         return str(list(numbers))
 
-    @contextmanager
-    def turn(self, name: str) -> Iterator[None]:
-        from filelock import FileLock
-
-        lock = self._path.with_suffix(f".{xxhash.xxh3_64_hexdigest(name.encode())}.lock")
-        with FileLock(lock, mode=0o600):
-            yield
+    def turn(self, name: str) -> AbstractContextManager[None]:
+        digest = xxhash.xxh3_64_hexdigest(name.encode())
+        return sqlite.locked(self._path.with_suffix(f".{digest}.turn"))
 
     def scrub(self, *tables: str) -> None:
         self.read("vacuum")

@@ -130,6 +130,9 @@ class Postgres(Database):
                     if self._cursor is None:
                         self._connect()
                     return action()
+                except KeyboardInterrupt:  # the connection may be in mid-conversation
+                    self.close()
+                    raise
                 except psycopg.errors.DeadlockDetected:
                     continue
                 except psycopg.Error as error:

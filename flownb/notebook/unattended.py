@@ -35,12 +35,12 @@ from flownb.notebook.link import Link
 from flownb.notebook.session import Session
 from flownb.queue.errors import on_warning
 
-_TASK_LINE = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)*[ \t]*%%task\b[ \t]*([^\s#-]\S*)?.*")
+TASK_LINE = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)*[ \t]*%%task\b[ \t]*([^\s#-]\S*)?.*")
 _STARTS_A_RUN = re.compile(r"%flow\s+(run|compare|debug)\b")
 # Output that a task's log cannot hold, and what only the kernel's own execution provides.
 _STAYS_PLAIN = re.compile(
     r"get_ipython|__future__|\bflownb\b|\bsignal\.(signal|alarm|setitimer)\b"
-    r"|clear_output|display_id|update_display|ipywidgets|\bwidgets\.[A-Z]|tqdm\.(auto|notebook)"
+    r"|ipywidgets|\bwidgets\.[A-Z]|tqdm\.(auto|notebook)"
     r"|os\.system|subprocess\.(?!check_output)(?!.*(capture_output|PIPE))"
 )
 
@@ -61,6 +61,7 @@ class Orders(NamedTuple):
     options: dict[str, Any]  # the keywords of `RunOptions` that were given
     until: str | None
     since: float | None  # of the unfinished command that this one resumes
+    connect: bool
 
 
 class _Flow(CellFlow):
@@ -117,7 +118,7 @@ class Unattended(Session):
         saved.tagged = {cell.id for cell in cells if "parameters" in cell.tags}
         self._owners = {name: self._owner(name) for name in self.orders.params}
         self._give_parameters(None)
-        found = [(_TASK_LINE.search(cell.text), cell.text) for cell in cells]
+        found = [(TASK_LINE.search(cell.text), cell.text) for cell in cells]
         self._named = {line[1] for line, _ in found if line and line[1]}
         # A task without a name takes that of a variable, which shows only when it is declared.
         unnamed = (
@@ -137,7 +138,7 @@ class Unattended(Session):
     def _statements(self) -> Iterator[tuple[Offered, list[ast.stmt]]]:
         for cell in sorted(self.orders.cells, key=lambda cell: "parameters" not in cell.tags):
             with suppress(SyntaxError):  # the kernel will say so when the cell's turn comes
-                yield cell, ast.parse(self._python(_TASK_LINE.sub("", cell.text))).body
+                yield cell, ast.parse(self._python(TASK_LINE.sub("", cell.text))).body
 
     def _owner(self, name: str) -> str | None:
         """The cell whose assignment a parameter replaces. None if tasks only read the name."""
@@ -151,7 +152,7 @@ class Unattended(Session):
                 return cell.id
             known |= assigned.keys()
             bound |= names.binds.keys()
-            read |= names.reads.keys() if _TASK_LINE.search(cell.text) else set()
+            read |= names.reads.keys() if TASK_LINE.search(cell.text) else set()
             tasks = (s for s in body if getattr(s, "decorator_list", ()) and ".task" in cell.text)
             read |= {n.arg for task in tasks for n in ast.walk(task) if isinstance(n, ast.arg)}
         if name in bound or name not in read:
@@ -259,7 +260,7 @@ class Unattended(Session):
         """A plain cell that is to be executed with no more ado, if all goes well until then."""
         if self._halted() or self.orders.every_cell or self.holds_back():
             return False
-        return not (_TASK_LINE.search(offered.text) or offered.id in self._owners.values())
+        return not (TASK_LINE.search(offered.text) or offered.id in self._owners.values())
 
     def _halted(self) -> bool:
         return bool(self._trouble) or self.link.stop is not None
@@ -271,7 +272,7 @@ class Unattended(Session):
             return False
         self.shell.execution_count = number
         self._give_parameters(offered.id)
-        if _TASK_LINE.search(offered.text):
+        if TASK_LINE.search(offered.text):
             return not self._declared(offered)
         halted = self._halted()
         if not (halted or self.orders.every_cell or self.holds_back()):

@@ -1,4 +1,4 @@
-"""What can go wrong with a queue, and the error by which a handler rejects an item."""
+"""A queue's errors and warnings, and the error by which a handler rejects an item."""
 
 import logging
 from collections.abc import Callable
@@ -25,6 +25,10 @@ class BusinessError(Exception):
 
 class QueueError(FlowError):
     """A queue was asked for something that it cannot do. Nothing was changed."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: our frames would only hide the message."""
+        return [f"{type(self).__name__}: {self}"]
 
 
 class LeaseLost(QueueError):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from flownb.queue import reports
 from flownb.queue.ledger import Ledger, Where
-from flownb.queue.schema import FINISHED, OPEN, UNFINISHED
+from flownb.queue.schema import FINISHED, OPEN, UNFINISHED, in_state
 
 SAMPLE = 200  # the mean work time is that of this many of the latest items
 WINDOW = 3600.0  # seconds over which arrivals are counted
@@ -63,8 +63,8 @@ def clock(moment: dt.datetime) -> str:
 
 
 def has_deadlines(ledger: Ledger, where: Where) -> bool:
-    sql = "select 1 from items where deadline is not null and state = '{}' and {} limit 1"
-    return any(ledger.read(sql.format(state, where[0]), where[1]) for state in OPEN)
+    sql = "select 1 from {} and deadline is not null and {} limit 1"
+    return any(ledger.read(sql.format(in_state(ledger.db, s), where[0]), where[1]) for s in OPEN)
 
 
 def make(

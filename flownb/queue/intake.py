@@ -47,7 +47,7 @@ def _columns(now: float, ledger: Ledger, rows: Rows, batch: str | None) -> dict[
     options, settings = rows.options, ledger.settings
     columns: dict[str, Iterable[Any]] = {"data": rows.data}
     if settings.key:
-        columns["key"] = _unique_keys(ledger, rows)
+        columns["key"] = _unique_keys(ledger, rows, batch)
     if "status" in options:
         columns["status"] = options["status"]
     if "priority" in options or settings.ageing:
@@ -66,7 +66,7 @@ def _columns(now: float, ledger: Ledger, rows: Rows, batch: str | None) -> dict[
     return columns
 
 
-def _unique_keys(ledger: Ledger, rows: Rows) -> list[bytes]:
+def _unique_keys(ledger: Ledger, rows: Rows, batch: str | None) -> list[bytes]:
     key = ledger.settings.key
     digests = list(map(ledger.vault.digest, rows.keys(key)))
     if twice := first_repeat(digests):
@@ -76,10 +76,11 @@ def _unique_keys(ledger: Ledger, rows: Rows) -> list[bytes]:
     else:
         return digests
     shown = MASK if ledger.vault.cipher else repr(key_of(rows.dicts[number], key))
+    hint = " To load rows once however often the code runs, use `add_once`."
     raise DuplicateKey(
-        f'row {number} has the key {shown}, and so has {other}. In queue "{ledger.name}" a key '
-        "is unique among unfinished items. Nothing was added. To load rows once however "
-        "often the code runs, use `add_once`."
+        f"row {number} (counting from 0) has the key {shown}, and so has {other}. In queue "
+        f'"{ledger.name}" a key is unique among unfinished items. Nothing was added.'
+        f"{'' if twice or batch else hint}"
     )
 
 

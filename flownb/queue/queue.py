@@ -1,6 +1,5 @@
 """`Queue`: durable work items, and all that can be done with them."""
 
-import asyncio
 import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +15,7 @@ from flownb.flow.run import Run, RunEnded, Shown
 from flownb.lanes import loop
 from flownb.lanes.output import shell
 from flownb.queue import export, forecast, intake, moves, reports, upkeep, values
-from flownb.queue.errors import QueueError
+from flownb.queue.errors import QueueError, log
 from flownb.queue.filters import Tags
 from flownb.queue.item import Item
 from flownb.queue.ledger import Ledger, unobserved
@@ -50,7 +49,7 @@ class Queue(Shown):
     after `lease` (60 s). With `ageing`, each such stretch of waiting is worth one step of priority.
     These five are stored with the queue, for those who open it by its name alone.
 
-    `secret` defaults to FLOWNB_SECRET; `secret=False` ignores that variable.
+    `secret` defaults to FLOWNB_QUEUE_SECRET, else FLOWNB_SECRET; `secret=False` ignores both.
     """
 
     def __init__(
@@ -77,7 +76,8 @@ class Queue(Shown):
         unobserved(upkeep.establish, self._ledger, given)
 
     def _connect(self) -> None:
-        secret = os.environ.get("FLOWNB_SECRET") if self._secret is None else self._secret
+        usual = os.environ.get("FLOWNB_QUEUE_SECRET") or os.environ.get("FLOWNB_SECRET")
+        secret = usual if self._secret is None else self._secret
         self._ledger = Ledger(self.name, self._place, secret or None, self._own, self._fsync)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -180,7 +180,7 @@ class Queue(Shown):
         """
         shift = Shift(self, handler, Orders.parse(options))
         nested, progress = current.get() is not None, shift.orders.progress
-        if shift.lane == "async" and asyncio._get_running_loop() is loop.shared_lane().loop:
+        if shift.lane == "async" and loop.on_shared_loop():
             # Waiting in the usual way would block the very loop that the workers need.
             return loop.run_coroutine(_on_this_loop(shift))  # type: ignore[no-any-return]
         shown = not nested and (hasattr(shell(), "kernel") if progress is None else progress)
@@ -191,7 +191,7 @@ class Queue(Shown):
                 Shown.viewer(Working(run))
             else:
                 run.driver.serve()
-        return shift.conclude(run)
+        return _concluded(shift, run)
 
     async def work_async(self, handler: Handler, **options: Any) -> Worked:
         """As `work`, with an async handler on the caller's event loop."""
@@ -367,7 +367,15 @@ async def _on_this_loop(shift: Shift) -> Worked:
         run = await runs.run_on_loop(shift)
     except RunEnded as ended:
         run = ended.run
-    return shift.conclude(run)
+    return _concluded(shift, run)
+
+
+def _concluded(shift: Shift, run: Run) -> Worked:
+    """Neither failed items nor a pause raise an error, yet a scheduled job must not hide them."""
+    worked = shift.conclude(run)
+    if worked.failed or (worked.paused and worked.left):
+        log.warning('queue "%s": %s.', shift.crew.queue.name, worked.summary())
+    return worked
 
 
 def _checked(secret: object) -> str:

@@ -13,7 +13,7 @@ from flownb.queue.errors import QueueError
 from flownb.queue.filters import tags_of
 from flownb.queue.ledger import Ledger, Where
 from flownb.queue.rows import key_of
-from flownb.queue.schema import FINISHED, STATES
+from flownb.queue.schema import FINISHED, STATES, in_state
 from flownb.queue.vault import MASK
 
 if TYPE_CHECKING:
@@ -156,8 +156,7 @@ def frame(table: Table) -> "pd.DataFrame":
 
 
 def counts(ledger: Ledger, where: Where, states: Sequence[str] = STATES) -> dict[str, int]:
-    """A query for each state, since only then is the index of pending items by line used."""
-    each = (f"(select count(*) from items where state = '{s}' and {where[0]})" for s in states)
+    each = (f"(select count(*) from {in_state(ledger.db, s)} and {where[0]})" for s in states)
     [row] = ledger.read(f"select {', '.join(each)}", where[1] * len(states))
     return dict(zip(states, row, strict=True))
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 from flownb.engine.errors import suggest
@@ -12,6 +12,7 @@ from flownb.queue import codec, values
 from flownb.queue.errors import QueueError
 
 LARGEST_ITEM = 1_000_000  # bytes of JSON, for an item's data and for its result
+MOST_ROWS = 5_000_000  # so that an endless generator is refused
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "priority": values.priority,
     "tags": values.tags,
@@ -90,9 +91,11 @@ class Rows:
             column = list(map(_key_part, self._column(name)))
             if None in column:
                 row = self.dicts[number := column.index(None)]
-                hint = "" if name in row else f" It has {', '.join(map(repr, row))[:200]}."
+                names = ", ".join(map(repr, row))[:200]
+                lack = "is empty in" if name in row else f"has the columns {names}, and not"
                 raise QueueError(
-                    f"row {number} has no value for the key {name!r}.{hint} Nothing was added."
+                    f"row {number} (counting from 0) {lack} the key column {name!r}. "
+                    "Nothing was added."
                 )
             parts.append(column)
         return list(map(bytes.join, repeat(b"\0"), zip(*parts, strict=True)))
@@ -123,7 +126,9 @@ def _dicts(given: Any) -> list[dict[Any, Any]]:
         return [dict(given)]
     if not isinstance(given, Iterable) or isinstance(given, str | bytes):
         raise QueueError(f"items are dicts or a DataFrame's rows, not a {type(given).__name__}.")
-    rows = list(given)
+    rows = list(islice(given, MOST_ROWS + 1))
+    if len(rows) > MOST_ROWS:
+        raise QueueError(f"one `add` takes {MOST_ROWS:,} dicts at most. Nothing was added.")
     if set(map(type, rows)) <= {dict}:
         return rows
     for number, row in enumerate(rows):

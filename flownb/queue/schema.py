@@ -164,6 +164,12 @@ class Place:
         return [label for label in found if re.fullmatch(PREFIX + "[a-z0-9_]+", label)]
 
 
+def in_state(db: Database, state: str) -> str:
+    """To select from. With the hint, a filter reads only the pending items that it matches."""
+    hint = "indexed by by_line" if (db.kind, state) == ("sqlite", "pending") else ""
+    return f"items {hint} where state = '{state}'"
+
+
 def label_of(name: str) -> str:
     """A safe name for the file or schema, whatever characters the queue's own name has."""
     readable = re.sub("[^a-z0-9]+", "_", name.lower())[:24]

@@ -87,7 +87,7 @@ class Worked:
 
     def summary(self) -> str:
         counts = f"{self.completed:,} completed, {self.failed:,} failed, {self.left:,} left"
-        return f"{counts}; paused" if self.paused else counts
+        return f"{counts}; the queue is paused" if self.paused else counts
 
     def __repr__(self) -> str:
         return f"<Worked for {self.seconds:.1f} s: {self.summary()}>"
@@ -207,11 +207,7 @@ class Shift(Work):
             message = f'work on queue "{name}" was stopped: {counts}. Work it again to go on.'
             raise RunStopped(message, run)
         run.check()
-        done = self.value(TALLY)
-        if done.paused and done.left:
-            message = 'queue "%s" is paused, with %d item(s) left. Resume it, and work it again.'
-            log.warning(message, self._ledger.name, done.left)
-        return done
+        return self.value(TALLY)
 
     def _ended(self) -> Counter[str]:
         return Counter(dict(self._ledger.read(_ENDED, [self.crew.began, self.crew.name])))

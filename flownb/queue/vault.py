@@ -10,6 +10,7 @@ from flownb.queue import codec
 from flownb.queue.errors import WrongSecret
 
 MASK = "•••"
+_HOW = "as `secret=`, FLOWNB_QUEUE_SECRET or FLOWNB_SECRET"
 _PROOF = b"flownb queue"
 
 
@@ -26,11 +27,11 @@ class Vault:
     @classmethod
     def unlock(cls, queue: str, secret: str | None, salt: bytes | None, proof: bytes) -> "Vault":
         if salt and not secret:
-            raise WrongSecret(f'queue "{queue}" is encrypted. Give `secret=` or set FLOWNB_SECRET.')
+            raise WrongSecret(f'queue "{queue}" is encrypted. Give its secret {_HOW}.')
         if secret and not salt:
             raise WrongSecret(
-                f'queue "{queue}" is not encrypted, but `secret=` or FLOWNB_SECRET asks that it '
-                "be. Open it with `secret=False`; `.rotate(secret)` then encrypts it."
+                f'queue "{queue}" is not encrypted, but a secret was given, {_HOW}. '
+                "Open it with `secret=False`; `.rotate(secret)` then encrypts it."
             )
         vault = cls(queue, secret, salt)
         try:
@@ -39,7 +40,7 @@ class Vault:
         except Tampered:
             raise WrongSecret(
                 f'this is not the secret of queue "{queue}". If that was rotated, give the new '
-                "one as `secret=` or FLOWNB_SECRET."
+                f"one {_HOW}."
             ) from None
         return vault
 

@@ -15,6 +15,7 @@ from flownb.db.cipher import Tampered
 from flownb.db.database import Row, Unreachable
 from flownb.engine.context import Attempt, current
 from flownb.engine.errors import FlowError
+from flownb.flow.interrupts import shielded
 from flownb.lanes.loop import run_coroutine
 from flownb.queue import codec, moves, reports
 from flownb.queue.errors import BusinessError, LeaseLost, Outage, QueueError, log
@@ -130,6 +131,7 @@ class Worker:
             return True
         return outer is not None and (outer.host.stopping or outer.over)
 
+    @shielded  # a sync worker that is interrupted here leaves when it next looks
     def turn(self) -> list[Row] | None:
         """The next items. Empty means that it should look again after a nap, None that it ends."""
         with self._turning:
@@ -179,7 +181,8 @@ class Worker:
         self._hold, rows, self._vault = claim
         self._done, self._changes = [], []
         if lost:
-            self._report_lost(lost)
+            message = '%s lost its lease on %d item(s) of queue "%s"; no outcome was recorded'
+            log.warning(message, self._name, lost, self._ledger.name)
         return rows, shuffles
 
     def _record_and_claim(self, now: float, most: int) -> tuple[int, moves.Claim, int]:
@@ -192,10 +195,6 @@ class Worker:
             except QueueError:
                 lost += 1
         return lost, moves.claim(now, ledger, self._actor, self._filter, most), ledger.shuffles
-
-    def _report_lost(self, count: int) -> None:
-        message = '%s lost its lease on %d item(s) of queue "%s"; their outcome was not recorded'
-        log.warning(message, self._name, count, self._ledger.name)
 
     def next(self) -> Item | None:
         """The next claimed item, unless the rest should go back."""
@@ -268,6 +267,7 @@ class Worker:
                 "queue again. `stop_after=` sets the number."
             )
 
+    @shielded
     def leave(self) -> None:
         with self._turning:
             try:

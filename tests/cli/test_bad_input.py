@@ -19,6 +19,10 @@ def with_kernel(**spec):
         (None, "cannot read nb.ipynb: there is no such file"),
         ('{"cells": [', "its JSON is broken: Expecting value: line 1"),
         ("[1, 2]", "is JSON, but not a notebook"),
+        (
+            with_kernel().replace("[]", '[{"cell_type": "Code", "metadata": {}}]'),
+            "unknown type 'Code'",
+        ),
         (with_kernel(name="ir", language="R"), "is a notebook in R"),
         (with_kernel(name="gone", language="python"), 'the kernel "gone" is not installed'),
     ],

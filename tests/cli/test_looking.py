@@ -66,9 +66,13 @@ def test_what_rests_on_a_cell_that_is_left_out_is_not_called_out_of_date():
             "%%task double\ndouble = 2 * n",
             f"%%task rate\nrate = {rate}",
             "%%task total\ntotal = double * rate",
+            "sqlite3.connect('sent.db')",
         ]
 
     flownb("run", notebook(*cells(1)))
+    Path("sent.db").unlink()
+    assert flownb("why", "nb.ipynb", "--connect").stdout == "up to date: double, rate, total\n"
+    assert not Path("sent.db").exists()
     lines = flownb("why", notebook(*cells(2))).stdout.splitlines()
     assert "double ← not known, as it rests on cell [2]" in lines
     assert "rate ← its code changed" in lines

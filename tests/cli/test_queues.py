@@ -46,10 +46,13 @@ def test_a_worker_waits_for_items_until_it_is_stopped(start):
     with Queue("invoices") as queue:
         running = start("queue", "work", "invoices", "robot:handle", "--workers", "2")
         running.until("started worker 2")
-        queue.add({"n": 7})
-        running.until("handling 7")
+        queue.add([{"n": -1}, {"n": 7}])
+        running.until("failed: BusinessError: negative")
+        if "handling 7" not in running.said:
+            running.until("handling 7")
         flownb("stop")
-        assert running.ends(3).endswith("1 completed, 0 failed, 0 left.\n")
+        assert running.ends(3).endswith("1 completed, 1 failed, 0 left.\n")
+        assert " items" not in running.said
 
 
 def test_mistakes_create_and_claim_nothing():
@@ -67,7 +70,8 @@ def test_an_encrypted_queue_on_postgresql(postgres, monkeypatch):
         queue.add({"iban": "DE02"})
     monkeypatch.setenv("FLOWNB_QUEUE_URL", postgres.url)
     assert "secret" in refusal("queue", "items", "invoices", "--reveal", status=1)
-    monkeypatch.setenv("FLOWNB_SECRET", "open sesame")
+    monkeypatch.setenv("FLOWNB_SECRET", "that of the results")
+    monkeypatch.setenv("FLOWNB_QUEUE_SECRET", "open sesame")
     assert "DE02" not in flownb("queue", "items", "invoices").stdout
     assert "DE02" in flownb("queue", "items", "invoices", "--reveal").stdout
 
@@ -79,9 +83,9 @@ def test_a_quiet_run_tells_of_a_paused_queue_and_shows_none_of_our_frames():
     work = "flownb.Queue('invoices').work(print)"
     Path("job.py").write_text(f"import flownb\nflow = flownb.Flow()\n@flow.task\ndef a(): {work}")
     (line,) = flownb("run", "job.py", "--quiet").stdout.splitlines()
-    assert 'queue "invoices" is paused, with 1 item(s) left' in line
+    assert 'queue "invoices": 0 completed, 0 failed, 1 left; the queue is paused' in line
     path = notebook(f"import flownb\n{work}", "flownb.Queue('invoices', secret='sesame')")
     said = flownb("run", path, "--quiet", status=1).stdout
-    assert 'queue "invoices" is paused' in said
-    assert "----> 1 flownb.Queue('invoices', secret=" in said
+    assert "the queue is paused" in said
+    assert "is not encrypted" in said
     assert ".py" not in said

@@ -9,6 +9,7 @@ from tests.db.server import postgres, postgres_server  # noqa: F401
 def own_store(tmp_path, monkeypatch):
     monkeypatch.setenv("FLOWNB_STORE", str(tmp_path / "store"))
     monkeypatch.delenv("FLOWNB_SECRET", raising=False)
+    monkeypatch.delenv("FLOWNB_QUEUE_SECRET", raising=False)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

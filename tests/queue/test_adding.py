@@ -119,8 +119,8 @@ def test_options_are_for_all_rows_or_for_each(make, clock):
     [
         ([{"n": 1}, {"n": 2, "tools": {1}}], {}, r"row 1, column 'tools', holds .* set"),
         ([{"n": 1}, {"n": 2, "scan": "x" * 1_000_001}], {}, r"row 1, column 'scan', .* 1,000,000"),
-        ([{"n": 1}, {"m": 2}], {}, "row 1 has no value for the key 'n'"),
-        ([{"n": 1}, {"n": np.nan}], {}, "row 1 has no value for the key 'n'"),
+        ([{"n": 1}, {"m": 2}], {}, "row 1 .* and not the key column 'n'"),
+        ([{"n": 1}, {"n": np.nan}], {}, "row 1 .* is empty in the key column 'n'"),
         ([{"n": 1}, 2], {}, "row 1 is a int"),
         ("text", {}, "dicts or a DataFrame"),
         (pd.DataFrame([[1, 2]], columns=["n", "n"]), {}, "two columns named 'n'"),
@@ -152,7 +152,7 @@ def test_a_key_is_unique_among_unfinished_items(make):
     queue = make(key="n")
     queue.add(numbered(2))
     for again in 1, 1.0, np.int64(1):
-        with pytest.raises(DuplicateKey, match=r"row 1 has the key .*1.* so has item 2"):
+        with pytest.raises(DuplicateKey, match=r"row 1 .* has the key .*1.* so has item 2"):
             queue.add([{"n": 9}, {"n": again}])
     with pytest.raises(DuplicateKey, match="so has row 0"):
         queue.add([{"n": 9}, {"n": 9}])
@@ -286,5 +286,5 @@ def test_many_ids_are_a_list_that_shows_briefly():
 
 
 def test_a_missing_key_column_is_told_from_those_that_are_there():
-    with pytest.raises(QueueError, match="no value for the key 'n'\\. It has 'n;amount'"):
+    with pytest.raises(QueueError, match="has the columns 'n;amount', and not the key column 'n'"):
         flownb.Queue("jobs", key="n").add(pd.DataFrame({"n;amount": ["1;5"]}))

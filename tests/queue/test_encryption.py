@@ -111,7 +111,7 @@ def test_the_secret_may_come_from_the_environment(make, url, monkeypatch):
     assert queue.work(lambda item: item.data["n"], on="process").completed == 1
     assert not make("open", secret=False).encrypted
     monkeypatch.setenv("FLOWNB_SECRET", "")
-    with pytest.raises(WrongSecret, match=r"is encrypted\. Give `secret=`"):
+    with pytest.raises(WrongSecret, match=r"is encrypted\. Give its secret"):
         make()
     assert flownb.Queue.list_all(url=url)["encrypted"].tolist() == [True, False]
 
