@@ -21,6 +21,7 @@ from time import perf_counter
 from typing import Any
 
 from flownb.analysis.secrets import mask
+from flownb.db.folder import StoreError
 from flownb.engine import events as ev
 from flownb.engine.context import current, observer
 from flownb.engine.errors import FlowError
@@ -280,7 +281,7 @@ class Driver:
         if node.lane == "thread" and (line := threads.current_line(job)):
             self.note(node.name, f"abandoned at {line}")
 
-    def _conclude(self, job: Job) -> ev.Ended:
+    def _conclude(self, job: Job) -> ev.Event:
         node = self._jobs.pop(job.task)[0]
         error, cancelled = job.error, job.over
         job.over = True
@@ -288,6 +289,8 @@ class Driver:
             try:
                 self.work.finish(node, job)
                 return ev.Ended(perf_counter() - self._zero, job.task, "done", job.cpu)
+            except StoreError as raised:
+                return self._give_up(job, raised)
             except Exception as raised:
                 return self._failure(job, raised)
         self.work.discard(node, job)
@@ -301,6 +304,14 @@ class Driver:
             return self._failure(job, error)
         reason = "interrupted" if error and not job.told_to_stop else "left at a safe point"
         return ev.Ended(self.now(), job.task, "stopped", job.cpu, reason)
+
+    def _give_up(self, job: Job, error: StoreError) -> ev.Event:
+        """Start nothing more, as its result would be lost like this one."""
+        self.stopping = True
+        if self.errors.setdefault("", error) is error:
+            self.note("", f"Nothing more is started: {error}")
+        self._inbox.appendleft(self._failure(job, error))
+        return ev.Stopping(self.now(), "")
 
     def _release(self, job: Job) -> None:
         """A cancelled attempt has gone at last."""
@@ -331,7 +342,7 @@ class Driver:
         if not self.scheduler.halted and (again := self.work.replan()):
             self._closing_at = None
             return self._inbox.append(ev.Planned(self.now(), "", again))
-        return self._close(self.scheduler.outcome())
+        return self._close("failed" if "" in self.errors else self.scheduler.outcome())
 
     def _close(self, state: str) -> None:
         if self._timer:

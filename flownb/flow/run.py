@@ -129,7 +129,7 @@ class Run(Record):
                 for row in failed[:MOST_FAILURES_LISTED]
             ]
             errors = self.driver.errors
-            if "" in errors:
+            if "" in errors and not any(str(errors[""]) in line for line in lines):
                 lines.insert(0, str(errors[""]))
             cause = errors.get("") or errors.get(failed[0].node.name if failed else "")
             error = RunFailed("\n".join([*lines, f"({self.summary()})"]), self)

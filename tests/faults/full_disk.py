@@ -58,6 +58,8 @@ def cells(n, room):
         book.run_all().run()
     book.run_all().run()
     assert book.show("total") == str(victim.answer(1000 + n))
+    if os.path.ismount("."):
+        victim.check_little_was_repeated(logs, 1000 + n)
     book.execute("%flow clean")
     book.close()
 

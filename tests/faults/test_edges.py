@@ -9,6 +9,7 @@ import weakref
 import pytest
 
 import flownb
+from flownb.db.folder import StoreError
 from flownb.lanes import processes
 from tests.faults.helpers import no_process_left
 from tests.lanes.helpers import until
@@ -79,3 +80,15 @@ def test_a_task_whose_inner_flow_is_stopped_is_stopped_and_not_tried_again(lane)
     row = run.progress.rows["nested"]
     assert (run.state, row.state, row.attempts) == ("stopped", "stopped", 1)
     assert "the run was stopped" in row.reason
+
+
+def test_no_more_items_are_paid_for_once_their_results_cannot_be_stored(monkeypatch):
+    def save(*arguments):
+        raise StoreError("the disk is full")
+
+    flow, calls = flownb.Flow(), []
+    flow.task(lambda n: calls.append(n) or n, name="paid", each="numbers", limit=1, retries=3)
+    monkeypatch.setattr("flownb.reuse.store.Store.save", save)
+    with pytest.raises(flownb.RunFailed, match="the disk is full"):
+        flow.run(params={"numbers": range(100)})
+    assert calls == [0]
