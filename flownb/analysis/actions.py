@@ -18,8 +18,8 @@ from typing import NamedTuple
 from flownb.analysis import habits
 from flownb.analysis.paths import Template, template
 
-SAME, PART, ELEMENT, MADE = range(4)
-"""The object itself; a piece or view of it; an element, through a copy; only made by it."""
+SAME, PART, ELEMENT, MADE, DERIVED = range(5)
+"""The object itself; a piece or view of it; an element, via a copy; made by it; made by that."""
 
 _GIVES_PART = frozenset(
     "get pop popitem popleft setdefault reshape ravel view transpose squeeze swapaxes".split()
@@ -90,12 +90,12 @@ def actions_of(body: Sequence[ast.AST], parameters: Iterable[str] = ()) -> Actio
 def function_actions(code: CodeType) -> Actions | None:
     """From the function's source, or None if that cannot be found."""
     lines = linecache.getlines(code.co_filename)
-    return _from_lines(code, code.co_filename, len(lines)) if lines else None
+    return _from_file(code, code.co_filename) if lines else None
 
 
 @lru_cache(maxsize=16384)
-def _from_lines(code: CodeType, filename: str, length: int) -> Actions | None:
-    """The last two are for the cache, as code objects compare equal across files."""
+def _from_file(code: CodeType, filename: str) -> Actions | None:
+    """The name is for the cache, as code objects compare equal across files."""
     source = "".join(linecache.getlines(filename))
     found = _functions_in(source).get((code.co_firstlineno, code.co_name), [])
     count = code.co_argcount + code.co_kwonlyargcount
@@ -311,7 +311,8 @@ class _Tracer(ast.NodeVisitor):
         for alias in node.names:
             name = alias.asname or alias.name.partition(".")[0]
             if isinstance(node, ast.ImportFrom):
-                self.actions.imports[name] = f"{node.module or ''}.{alias.name}"
+                dotted = f"{node.module}.{alias.name}" if node.module else alias.name
+                self.actions.imports[name] = "." * node.level + dotted
             else:
                 self.actions.imports[name] = alias.name if alias.asname else name
             self.actions.derives.pop(name, None)
@@ -343,7 +344,7 @@ class _Tracer(ast.NodeVisitor):
         if name in ("sql", "eval", "evaluate") and isinstance(given.get(0), ast.Constant):
             self.actions.quoted.update(re.findall(r"[^\W\d]\w*", ast.unparse(given[0])))
         self.actions.calls.append(Call(_chain(func), name, receiver, arguments, texts, discarded))
-        made = frozenset(Link(link.root, MADE) for link in receiver)
+        made = frozenset(Link(k.root, MADE if k.relation < MADE else DERIVED) for k in receiver)
         subject = (receiver if is_method else NONE) | passed
         if name in _GIVES_COPY:
             return _copied(subject)

@@ -21,6 +21,7 @@ class Conduct:
     uses: dict[str, bool] = field(default_factory=dict)  # outside system → whether it writes
     files: set[tuple[str, str]] = field(default_factory=set)  # (how, pattern)
     files_in_c: set[tuple[str, str]] = field(default_factory=set)  # no audit event tells of these
+    cached: set[str] = field(default_factory=set)  # the files that its cached functions read
     generators: set[str] = field(default_factory=set)  # global random generators that it uses
     seeds: set[str] = field(default_factory=set)
     may_draw: bool = False  # from NumPy's generator, inside a library

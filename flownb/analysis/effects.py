@@ -8,6 +8,7 @@ from typing import Any
 
 from flownb.analysis import files
 from flownb.analysis.fingerprint import digest_of
+from flownb.analysis.paths import may_meet
 
 _LARGEST_LOG = 1 << 16  # bytes; hashing a file anew for every line added would be quadratic
 
@@ -25,13 +26,14 @@ class Effects:
     largest: int | None = None  # larger files are judged by their times, not their content
     before: dict[str, str] = field(default_factory=dict)  # whether each written path was there
     pattern: str = ""  # of the globs that it has asked for
+    cached: tuple[str, ...] = ()  # patterns of the files that its cached functions read
     in_memory: bool = False  # it opened a database that lives in this process
     seconds: float = field(default=math.inf, compare=False)  # that the code took
     closed: bool = False
 
     def fresh(self) -> "Effects":
         """A copy for one item to fill in."""
-        if self.folder:
+        if self.folder or self.cached:
             return copy.deepcopy(self)
         return Effects(snapshot=self.snapshot, external=self.external, every_run=self.every_run)
 
@@ -62,6 +64,11 @@ class Effects:
     def close(self) -> None:
         """The code has ended: note what it left behind."""
         self.closed = True
+        for pattern in self.cached:
+            if not any(may_meet(pattern, os.path.basename(path)) for _, path in self.looks):
+                self.outside("takes a file's content from a function's cache", external=False)
+                if "*" not in pattern:
+                    self.looked("read", os.path.abspath(pattern))
         for path in list(self.writes):
             largest = _LARGEST_LOG if path in self.appends else self.largest
             state = self.writes[path] = files.content(path, largest=largest)

@@ -231,7 +231,10 @@ class _Hasher(pickle.Pickler):
             if habits.UNPREDICTABLE.fullmatch(name):
                 self._found.traits["unsteady"] = name
             # A decorator's wrapper holds the user's function.
-            return _record("function", name, *(extras if is_copied(function) else ()))
+            wraps = is_copied(function) or libraries.is_local(function.__module__)
+            if wraps and "registry" in vars(function):  # singledispatch, whose closure has a cache
+                return _record("function", name, vars(function)["registry"])
+            return _record("function", name, *(extras if wraps else ()))
         code = bytecode.read(function.__code__)
         self._found.definitions.append(function)
         self._found.reads += [(space, name) for name in code.reads]

@@ -40,6 +40,7 @@ DATABASES = _words("MySQLdb apsw duckdb psycopg psycopg2 pymysql pyodbc sqlalche
 DRAWS = re.compile(
     r"plot(_\w+)?|\w+_plot|hist|boxplot|scatter_matrix|dendrogram|from_estimator|from_predictions"
 )
+ONLY_SHOWS = re.compile("Progress|Label|HTML|Output")  # widgets
 SPAWNS = _words("create_task ensure_future run_in_executor start submit")
 PASSES_ARGUMENTS_ON = _words("Thread Timer partial run_in_executor submit to_thread")
 UNREADABLE = _words("eval exec get_ipython globals locals")

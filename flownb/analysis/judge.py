@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -109,7 +110,7 @@ class _Judge:
                 members += [(n, getattr(m, "__func__", m)) for n, m in vars(definition).items()]
             members.append(("", definition))
         self._reach(members, ref)
-        if known.kind == "module" and libraries.is_local(known.value.__name__):
+        if isinstance(known.value, ModuleType) and libraries.is_local(known.value.__name__):
             for path in paths:
                 self._meet_member(known.value, path)
 
@@ -132,10 +133,7 @@ class _Judge:
                 alone = _Judge(self._lookup, self._namespace)
                 alone._cached = self._cached | {function}
                 alone.enter(function, {}, _Scope(Actions(), None, {}))
-                self.conduct.files_in_c |= {use for use in alone.conduct.files if use[0] == "read"}
-                if alone.conduct.files and not self.conduct.snapshot:
-                    name = ref.known.traits["cache"]
-                    self.conduct.snapshot = f"calls `{name}`, which remembers what it read"
+                self.conduct.cached |= {path for how, path in alone.conduct.files if how == "read"}
 
     def _reach(self, members: list[tuple[str, Any]], owner: _Ref) -> None:
         code = [(name, m) for name, m in members if isinstance(m, FunctionType | Actions)]
@@ -204,7 +202,7 @@ class _Judge:
 
     def _global(self, name: str, scope: _Scope, relation: int) -> _Ref:
         if name in scope.actions.imports:
-            return _Ref("", _imported(scope.actions.imports[name]), relation)
+            return _Ref("", _imported(_absolute(scope.actions.imports[name], scope)), relation)
         if scope.space is None:
             if self._depth:
                 self.conduct.through.add(name)
@@ -212,7 +210,7 @@ class _Judge:
         if (
             name in scope.space
             and self._lookup(name).value is scope.space[name]
-            and self._lookup(name).kind in ("flat", "data", "object")
+            and self._lookup(name).kind in ("flat", "data", "object", "frame", "array")
         ):
             self.conduct.through.add(name)
             return _Ref(name, self._lookup(name), relation)
@@ -237,19 +235,25 @@ class _Judge:
     def walk(self, scope: _Scope) -> None:
         actions = scope.actions
         for name, imported in actions.imports.items():
-            self._import(imported, actions.paths_from(name) if name.isidentifier() else WHOLE)
+            used = actions.paths_from(name) if name.isidentifier() else WHOLE
+            self._import(_absolute(imported, scope), used)
+        own = sys.modules.get(scope.space.get("__name__", "")) if scope.space else None
+        if own and "__file__" in vars(own) and actions.mentions & {"globals", "eval", "sys"}:
+            self._meet_member(own, ())  # it may reach any name
         for name, members in actions.defines.items():
             if name in actions.mentions:
                 for method, member in members.items():
                     self._methods.setdefault(method, []).append(member)
                     self.enter(member, {}, scope)
         for ref in self._refs(actions.stores, scope):
-            if ref.relation == MADE:
+            if ref.relation >= MADE:
                 self.change([ref], sure=False)
             elif ref.known.kind == "module" or ref.known.imported or _is_settings(ref.known.value):
                 self.conduct.setting = ref.name or ref.known.imported
             elif ref.known.kind == "definition" and not ref.known.definitions:  # a library's class
                 self.conduct.setting = ref.name
+            elif habits.ONLY_SHOWS.search(ref.known.traits.get("signal", "")):
+                continue
             elif ref.known.kind in ("client", "signal") and ref.name and ref.relation == SAME:
                 self.conduct.changes[ref.name] = True
             else:
@@ -276,7 +280,9 @@ class _Judge:
             if not ref.name or kind in ("fixed", "module", "signal", "client"):
                 continue
             reaches = SAME if kind in ("frame", "flat") else PART if kind == "array" else MADE - 1
-            if relation <= reaches or "cache" in ref.known.traits:  # which holds what it made
+            if "cache" in ref.known.traits:  # it keeps what it makes
+                reaches = MADE
+            if relation <= reaches:
                 self.conduct.changes[ref.name] = self.conduct.changes.get(ref.name, False) or sure
 
     def _call(self, call: Call, scope: _Scope) -> None:
@@ -415,6 +421,11 @@ _ONLY_BY_STATEMENT = ("__setitem__", "__delitem__", "__setattr__", "__iadd__", "
 @lru_cache(maxsize=1024)
 def _imported(dotted: str) -> Known:
     return Known("module", imported=dotted)
+
+
+def _absolute(dotted: str, scope: _Scope) -> str:
+    package = (scope.space or {}).get("__package__")
+    return resolve_name(dotted, package) if package and dotted.startswith(".") else dotted
 
 
 def _after_self(

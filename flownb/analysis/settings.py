@@ -3,14 +3,13 @@
 import os
 import sys
 import warnings
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from flownb.analysis.habits import NUMPY_RANDOM, RANDOM
-from flownb.analysis.known import NOTHING, is_fixed, kind_of
+from flownb.analysis.known import NOTHING
 
 MAY_DRAW_FROM_NUMPY = frozenset({"numpy", "pandas", "scipy", "seaborn", "sklearn", "statsmodels"})
 
@@ -104,28 +103,10 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def is_setting(name: str) -> bool:
-    return name.startswith("<") and ":" in name
-
-
-def read(name: str) -> Any:
-    """The value of a random generator, or of a local module's global such as `<helper.n>`."""
+def read_generator(name: str) -> Any:
     if name == RANDOM:
         return sys.modules["random"].getstate() if "random" in sys.modules else None
-    if name == NUMPY_RANDOM:
-        return numpy_random_state() if "numpy" in sys.modules else None
-    module, _, variable = name[1:-1].rpartition(".")
-    value = getattr(sys.modules.get(module), variable, NOTHING)
-    return class_data(value) if isinstance(value, type) else value
-
-
-def class_data(kind: type) -> dict[str, Any]:
-    """The attributes of a class that are state, not code."""
-    return {
-        name: value
-        for name, value in vars(kind).items()
-        if not (name.startswith(("__", "_abc")) or callable(value) or hasattr(value, "__get__"))
-    }
+    return numpy_random_state() if "numpy" in sys.modules else None
 
 
 def put(name: str, value: Any) -> None:
@@ -135,35 +116,10 @@ def put(name: str, value: Any) -> None:
         kind, keys, *rest = value
         numpy = import_module("numpy")
         numpy.random.set_state((kind, numpy.frombuffer(keys, "u4"), *rest))
-    elif is_setting(name):
+    else:
         group, _, setting = name[1:-1].partition(":")
         if group in TABLES and (value is not NOTHING or group == "os.environ"):
             TABLES[group].put(import_module(TABLES[group].module), setting, value)
-    else:
-        module, _, variable = name[1:-1].rpartition(".")
-        _put_global(import_module(module), variable, value)
-
-
-def _put_global(module: Any, name: str, value: Any) -> None:
-    """In place where that is possible, because `from helper import registry` holds the object."""
-    old = getattr(module, name, NOTHING)
-    if isinstance(old, type) and isinstance(value, dict):
-        for attribute in class_data(old).keys() - value.keys():
-            delattr(old, attribute)
-        for attribute in value:
-            _put_global(old, attribute, value[attribute])
-    elif type(old) is not type(value) or is_fixed(old):
-        setattr(module, name, value)
-    elif isinstance(old, list | deque | dict | set):
-        old.clear()
-        (old.extend if isinstance(old, list | deque) else old.update)(value)
-    elif kind_of(old) == "array" and (old.shape, old.dtype) == (value.shape, value.dtype):
-        old[...] = value
-    elif hasattr(old, "__dict__") and not callable(old):
-        vars(old).clear()
-        vars(old).update(vars(value))
-    else:
-        setattr(module, name, value)
 
 
 def numpy_random_state() -> Any:

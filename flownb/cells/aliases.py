@@ -16,8 +16,8 @@ from typing import Any
 
 from flownb.analysis import libraries
 from flownb.analysis.fingerprint import traits_of
-from flownb.analysis.known import is_fixed, is_fixed_type
-from flownb.analysis.pickling import ATOMS, CachedFunction, Packer, is_copied, is_ordinary
+from flownb.analysis.known import is_fixed_type
+from flownb.analysis.pickling import ATOMS, Packer, is_copied, is_ordinary
 
 # As unique as `id`, which is several times slower once any audit hook is installed.
 identity = object.__hash__
@@ -82,16 +82,12 @@ class Walk:
             if not libraries.is_local(obj.__globals__.get("__name__")):
                 return ()
             return [obj.__closure__, obj.__defaults__, *vars(obj).values()]
-        if kind is CachedFunction and not remembered(obj):
-            return ()
         self._found[identity(obj)] = obj
         self._others.append(obj)
         if library == "numpy" and hasattr(obj, "base"):
             # Its memory always takes a number of its own, whether the array owns it or not.
             self._found[_memory_key(obj)] = None
             return obj.ravel().tolist() if obj.dtype.hasobject else ()
-        if kind is CachedFunction:
-            return remembered(obj)
         if "opaque" in traits:
             return ()
         if "figure" in traits:
@@ -152,24 +148,13 @@ def _role(kind: type) -> int:
     is_index = str(kind.__module__).startswith("pandas") and kind.__name__.endswith(
         ("Index", "Dtype")
     )
-    is_code = kind.__name__.endswith(("ufunc", "Dispatcher", "_descriptor"))
+    is_code = kind.__name__.endswith(("ufunc", "Dispatcher", "_lru_cache_wrapper", "_descriptor"))
     return _SKIP if fixed or is_index or is_code or "signal" in traits_of(kind) else _OTHER
 
 
 @lru_cache(maxsize=1024)
 def _is_just_attributes(kind: type) -> bool:
     return is_ordinary(kind) and kind.__dictoffset__ != 0 and not hasattr(kind, "__iter__")
-
-
-def remembered(cached: Any) -> list[Any]:
-    """The results in a function's cache that a caller could change."""
-    held = gc.get_referents(cached) if libraries.is_local(cached.__module__) else []
-    if cached.cache_parameters()["maxsize"] is None:
-        tables = (part for part in held if type(part) is dict and part is not vars(cached))
-        held = [result for table in tables for result in table.values()]
-    else:  # after its own type come each entry's key, result and type
-        held = held[2 : 3 * cached.cache_info().currsize + 1 : 3]
-    return [result for result in held if not is_fixed(result)]
 
 
 def _is_array(obj: object) -> bool:
@@ -233,8 +218,6 @@ class AliasPacker(Packer):
             raise TypeError("a copy would no longer follow what it is a view of")
         if isinstance(obj, type) and id(obj) not in self._known and _has_a_making(obj):
             raise TypeError(f"making the class {obj.__name__} again would run other code")
-        if type(obj) is CachedFunction and id(obj) not in self._known and remembered(obj):
-            raise TypeError(f"a copy of `{obj.__name__}` would have an empty cache")
         if type(obj) is _Memory:
             return _load_memory, (pickle.PickleBuffer(_bytes_of(obj.root)),)
         if _is_array(obj) and (key := _memory_key(obj)) in self._viewed:

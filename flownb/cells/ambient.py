@@ -1,18 +1,19 @@
 """State outside the namespace that cells read and change: settings, the global random
 generators and local modules' globals. Each is a variable with versions, named `<…>`."""
 
-import pickle
 import re
 from collections.abc import Iterable
+from importlib import import_module
 from typing import Any
 
 from flownb.analysis import libraries, settings
-from flownb.analysis.fingerprint import digest_of
+from flownb.analysis.fingerprint import digest_of, fingerprint
 from flownb.analysis.habits import NUMPY_RANDOM, RANDOM
 from flownb.analysis.known import NOTHING
+from flownb.cells import module_state
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
-from flownb.cells.originals import digest_now, state_of
+from flownb.cells.module_state import value_of
 from flownb.cells.reach import Reach, reach_of
 from flownb.cells.versions import CHEAP, Bundle, Unavailable
 
@@ -83,24 +84,28 @@ def install_in_kernel(cell: Cell | None, book: Book) -> None:
         settings.put(name, value)
     if cell is None:
         states = {name for name in book.names() if name[0] == "<" and ":" not in name}
-        install(states | book.originals.altered, cell, book)
+        install(states | book.originals.altered.keys(), cell, book)
 
 
 def install(names: Iterable[str], cell: Cell | None, book: Book) -> None:
+    book.notice_reloads()
     for name in names:
         bundle = book.version(name, cell)
         if bundle is None:
-            if book.originals.put_back(name):
-                book.installed.pop(name, None)
+            book.originals.put_back(name)
+            book.installed.pop(name, None)
         elif book.installed.get(name) is not bundle:
             try:
                 state = bundle.get(name)
             except Unavailable:
                 continue
-            if name not in GENERATORS:
-                book.originals.keep(name)
-                book.originals.altered.add(name)
-            settings.put(name, state if name in GENERATORS else pickle.loads(state))
+            if name in GENERATORS:
+                settings.put(name, state)
+            else:
+                import_module(name[1:-1].rpartition(".")[0])
+                book.originals.keep(name, _mark(name))
+                module_state.put(name, state)
+                book.originals.alter(name, _mark(name))
             book.installed[name] = bundle
 
 
@@ -116,6 +121,7 @@ class Watch:
         self.names = [*generators, *variables]
         self.inputs = {name: book.version(name, cell) for name in self.names}
         self._before: dict[str, Any] = {}
+        self._objects: dict[str, object] = {}  # that the modules' globals held
         self._patch: dict[str, str] = {}
         self._settings: dict[str, Any] | None = None
 
@@ -124,19 +130,26 @@ class Watch:
         if install_versions:
             install(self.names, cell, book)
         self._before = {name: _mark(name) for name in self.names}
-        for name in self._before.keys() - GENERATORS:
-            expected = name in reach.changes or bool(reach.alone)
+        self._objects = {name: value_of(name) for name in self._before.keys() - GENERATORS}
+        # Arrays are costly to keep, so only if the source shows some change.
+        expected = bool(reach.changes or reach.alone)
+        for name in self._objects:
             # While other cells run, a difference from what was kept may be their doing.
-            if expected or not (book.active and book.active.turns and name in book.originals):
-                book.originals.keep(name, self._before[name], even_if_large=expected)
+            if not (book.active and book.active.turns and name in book.originals):
+                book.originals.keep(name, self._before[name], with_arrays=expected)
         if reach.alone:
             self._settings = settings.read_all()
             self._patch = _patch(cell, reach, book)
 
     def moved(self) -> list[str]:
         """The generators and globals that are not as the cell found them."""
-        moved = [name for name, before in self._before.items() if _mark(name) != before]
-        self._book.originals.altered.update(name for name in moved if name not in GENERATORS)
+        reloaded, moved = self._book.notice_reloads(running=True), []
+        for name, before in self._before.items():
+            if name in reloaded and self.inputs[name] is None:
+                continue  # so it is what the cells above find from now on, too
+            if (mark := _mark(name)) != before:
+                moved.append(name)
+                self._book.originals.alter(name, mark)
         return moved
 
     def outputs(
@@ -147,9 +160,11 @@ class Watch:
         for name in {*moved, *seeds}:
             book.installed.pop(name, None)
             if name not in GENERATORS:
-                found[name] = state_of(name)
+                found[name] = module_state.state_of(name, self._objects[name])
+                if found[name] is None:
+                    book.originals.lasting.add(name)
             elif name in seeds or self.inputs[name] is not None:
-                found[name] = settings.read(name)
+                found[name] = settings.read_generator(name)
         found = {name: state for name, state in found.items() if state is not None}
         if self._settings is not None:
             assert book.base.record is not None
@@ -177,5 +192,7 @@ def _patch(cell: Cell, reach: Reach, book: Book) -> dict[str, str]:
     return {PATCHES: digest_of(cell.source.digest, cheap)}
 
 
-def _mark(name: str) -> object:
-    return settings.read(name) if name in GENERATORS else digest_now(name)
+def _mark(name: str) -> Any:
+    return (
+        settings.read_generator(name) if name in GENERATORS else fingerprint(value_of(name)).digest
+    )

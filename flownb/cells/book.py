@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from flownb.analysis.known import kind_of
 from flownb.cells import positions
 from flownb.cells.cell import Cell, Section
+from flownb.cells.module_state import Originals
 from flownb.cells.namespace import Namespace
-from flownb.cells.originals import Originals
 from flownb.cells.source import Source
 from flownb.cells.versions import CHEAP, Bundle, Record, can_share, family, link_plain
 from flownb.engine.errors import FlowError, suggest
@@ -186,6 +186,15 @@ class Book:
         for record in records:
             if record.cell.record is record:
                 link_plain(record)
+
+    def notice_reloads(self, *, running: bool = False) -> list[str]:
+        """Returns the globals of the modules that have been loaded again since the last look."""
+        names = self.originals.forget_reloaded(
+            running=running or bool(self.active and self.active.turns)
+        )
+        for name in names:
+            self.installed.pop(name, None)
+        return names
 
     def files(self) -> list[str]:
         """Those that cells have written."""

@@ -1,19 +1,18 @@
 """Turns a task cell's outputs into bundles, into stored values, and back."""
 
-import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from flownb.analysis import libraries
-from flownb.analysis.fingerprint import Global, digest_of, fingerprint
+from flownb.analysis.fingerprint import digest_of, fingerprint
 from flownb.analysis.known import NOTHING, Known, kind_of
 from flownb.analysis.pickling import ATOMS, Packed, pack, unpack
 from flownb.analysis.secrets import without_secrets
 from flownb.cells import aliases
 from flownb.cells.aliases import AliasPacker, Walk
 from flownb.cells.book import Book
+from flownb.cells.module_state import homes_of
 from flownb.cells.versions import Bundle, Record, can_share
 
 _SIBLING = "beside it: "  # before the name of a definition that the same cell made
@@ -149,34 +148,19 @@ def pack_outputs(record: Record, book: Book) -> Packing:
 def _pack(bundle: Bundle, objects: dict[str, Any], book: Book) -> Packed:
     if any(":" in name for name in objects):
         raise TypeError("it belongs to this process")
-    for name, value in objects.items():
-        if can_change(name, bundle) and _is_a_local_global(name, value, book):
-            raise TypeError("it belongs to a local module")
+    if homes_of(value for name, value in objects.items() if name[0] != "<"):
+        raise TypeError("it belongs to a local module")
     if all(name[0] == "<" or type(value) in ATOMS for name, value in objects.items()):
         return pack(objects)
     for name in objects:
+        if "cache" in bundle.seen(name).traits and name in bundle.record.changed:
+            raise TypeError("a copy would have an empty cache")
         for trait in ("client", "signal"):
             if kind := bundle.seen(name).traits.get(trait):
                 raise TypeError(f"its {kind} belongs to this process")
     parents = {name: parent.walk(name) for name, parent in bundle.parents.items()}
     walks = [bundle.walk(name) for name in objects]
     return AliasPacker(walks, parents, bundle.tokens, book.namespace).pack(objects)
-
-
-def local_homes(name: str, book: Book) -> list[Global]:
-    """The globals of local modules that cells import under this name."""
-    imported = (cell.source.actions.imports.get(name, "") for cell in book.binders(name))
-    places = (dotted.rpartition(".") for dotted in imported if "." in dotted)
-    return [
-        (vars(sys.modules[module]), variable)
-        for module, _, variable in places
-        if module in sys.modules and libraries.is_local(module)
-    ]
-
-
-def _is_a_local_global(name: str, value: object, book: Book) -> bool:
-    homes = local_homes(name, book) if kind_of(value) != "definition" else ()
-    return any(space.get(variable) is value for space, variable in homes)
 
 
 def _summary(name: str, bundle: Bundle) -> list[Any]:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from flownb.analysis.effects import Effects
+from flownb.analysis.fingerprint import traits_of
 from flownb.cells import bundling, local_code
 from flownb.cells.ambient import GENERATORS
 from flownb.cells.source import LAST
@@ -30,7 +31,8 @@ class EachTurn(Turn):
         cell = self.cell
         assert cell.each is not None
         for name in self.reach.changes & self.reach.item_reads - {*cell.options.shared}:
-            if self.reach.conduct.changes.get(name) and name in self.values:
+            is_data = name in self.values and not _is_meant_to_be_shared(self.values[name])
+            if self.reach.conduct.changes.get(name) and is_data:
                 raise self._changed_input(name)
         for generator in self.reach.conduct.generators - self.reach.conduct.seeds:
             if self.watch.inputs.get(generator):
@@ -76,6 +78,7 @@ class EachTurn(Turn):
         batch, stored = self.batch, self.batch if isinstance(self.batch, StoredBatch) else None
         changed = self.changed(presuming=False)
         self.use_up(changed)
+        states = self.watch.outputs([n for n in self.watch.moved() if n not in GENERATORS], None)
         if changed_by_items := sorted(changed & self.reach.item_reads):
             if stored:
                 stored.forget()
@@ -90,8 +93,9 @@ class EachTurn(Turn):
         record.output = stored.output if stored else []
         name = self.cell.name
         bundling.bundle_outputs(
-            record, {name: batch.gather()}, self.key.digest, self.reach.reads, self.book
+            record, {name: batch.gather(), **states}, self.key.digest, self.reach.reads, self.book
         )
+        self.book.installed |= {state: record.outputs[state] for state in states}
         if stored:
             record.created = stored.oldest or self.started
             record.outputs[name].digests[name] = stored.summary.digest
@@ -109,3 +113,8 @@ class EachTurn(Turn):
             f'the items of task "{self.cell.name}" change `{name}`, which they all share. End the '
             f"cell with the item's result instead, or give it --shared {name}."
         )
+
+
+def _is_meant_to_be_shared(value: object) -> bool:
+    """A widget, a mock or a pool of threads."""
+    return not traits_of(type(value)).keys().isdisjoint({"signal", "opaque", "worker"})

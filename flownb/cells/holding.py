@@ -7,8 +7,7 @@ from typing import Any
 
 from flownb.analysis.fingerprint import digest_again
 from flownb.analysis.known import NOTHING, kind_of
-from flownb.analysis.pickling import CachedFunction
-from flownb.cells.aliases import Walk, remembered
+from flownb.cells.aliases import Walk
 from flownb.cells.book import Book
 from flownb.cells.bundling import can_change
 from flownb.cells.cell import Cell
@@ -45,6 +44,7 @@ class Holding:
                 or is_handle
                 or self.reach.conduct.spawns  # its threads may have yet to get there
                 or seen.traits.keys() & {"opaque", "figure"}
+                or (known.kind == "definition" and "cache" in seen.traits)
                 or ("iterator" in seen.traits and seen.blind)
             )
             self._before[name] = (seen.digest, not unseen)
@@ -57,15 +57,8 @@ class Holding:
         """With `presuming`, what cannot be hashed has changed if the source says that it may."""
         changed = set(self._presumed)
         for name, (digest, trusted) in self._before.items():
-            if (
-                digest_again(self.values[name]) != digest
-                or (presuming and not trusted and name in self.reach.changes)
-                or (
-                    name in self.reach.changes
-                    and presuming
-                    and _has_cached_objects(self.values[name])
-                )
-            ):
+            is_presumed = presuming and not trusted and name in self.reach.changes
+            if is_presumed or digest_again(self.values[name]) != digest:
                 changed.add(name)
             elif name in self._shapes and Walk(self.values[name]).keys != self._shapes[name]:
                 changed.add(name)  # an equal object took another's place, which its aliases notice
@@ -88,7 +81,3 @@ class Holding:
             bundle.spoiled_by_task |= bool(self.cell.name)
             bundle.release()
         return dict(sorted(written.items())), spoiled
-
-
-def _has_cached_objects(value: object) -> bool:
-    return type(value) is CachedFunction and bool(remembered(value))

@@ -3,15 +3,14 @@
 import sys
 from enum import Enum
 from importlib import import_module
-from types import FunctionType
 from typing import Any
 
-from flownb.analysis import libraries, settings
-from flownb.analysis.fingerprint import digest_of, fingerprint
+from flownb.analysis import libraries
+from flownb.analysis.fingerprint import fingerprint
 from flownb.analysis.known import NOTHING
-from flownb.cells import bundling
-from flownb.cells.book import Book
+from flownb.cells.book import Book, family_above
 from flownb.cells.cell import Cell
+from flownb.cells.module_state import homes_of
 from flownb.cells.versions import Record
 from flownb.reuse.keys import Key
 
@@ -24,7 +23,8 @@ def local_modules(cell: Cell, inputs: dict[str, Any], book: Book, *, importing: 
             known = bundle.known(name)
             classes += known.definitions
             if known.kind not in ("fixed", "module", "definition"):
-                key.variables += bundling.local_homes(name, book)
+                kin = (b.objects or {} for b in family_above([bundle], cell))
+                key.variables += homes_of(value for objects in kin for value in objects.values())
             if known.value is not NOTHING and (known.definitions or known.kind == "module"):
                 code = known.value if known.kind == "module" else known.definitions
                 reads += fingerprint(code).reads
@@ -39,13 +39,13 @@ def local_modules(cell: Cell, inputs: dict[str, Any], book: Book, *, importing: 
     key.follow(reads, book.namespace)
     for kind in filter(_is_a_module_class, [*classes, *key.definitions]):
         key.variables.append((vars(sys.modules[kind.__module__]), kind.__name__))
+    book.notice_reloads()
     for name in variables(key):
-        if bundle := book.version(name, cell):  # the state above the cell, not the present one
-            key.parts[f"`{name[1:-1]}`"] = bundle.digest(name)
-            key.parts |= _without_state(key, name)
-        elif original := book.originals.digest(name):
-            for part in key.parts.keys() & {f"`{name[1:-1]}`", f"class `{name[1:-1]}`"}:
-                key.parts[part] = original
+        bundle, label = book.version(name, cell), f"`{name[1:-1]}`"
+        # The state above the cell, not the present one.
+        if digest := bundle.digest(name) if bundle else book.originals.digest(name):
+            for part in key.parts.keys() & {label, f"class {label}"} or [label] * bool(bundle):
+                key.parts[part] = digest
     return key
 
 
@@ -59,27 +59,10 @@ def _is_a_module_class(definition: Any) -> bool:
     )
 
 
-def _without_state(key: Key, variable: str) -> dict[str, str]:
-    """If the variable is a class that the key holds, that part with just the class's code."""
-    module, _, name = variable[1:-1].rpartition(".")
-    if (part := f"class `{module}.{name}`") not in key.parts:
-        return {}
-    members = vars(kind := getattr(sys.modules[module], name))
-    code = sorted(members.keys() - settings.class_data(kind).keys() - {"__slotnames__"})
-    functions = [getattr(members[n], "__func__", members[n]) for n in code]
-    return {
-        part: fingerprint([f for f in functions if isinstance(f, FunctionType | property)]).digest
-    }
-
-
 def modules_digest(record: Record, book: Book) -> str:
-    """Of the code alone: a module's globals are among the record's inputs."""
     inputs = {name: book.version(name, record.cell) for name in record.inputs}
     key = local_modules(record.cell, inputs, book, importing=False)
-    parts = key.parts
-    for name in variables(key):
-        parts |= _without_state(key, name)
-    return digest_of(sorted(p for p in parts.items() if not p[0].startswith("`"))) if parts else ""
+    return key.digest if key.parts else ""
 
 
 def variables(key: Key) -> list[str]:

@@ -20,6 +20,7 @@ from flownb.analysis.effects import Effects
 from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
 from flownb.analysis.known import NOTHING, Known, kind_of, know
 from flownb.cells.aliases import Walk
+from flownb.cells.module_state import State
 
 if TYPE_CHECKING:
     from flownb.cells.cell import Cell
@@ -140,13 +141,15 @@ class Bundle:
             cache.pop(name, None)
 
     def walk(self, name: str) -> Walk:
-        if name not in self._walks or "cache" in self.known(name).traits:  # that grows unseen
+        if name not in self._walks:
             self._walks[name] = Walk(self.get(name))
         return self._walks[name]
 
     def digest(self, name: str) -> str:
         if name not in self.digests and ":" in name:  # a setting, whose text says it all
             self.digests[name] = digest_of(repr(self.get(name)))
+        if name not in self.digests and isinstance(state := self.get(name), State):
+            self.digests[name] = state.memento.digest
         if name not in self.digests:
             found = self.seen(name)
             self.digests[name] = (

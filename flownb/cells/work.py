@@ -18,6 +18,7 @@ from flownb.cells import ambient, currency, surprises
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
 from flownb.cells.each import EachTurn
+from flownb.cells.local_code import local_modules
 from flownb.cells.order import Wait
 from flownb.cells.planning import Nodes, needed
 from flownb.cells.reach import is_unsettled, provide_last_value, reach_of
@@ -127,7 +128,9 @@ class CellWork(Work):
         if self.book.by_id.get(cell.id) is not cell:
             return self.end(cell, "cancelled", "its cell was removed")
         if cell.pending and cell.source.actions.imports:
-            cell.reach = None  # a cell above may have made a module, or put it on the path
+            # A cell above may have made a module, or put it on the path. Load it, to judge it.
+            local_modules(cell, {}, self.book)
+            cell.reach = None
         try:
             return self._waiting.for_cells_above(cell) or self._reuse_or_run(cell, job)
         except Unavailable as lack:

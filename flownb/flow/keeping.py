@@ -146,7 +146,7 @@ def replay(work: Work, task: str, output: Output) -> None:
 
 def expected_effects(key: Key, conduct: Conduct) -> Effects:
     """What is known of a task's effects before it runs."""
-    effects = Effects()
+    effects = Effects(cached=tuple(conduct.cached))
     if "queue" in key.traits:
         effects.queue()
     effects.snapshot = effects.snapshot or conduct.snapshot or key.snapshot_cause()

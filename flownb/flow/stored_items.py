@@ -88,6 +88,8 @@ class StoredBatch(Batch):
         if not stale.earlier or not (told or renamed):
             return None
         keeper.results.adopt(name, self._key, stale.earlier, as_current=told)
+        if renamed:
+            keeper.store.delete([stale.earlier.id])
         return keeper.find(name, self._key, self._terms, None)
 
     def _load(self, index: int, entry: Entry) -> Stale | None:

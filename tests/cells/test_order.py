@@ -483,3 +483,39 @@ def test_a_package_that_was_installed_into_any_folder_is_a_library(notebook):
     rows = book.run().progress.rows
     assert "snapshot" not in rows["a"].reason
     assert "uses vendored, which may reach outside" in rows["b"].reason
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "RATE = {}\ndef rate(_): return RATE",
+        "import functools\n@functools.singledispatch\ndef rate(_): return {}",
+        "import contextlib\n@contextlib.contextmanager\ndef held(): yield {}\n"
+        "def rate(_):\n    with held() as n: return n",
+        "import functools\nclass Tax:\n    made = 0\n    @functools.cached_property\n"
+        "    def rate(self): return {}\ndef rate(_):\n    Tax.made += 1\n    return Tax().rate",
+    ],
+    ids=["constant", "singledispatch", "contextmanager", "class with state"],
+)
+def test_an_edit_to_a_local_module_is_noticed_after_a_reload_and_a_restart(module, notebook):
+    Path("tax.py").write_text(module.format(1))
+    book = notebook("import tax\n---\n%%task a\na = tax.rate(0)\n---\n%%task b\nb = tax.rate(0)")
+    book.run()
+    Path("tax.py").write_text(module.format(22))
+    book.execute("import importlib; importlib.reload(tax)", "scratch")
+    assert book.run()["b"] == 22
+    Path("tax.py").write_text(module.format(333))
+    assert book.restart().run_all().run()["b"] == 333
+
+
+def test_a_task_is_judged_by_the_module_that_it_is_the_first_to_import(notebook):
+    Path("clock.py").write_text("import datetime\ndef day(): return datetime.date.today()")
+    run = notebook("%%task a\nfrom clock import day\na = day()").run()
+    assert "reads the date" in run.progress.rows["a"].reason
+
+
+def test_a_function_that_imports_for_itself_is_used_before_its_task_has_run(notebook):
+    book = notebook(
+        "%%task a\ndef root(x):\n    import math\n    return math.sqrt(x)\n---\n%%task b\nb = root(4)"
+    )
+    assert book.run()["b"] == 2

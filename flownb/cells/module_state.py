@@ -1,0 +1,232 @@
+"""The globals of local modules, such as `<helper.cache>`: taking their state, and putting it back.
+
+Importing a module again does not reset it, and other variables may hold its objects. So within a
+kernel the very same objects are refilled. Only a state that comes from the store is a copy.
+"""
+
+import copy
+import os
+import pickle
+import sys
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from flownb.analysis import libraries
+from flownb.analysis.fingerprint import Global, fingerprint
+from flownb.analysis.known import NOTHING, is_fixed, kind_of
+from flownb.analysis.pickling import is_ordinary
+from flownb.cells.aliases import Walk, identity
+from flownb.engine.context import unobserved
+
+_REBOUND = b"="  # before the pickle of an object that has taken another's place
+
+
+def _module_of(name: str) -> Any:
+    return sys.modules.get(name[1:-1].rpartition(".")[0])
+
+
+def value_of(name: str) -> Any:
+    return getattr(_module_of(name), name[1:-1].rpartition(".")[2], NOTHING)
+
+
+def _file_time(name: str) -> float:
+    with unobserved(), suppress(OSError, AttributeError):
+        return os.path.getmtime(_module_of(name).__file__)
+    return 0.0
+
+
+def homes_of(values: Iterable[object]) -> list[Global]:
+    """The globals of local modules that hold one of these mutable objects."""
+    spaces = _local_namespaces(len(sys.modules), id(next(reversed(sys.modules.values()))))
+    inert = ("fixed", "module", "definition")
+    wanted = {identity(value) for value in values if spaces and kind_of(value) not in inert}
+    return [
+        (space, name)
+        for space in (spaces if wanted else ())
+        for name, value in list(space.items())
+        if identity(value) in wanted and not name.startswith("__")
+    ]
+
+
+@lru_cache(maxsize=1)
+def _local_namespaces(*unless_changed: int) -> list[dict[str, Any]]:
+    spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    files = (
+        (space, space.get("__file__")) for space in spaces if space.get("__name__") != "__main__"
+    )
+    return [space for space, file in files if file and libraries.is_local_file(file)]
+
+
+def _bind(name: str, value: object) -> None:
+    setattr(_module_of(name), name[1:-1].rpartition(".")[2], value)
+
+
+class Memento:
+    """A global's object, and what each object inside it holds."""
+
+    def __init__(self, name: str, digest: str, *, with_arrays: bool = True) -> None:
+        self.name, self.digest, self.has_arrays = name, digest, with_arrays
+        self.value, self._spec = value_of(name), getattr(_module_of(name), "__spec__", None)
+        self.file_time = _file_time(name)
+        nodes = [] if is_fixed(self.value) else [self.value, *Walk(self.value).nodes]
+        kept = (node for node in nodes if with_arrays or kind_of(node) != "array")
+        self._contents = [(node, _contents(node)) for node in kept]
+        # One that cannot be refilled is replaced by a copy, unless it is a mere marker.
+        is_sealed = kind_of(self.value) == "object" and self._contents[0][1] is None
+        is_sealed &= type(self.value) is not object
+        self._pickle = _pickled(self.value) if is_sealed else b""
+
+    def is_current(self) -> bool:
+        """False once its module has been loaded again."""
+        return self._spec is getattr(_module_of(self.name), "__spec__", None)
+
+    def put_back(self) -> None:
+        _bind(self.name, pickle.loads(self._pickle) if self._pickle else self.value)
+        for node, contents in self._contents:
+            _refill(node, contents)
+
+
+class State(bytes):
+    """A version of a global. The store gets just the pickle."""
+
+    memento: Memento
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self:
+            raise TypeError("it cannot be pickled")
+        return bytes, (bytes(self),)
+
+
+def state_of(name: str, before: object) -> State | None:
+    """`before` is the object that the name held. A client or a lock has no state to take."""
+    value = value_of(name)
+    found = fingerprint(value)
+    if found.blind or value is NOTHING:
+        return None
+    data = _pickled(_class_data(value) if isinstance(value, type) else value)
+    state = State(_REBOUND + data if data and value is not before else data)
+    state.memento = Memento(name, found.digest)
+    return state
+
+
+def _pickled(value: object) -> bytes:
+    try:
+        data = pickle.dumps(value, 5)
+        pickle.loads(data)
+    except Exception:
+        return b""
+    return data
+
+
+def put(name: str, state: bytes) -> None:
+    if isinstance(state, State) and state.memento.is_current():
+        return state.memento.put_back()
+    new, old = pickle.loads(state.removeprefix(_REBOUND)), value_of(name)
+    if isinstance(old, type):
+        return _refill(old, new)
+    alike = type(old) is type(new) and getattr(old, "shape", ()) == getattr(new, "shape", ())
+    if state.startswith(_REBOUND) or not alike or (contents := _contents(new)) is None:
+        return _bind(name, new)
+    return _refill(old, contents)
+
+
+def _class_data(kind: type) -> dict[str, Any]:
+    """The attributes that are no part of the module's code."""
+    return {
+        name: value
+        for name, value in vars(kind).items()
+        if not (name.startswith(("__", "_abc")) or callable(value) or hasattr(value, "__get__"))
+        or getattr(value, "__module__", "") == "__main__"
+    }
+
+
+def _contents(node: Any) -> Any:
+    """A shallow copy of what an object holds, or None if it cannot be refilled."""
+    if isinstance(node, type):
+        return _class_data(node)
+    if isinstance(node, list | deque | dict | set) or kind_of(node) == "array":
+        return copy.copy(node)
+    if kind_of(node) == "frame" and hasattr(node, "_mgr"):
+        return node.copy(deep=False).__getstate__()
+    if hasattr(type(node), "__setstate__"):
+        with suppress(Exception):
+            return copy.deepcopy(node.__reduce_ex__(5)[2])
+    kind: Any = type(node)
+    is_plain = is_ordinary(kind) or kind.__name__ in ("SimpleNamespace", "Namespace")
+    return dict(vars(node)) if is_plain and hasattr(node, "__dict__") else None
+
+
+def _refill(node: Any, contents: Any) -> None:
+    if contents is None:
+        return
+    if isinstance(node, type):
+        for name in _class_data(node).keys() - contents.keys():
+            delattr(node, name)
+        for name, value in contents.items():
+            setattr(node, name, value)
+    elif isinstance(node, list | deque | dict | set):
+        node.clear()
+        (node.extend if isinstance(node, list | deque) else node.update)(contents)
+    elif kind_of(node) == "array":
+        if node.flags.writeable:
+            node[...] = contents
+    elif hasattr(type(node), "__setstate__"):
+        node.__setstate__(copy.deepcopy(contents))
+    else:
+        vars(node).clear()
+        vars(node).update(contents)
+
+
+class Originals:
+    """The globals as they were before any cell changed them, for the cells above the first."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, Memento] = {}
+        self.altered: dict[str, str] = {}  # not as they were: the digest that they were left with
+        self.lasting: set[str] = set()  # of those, the ones that cannot have versions
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._kept
+
+    def forget_reloaded(self, *, running: bool) -> list[str]:
+        """Returns the globals that a reload of their module has given new originals.
+
+        While a cell is `running`, a change in a value may be its doing.
+        """
+        names = [name for name in self._kept if self._was_reloaded(name, running)]
+        for name in names:
+            del self._kept[name]
+            self.altered.pop(name, None)
+        return names
+
+    def _was_reloaded(self, name: str, running: bool) -> bool:
+        kept = self._kept[name]
+        # `%autoreload` may patch a module in place, which shows only in its file and its values.
+        is_edited = not running and name in self.altered and kept.file_time != _file_time(name)
+        is_patched = is_edited and fingerprint(value_of(name)).digest != self.altered[name]
+        return is_patched or not kept.is_current()
+
+    def keep(self, name: str, digest: str, *, with_arrays: bool = True) -> None:
+        kept = self._kept.get(name)
+        if name not in self.altered and not (
+            kept
+            and (kept.digest, id(kept.value)) == (digest, id(value_of(name)))
+            and kept.has_arrays >= with_arrays
+        ):
+            self._kept[name] = Memento(name, digest, with_arrays=with_arrays)
+
+    def alter(self, name: str, digest: str) -> None:
+        if name in self._kept:
+            self.altered[name] = digest
+
+    def digest(self, name: str) -> str:
+        """Of the original, if the global is something else just now."""
+        return self._kept[name].digest if name in self.altered else ""
+
+    def put_back(self, name: str) -> None:
+        if name in self.altered and name not in self.lasting:
+            self._kept[name].put_back()
+            del self.altered[name]
