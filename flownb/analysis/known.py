@@ -41,12 +41,12 @@ class Known:
 UNKNOWN = Known()
 
 
-def is_fixed(value: Any) -> bool:
+def is_fixed(value: Any, depth: int = 10) -> bool:
     kind = type(value)
     if kind in ATOMS:
         return True
     if kind in (tuple, frozenset):
-        return len(value) < 1000 and all(map(is_fixed, value))
+        return depth > 0 and len(value) < 1000 and all(is_fixed(part, depth - 1) for part in value)
     return is_fixed_type(kind)
 
 

@@ -516,6 +516,7 @@ def test_a_task_is_judged_by_the_module_that_it_is_the_first_to_import(notebook)
 
 def test_a_function_that_imports_for_itself_is_used_before_its_task_has_run(notebook):
     book = notebook(
-        "%%task a\ndef root(x):\n    import math\n    return math.sqrt(x)\n---\n%%task b\nb = root(4)"
+        "%%task a\ndef root(x):\n    import math\n    return math.sqrt(x)\n---\n"
+        "%%task b\nb = root(4)"
     )
     assert book.run()["b"] == 2
