@@ -58,6 +58,7 @@ GROUP_SECONDS = 0.25  # items' names are hashes, so each commit rewrites much of
 LARGEST_INLINE = 1 << 15
 _ORPHAN_SECONDS = 3600  # a younger file without a row may be about to get one
 _COLUMNS = "id, key, created, sealed, checksum, info, inline"
+_KEEP_SOURCE = "insert or ignore into sources values (?, ?, ?)"
 _FILES = 8  # the place of that column
 _FREE_TO_GO = """not exists (
     select 1 from unfinished where unfinished.flow = results.flow and results.used >= since)"""
@@ -91,6 +92,7 @@ class Store:
         self._db = sqlite.connect(self.path, MIGRATIONS, fsync=False)
         self._identity = self.path.stat().st_ino
         self._rows: list[tuple[Any, ...]] = []  # saved, but not yet committed
+        self._texts: list[tuple[Any, ...]] = []  # the same, of sources
         self._timer: threading.Timer | None = None
         self._last_id = 0
         self._sources: set[str] = set()
@@ -115,6 +117,8 @@ class Store:
                 if rows:
                     with sqlite.transaction(self._db):
                         self._db.executemany(f"insert into results values (?{', ?' * 12})", rows)
+                        self._db.executemany(_KEEP_SOURCE, self._texts)
+                    self._texts = []
             except BaseException:
                 self._unlink(name for row in rows for name in row[_FILES].split())
                 raise
@@ -271,9 +275,11 @@ class Store:
         return Packed(bytes(parts[0]), parts[1:])
 
     def keep_sources(self, sources: dict[str, Any]) -> None:
+        """They are committed with the next result."""
         for digest in sources.keys() - self._sources:
             text = self.seal(mask(source_of(sources[digest])).encode(errors="replace"))
-            self.sql("insert or ignore into sources values (?, ?, ?)", digest, self.sealing, text)
+            with self.lock:
+                self._texts.append((digest, self.sealing, text))
             self._sources.add(digest)
 
     def source(self, digest: str) -> str:
