@@ -37,10 +37,12 @@ def compute(steps):
         total += step
 """
 WATCHED = """
+import gc
 from flownb.flow.options import RunOptions
 from flownb.views.display import watch
 
 def timed(flow, dashboard):
+    gc.collect()
     run = flownb.Run(flow.work([], RunOptions()))
     run.driver.open()
     watch(run, dashboard=dashboard)

@@ -22,7 +22,6 @@ from flownb.views.look import GREY, one_line
 MOST_NODES, MOST_EDGES = 1_000, 3_000
 MOST_LABELLED_EDGES = 200  # labels double the ranks that Graphviz has to order
 LONGEST_LABEL = 32
-DEEPEST = 20  # clusters within clusters; those further in are not outlined
 FONT = "Helvetica,Arial,sans-serif"
 
 
@@ -72,7 +71,7 @@ def shape_of(progress: Progress, *, whole: bool = False) -> Shape:
     large = len(shown) > MOST_NODES or bool(unlisted(progress))
     if large and not whole:
         return Shape((), (), too_large=True)
-    groups = tuple((row.node.name, row.node.group[:DEEPEST]) for row in shown)
+    groups = tuple((row.node.name, row.node.group) for row in shown)
     # A bit for each task takes quadratic room, so a large graph keeps its implied edges.
     bits = {row.node.name: 0 if large else 1 << index for index, row in enumerate(shown)}
     into: dict[str, dict[str, Edge]] = {}  # by task, hidden or not: the edges from shown tasks

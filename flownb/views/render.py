@@ -81,11 +81,6 @@ def speed_ups(runs: Mapping[str, Progress]) -> list[str]:
     return verdicts
 
 
-def page(progress: Progress) -> str:
-    """The dashboard as a file of its own."""
-    return str(RUN.page(progress.opened.flow, dashboard(progress)))
-
-
 def heading(progress: Progress) -> str:
     """The flow's name, state and counts, then the remarks on the whole run."""
     state = None if progress.opened.preview else LOOKS[progress.state]

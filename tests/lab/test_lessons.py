@@ -35,7 +35,7 @@ EXPECTED = {
         "keyboard": "iRnE",
         "uses": r"invoiceRECEIPT(?s:.*)waited .*for `keyboard`",
         "race": "18 of 20 orders",
-        "lock": r"(\d+) of \1 orders give 20",
+        "lock": r"(\d+) of \1 orders the result is 20",
         "deadlock": "4 of 6 orders end in deadlock",
     },
     "5": {"dialog": "4 done", "quiet": "2 done, 2 cancelled", "until": "1 done, 1 cancelled"},

@@ -27,9 +27,9 @@ def test_users_text_is_escaped_wherever_it_appears():
     progress.opened.flow = MARKUP
     preview = fold([MARKUP], ev.Noted(0, MARKUP, MARKUP), preview=True)
     for html in (
-        render.page(progress),
+        render.dashboard(progress),
         render.side_by_side({MARKUP: progress}),
-        render.page(preview),
+        render.dashboard(preview),
     ):
         assert "<script" not in html
         assert "&lt;script&gt;売上" in html
