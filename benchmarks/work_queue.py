@@ -1,11 +1,11 @@
 """The work queue beside persist-queue and litequeue, and how its costs grow with the backlog.
 
-The peers are not installed with flownb: `pip install persist-queue litequeue` (Python 3.12+).
 Each comparison is at equal durability, on the disk that holds the temporary folder.
 """
 
 import json
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import flownb
@@ -23,10 +23,10 @@ def ignore(item):
     return None
 
 
-def timed(cases):
+def timed(cases, rounds=ROUNDS):
     """The best time of each `(prepare, size)`, in turns. Only the call that it returns is timed."""
     best = [float("inf")] * len(cases)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for index, (prepare, size) in enumerate(cases):
             with tempfile.TemporaryDirectory() as folder:
                 [took] = common.best_of(prepare(Path(folder), rows(size)), rounds=1)
@@ -62,9 +62,12 @@ def by_hand(folder, data):
     return work
 
 
-def adding(folder, data):
-    queue = flownb.Queue("bench", store=folder, fsync=False, secret=False)
-    return lambda: queue.add(data)
+def adding(fsync):
+    def prepare(folder, data):
+        queue = flownb.Queue("bench", store=folder, fsync=fsync, secret=False)
+        return lambda: queue.add(data)
+
+    return prepare
 
 
 def persist_queue_working(folder, data):
@@ -108,17 +111,27 @@ def litequeue_working(folder, data):
 
 def beside_peers():
     common.heading("Work queue on SQLite, time for one item")
-    try:
-        one, batched, peer = each(5_000, working(True), working(True, 32), persist_queue_working)
-        common.row("claim and complete, synced", one, "persist-queue", peer, faster=1.5)
-        common.row("the same, batch=32", batched, "persist-queue", peer, faster=8)
-        one, manual, peer = each(10_000, working(False), by_hand, litequeue_working)
-        common.row("claim and complete, not synced", one, "litequeue", peer, faster=2)
-        common.row("the same, by next() and complete()", manual, "litequeue", peer)
-        ours, peer = each(20_000, adding, litequeue_adding)
-        common.row("bulk add", ours, "litequeue", peer, faster=3)
-    except ImportError as error:
-        print(f"not measured: {error.name} is not installed")
+    one, batched, peer = each(5_000, working(True), working(True, 32), persist_queue_working)
+    common.row("claim and complete, synced", one, "persist-queue", peer, faster=1.5)
+    common.row("the same, batch=32", batched, "persist-queue", peer, faster=8)
+    ours = {
+        "claim and complete, not synced": working(False),
+        "the same, by next(), complete()": by_hand,
+    }
+    beside_litequeue(10_000, ours, litequeue_working, faster=2)
+    beside_litequeue(20_000, {"bulk add": adding(False)}, litequeue_adding, faster=3)
+
+
+def beside_litequeue(size, ours, theirs, faster):
+    peers = [theirs] if find_spec("litequeue") else []
+    times = each(size, *ours.values(), *peers)
+    for work, took in zip(ours, times, strict=False):
+        if peers:
+            common.row(work, took, "litequeue", times[-1], faster=faster)
+        else:
+            print(
+                f"{work:40}{common.duration(took):>10}  litequeue is absent: it needs Python 3.12"
+            )
 
 
 def backlog(folder, size):
@@ -140,14 +153,16 @@ def growth():
             large, small = (took / CLAIMS for took in common.best_of(*calls, rounds=ROUNDS))
             work = f"claim from 1,000,000, tags={tags}"
             common.row(work, large, "from 10,000", small, within=1.5)
-    for work, prepare in ("add", adding), ("work", working(False)):
-        large, small = timed([(prepare, 50_000), (prepare, 5_000)])
-        common.row(f"{work} 50,000 items", large, "5,000", small, within=12)
+    # Synced, or the smaller load would stay in the write-ahead log and be spared a checkpoint.
+    for work, prepare, size in ("add", adding(True), 500_000), ("work", working(False), 100_000):
+        sizes, tenth = (size, size // 10), f"{size // 10:,}"
+        large, small = timed([(prepare, count) for count in sizes], rounds=2)
+        common.row(f"{work} {size:,} items", large, tenth, small, within=12)
         peaks = []
-        for size in 50_000, 5_000:
+        for count in sizes:
             with tempfile.TemporaryDirectory() as folder:
-                peaks.append(common.peak_memory(prepare(Path(folder), rows(size))))
-        common.row("its memory", peaks[0], "5,000", peaks[1], within=12, show=common.megabytes)
+                peaks.append(common.peak_memory(prepare(Path(folder), rows(count))))
+        common.row("its memory", peaks[0], tenth, peaks[1], within=12, show=common.megabytes)
 
 
 def main():

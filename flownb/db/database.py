@@ -89,6 +89,9 @@ class Database(ABC):
     def close(self) -> None:
         """The next use connects again."""
 
+    def make_room(self) -> None:  # noqa: B027
+        """Inside `write`: this transaction is about to change an index all over."""
+
     def forked(self) -> None:
         """This is now a copy in a child process."""
         self.lock = threading.RLock()
@@ -116,13 +119,12 @@ class SQLite(Database):
         self._migrations = [self._sql[script] for script in migrations]
         self._fsync = fsync
         self._cursor: Any = None
+        self._roomy = False
 
     def _connect(self) -> Any:
         # Small pages, because a commit rewrites whole pages for the sake of a few short rows.
-        connection = sqlite.connect(self._path, self._migrations, fsync=self._fsync, page_size=2048)
+        connection = sqlite.connect(self._path, self._migrations, fsync=self._fsync, page_size=1024)
         connection.pragma("temp_store", "memory")
-        # Used only by a large `add`, which would otherwise write pages of an index again and again.
-        connection.pragma("cache_size", -64_000)
         if not self._fsync:  # a checkpoint waits for the disk, so they are made rarer
             connection.pragma("wal_autocheckpoint", 16_000)
         # Or a statement is compiled again whenever its `limit` is bound.
@@ -145,7 +147,15 @@ class SQLite(Database):
                     raise
             except sqlite.FAULTS as error:
                 raise sqlite.fault(self._path, error) from None
+            finally:
+                if self._roomy:  # a cache that has once been large slows every later commit
+                    self._roomy = False
+                    self.close()
         return result
+
+    def make_room(self) -> None:
+        self._roomy = True
+        self.run("pragma cache_size = -64000")
 
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         with self.lock, sqlite.explained(self._path):

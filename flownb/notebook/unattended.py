@@ -5,6 +5,7 @@ do. Every run that the kernel makes meanwhile follows the command line, and is r
 """
 
 import ast
+import atexit
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,8 @@ from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
+
+from ipykernel.iostream import OutStream
 
 from flownb.analysis.scopes import names_of
 from flownb.cells import currency, declaring, parameters
@@ -90,6 +93,8 @@ class Unattended(Session):
         session.link = Link(address, key)
         on_warning(partial(session.link.send, "warning"))
         session.shell.set_custom_exc((FlowError,), _show_users_lines)
+        # As it exits, ipykernel may wait 10 s for a flush by a thread that it has just stopped.
+        atexit.register(setattr, OutStream, "flush_timeout", 0.1)
         manager = session.shell.extension_manager
         reload = manager.reload_extension  # which would put an ordinary session in our place
         manager.reload_extension = lambda name: None if name == "flownb" else reload(name)

@@ -11,6 +11,7 @@ from flownb.queue.schema import KEYED
 from flownb.queue.vault import MASK
 
 _KEYS_AT_ONCE = 500
+_MANY_KEYS = 50_000  # more than fit in the usual cache
 _RECORD = """
 insert into history (item, seq, time, event, actor, state, attempt, priority, status, line)
 select id, seq, changed, event, actor, state, attempt, priority, status, line
@@ -34,6 +35,8 @@ def add(now: float, ledger: Ledger, actor: int, rows: Rows, batch: str | None) -
     ids = range(last - size + 1, last + 1)
     if batch is not None:
         db.run("insert into batches values (?, ?, ?)", [batch, ids.start, size])
+    if ledger.settings.key and size > _MANY_KEYS:
+        db.make_room()
     columns = _columns(now, ledger, rows, batch)
     columns |= {"id": ids, "changed": repeat(now), "added": repeat(now), "actor": repeat(actor)}
     if ledger.vault.cipher:

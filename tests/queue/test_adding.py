@@ -288,3 +288,12 @@ def test_many_ids_are_a_list_that_shows_briefly():
 def test_a_missing_key_column_is_told_from_those_that_are_there():
     with pytest.raises(QueueError, match="has the columns 'n;amount', and not the key column 'n'"):
         flownb.Queue("jobs", key="n").add(pd.DataFrame({"n;amount": ["1;5"]}))
+
+
+def test_the_queue_goes_on_after_a_large_load_whether_or_not_it_is_refused(make, monkeypatch):
+    monkeypatch.setattr("flownb.queue.intake._MANY_KEYS", 1)
+    queue = make(key="n")
+    queue.add(numbered(2))
+    with pytest.raises(DuplicateKey):
+        queue.add(numbered(2, start=1))
+    assert drain(queue) == [0, 1]
