@@ -262,6 +262,9 @@ class Driver:
                 context.run(job.call)
             except KeyboardInterrupt as interrupt:  # just outside the task's own code
                 job.error = interrupt
+            if isinstance(job.error, KeyboardInterrupt):  # it may have come at the edge of a `with`
+                for block in job.holding:
+                    block.__exit__()
             self.finished(job)
 
         self.wake_owner(run)

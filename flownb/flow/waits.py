@@ -121,12 +121,14 @@ class uses:
     @shielded
     def __exit__(self, *error: object) -> None:
         if self._lock is not None:
-            with unobserved(), held():
+            with held(), unobserved():
                 self._tell("frees")
                 self._lock.release()
                 self._lock = None
                 if self._task:
                     self._task.held -= {self._name}
+                if isinstance(self._task, Job):
+                    self._task.holding -= {self}
 
     async def __aexit__(self, *error: object) -> None:
         self.__exit__()
@@ -137,7 +139,7 @@ class uses:
             return True
         if task and task.over:
             raise FlowError(f"cancelled while it waited for `{self._name}`")
-        with unobserved(), held():  # an interrupt inside filelock can hang its next use
+        with held(), unobserved():  # an interrupt inside filelock can hang its next use
             from filelock import FileLock, Timeout
 
             folder = prepare(store_folder()) / "locks"
@@ -151,6 +153,8 @@ class uses:
                 self._lock = lock
                 if task:
                     task.held |= {self._name}
+                if isinstance(task, Job):
+                    task.holding |= {self}
                 self._tell("holds")
                 return True
         self._tell("wants")

@@ -44,6 +44,7 @@ class Job(Attempt):
     queued_for = ""
     began = False
     kill: Callable[[], None] | None = None  # set by the lanes that can end a running call
+    holding: frozenset[Any] = frozenset()  # its open `uses` blocks
     cargo: Callable[[], Mapping[str, object]] = dict  # what it carries, by name, for messages
     modules: Iterable[str] = ()  # the local modules whose code it relies on
 

@@ -92,3 +92,17 @@ def test_no_more_items_are_paid_for_once_their_results_cannot_be_stored(monkeypa
     with pytest.raises(flownb.RunFailed, match="the disk is full"):
         flow.run(params={"numbers": range(100)})
     assert calls == [0]
+
+
+def test_an_interrupt_at_the_edge_of_a_with_block_frees_the_resource():
+    flow, door = flownb.Flow(store=None), flownb.uses("door")
+
+    @flow.task(on="sync")
+    def cut_off():
+        door.__enter__()
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(flownb.RunStopped):
+        flow.run()
+    after = flownb.start(flownb.step(int, uses="door"))
+    assert after.wait(30).state == "done"
