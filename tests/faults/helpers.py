@@ -44,6 +44,8 @@ class Interrupter:
 
     def _step(self, frame, event, argument):
         file = frame.f_code.co_filename
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return  # on Python 3.14 this would leave the lock of any `with` held, in any library
         if event in STEPS and file != __file__ and any(part in file for part in self.within):
             self.steps += 1
             if self.steps == self.at:
