@@ -27,7 +27,7 @@ from flownb.engine.context import current, observer
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
 from flownb.engine.scheduler import SCHEDULED, Cancel, Scheduler, Start, Wake
-from flownb.flow import interrupts, lingering, waits
+from flownb.flow import collector, interrupts, lingering, waits
 from flownb.flow.work import Work
 from flownb.lanes import threads
 from flownb.lanes.job import Job, Stopped, summary
@@ -77,7 +77,9 @@ class Driver:
         if self.depth > DEEPEST:
             raise FlowError(f"runs are nested {DEEPEST} deep. Does a task run its own flow?")
         self.log.append(ev.Opened(0.0, "", self.work.flow, self.work.options.workers, self.clock))
-        self._inbox.append(ev.Planned(0.0, "", self.work.plan()))
+        nodes = self.work.plan()
+        collector.ease(self, len(nodes))
+        self._inbox.append(ev.Planned(0.0, "", nodes))
         lingering.bequeath(self)
         routing.acquire()
         self._draining.release()
@@ -219,6 +221,8 @@ class Driver:
             self.log.append(command)
             if isinstance(command, ev.Resumed):
                 self.bookmarks.release(command.bookmark)
+            elif isinstance(command, ev.Planned):  # such as a task's items
+                collector.ease(self, len(command.nodes))
 
     def _start(self, start: Start) -> None:
         node = start.node
@@ -364,6 +368,7 @@ class Driver:
         self.log.append(ev.Closed(self.now(), "", state))
         self.state = state
         lingering.disown(self)
+        collector.restore(self)
         if not self._jobs:
             routing.release()
         self.closed.set()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 from flownb.db.folder import store_folder
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
+from flownb.flow import interrupts
 from flownb.flow import run as runs
 from flownb.flow.functions import NO_OPTIONS, FunctionTask, FunctionWork, declare
 from flownb.flow.options import Options, RunOptions, parse_keep, task_name
@@ -108,7 +109,8 @@ class Flow(Shown):
         return self._work(tasks, options).preview()
 
     def _work(self, tasks: Sequence[object], options: dict[str, Any]) -> Work:
-        return self.work([task_name(task) for task in tasks], RunOptions.parse(options))
+        with interrupts.held():  # it takes the store's lock
+            return self.work([task_name(task) for task in tasks], RunOptions.parse(options))
 
     def work(self, wanted: Sequence[str], options: RunOptions) -> Work:
         if self.store is None or not options.reuse:
