@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from flownb.queue.errors import BusinessError, LeaseLost
     from flownb.queue.queue import Queue
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BusinessError",
     "Flow",
