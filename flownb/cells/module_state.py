@@ -11,7 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 from flownb.analysis import libraries
@@ -22,6 +22,7 @@ from flownb.cells.aliases import Walk, identity
 from flownb.engine.context import unobserved
 
 _REBOUND = b"="  # before the pickle of an object that has taken another's place
+_last_seen: tuple[tuple[Any, ...], list[dict[str, Any]]] = ((), [])
 
 
 def _module_of(name: str) -> Any:
@@ -40,24 +41,25 @@ def _file_time(name: str) -> float:
 
 def homes_of(values: Iterable[object]) -> list[Global]:
     """The globals of local modules that hold one of these mutable objects."""
-    spaces = _local_namespaces(len(sys.modules), id(next(reversed(sys.modules.values()))))
     inert = ("fixed", "module", "definition")
-    wanted = {identity(value) for value in values if spaces and kind_of(value) not in inert}
+    wanted = {identity(value) for value in values if kind_of(value) not in inert}
     return [
         (space, name)
-        for space in (spaces if wanted else ())
+        for space in (_local_namespaces(tuple(sys.modules.values())) if wanted else ())
         for name, value in list(space.items())
         if identity(value) in wanted and not name.startswith("__")
     ]
 
 
-@lru_cache(maxsize=1)
-def _local_namespaces(*unless_changed: int) -> list[dict[str, Any]]:
-    spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-    files = (
-        (space, space.get("__file__")) for space in spaces if space.get("__name__") != "__main__"
-    )
-    return [space for space, file in files if file and libraries.is_local_file(file)]
+def _local_namespaces(modules: tuple[Any, ...]) -> list[dict[str, Any]]:
+    global _last_seen
+    if modules != _last_seen[0]:
+        # Not `vars`, which would make a lazy module load.
+        real = (module for module in modules if issubclass(type(module), ModuleType))
+        spaces = (ModuleType.__getattribute__(module, "__dict__") for module in real)
+        in_files = (s for s in spaces if s.get("__file__") and s.get("__name__") != "__main__")
+        _last_seen = modules, [s for s in in_files if libraries.is_local_file(s["__file__"])]
+    return _last_seen[1]
 
 
 def _bind(name: str, value: object) -> None:
