@@ -4,6 +4,7 @@ import time
 from typing import TYPE_CHECKING
 
 from flownb.cells import currency, filing
+from flownb.cells.book import is_builtin, nearest
 from flownb.cells.cell import Cell
 from flownb.cells.each import EachTurn
 from flownb.cells.order import VALUE
@@ -47,6 +48,10 @@ def _look(work: "CellWork", cell: Cell, unknown: set[str]) -> tuple[Key, Stale]:
     if not cell.name or keeper is None or (cell.each and unknown) or book.active:
         only_upstream = unknown and (reason == NEW or any(f"`{n}`" in reason for n in unknown))
         return Key(), Stale("" if only_upstream else reason)
+    for name in sorted(cell.source.names.required & reach.reads.keys()) if not reach.alone else ():
+        is_given = book.version(name, cell) or nearest(book.binders(name), cell) or name in unknown
+        if not (is_given or is_builtin(name) or name in book.space.hidden):
+            return Key(), Stale(f"it reads `{name}`, which no cell above defines")
     key = filing.key_of(cell, reach, book, unknown)
     if cell.each:
         return key, Stale(_look_at_items(work, EachTurn(cell, reach, key, "sync", book)))

@@ -28,10 +28,14 @@ Verdict = ev.Event | list[ev.Event] | None
 class Waiting:
     def __init__(self, work: "CellWork") -> None:
         self._work, self._book, self._state = work, work.book, work.state
+        # Cells can keep using up what each other need. Going from top to bottom ends that.
+        self.is_tangled = False
         self._out_of_turn: set[Cell] = set()  # given a turn that the plan did not foresee
         self._doubted: set[Cell] = set()  # ended, but one of those above has since got a new record
 
     def for_cells_above(self, cell: Cell) -> Verdict:
+        if self.is_tangled and (above := self._unsettled_above(cell)):
+            return self.on(cell, above)
         ahead = []
         for wait in waits(cell, self._book, self._is_unfinished):
             state = self._state(wait.cell)
@@ -46,6 +50,10 @@ class Waiting:
             return self._for_givers(cell)
         unplain = [w for w in ahead if w.cell.name and not w.why.startswith("it gives")]
         return self.on(cell, [w.cell for w in ahead], "; ".join(w.sentence() for w in unplain[:2]))
+
+    def _unsettled_above(self, cell: Cell) -> list[Cell]:
+        above = (other for other in self._work.nodes.of if other.position < cell.position)
+        return [other for other in above if other in self._doubted or self._state(other) in OPEN]
 
     def _is_unfinished(self, cell: Cell) -> bool:
         state = self._state(cell)

@@ -37,7 +37,8 @@ from flownb.lanes.job import Job
 from flownb.reuse.keys import Key
 from flownb.reuse.results import Stale
 
-MOST_TURNS = 25  # that one cell may run in one run, retries aside
+# How often one cell may run in one run, retries aside: until nothing overlaps, and at all.
+TANGLED_TURNS, MOST_TURNS = 4, 25
 
 
 def _locked(method: Any) -> Any:
@@ -186,6 +187,7 @@ class CellWork(Work):
             return verdict
         turn.hold(self)
         self._turns_taken[cell] += job.number == 1
+        self._waiting.is_tangled |= self._turns_taken[cell] > TANGLED_TURNS
         if self._turns_taken[cell] > MOST_TURNS:
             raise FlowError(f'task "{cell.label}" keeps going out of date: {stale.reason}.')
         turn.stale = stale

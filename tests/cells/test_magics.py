@@ -472,3 +472,10 @@ def test_a_requested_stop_keeps_the_items_in_flight(notebook):
     space["go"].set()
     assert run.wait().state == "stopped"
     assert list(book.run().items("t").state) == ["reused", "reused", "done", "done"]
+
+
+def test_why_names_a_variable_that_no_cell_defines(notebook):
+    book = notebook(TWO)
+    book.edit("a = 1", "c = 1")
+    book.execute("%flow why")
+    assert "b ← it reads `a`, which no cell above defines" in book.printed

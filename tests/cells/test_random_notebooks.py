@@ -10,7 +10,7 @@ import re
 import pytest
 
 FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:60").split(":"))
-HARD = (352, 471, 475, 1996, 2967, 3203, 4428)  # seeds that reach corners which few others do
+HARD = (352, 471, 475, 1996, 2967, 3203, 4406, 4428)  # they reach corners that few others do
 
 # A name's letter says what it holds, so that any statement may follow any other.
 NAMES = {"X": "x0 x1 x2", "L": "l0 l1 l2", "N": "n0 n1", "D": "d0 d1", "O": "o0 o1"}
