@@ -45,7 +45,7 @@ def _look(work: "CellWork", cell: Cell, unknown: set[str]) -> tuple[Key, Stale]:
     reason = currency.staleness(cell, book)
     if not reason and cell.record:
         return Key(), Stale(reusing.objection(cell, cell.record))
-    if not cell.name or keeper is None or (cell.each and unknown) or book.active:
+    if not cell.name or keeper is None or book.active:
         only_upstream = unknown and (reason == NEW or any(f"`{n}`" in reason for n in unknown))
         return Key(), Stale("" if only_upstream else reason)
     for name in sorted(cell.source.names.required & reach.reads.keys()) if not reach.alone else ():
@@ -53,11 +53,12 @@ def _look(work: "CellWork", cell: Cell, unknown: set[str]) -> tuple[Key, Stale]:
         if not (is_given or is_builtin(name) or name in book.space.hidden):
             return Key(), Stale(f"it reads `{name}`, which no cell above defines")
     key = filing.key_of(cell, reach, book, unknown)
-    if cell.each:
+    if cell.each and not unknown:
         return key, Stale(_look_at_items(work, EachTurn(cell, reach, key, "sync", book)))
     if unknown:
         labels = [f"{kind}`{name}`" for name in unknown for kind in ("", "function ", "class ")]
-        stale = keeper.results.explain(cell.name, key, [*labels, "which inputs share objects"])
+        name = f"{cell.name}[" if cell.each else cell.name
+        stale = keeper.results.explain(name, key, [*labels, "which inputs share objects"])
         if stale.earlier:  # what only the unknown inputs lead to is not known either
             kept = {part: d for part, d in stale.earlier.info["parts"].items() if part in key.parts}
             stale.earlier.info["parts"] = kept

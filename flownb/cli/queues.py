@@ -136,7 +136,7 @@ def resume(opened: "Queue", as_json: bool) -> None:
 def retry(opened: "Queue", as_json: bool, ids: Any, **options: Any) -> None:
     """Bring back these failed items, or all."""
     retried = opened.retry(ids or None, **options)
-    tell(as_json, {"retried": retried}, f"Brought back {len(retried):,} failed items.")
+    tell(as_json, {"retried": retried}, f"Failed items brought back: {len(retried):,}.")
 
 
 @_of_a_queue

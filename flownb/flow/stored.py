@@ -321,10 +321,11 @@ class StoredWork(FunctionWork):
         for task in self._nodes:
             unknown = [name for name in task.needs if name in causes]
             key, terms = self.keys.of(task), self.terms(task)
-            if task.options.each:
-                stale = Stale("" if unknown else self._preview_items(task, key, terms))
-            elif unknown:
-                stale = self.keeper.results.explain(task.name, key, [*map(input_label, unknown)])
+            if unknown:
+                name = f"{task.name}[" if task.options.each else task.name
+                stale = self.keeper.results.explain(name, key, [*map(input_label, unknown)])
+            elif task.options.each:
+                stale = Stale(self._preview_items(task, key, terms))
             else:
                 found = self.find(task, key, terms)
                 stale = found if isinstance(found, Stale) else Stale("")

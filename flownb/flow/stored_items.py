@@ -132,13 +132,14 @@ class StoredBatch(Batch):
 
     def launch(self, now: float) -> list[ev.Event]:
         name = self.node.name
-        if len(self.repeats) > MOST_REPEATED and _someone_is_watching():
+        # With nobody to ask, a schedule must go on, unless it was told never to pay twice.
+        may_stop = self._terms.keep == "forever" or _someone_is_watching()
+        if len(self.repeats) > MOST_REPEATED and may_stop:
             too_old = self.repeats[0].startswith((rules.SNAPSHOT, "its result is"))
-            keep = "give the task --keep 1d or --keep forever"
+            keep = "give it --keep 1d or --keep forever" if too_old else "run with --adopt"
             reason = (
                 f"{len(self.repeats):,} stored items would be fetched again ({self.repeats[0]}). "
-                f"To keep them, {keep if too_old else f'use `%flow run {name} --adopt`'}. "
-                f"To repeat them, use `%flow run {name} --force`, or force=True."
+                f"To keep them, {keep}. To repeat them, run `{name}` by name with --force."
             )
             return [
                 ev.Noted(now, "", f'task "{name}": {reason}'),

@@ -174,8 +174,11 @@ class Store:
         return found
 
     def latest(self, flow: str, task: str) -> Entry | None:
-        newest = "select id from results where flow = ? and task = ? order by used desc limit 1"
-        rows = self.sql(f"select {_COLUMNS} from results where id = ({newest})", flow, task)
+        """A `task` that ends with "[" stands for all the items of one."""
+        last = f"{task}~" if task.endswith("[") else task
+        newest = """select id from results where flow = ? and task between ? and ?
+            order by used desc limit 1"""
+        rows = self.sql(f"select {_COLUMNS} from results where id = ({newest})", flow, task, last)
         return next(self.entries(rows), None)
 
     def entries(self, rows: list[Any]) -> Iterator[Entry]:

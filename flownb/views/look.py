@@ -116,6 +116,6 @@ def remark(row: Row, progress: Progress) -> str:
     if row.queued_for in (WORKERS, PROCESSES) and progress.waited(row) < 0.005:
         reasons = [reason for reason in reasons if reason != f"waited for {row.queued_for}"]
     waiting = f'at bookmark "{row.bookmark}"' if row.bookmark else ""
-    tries = f"up to {row.attempts} attempts an item" if row.count else f"attempt {row.attempts}"
+    tries = f"an item took {row.attempts} attempts" if row.count else f"attempt {row.attempts}"
     parts = [items(row, progress), waiting, *reasons, tries if row.attempts > 1 else ""]
     return "; ".join(filter(None, parts))

@@ -479,3 +479,14 @@ def test_why_names_a_variable_that_no_cell_defines(notebook):
     book.edit("a = 1", "c = 1")
     book.execute("%flow why")
     assert "b ← it reads `a`, which no cell above defines" in book.printed
+
+
+def test_why_tells_of_an_edit_to_items_whose_collection_is_yet_to_be_fetched(notebook):
+    source = "%%task xs --keep never\nxs = [1, 2]\n---\n%%task paid --each x in xs"
+    book = notebook(PAID.replace("%%task paid --each x in range(101)", source))
+    book.run()
+    book.execute("%flow why")
+    assert "paid ← xs ← it is never kept" in book.printed
+    book.edit("return x", "return x + 0")
+    book.execute("%flow why")
+    assert "paid ← function `pay` changed" in book.printed

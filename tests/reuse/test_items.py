@@ -175,3 +175,13 @@ def test_adopt_keeps_items_through_a_new_token_and_an_edit(monkeypatch):
     assert calls() == [1, 3]
     run(after, "third")
     assert calls() == [1, 1, 3, 3]
+
+
+@pytest.mark.parametrize(("keep", "state"), [("forever", "stopped"), ("1d", "done")])
+def test_only_what_is_kept_for_ever_makes_an_unattended_run_refuse_to_pay_again(keep, state):
+    def edited(x):
+        return flaky(x)
+
+    each(flaky, range(3, 104), keep=keep)
+    assert each(edited, range(3, 104), keep=keep).state == state
+    assert len(calls()) == (101 if state == "stopped" else 202)
