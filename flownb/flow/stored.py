@@ -299,7 +299,8 @@ class StoredWork(FunctionWork):
     def ended(self, event: ev.Ended) -> None:
         super().ended(event)
         self.keeper.recorder.save_if_due()
-        for name in getattr(self.tasks.get(event.task), "needs", ()):
+        task = self.tasks.get(event.task)
+        for name in task.needs if task else ():
             self._unread[name] -= 1
             value = self.results.get(name)
             if value and value.size > WORTH_RELEASING and not self._unread[name]:

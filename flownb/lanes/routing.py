@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TextIO
@@ -116,8 +117,6 @@ class Routing:
         self._replace(publisher, "clear_output", routed_clear)
 
     def _follow_threads(self) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         start, submit = threading.Thread.start, ThreadPoolExecutor.submit
 
         def start_within_task(thread: threading.Thread) -> None:

@@ -97,7 +97,8 @@ class Results:
     def use(self, entry: Entry, terms: Terms) -> str:
         """Count an entry as reused. Returns what to say about it."""
         self._used[terms.keep == "forever"].append(entry.id)
-        return reuse_note(entry.created, entry.info.get("effects", {}).get("snapshot", ""))
+        effects = entry.info.get("effects")
+        return reuse_note(entry.created, effects.get("snapshot", "")) if effects else ""
 
     def save(self, task: str, key: Key, made: Made, terms: Terms, stale: Stale) -> Entry:
         store, effects, info = self.store, made.effects, made.info

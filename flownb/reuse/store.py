@@ -90,6 +90,9 @@ class Store:
         self.path = folder / "results.db"
         self.lock = threading.RLock()  # one connection serves all threads
         self._db = sqlite.connect(self.path, MIGRATIONS, fsync=False)
+        # Room for the index of some 300,000 items, all of whose pages a group commit may touch.
+        self._db.pragma("cache_size", -32_000)
+        self._db.pragma("wal_autocheckpoint", 16_000)
         self._identity = self.path.stat().st_ino
         self._rows: list[tuple[Any, ...]] = []  # saved, but not yet committed
         self._texts: list[tuple[Any, ...]] = []  # the same, of sources
@@ -161,15 +164,13 @@ class Store:
 
     def find_all(self, flow: str, most: int) -> dict[tuple[str, str], list[Any]] | None:
         """A flow's rows by task and key, in one query, unless it has more than `most`."""
-        ((count,),) = self.sql(
-            "select count(*) from (select 1 from results where flow = ? limit ?)", flow, most + 1
-        )
-        if count > most:
+        query = f"""select task, {_COLUMNS} from results where flow = ?
+            order by task desc, key desc, id desc limit ?"""
+        rows = self.sql(query, flow, most + 1)
+        if len(rows) > most:
             return None
         found: dict[tuple[str, str], list[Any]] = {}
-        for row in self.sql(
-            f"select task, {_COLUMNS} from results where flow = ? order by task, key, id desc", flow
-        ):
+        for row in rows:
             found.setdefault((row[0], row[2]), []).append(row[1:])
         return found
 
