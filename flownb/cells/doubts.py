@@ -14,10 +14,11 @@ def doubted(book: Book) -> dict[Cell, str]:
             continue
         givers = (bundle.record.cell for bundle in record.inputs.values() if bundle)
         moved = (book.version(name, cell) is not seen for name, seen in record.inputs.items())
+        cause = next((causes[giver] for giver in givers if giver in causes), "")
         if cell.name and record.code != cell.code:
-            causes[cell] = f"`{cell.name}` was edited"
-        elif cause := next((causes[giver] for giver in givers if giver in causes), ""):
-            causes[cell] = cause
-        elif any(moved) and (cause := currency.staleness(cell, book)):
+            cause = f"`{cell.name}` was edited"
+        elif not cause and any(moved):
+            cause = currency.staleness(cell, book)
+        if cause:
             causes[cell] = cause
     return causes
