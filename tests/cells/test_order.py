@@ -475,6 +475,7 @@ def test_arguments_that_are_passed_on_and_on_are_judged_in_good_time(notebook):
 def test_a_package_that_was_installed_into_any_folder_is_a_library(notebook):
     Path("vendored-1.dist-info").mkdir()
     Path("vendored-1.dist-info/RECORD").write_text("vendored.py,,\n")
+    Path("vendored-1.dist-info/METADATA").write_text("Name: vendored\nVersion: 1\n")
     for name in ("vendored", "own"):
         Path(f"{name}.py").write_text("def one(): return 1")
     book = notebook(
