@@ -7,11 +7,13 @@ without its globals, and comes back attached to the reader's namespace.
 
 import functools
 import io
+import itertools
 import linecache
 import marshal
 import pickle
 import sys
 import types
+from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -130,6 +132,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _cell, (), state, None, None, _fill
         elif type(obj) is functools.cached_property:  # it holds a lock, up to Python 3.11
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+        elif type(obj) is itertools.count and sys.version_info >= (3, 14):  # figures hold some
+            return itertools.count, literal_eval(f"{repr(obj)[5:-1]},)")
         elif isinstance(obj, io.IOBase) and obj.closed:
             return _closed_file, (getattr(obj, "name", None),)
         return super().reducer_override(obj)
