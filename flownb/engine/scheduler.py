@@ -294,6 +294,9 @@ class Scheduler:
             task.unmet = 1  # the back-off
             self._out.append(ev.Retrying(end.time, end.task, longest * jitter, end.cpu, end.reason))
             self._set_timer(self._now + longest * jitter, task, "retry")
+        elif task.attempts <= task.node.retries and task.node.parent and self.halted == "stopped":
+            reason = f"stopped before its retry, after {end.reason}"
+            self._finish(task, ev.Ended(end.time, end.task, "stopped", end.cpu, reason))
         else:
             self._finish(task, end)
             if self._fail_fast and not task.node.optional:

@@ -81,8 +81,9 @@ def _unique_keys(ledger: Ledger, rows: Rows, batch: str | None) -> list[bytes]:
     shown = MASK if ledger.vault.cipher else repr(key_of(rows.dicts[number], key))
     hint = " To load rows once however often the code runs, use `add_once`."
     raise DuplicateKey(
-        f"row {number} (counting from 0) has the key {shown}, and so has {other}. In queue "
-        f'"{ledger.name}" a key is unique among unfinished items. Nothing was added.'
+        f"row {number} (counting from 0; in a spreadsheet, add 2) has the key {shown}, and so has "
+        f'{other}. In queue "{ledger.name}" a key is unique among unfinished items. '
+        "Nothing was added."
         f"{'' if twice or batch else hint}"
     )
 

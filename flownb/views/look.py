@@ -42,7 +42,7 @@ UP_TO_DATE = LOOKS["reused"]._replace(word="up to date")
 TASK_INKS = ("#2b7de9", "#c96a00", "#1a9162", "#c9559f", "#9165e0", "#0e8fa3", "#8f8400", "#d9534f")
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_PLAINER = {NEW: "first run", "it is never kept": "reuse is off"}
+_PLAINER = {NEW: "first run", "it is never kept": "runs every time"}
 # A reason's own counts of items, which are those of the moment when it was given.
 _ITEM_COUNTS = re.compile(r"^(\d+ of )?\d+ items?( to run: |(, \d+ \w+)*$)")
 

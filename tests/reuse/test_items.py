@@ -185,3 +185,14 @@ def test_only_what_is_kept_for_ever_makes_an_unattended_run_refuse_to_pay_again(
     each(flaky, range(3, 104), keep=keep)
     assert each(edited, range(3, 104), keep=keep).state == state
     assert len(calls()) == (101 if state == "stopped" else 202)
+
+
+def test_an_item_that_a_stop_denies_its_retry_has_not_failed():
+    begun, go = threading.Event(), threading.Event()
+    flow = flownb.Flow("test")
+    flow.task(lambda x: (begun.set(), go.wait(20), 1 / x), name="t", each="xs", retries=1)
+    run = flow.start(params={"xs": [0]})
+    begun.wait(20)
+    run.request_stop()
+    go.set()
+    assert list(run.wait().items("t").state) == ["stopped"]
