@@ -3,17 +3,15 @@ generators and local modules' globals. Each is a variable with versions, named `
 
 import re
 from collections.abc import Iterable
-from importlib import import_module
 from typing import Any
 
 from flownb.analysis import libraries, settings
-from flownb.analysis.fingerprint import digest_of, fingerprint
+from flownb.analysis.fingerprint import digest_of
 from flownb.analysis.habits import NUMPY_RANDOM, RANDOM
 from flownb.analysis.known import NOTHING
 from flownb.cells import module_state
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
-from flownb.cells.module_state import value_of
 from flownb.cells.reach import Reach, reach_of
 from flownb.cells.versions import CHEAP, Bundle, Unavailable
 
@@ -102,7 +100,7 @@ def install(names: Iterable[str], cell: Cell | None, book: Book) -> None:
             if name in GENERATORS:
                 settings.put(name, state)
             else:
-                import_module(name[1:-1].rpartition(".")[0])
+                module_state.import_home(name)
                 book.originals.keep(name, _mark(name))
                 module_state.put(name, state)
                 book.originals.alter(name, _mark(name))
@@ -130,7 +128,9 @@ class Watch:
         if install_versions:
             install(self.names, cell, book)
         self._before = {name: _mark(name) for name in self.names}
-        self._objects = {name: value_of(name) for name in self._before.keys() - GENERATORS}
+        self._objects = {
+            name: module_state.value_of(name) for name in self._before.keys() - GENERATORS
+        }
         # Arrays are costly to keep, so only if the source shows some change.
         expected = bool(reach.changes or reach.alone)
         for name in self._objects:
@@ -193,6 +193,4 @@ def _patch(cell: Cell, reach: Reach, book: Book) -> dict[str, str]:
 
 
 def _mark(name: str) -> Any:
-    return (
-        settings.read_generator(name) if name in GENERATORS else fingerprint(value_of(name)).digest
-    )
+    return settings.read_generator(name) if name in GENERATORS else module_state.digest_now(name)

@@ -11,6 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -25,12 +26,25 @@ _REBOUND = b"="  # before the pickle of an object that has taken another's place
 _last_seen: tuple[tuple[Any, ...], list[dict[str, Any]]] = ((), [])
 
 
+def _parts(name: str) -> tuple[str, str]:
+    module, _, variable = name[1:-1].rpartition(".")
+    return module, variable
+
+
 def _module_of(name: str) -> Any:
-    return sys.modules.get(name[1:-1].rpartition(".")[0])
+    return sys.modules.get(_parts(name)[0])
+
+
+def import_home(name: str) -> None:
+    import_module(_parts(name)[0])
 
 
 def value_of(name: str) -> Any:
-    return getattr(_module_of(name), name[1:-1].rpartition(".")[2], NOTHING)
+    return getattr(_module_of(name), _parts(name)[1], NOTHING)
+
+
+def digest_now(name: str) -> str:
+    return fingerprint(value_of(name)).digest
 
 
 def _file_time(name: str) -> float:
@@ -63,7 +77,7 @@ def _local_namespaces(modules: tuple[Any, ...]) -> list[dict[str, Any]]:
 
 
 def _bind(name: str, value: object) -> None:
-    setattr(_module_of(name), name[1:-1].rpartition(".")[2], value)
+    setattr(_module_of(name), _parts(name)[1], value)
 
 
 class Memento:
@@ -208,7 +222,7 @@ class Originals:
         kept = self._kept[name]
         # `%autoreload` may patch a module in place, which shows only in its file and its values.
         is_edited = not running and name in self.altered and kept.file_time != _file_time(name)
-        is_patched = is_edited and fingerprint(value_of(name)).digest != self.altered[name]
+        is_patched = is_edited and digest_now(name) != self.altered[name]
         return is_patched or not kept.is_current()
 
     def keep(self, name: str, digest: str, *, with_arrays: bool = True) -> None:
