@@ -13,16 +13,16 @@ if TYPE_CHECKING:
     from flownb.flow.launch import run, start
     from flownb.flow.targets import LocalFileTarget, Target, Task
     from flownb.flow.trees import Parallel, Sequence, step
+    from flownb.ipython.extension import (
+        current_flow,
+        load_ipython_extension,
+        unload_ipython_extension,
+    )
     from flownb.lab.idempotency import check_idempotent
     from flownb.lab.orders import explore
     from flownb.lab.playing import playground
     from flownb.lab.prediction import what_if
     from flownb.lab.replaying import replay
-    from flownb.notebook.extension import (
-        current_flow,
-        load_ipython_extension,
-        unload_ipython_extension,
-    )
     from flownb.queue.errors import BusinessError, LeaseLost
     from flownb.queue.queue import Queue
 
@@ -76,9 +76,9 @@ _LAZY = {
     "playground": "flownb.lab.playing",
     "replay": "flownb.lab.replaying",
     "what_if": "flownb.lab.prediction",
-    "current_flow": "flownb.notebook.extension",
-    "load_ipython_extension": "flownb.notebook.extension",
-    "unload_ipython_extension": "flownb.notebook.extension",
+    "current_flow": "flownb.ipython.extension",
+    "load_ipython_extension": "flownb.ipython.extension",
+    "unload_ipython_extension": "flownb.ipython.extension",
 }
 
 

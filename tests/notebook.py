@@ -48,7 +48,7 @@ class Notebook:
         self.save()
         if not self.plain:
             self.execute("%load_ext flownb")
-            session = sys.modules["flownb.notebook.extension"].current_session()
+            session = sys.modules["flownb.ipython.extension"].current_session()
             self.book, run = session.book, session.run
 
             def remembering(*args, **options):

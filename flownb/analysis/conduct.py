@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from flownb.analysis import habits, libraries, paths
+from flownb.analysis import habits, paths
 from flownb.analysis.actions import Actions, Call
-from flownb.analysis.known import Known
+from flownb.values import libraries
+from flownb.values.info import Known
 
 Text = Callable[[int | str], str | None]
 """An argument of a call, by position or keyword, as text with `*` for what is not known."""

@@ -14,7 +14,7 @@ from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
 
-from flownb.analysis import bytecode, habits, libraries, paths
+from flownb.analysis import habits, paths
 from flownb.analysis.actions import MADE, PART, SAME, Actions, Call, Link, function_actions
 from flownb.analysis.conduct import (
     Conduct,
@@ -26,7 +26,8 @@ from flownb.analysis.conduct import (
     touch_outside,
     use_files,
 )
-from flownb.analysis.known import NOTHING, UNKNOWN, Known, know
+from flownb.values import bytecode, libraries
+from flownb.values.info import NOTHING, UNKNOWN, Known, know
 
 Paths = Iterable[tuple[str, ...]]
 WHOLE: Paths = ((),)

@@ -5,15 +5,16 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from flownb.analysis import libraries, settings
-from flownb.analysis.fingerprint import digest_of
 from flownb.analysis.habits import NUMPY_RANDOM, RANDOM
-from flownb.analysis.known import NOTHING
 from flownb.cells import module_state
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
 from flownb.cells.reach import Reach, reach_of
 from flownb.cells.versions import CHEAP, Bundle, Unavailable
+from flownb.tracing import settings
+from flownb.values import libraries
+from flownb.values.fingerprint import digest_of
+from flownb.values.info import NOTHING
 
 GENERATORS = (RANDOM, NUMPY_RANDOM)
 PLAIN_LARGEST = 1 << 20  # bytes; a plain cell should not pay for hashing the files that it reads

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flownb.analysis.known import kind_of
 from flownb.cells import positions
 from flownb.cells.cell import Cell, Section
 from flownb.cells.module_state import Originals
@@ -15,6 +14,7 @@ from flownb.cells.namespace import Namespace
 from flownb.cells.source import Source
 from flownb.cells.versions import CHEAP, Bundle, Record, can_share, family, link_plain
 from flownb.engine.errors import FlowError, suggest
+from flownb.values.info import kind_of
 
 if TYPE_CHECKING:
     from flownb.cells.work import CellWork

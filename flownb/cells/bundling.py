@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from flownb.analysis.fingerprint import digest_of, fingerprint
-from flownb.analysis.known import NOTHING, Known, kind_of
-from flownb.analysis.pickling import ATOMS, Packed, pack, unpack
-from flownb.analysis.secrets import without_secrets
-from flownb.cells import aliases
-from flownb.cells.aliases import AliasPacker, Walk
 from flownb.cells.book import Book
 from flownb.cells.module_state import homes_of
 from flownb.cells.versions import Bundle, Record, can_share
+from flownb.values import aliases
+from flownb.values.aliases import AliasPacker, Walk
+from flownb.values.fingerprint import digest_of, fingerprint
+from flownb.values.info import NOTHING, Known, kind_of
+from flownb.values.pickling import ATOMS, Packed, pack, unpack
+from flownb.values.secrets import without_secrets
 
 _SIBLING = "beside it: "  # before the name of a definition that the same cell made
 

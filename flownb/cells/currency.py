@@ -6,15 +6,15 @@ business of `reuse.rules`.
 
 import os
 
-from flownb.analysis import files
-from flownb.analysis.effects import Effects
 from flownb.analysis.paths import may_meet
+from flownb.cache.results import NEW
 from flownb.cells import ambient
 from flownb.cells.book import FILE, Book, nearest
 from flownb.cells.cell import Cell
 from flownb.cells.reach import reach_of
 from flownb.cells.versions import Bundle, Record, family, same_version
-from flownb.reuse.results import NEW
+from flownb.tracing import files
+from flownb.tracing.trace import Effects
 
 
 def staleness(cell: Cell, book: Book) -> str:

@@ -6,7 +6,6 @@ import keyword
 import time
 
 from flownb.analysis.judge import judge_call
-from flownb.analysis.known import UNKNOWN, kind_of
 from flownb.cells import parameters
 from flownb.cells.book import Book, is_builtin, nearest
 from flownb.cells.cell import Cell, Each
@@ -18,6 +17,7 @@ from flownb.cells.source import Source
 from flownb.engine.errors import FlowError, suggest
 from flownb.flow.functions import NO_OPTIONS, FunctionTask
 from flownb.flow.options import Options
+from flownb.values.info import UNKNOWN, kind_of
 
 
 def declare_task(

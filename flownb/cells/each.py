@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import traits_of
 from flownb.cells import bundling, local_code
 from flownb.cells.ambient import GENERATORS
 from flownb.cells.source import LAST
@@ -17,6 +15,8 @@ from flownb.flow.functions import REMOTE
 from flownb.flow.items import Batch, Item
 from flownb.flow.stored_items import StoredBatch
 from flownb.lanes.job import Job
+from flownb.tracing.trace import Effects
+from flownb.values.fingerprint import traits_of
 
 if TYPE_CHECKING:
     from flownb.cells.work import CellWork

@@ -8,16 +8,16 @@ from inspect import CO_COROUTINE
 from types import CodeType
 from typing import Any
 
-from flownb.analysis import settings
-from flownb.analysis.fingerprint import fingerprint
-from flownb.analysis.known import NOTHING
-from flownb.analysis.pickling import Packed, pack, unpack
-from flownb.cells.aliases import Walk
-from flownb.cells.figures import easel
 from flownb.cells.source import LAST
 from flownb.engine.context import current
 from flownb.lanes import shipping
-from flownb.lanes.output import shell
+from flownb.tracing import settings
+from flownb.tracing.output import shell
+from flownb.tracing.pyplot import easel
+from flownb.values.aliases import Walk
+from flownb.values.fingerprint import fingerprint
+from flownb.values.info import NOTHING
+from flownb.values.pickling import Packed, pack, unpack
 
 
 @dataclass(eq=False)

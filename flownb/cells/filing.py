@@ -7,9 +7,10 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from flownb.analysis.fingerprint import Fingerprint, digest_of
-from flownb.analysis.known import Known
-from flownb.analysis.pickling import Packed
+from flownb.cache.keys import CODE, Key, label
+from flownb.cache.results import Made, Stale, past, stored_output
+from flownb.cache.rules import Past, Terms
+from flownb.cache.store import Entry
 from flownb.cells import ambient, bundling
 from flownb.cells.book import Book, family_above
 from flownb.cells.cell import Cell
@@ -17,10 +18,9 @@ from flownb.cells.local_code import local_modules, variables
 from flownb.cells.reach import Reach, reach_of
 from flownb.cells.versions import Bundle, Record, Unavailable
 from flownb.flow.keeping import Keeper
-from flownb.reuse.keys import CODE, Key, label
-from flownb.reuse.results import Made, Stale, past, stored_output
-from flownb.reuse.rules import Past, Terms
-from flownb.reuse.store import Entry
+from flownb.values.fingerprint import Fingerprint, digest_of
+from flownb.values.info import Known
+from flownb.values.pickling import Packed
 
 _TEMPORARY = re.compile(r"[._]context|catch_|redirect_|contextlib|patch")
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from flownb.analysis.fingerprint import digest_again
-from flownb.analysis.known import NOTHING, kind_of
-from flownb.cells.aliases import Walk
 from flownb.cells.book import Book
 from flownb.cells.bundling import can_change
 from flownb.cells.cell import Cell
 from flownb.cells.reach import Reach
 from flownb.cells.versions import Bundle, Unavailable, family
+from flownb.values.aliases import Walk
+from flownb.values.fingerprint import digest_again
+from flownb.values.info import NOTHING, kind_of
 
 
 class Holding:

@@ -5,14 +5,14 @@ from enum import Enum
 from importlib import import_module
 from typing import Any
 
-from flownb.analysis import libraries
-from flownb.analysis.fingerprint import fingerprint
-from flownb.analysis.known import NOTHING
+from flownb.cache.keys import Key
 from flownb.cells.book import Book, family_above
 from flownb.cells.cell import Cell
 from flownb.cells.module_state import homes_of
 from flownb.cells.versions import Record
-from flownb.reuse.keys import Key
+from flownb.values import libraries
+from flownb.values.fingerprint import fingerprint
+from flownb.values.info import NOTHING
 
 
 def local_modules(cell: Cell, inputs: dict[str, Any], book: Book, *, importing: bool = True) -> Key:

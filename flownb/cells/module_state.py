@@ -15,12 +15,12 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from flownb.analysis import libraries
-from flownb.analysis.fingerprint import Global, fingerprint
-from flownb.analysis.known import NOTHING, is_fixed, kind_of
-from flownb.analysis.pickling import is_ordinary
-from flownb.cells.aliases import Walk, identity
 from flownb.engine.context import unobserved
+from flownb.values import libraries
+from flownb.values.aliases import Walk, identity
+from flownb.values.fingerprint import Global, fingerprint
+from flownb.values.info import NOTHING, is_fixed, kind_of
+from flownb.values.pickling import is_ordinary
 
 _REBOUND = b"="  # before the pickle of an object that has taken another's place
 _last_seen: tuple[tuple[Any, ...], list[dict[str, Any]]] = ((), [])

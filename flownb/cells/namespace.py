@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from flownb.analysis.known import NOTHING
 from flownb.cells.cell import Cell
 from flownb.cells.versions import Bundle, Unavailable, family
+from flownb.values.info import NOTHING
 
 if TYPE_CHECKING:
     from flownb.cells.book import Book

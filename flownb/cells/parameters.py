@@ -7,11 +7,11 @@ from datetime import date, datetime
 from pathlib import PurePath
 from typing import Any
 
-from flownb.analysis.fingerprint import fingerprint
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
 from flownb.cells.source import Source
 from flownb.engine.errors import FlowError, suggest
+from flownb.values.fingerprint import fingerprint
 
 _given: dict[str, object] = {}  # by digest, which is what the rewritten code holds
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

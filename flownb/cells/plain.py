@@ -6,8 +6,6 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from flownb.analysis.effects import Effects
-from flownb.analysis.known import NOTHING
 from flownb.cells import ambient, currency, local_code, surprises
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
@@ -20,6 +18,8 @@ from flownb.cells.turn import claims_of, clashing, note_handles
 from flownb.cells.versions import Bundle, Record, Unavailable
 from flownb.engine.events import SUCCEEDED
 from flownb.engine.scheduler import OPEN
+from flownb.tracing.trace import Effects
+from flownb.values.info import NOTHING
 
 if TYPE_CHECKING:
     from flownb.cells.work import CellWork

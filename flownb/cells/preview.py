@@ -3,6 +3,8 @@
 import time
 from typing import TYPE_CHECKING
 
+from flownb.cache.keys import Key, changed_parts
+from flownb.cache.results import NEW, Stale, describe
 from flownb.cells import currency, filing
 from flownb.cells.book import is_builtin, nearest
 from flownb.cells.cell import Cell
@@ -13,8 +15,6 @@ from flownb.cells.versions import Unavailable
 from flownb.engine import events as ev
 from flownb.flow import keeping
 from flownb.flow.stored_items import StoredBatch
-from flownb.reuse.keys import Key, changed_parts
-from flownb.reuse.results import NEW, Stale, describe
 
 if TYPE_CHECKING:
     from flownb.cells.work import CellWork

@@ -3,13 +3,13 @@
 import re
 from dataclasses import dataclass, field
 
-from flownb.analysis import settings
 from flownb.analysis.conduct import Conduct
 from flownb.analysis.habits import NUMPY_RANDOM, RANDOM
 from flownb.analysis.judge import judge
-from flownb.analysis.known import UNKNOWN, Known
 from flownb.cells.book import Book, bound_names, nearest
 from flownb.cells.cell import Cell
+from flownb.tracing import settings
+from flownb.values.info import UNKNOWN, Known
 
 
 @dataclass(slots=True)

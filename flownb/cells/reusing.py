@@ -4,8 +4,10 @@ from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING
 
-from flownb.analysis import files
-from flownb.analysis.effects import Effects
+from flownb.cache import rules
+from flownb.cache.keys import Key
+from flownb.cache.results import NEW, Stale, past, reuse_note
+from flownb.cache.rules import Past, Terms
 from flownb.cells import ambient, currency, filing, local_code
 from flownb.cells.book import FILE, nearest
 from flownb.cells.cell import Cell
@@ -16,10 +18,8 @@ from flownb.cells.versions import Record, Unavailable
 from flownb.engine import events as ev
 from flownb.flow import keeping
 from flownb.flow.keeping import Keeper
-from flownb.reuse import rules
-from flownb.reuse.keys import Key
-from flownb.reuse.results import NEW, Stale, past, reuse_note
-from flownb.reuse.rules import Past, Terms
+from flownb.tracing import files
+from flownb.tracing.trace import Effects
 
 if TYPE_CHECKING:
     from flownb.cells.work import CellWork

@@ -12,8 +12,8 @@ from types import CodeType
 from typing import Any
 
 from flownb.analysis.actions import Actions, actions_of
-from flownb.analysis.fingerprint import digest_of
 from flownb.analysis.scopes import Names, names_of
+from flownb.values.fingerprint import digest_of
 
 LAST = "__flownb_last__"
 _HISTORY = re.compile(r"In|Out|_{2,3}|_i{1,3}|_i?\d+|_[iod]h")

@@ -7,10 +7,6 @@ outside effect: then the run fails, and names them.
 from collections.abc import Iterable
 from typing import Any
 
-from flownb.analysis import files
-from flownb.analysis.effects import Effects
-from flownb.analysis.files import shown
-from flownb.analysis.known import NOTHING
 from flownb.cells import ambient, currency
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
@@ -19,6 +15,10 @@ from flownb.cells.turn import Turn
 from flownb.cells.versions import family
 from flownb.engine.errors import FlowError
 from flownb.flow.functions import REMOTE
+from flownb.tracing import files
+from flownb.tracing.files import shown
+from flownb.tracing.trace import Effects
+from flownb.values.info import NOTHING
 
 
 def contested(cell: Cell, reach: Reach, other: Cell, theirs: Reach, book: Book) -> str | None:

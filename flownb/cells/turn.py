@@ -4,12 +4,8 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from flownb.analysis import libraries
-from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import SLOW_TO_HASH, digest_again, digest_of
-from flownb.analysis.known import NOTHING
-from flownb.analysis.observe import observed
-from flownb.analysis.pickling import Packed, Packer, unpack
+from flownb.cache.keys import Key
+from flownb.cache.results import Stale
 from flownb.cells import ambient, bundling, execute, local_code
 from flownb.cells.book import Book, is_builtin
 from flownb.cells.cell import Cell
@@ -21,8 +17,12 @@ from flownb.flow import keeping
 from flownb.flow.functions import REMOTE
 from flownb.lanes.job import Job
 from flownb.lanes.shipping import cannot_cross
-from flownb.reuse.keys import Key
-from flownb.reuse.results import Stale
+from flownb.tracing.audit import observed
+from flownb.tracing.trace import Effects
+from flownb.values import libraries
+from flownb.values.fingerprint import SLOW_TO_HASH, digest_again, digest_of
+from flownb.values.info import NOTHING
+from flownb.values.pickling import Packed, Packer, unpack
 
 _WRITING, _UNTOUCHED = object(), object()
 SETTINGS = "<the settings>"

@@ -16,16 +16,16 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
-from flownb.analysis.known import NOTHING, Known, kind_of, know
-from flownb.cells.aliases import Walk
 from flownb.cells.module_state import State
+from flownb.tracing.trace import Effects
+from flownb.values.aliases import Walk
+from flownb.values.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.values.info import NOTHING, Known, kind_of, know
 
 if TYPE_CHECKING:
+    from flownb.cache.results import Output
     from flownb.cells.cell import Cell
     from flownb.cells.source import Source
-    from flownb.reuse.results import Output
 
 # The kinds of value that cost nothing to hash or hold.
 CHEAP = ("fixed", "module", "definition", "flat")

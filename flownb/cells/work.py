@@ -12,8 +12,8 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any
 
-from flownb.analysis import files
-from flownb.analysis.observe import watcher
+from flownb.cache.keys import Key
+from flownb.cache.results import Stale
 from flownb.cells import ambient, currency, surprises
 from flownb.cells.book import Book
 from flownb.cells.cell import Cell
@@ -34,8 +34,8 @@ from flownb.flow.items import Item
 from flownb.flow.options import RunOptions
 from flownb.flow.work import Work
 from flownb.lanes.job import Job
-from flownb.reuse.keys import Key
-from flownb.reuse.results import Stale
+from flownb.tracing import files
+from flownb.tracing.audit import watcher
 
 # How often one cell may run in one run, retries aside: until nothing overlaps, and at all.
 TANGLED_TURNS, MOST_TURNS = 4, 25

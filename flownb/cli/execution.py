@@ -8,8 +8,8 @@ from typing import Any
 
 from nbclient.exceptions import DeadKernelError
 
-from flownb.analysis.fingerprint import digest_of
-from flownb.analysis.secrets import mask
+from flownb.cache.journal import Journal
+from flownb.cache.store import open_store
 from flownb.cli.kernel import Kernel
 from flownb.cli.log import Log
 from flownb.cli.notebooks import Notebook, outputs_of
@@ -19,8 +19,8 @@ from flownb.cli.stopping import TICK_SECONDS, Stop
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.flow.progress import Row
-from flownb.reuse.journal import Journal
-from flownb.reuse.store import open_store
+from flownb.values.fingerprint import digest_of
+from flownb.values.secrets import mask
 from flownb.views import text
 
 PATIENCE = 4.0  # seconds between an immediate stop and killing the kernel
@@ -109,7 +109,7 @@ class Execution:
 
     async def _run(self, stop: Stop) -> None:
         kernel, journal, cause = self._kernel, self._journal(), ""
-        async with kernel.running("flownb.notebook.unattended", "Unattended"):
+        async with kernel.running("flownb.ipython.unattended", "Unattended"):
             await kernel.ask("begin", self._orders(journal.since))
             journal.open([_WHOLE], time.time())
             if journal.note:

@@ -20,7 +20,7 @@ from flownb.cli.notebooks import Notebook
 from flownb.cli.outcome import Misuse
 from flownb.engine.errors import FlowError
 
-_SESSION = "__import__('flownb.notebook.extension', fromlist='_').current_session()"
+_SESSION = "__import__('flownb.ipython.extension', fromlist='_').current_session()"
 _CONNECT = """\
 if __import__('flownb').__version__ != {version!r}:
     raise ImportError('its flownb is version ' + __import__('flownb').__version__)

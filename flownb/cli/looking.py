@@ -9,9 +9,6 @@ import errno
 import os
 from typing import Any, NoReturn
 
-from flownb.analysis import files
-from flownb.analysis.effects import Effects
-from flownb.analysis.observe import observed
 from flownb.cells.cell import Cell
 from flownb.cells.order import COURTESY, waits
 from flownb.cells.plain import PlainTurn
@@ -22,8 +19,11 @@ from flownb.engine import events as ev
 from flownb.flow.driver import Driver
 from flownb.flow.options import RunOptions
 from flownb.flow.progress import Progress
+from flownb.ipython.unattended import TASK_LINE, Unattended
 from flownb.lanes.job import summary
-from flownb.notebook.unattended import TASK_LINE, Unattended
+from flownb.tracing import files
+from flownb.tracing.audit import observed
+from flownb.tracing.trace import Effects
 
 _HARMLESS_MAGICS = "flow load_ext reload_ext autoreload matplotlib config precision env cd".split()
 _LEFT_OUT = "not executed for this answer"

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from flownb import __version__
+from flownb.cache import history as past
+from flownb.cache.store import open_store
 from flownb.cli import notebooks
 from flownb.cli.common import JSON, SCHEDULER, print_json, print_table, tell, use_scheduler
 from flownb.cli.outcome import STATUS, Misuse, Request
@@ -20,12 +22,10 @@ from flownb.cli.subject import Subject
 from flownb.db.folder import store_folder
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import LANES
+from flownb.flow import stop_file
 from flownb.flow.progress import Progress
 from flownb.flow.run import Run
 from flownb.flow.why import explain
-from flownb.notebook import mailbox
-from flownb.reuse import history as past
-from flownb.reuse.store import open_store
 
 if TYPE_CHECKING:
     from flownb.cli.execution import Execution
@@ -244,13 +244,13 @@ def stop(file: str | None, now: bool, wait: bool, as_json: bool) -> None:
     store = subject.mail_store() if subject else store_folder()
     runs = {
         box: card
-        for box, card in mailbox.listening(store).items()
+        for box, card in stop_file.listening(store).items()
         if subject is None
         or notebooks.locate(Path(card["subject"])) == notebooks.locate(subject.path)
     }
     for box in runs:
-        mailbox.ask_to_stop(box, now=now)
-    while wait and any(map(mailbox.is_open, runs)):
+        stop_file.ask_to_stop(box, now=now)
+    while wait and any(map(stop_file.is_open, runs)):
         time.sleep(0.05)
     said = [
         f"Asked {card['subject']} (process {card['pid']} on {card['host']}) to stop{' now' * now}."

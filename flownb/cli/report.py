@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader
 
-from flownb.analysis.secrets import mask
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
 from flownb.flow.progress import Progress, Row
-from flownb.lanes.output import masked
+from flownb.tracing.output import masked
+from flownb.values.secrets import mask
 from flownb.views import graph, output, render
 from flownb.views.look import LOOKS
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from flownb.engine.context import current
 from flownb.flow.run import Run
-from flownb.notebook.mailbox import Mailbox
+from flownb.flow.stop_file import Mailbox
 
 if TYPE_CHECKING:
     from flownb.cli.screen import Screen

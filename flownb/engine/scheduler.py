@@ -18,9 +18,9 @@ from random import Random
 from typing import Any
 
 from flownb.engine import events as ev
+from flownb.engine.claims import WORKERS, Line, Resources
 from flownb.engine.errors import quoted
 from flownb.engine.graph import Claim, Node
-from flownb.engine.resources import WORKERS, Line, Resources
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.2, 30.0
 PATIENCE = 10.0  # seconds that a run with nothing else to do waits for a lingering attempt

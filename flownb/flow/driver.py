@@ -20,19 +20,19 @@ from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any
 
-from flownb.analysis.secrets import mask
 from flownb.db.folder import StoreError
 from flownb.engine import events as ev
 from flownb.engine.context import current, observer
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
 from flownb.engine.scheduler import SCHEDULED, Cancel, Scheduler, Start, Wake
-from flownb.flow import collector, interrupts, lingering, waits
+from flownb.flow import abandoned, collector, interrupts, waits
 from flownb.flow.work import Work
 from flownb.lanes import threads
 from flownb.lanes.job import Job, Stopped, summary
-from flownb.lanes.output import echo, masked
-from flownb.lanes.routing import routing
+from flownb.tracing.output import echo, masked
+from flownb.tracing.patches import routing
+from flownb.values.secrets import mask
 
 Submit = Callable[[Job, contextvars.Context], None]
 GRACE = 2.0  # seconds for a cancelled coroutine or a killed process to go, before the run ends
@@ -80,7 +80,7 @@ class Driver:
         nodes = self.work.plan()
         collector.ease(self, len(nodes))
         self._inbox.append(ev.Planned(0.0, "", nodes))
-        lingering.bequeath(self)
+        abandoned.bequeath(self)
         routing.acquire()
         self._draining.release()
         self.wake_owner(self._drain)
@@ -283,7 +283,7 @@ class Driver:
                 time.sleep(0.0002)
 
     def _cancel(self, node: Node, job: Job) -> None:
-        lingering.add(job, self.work.flow, node)
+        abandoned.add(job, self.work.flow, node)
         job.cancel()
         if node.lane == "thread" and (line := threads.current_line(job)):
             self.note(node.name, f"abandoned at {line}")
@@ -322,7 +322,7 @@ class Driver:
 
     def _release(self, job: Job) -> None:
         """A cancelled attempt has gone at last."""
-        lingering.gone(job)
+        abandoned.gone(job)
         if self.state != "running" and not self._jobs:
             routing.release()
 
@@ -367,7 +367,7 @@ class Driver:
             state = "failed"
         self.log.append(ev.Closed(self.now(), "", state))
         self.state = state
-        lingering.disown(self)
+        abandoned.disown(self)
         collector.restore(self)
         if not self._jobs:
             routing.release()

@@ -6,6 +6,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
+from flownb.cache import history
+from flownb.cache.store import open_store
 from flownb.db.folder import store_folder
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
@@ -17,9 +19,7 @@ from flownb.flow.run import Run, Shown
 from flownb.flow.stored import StoredWork
 from flownb.flow.why import Why, explain
 from flownb.flow.work import Work
-from flownb.lanes.output import shell
-from flownb.reuse import history
-from flownb.reuse.store import open_store
+from flownb.tracing.output import shell
 
 F = TypeVar("F", bound=Callable[..., Any])
 

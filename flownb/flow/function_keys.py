@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flownb.analysis import bytecode
 from flownb.analysis.conduct import Conduct
-from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import SLOW_TO_HASH, Fingerprint, fingerprint
-from flownb.analysis.known import NOTHING, UNKNOWN, Known, is_fixed
+from flownb.cache.keys import CODE, Key
 from flownb.flow import keeping
 from flownb.flow.functions import FunctionTask
 from flownb.flow.values import Value
-from flownb.reuse.keys import CODE, Key
+from flownb.tracing.trace import Effects
+from flownb.values import bytecode
+from flownb.values.fingerprint import SLOW_TO_HASH, Fingerprint, fingerprint
+from flownb.values.info import NOTHING, UNKNOWN, Known, is_fixed
 
 Arguments = dict[int | str, tuple[str, Known]]
 """By position or keyword: the name of the input, and what is known of its value."""

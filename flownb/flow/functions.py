@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
-from flownb.analysis import bytecode
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.graph import Node, select
@@ -14,6 +13,7 @@ from flownb.flow.items import Batch, Item
 from flownb.flow.options import Options, RunOptions
 from flownb.flow.work import Work
 from flownb.lanes.job import Job
+from flownb.values import bytecode
 
 NO_OPTIONS = Options()
 REMOTE = ("process", "dask")

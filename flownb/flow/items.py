@@ -8,13 +8,13 @@ from itertools import islice
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from flownb.analysis.fingerprint import fingerprint
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
 from flownb.flow.options import Options
 from flownb.flow.progress import Progress
 from flownb.flow.waits import LIMIT
+from flownb.values.fingerprint import fingerprint
 
 if TYPE_CHECKING:
     import pandas as pd

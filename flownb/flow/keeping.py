@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from flownb.analysis.conduct import Conduct
-from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
-from flownb.analysis.pickling import Packed, pack
-from flownb.analysis.secrets import without_secrets
+from flownb.cache.history import Recorder
+from flownb.cache.journal import Journal
+from flownb.cache.keys import Key
+from flownb.cache.results import Output, Results, Stale
+from flownb.cache.rules import Terms
+from flownb.cache.store import Entry, open_store
 from flownb.engine import events as ev
 from flownb.engine.context import observer
 from flownb.engine.scheduler import OPEN, Task
 from flownb.flow.work import Work
-from flownb.reuse.history import Recorder
-from flownb.reuse.journal import Journal
-from flownb.reuse.keys import Key
-from flownb.reuse.results import Output, Results, Stale
-from flownb.reuse.rules import Terms
-from flownb.reuse.store import Entry, open_store
+from flownb.tracing.trace import Effects
+from flownb.values.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.values.pickling import Packed, pack
+from flownb.values.secrets import without_secrets
 
 LEAVES_NOTHING = "leaves no value and no file"
 UNSEEDED = "draws unseeded random numbers"

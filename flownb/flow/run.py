@@ -12,7 +12,7 @@ from flownb.flow.options import task_name
 from flownb.flow.progress import Progress, Row
 from flownb.flow.work import Work
 from flownb.lanes.job import Stopped, awaited
-from flownb.lanes.output import shell
+from flownb.tracing.output import shell
 
 if TYPE_CHECKING:
     import pandas as pd

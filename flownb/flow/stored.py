@@ -8,13 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flownb.analysis import settings
 from flownb.analysis.conduct import Conduct
-from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
 from flownb.analysis.judge import judge_call
-from flownb.analysis.observe import observed, watcher
-from flownb.analysis.pickling import ATOMS, unpack
+from flownb.cache.keys import Key
+from flownb.cache.results import Made, Stale, stored_output
+from flownb.cache.rules import Terms
+from flownb.cache.store import Damaged, Entry
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.flow import keeping
@@ -25,10 +24,11 @@ from flownb.flow.options import RunOptions
 from flownb.flow.stored_items import StoredBatch
 from flownb.flow.values import WORTH_RELEASING, Value
 from flownb.lanes.job import Job
-from flownb.reuse.keys import Key
-from flownb.reuse.results import Made, Stale, stored_output
-from flownb.reuse.rules import Terms
-from flownb.reuse.store import Damaged, Entry
+from flownb.tracing import settings
+from flownb.tracing.audit import observed, watcher
+from flownb.tracing.trace import Effects
+from flownb.values.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.values.pickling import ATOMS, unpack
 
 
 @dataclass(slots=True)

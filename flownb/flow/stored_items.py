@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
-from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
-from flownb.analysis.pickling import unpack
+from flownb.cache import rules
+from flownb.cache.keys import Key, source_of
+from flownb.cache.results import Made, Output, Stale, past, stored_output
+from flownb.cache.rules import Terms
+from flownb.cache.store import Entry
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
 from flownb.flow.items import Batch, Item
 from flownb.flow.keeping import FORCED, LEAVES_NOTHING, Keeper, localised, packed, tokens_for
 from flownb.flow.options import Options
-from flownb.lanes.output import shell
-from flownb.reuse import rules
-from flownb.reuse.keys import Key, source_of
-from flownb.reuse.results import Made, Output, Stale, past, stored_output
-from flownb.reuse.rules import Terms
-from flownb.reuse.store import Entry
+from flownb.tracing.output import shell
+from flownb.tracing.trace import Effects
+from flownb.values.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.values.pickling import unpack
 
 MOST_REPEATED = 100
 

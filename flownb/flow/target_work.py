@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flownb.analysis import files
 from flownb.analysis.conduct import Conduct
-from flownb.analysis.effects import Effects
-from flownb.analysis.fingerprint import Fingerprint, digest_of, fingerprint
 from flownb.analysis.judge import judge_call
-from flownb.analysis.known import know
+from flownb.cache.keys import Key
+from flownb.cache.results import Stale
+from flownb.cache.rules import Terms
+from flownb.cache.store import Entry
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.flow.functions import FunctionTask, declare
@@ -21,10 +21,10 @@ from flownb.flow.options import Options, RunOptions, task_name
 from flownb.flow.stored import StoredWork, Turn
 from flownb.flow.targets import LocalFileTarget, Target, Task
 from flownb.lanes.job import Job
-from flownb.reuse.keys import Key
-from flownb.reuse.results import Stale
-from flownb.reuse.rules import Terms
-from flownb.reuse.store import Entry
+from flownb.tracing import files
+from flownb.tracing.trace import Effects
+from flownb.values.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.values.info import know
 
 FLOW = "targets"
 MOST_TASKS = 1_000_000

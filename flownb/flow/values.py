@@ -4,9 +4,9 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from flownb.analysis.fingerprint import Fingerprint, digest_again, fingerprint
-from flownb.analysis.known import NOTHING, Known, know
-from flownb.analysis.pickling import ATOMS
+from flownb.values.fingerprint import Fingerprint, digest_again, fingerprint
+from flownb.values.info import NOTHING, Known, know
+from flownb.values.pickling import ATOMS
 
 WORTH_RELEASING = 1 << 20  # bytes
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from flownb.analysis.fingerprint import fingerprint
 from flownb.engine.errors import FlowError
 from flownb.flow.run import Record, Run
 from flownb.flow.work import Work
 from flownb.lanes.job import awaited
+from flownb.values.fingerprint import fingerprint
 from flownb.views.look import one_line
 
 LONGEST_VALUE = 160

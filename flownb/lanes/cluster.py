@@ -20,13 +20,13 @@ from weakref import WeakKeyDictionary
 
 import xxhash
 
-from flownb.analysis.modules import local_code
-from flownb.analysis.pickling import Packed
 from flownb.engine.errors import FlowError
 from flownb.engine.events import Event, Started
 from flownb.lanes import cluster_worker as remote
 from flownb.lanes import shipping
 from flownb.lanes.job import Job, JobHost, summary
+from flownb.lanes.local_modules import local_code
+from flownb.values.pickling import Packed
 
 ADDRESS = "FLOWNB_SCHEDULER"  # the environment variable that names a scheduler
 CONNECT_SECONDS = 5

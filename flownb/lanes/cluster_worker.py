@@ -9,11 +9,11 @@ from typing import Any
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
-from flownb.analysis.modules import load_same_code
-from flownb.analysis.pickling import Packed, pack
 from flownb.engine.events import Event, Started
 from flownb.lanes import shipping
 from flownb.lanes.job import Job, user_traceback
+from flownb.lanes.local_modules import load_same_code
+from flownb.values.pickling import Packed, pack
 
 REPORT_SECONDS = 0.1
 

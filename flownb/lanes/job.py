@@ -8,10 +8,10 @@ from time import thread_time
 from types import CoroutineType, TracebackType
 from typing import Any, Protocol
 
-from flownb.analysis.secrets import mask
 from flownb.engine.context import Attempt, Host, current, unobserved
 from flownb.engine.errors import FlowError
 from flownb.engine.events import Started
+from flownb.values.secrets import mask
 
 LONGEST_REASON, LONGEST_TRACEBACK = 10_000, 200_000  # characters
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -12,14 +12,14 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from flownb.analysis.modules import load_same_code, local_code
-from flownb.analysis.pickling import pack
 from flownb.engine.context import current
 from flownb.engine.errors import FlowError
 from flownb.engine.events import Event, Started
 from flownb.lanes import shipping
 from flownb.lanes.job import Job, user_traceback
+from flownb.lanes.local_modules import load_same_code, local_code
 from flownb.lanes.threads import pool
+from flownb.values.pickling import pack
 
 _STOP = "stop"
 

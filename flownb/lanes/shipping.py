@@ -13,13 +13,13 @@ from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
 
-from flownb.analysis.pickling import ATOMS, Packed, Packer, pack, unpack
 from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError
 from flownb.engine.events import Event, Started
 from flownb.lanes.job import Job, Stopped, summary, user_traceback
-from flownb.lanes.output import show
-from flownb.lanes.routing import routing
+from flownb.tracing.output import show
+from flownb.tracing.patches import routing
+from flownb.values.pickling import ATOMS, Packed, Packer, pack, unpack
 
 LARGE = 1 << 15  # bytes from which a value is worth a piece
 WIDEST, DEEPEST = 64, 8  # a longer or deeper tuple is data, not a grouping of arguments

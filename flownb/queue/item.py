@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from time import perf_counter
 from typing import Any
 
-from flownb.analysis.secrets import mask
 from flownb.db.database import Row
 from flownb.lanes.job import summary, user_traceback
 from flownb.queue import codec, moves, rows, values
@@ -15,6 +14,7 @@ from flownb.queue.filters import tags_of
 from flownb.queue.ledger import Ledger
 from flownb.queue.moves import Change
 from flownb.queue.vault import MASK, Vault
+from flownb.values.secrets import mask
 
 LONGEST_ERROR = 8_000  # characters kept of an error's text, and of its traceback
 _UNSET: Any = object()

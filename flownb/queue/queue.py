@@ -13,7 +13,6 @@ from flownb.engine.context import current
 from flownb.flow import run as runs
 from flownb.flow.run import Run, RunEnded, Shown
 from flownb.lanes import loop
-from flownb.lanes.output import shell
 from flownb.queue import export, forecast, intake, moves, reports, upkeep, values
 from flownb.queue.errors import QueueError, log
 from flownb.queue.filters import Tags
@@ -24,6 +23,7 @@ from flownb.queue.schema import STATES, Place
 from flownb.queue.shift import Orders, Shift, Worked
 from flownb.queue.vault import Vault
 from flownb.queue.worker import unusable
+from flownb.tracing.output import shell
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -17,10 +17,10 @@ import traitlets
 
 from flownb.engine.context import current
 from flownb.engine.errors import FlowError
-from flownb.lanes.output import shell
 from flownb.queue import forecast, reports
 from flownb.queue.queue import Queue, Working
 from flownb.queue.schema import STATES
+from flownb.tracing.output import shell
 from flownb.views import kernel, templating
 from flownb.views.display import watch
 from flownb.views.live import Widget, asset

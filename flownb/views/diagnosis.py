@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from heapq import nlargest
 
-from flownb.engine.resources import PROCESSES, WORKERS
+from flownb.engine.claims import PROCESSES, WORKERS
 from flownb.flow.progress import Progress, Row
 from flownb.lanes.loop import BLOCKED_THE_LOOP
 from flownb.views.look import duration

@@ -9,7 +9,7 @@ from flownb.engine.events import Event
 from flownb.flow.flow import Flow
 from flownb.flow.progress import Progress
 from flownb.flow.run import Record, Run
-from flownb.lanes.output import shell
+from flownb.tracing.output import shell
 from flownb.views import kernel, render, text
 from flownb.views.live import Dashboard, Terminal
 from flownb.views.refresher import Step, refresh

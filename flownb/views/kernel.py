@@ -10,7 +10,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
-from flownb.lanes.output import shell
+from flownb.tracing.output import shell
 
 _listeners: dict[str, Callable[[Any], None]] = {}
 

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from flownb.engine.resources import PROCESSES, WORKERS
+from flownb.cache.results import NEW
+from flownb.engine.claims import PROCESSES, WORKERS
 from flownb.flow.progress import LIVE, Progress, Row
-from flownb.reuse.results import NEW
 from flownb.views.glance import unlisted
 
 

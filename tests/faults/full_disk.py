@@ -120,7 +120,7 @@ if __name__ == "__main__":
         for n in range(rounds):
             if n % 2 == 0:  # or else the store is in use already
                 shutil.rmtree(".flownb", ignore_errors=True)
-                flownb.reuse.store._opened.cache_clear()
+                flownb.cache.store._opened.cache_clear()
                 gc.collect()
             work(n, 0 if n < 2 else int(most ** chance.uniform(0.6, 1)))
         assert refusals

@@ -26,7 +26,7 @@ def test_an_interrupt_too_late_to_stop_the_run_is_not_lost(monkeypatch):
     flow = flownb.Flow(store=None)
     flow.task(lambda: 1, name="one", on="sync")
     monkeypatch.setattr(
-        "flownb.flow.lingering.disown", lambda _: signal.raise_signal(signal.SIGINT)
+        "flownb.flow.abandoned.disown", lambda _: signal.raise_signal(signal.SIGINT)
     )
     with pytest.raises(KeyboardInterrupt):
         flow.run()
@@ -88,7 +88,7 @@ def test_no_more_items_are_paid_for_once_their_results_cannot_be_stored(monkeypa
 
     flow, calls = flownb.Flow(), []
     flow.task(lambda n: calls.append(n) or n, name="paid", each="numbers", limit=1, retries=3)
-    monkeypatch.setattr("flownb.reuse.store.Store.save", save)
+    monkeypatch.setattr("flownb.cache.store.Store.save", save)
     with pytest.raises(flownb.RunFailed, match="the disk is full"):
         flow.run(params={"numbers": range(100)})
     assert calls == [0]

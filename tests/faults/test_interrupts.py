@@ -9,9 +9,9 @@ from random import Random
 import pytest
 
 import flownb
-from flownb.analysis.observe import watcher
 from flownb.lanes.job import PACKAGE
-from flownb.lanes.routing import Router
+from flownb.tracing.audit import watcher
+from flownb.tracing.patches import Router
 from tests.faults.helpers import ROUNDS, SEED, Interrupter
 from tests.lanes.helpers import until
 from tests.notebook import Notebook

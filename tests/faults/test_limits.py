@@ -10,7 +10,7 @@ from functools import reduce
 import pytest
 
 import flownb
-from flownb.lanes import output
+from flownb.tracing import output
 from tests.faults.helpers import ROOT
 
 

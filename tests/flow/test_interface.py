@@ -7,9 +7,9 @@ import threading
 import pytest
 
 import flownb
-from flownb.analysis.effects import Effects
-from flownb.analysis.observe import observed
 from flownb.lanes.job import awaited
+from flownb.tracing.audit import observed
+from flownb.tracing.trace import Effects
 from tests.lanes.helpers import printed, reason, states, until
 
 

@@ -110,7 +110,7 @@ def test_secrets_never_enter_the_log(flow, lane, monkeypatch):
 
     @flow.task(on=lane, retries=1)
     def leak():
-        from flownb.lanes.output import show
+        from flownb.tracing.output import show
 
         print("with", "swordfish")
         show({"text/plain": "swordfish", "application/json": {"key": ["swordfish"]}})

@@ -141,7 +141,9 @@ def test_a_widget_that_a_task_displays_appears_under_its_cell(front):
 
 def test_runs_leave_nothing_behind(front):
     front.execute("""
-from flownb.views import kernel, live, status
+from flownb.views import kernel
+from flownb.views import live
+from flownb.views import status
 
 def cycle(times):
     def a(): pass

@@ -1,0 +1,114 @@
+"""Which runs are under way or were left unfinished, so that the next one can resume."""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import date, datetime
+from typing import Any
+
+import apsw
+
+from flownb.cache.store import Store, encode
+from flownb.db import sqlite
+from flownb.engine.errors import FlowError
+from flownb.values.fingerprint import digest_of
+
+
+class Journal:
+    """One flow's entry, for one set of parameters."""
+
+    def __init__(self, store: Store, flow: str, params: str, resume: bool | None) -> None:
+        self._store = store
+        self._id = (flow, params)
+        self._lock: Any = None
+        self.note = ""
+        self.since: float | None = None  # results from this time on belong to the resumed run
+        self._left_at = time.time()
+        self._outstanding: set[str] = set()
+        self._whole = True  # else only the failed items of the outstanding tasks are unfinished
+        query = "select since, left_at, tasks, whole from unfinished where flow = ? and params = ?"
+        for since, left_at, tasks, whole in store.sql(query, *self._id):
+            when = datetime.fromtimestamp(left_at)
+            if resume or (resume is None and when.date() == date.today()):
+                self.since, self._left_at = since, left_at
+                self._outstanding, self._whole = set(json.loads(tasks)), whole
+                self.note = (
+                    f"Resuming the run left unfinished at {when:%H:%M} on {when:%Y-%m-%d}. "
+                    "What it fetched is kept; --fresh would fetch it again."
+                )
+            elif resume is None:
+                self.note = (
+                    f"Starting afresh. A run was left unfinished on {when:%Y-%m-%d}; "
+                    "--resume would have continued it."
+                )
+
+    @property
+    def whole_since(self) -> float | None:
+        return self.since if self._whole else None
+
+    def resumed_since(self, task: str) -> float | None:
+        return self.since if self._whole or task in self._outstanding else None
+
+    def open(self, tasks: Collection[str], since: float) -> None:
+        """Take the lock, and count the run as unfinished until it says otherwise."""
+        path = self._store.folder / "locks" / digest_of(*self._id)
+        holder = path.with_suffix(".holder")
+        with sqlite.explained(path.parent):
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            # An empty database serves as the lock: SQLite is loaded already, and takes the
+            # system's own lock, which goes when its process does.
+            lock = apsw.Connection(str(path))
+            try:
+                lock.execute("pragma journal_mode = off; begin exclusive").fetchall()
+            except apsw.BusyError:
+                lock.close()
+                who = "another run"
+                with suppress(OSError):
+                    who = holder.read_text() or who
+                raise FlowError(
+                    f'flow "{self._id[0]}" is already being run with these parameters, by {who}. '
+                    "Wait for that run, or stop it."
+                ) from None
+            self._lock = lock
+            try:
+                holder.unlink(missing_ok=True)  # truncating makes ext4 wait for the disk
+                holder.write_text(
+                    f"process {os.getpid()} on {socket.gethostname()} since {time.ctime()}"
+                )
+                self._start = min(since, self.since or since) if self._whole else since
+                self._write(self._start, self._outstanding | {*tasks}, whole=True)
+            except BaseException:
+                lock.close()
+                raise
+
+    def close(
+        self,
+        unfinished: set[str],
+        settled: set[str],
+        incomplete: set[str],
+        declared: Collection[str] | None,
+    ) -> None:
+        """`incomplete` tasks have failed items. One that is no longer `declared` is let go."""
+        try:
+            earlier = self._outstanding if declared is None else self._outstanding & {*declared}
+            left = (earlier - settled) | unfinished
+            if unfinished or (left and self._whole):
+                self._write(self._start, left | incomplete, whole=True)
+            elif left or incomplete:
+                self._write(self.since or self._start, left | incomplete, whole=False)
+            else:
+                self._store.sql("delete from unfinished where flow = ? and params = ?", *self._id)
+        finally:
+            self.unlock()
+
+    def unlock(self) -> None:
+        self._lock.close()
+
+    def _write(self, since: float, tasks: set[str], *, whole: bool) -> None:
+        self._store.sql(
+            "insert or replace into unfinished values (?, ?, ?, ?, ?, ?)",
+            *(*self._id, since, self._left_at, encode(list(tasks)), whole),
+        )

@@ -1,0 +1,378 @@
+"""Stored results: rows in SQLite, with large values in files beside it.
+
+A row's `info` is JSON. Its `values` say where each value is: `[offset, length]` in the row's own
+`inline` bytes, or `[file, checksum, lengths]`. Everything is checked against a checksum when read,
+so a torn write shows as damage and nothing needs to be synced.
+"""
+
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from flownb.cache.keys import source_of
+from flownb.db import sqlite
+from flownb.db.cipher import Cipher, Tampered
+from flownb.db.folder import StoreError
+from flownb.values.pickling import Packed
+from flownb.values.secrets import mask
+
+MIGRATIONS = (
+    """
+    create table results(
+        id integer primary key, flow text not null, task text not null, key text not null,
+        created real not null, used real not null, size integer not null, pinned integer not null,
+        files text not null, sealed integer not null, checksum text not null,
+        info blob not null, inline blob not null);
+    create index results_by_key on results(flow, task, key);
+    create index results_in_files on results(size) where files != '';
+    create table sources(digest text primary key, sealed integer not null, text blob not null);
+    create table written(
+        flow text not null, path text not null, task text not null, state text not null,
+        primary key (flow, path)) without rowid;
+    create table unfinished(
+        flow text not null, params text not null, since real not null, left_at real not null,
+        tasks text not null, whole integer not null, primary key (flow, params));
+    create table runs(
+        id integer primary key, flow text not null, clock real not null, state text not null,
+        seconds real not null, summary text not null);
+    create index runs_by_flow on runs(flow);
+    create table logs(run integer not null, sealed integer not null, events blob not null);
+    create index logs_by_run on logs(run);
+    create table salt(salt blob not null);
+    insert into salt values (randomblob(16));
+    """,
+)
+DEFAULT_CAP = "10GB"
+GROUP_SECONDS = 0.25  # items' names are hashes, so each commit rewrites much of the index
+LARGEST_INLINE = 1 << 15
+_ORPHAN_SECONDS = 3600  # a younger file without a row may be about to get one
+_COLUMNS = "id, key, created, sealed, checksum, info, inline"
+_KEEP_SOURCE = "insert or ignore into sources values (?, ?, ?)"
+_FILES = 8  # the place of that column
+_FREE_TO_GO = """not exists (
+    select 1 from unfinished where unfinished.flow = results.flow and results.used >= since)"""
+_decode = json.JSONDecoder().raw_decode
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
+
+
+class Damaged(Exception):
+    """A stored value is gone, or is not what was written."""
+
+
+@dataclass(slots=True)
+class Entry:
+    id: int
+    key: str
+    created: float
+    info: dict[str, Any]
+    inline: bytes = b""
+    sealed: bool = False
+
+    def size_of(self, value: int) -> int:
+        place = self.info["values"][value]
+        return int(sum(place[2]) if len(place) == 3 else place[1])
+
+
+class Store:
+    def __init__(self, folder: Path, secret: str) -> None:
+        self.folder = folder
+        self.path = folder / "results.db"
+        self.lock = threading.RLock()  # one connection serves all threads
+        self._db = sqlite.connect(self.path, MIGRATIONS, fsync=False)
+        # Room for the index of some 300,000 items, all of whose pages a group commit may touch.
+        self._db.pragma("cache_size", -32_000)
+        self._db.pragma("wal_autocheckpoint", 16_000)
+        self._identity = self.path.stat().st_ino
+        self._rows: list[tuple[Any, ...]] = []  # saved, but not yet committed
+        self._texts: list[tuple[Any, ...]] = []  # the same, of sources
+        self._timer: threading.Timer | None = None
+        self._last_id = 0
+        self._sources: set[str] = set()
+        self._cipher = Cipher(secret, self.sql("select salt from salt")[0][0]) if secret else None
+
+    def sql(self, statement: str, *values: Any) -> list[Any]:
+        try:
+            with self.lock:
+                if self._rows and not statement.startswith("select"):
+                    self.commit()
+                return self._db.execute(statement, values).fetchall()
+        except sqlite.FAULTS as error:
+            raise sqlite.fault(self.path, error) from None
+
+    def commit(self) -> None:
+        with self.lock, sqlite.explained(self.path):
+            rows, self._rows = self._rows, []
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+            try:
+                if rows:
+                    with sqlite.transaction(self._db):
+                        self._db.executemany(f"insert into results values (?{', ?' * 12})", rows)
+                        self._db.executemany(_KEEP_SOURCE, self._texts)
+                    self._texts = []
+            except BaseException:
+                self._unlink(name for row in rows for name in row[_FILES].split())
+                raise
+
+    def commit_soon(self) -> None:
+        with self.lock:
+            if self._rows and not self._timer:
+                self._timer = threading.Timer(GROUP_SECONDS, self._commit_quietly)
+                self._timer.start()
+
+    def _commit_quietly(self) -> None:
+        with suppress(StoreError):  # the run's next write will meet the same fault, and report it
+            self.commit()
+
+    def seal(self, data: bytes) -> bytes:
+        return self._cipher.seal(data, b"results") if self._cipher else data
+
+    def unseal(self, data: bytes, sealed: bool) -> bytes:
+        if not sealed:
+            return data
+        with suppress(Tampered):
+            if self._cipher:
+                return self._cipher.open(data, b"results")
+        raise StoreError(
+            f"the results in {self.folder} are encrypted, and FLOWNB_SECRET is "
+            f"{'not the right one' if self._cipher else 'not set'}. Set it before "
+            "Python or Jupyter starts. Or drop the results with `flownb clean`, which keeps queues."
+        )
+
+    @property
+    def sealing(self) -> bool:
+        return self._cipher is not None
+
+    def find(self, flow: str, task: str, key: str) -> Iterator[Entry]:
+        """The results under one key, newest first. They differ in the files that they read."""
+        where = "flow = ? and task = ? and key = ? order by id desc"
+        return self.entries(
+            self.sql(f"select {_COLUMNS} from results where {where}", flow, task, key)
+        )
+
+    def find_all(self, flow: str, most: int) -> dict[tuple[str, str], list[Any]] | None:
+        """A flow's rows by task and key, in one query, unless it has more than `most`."""
+        query = f"""select task, {_COLUMNS} from results where flow = ?
+            order by task desc, key desc, id desc limit ?"""
+        rows = self.sql(query, flow, most + 1)
+        if len(rows) > most:
+            return None
+        found: dict[tuple[str, str], list[Any]] = {}
+        for row in rows:
+            found.setdefault((row[0], row[2]), []).append(row[1:])
+        return found
+
+    def latest(self, flow: str, task: str) -> Entry | None:
+        """A `task` that ends with "[" stands for all the items of one."""
+        last = f"{task}~" if task.endswith("[") else task
+        newest = """select id from results where flow = ? and task between ? and ?
+            order by used desc limit 1"""
+        rows = self.sql(f"select {_COLUMNS} from results where id = ({newest})", flow, task, last)
+        return next(self.entries(rows), None)
+
+    def entries(self, rows: list[Any]) -> Iterator[Entry]:
+        for id_, key, created, sealed, checksum, info, inline in rows:
+            if checksum == xxhash.xxh3_128_hexdigest(info + inline):
+                if sealed:
+                    info, inline = self.unseal(info, True), self.unseal(inline, True)
+                yield Entry(id_, key, created, _decode(info.decode())[0], inline, sealed)
+
+    def other_with(self, key: str, flow: str, task: str) -> tuple[str, str] | None:
+        """The flow and name of another task that has items under this key."""
+        query = """select flow, substr(task, 1, instr(task, '[') - 1) as name from results
+            where key = ? and name != '' and (flow, name) != (?, ?) order by id desc limit 1"""
+        return next(iter(self.sql(query, key, flow, task)), None)
+
+    def save(
+        self,
+        flow: str,
+        task: str,
+        key: str,
+        info: dict[str, Any],
+        values: Sequence[Packed],
+        pin: bool,
+        created: float | None = None,
+    ) -> Entry:
+        """To be followed by `commit` or `commit_soon`."""
+        inline, names, size = b"", [], 0
+        places = info["values"] = []
+        try:
+            for value in values:
+                if value.buffers or len(value.data) > LARGEST_INLINE:
+                    names.append(os.urandom(16).hex())
+                    places.append(self._write_file(names[-1], value))
+                    size += value.size
+                else:
+                    places.append([len(inline), len(value.data)])
+                    inline += value.data
+        except BaseException:
+            self._unlink(names)
+            raise
+        text, stored, now = self.seal(encode(info).encode()), self.seal(inline), time.time()
+        content = (self.sealing, xxhash.xxh3_128_hexdigest(text + stored), text, stored)
+        size += len(text) + len(stored)
+        about = (flow, task, key, created or now, now, size, pin, " ".join(names))
+        with self.lock:
+            # The time, with the process in its last digits, so that processes need not agree.
+            id_ = max(time.time_ns() // 1024 * 1024 + os.getpid() % 1024, self._last_id + 1024)
+            self._last_id = id_
+            self._rows.append((id_, *about, *content))
+        return Entry(id_, key, created or now, info, inline, self.sealing)
+
+    def _write_file(self, name: str, value: Packed) -> list[Any]:
+        # No row names the file until it is whole, which is what makes the write atomic.
+        path, checksum = self._file(name), xxhash.xxh3_128()
+        parts = [value.data, *value.buffers]
+        with sqlite.explained(path.parent):
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            with open(path, "xb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+                lengths = []
+                for part in parts:
+                    part = self.seal(bytes(part)) if self._cipher else part
+                    lengths.append(file.write(part))
+                    checksum.update(part)
+        return [name, checksum.hexdigest(), lengths]
+
+    def is_whole(self, entry: Entry) -> bool:
+        """A quick look at the sizes of its files. Their content is checked when it is loaded."""
+        try:
+            for place in entry.info["values"]:
+                if len(place) == 3 and self._file(place[0]).stat().st_size != sum(place[2]):
+                    return False
+        except OSError:
+            return False
+        return True
+
+    def _file(self, name: str) -> Path:
+        return self.folder / "values" / name
+
+    def load(self, entry: Entry, index: int) -> Packed:
+        place = entry.info["values"][index]
+        if len(place) == 2:
+            return Packed(entry.inline[place[0] : place[0] + place[1]])
+        import numpy
+
+        name, expected, lengths = place
+        checksum, parts = xxhash.xxh3_128(), []
+        with suppress(OSError), open(self._file(name), "rb") as file:
+            for length in lengths:
+                # NumPy's memory is aligned, not zeroed first, and writable, as the arrays must be.
+                parts.append(numpy.empty(length, "u1").data)
+                file.readinto(parts[-1])
+                checksum.update(parts[-1])
+        if checksum.hexdigest() != expected:
+            raise Damaged
+        if entry.sealed:
+            parts = [memoryview(bytearray(self.unseal(bytes(part), True))) for part in parts]
+        return Packed(bytes(parts[0]), parts[1:])
+
+    def keep_sources(self, sources: dict[str, Any]) -> None:
+        """They are committed with the next result."""
+        for digest in sources.keys() - self._sources:
+            text = self.seal(mask(source_of(sources[digest])).encode(errors="replace"))
+            with self.lock:
+                self._texts.append((digest, self.sealing, text))
+            self._sources.add(digest)
+
+    def source(self, digest: str) -> str:
+        rows = self.sql("select text, sealed from sources where digest = ?", digest)
+        return self.unseal(*rows[0]).decode() if rows else ""
+
+    def touch(self, ids: Iterable[int], *, pin: bool) -> None:
+        self.sql(
+            "update results set used = ?, pinned = ? where id in (select value from json_each(?))",
+            *(time.time(), pin, encode(list(ids))),
+        )
+
+    def delete(self, ids: Iterable[int]) -> int:
+        """Returns the bytes that were freed."""
+        chosen, listed = "results where id in (select value from json_each(?))", encode(list(ids))
+        self._commit_quietly()
+        rows = self.sql(f"select files, size from {chosen}", listed)
+        # The files first, since on a full disk even deleting a row needs room.
+        self._unlink(name for names, _ in rows for name in names.split())
+        self.sql(f"delete from {chosen}", listed)
+        return sum(size for _, size in rows)
+
+    def clean(self, flow: str | None = None, tasks: Sequence[str] = ()) -> tuple[int, int]:
+        """Free a flow's results, or all. Returns how many went, and their size in bytes.
+
+        Those of an unfinished run stay, and so do those kept for ever unless their task is named.
+        """
+        query = (
+            f"select id, task, pinned from results where flow = coalesce(?, flow) and {_FREE_TO_GO}"
+        )
+        ids = [
+            id_
+            for id_, task, pinned in self.sql(query, flow)
+            if (re.sub(r"\[\w+ \d+\]$", "", task) in tasks if tasks else not pinned)
+        ]
+        freed = self.delete(ids)
+        self._tidy()
+        return len(ids), freed
+
+    def evict(self, spare_since: float) -> None:
+        """Bring the store under its cap, least recently used results first."""
+        ((in_files,),) = self.sql("select total(size) from results where files != ''")
+        ((pages,),), ((page,),) = self.sql("pragma page_count"), self.sql("pragma page_size")
+        if in_files + pages * page <= cap():
+            return
+        excess = self.sql("select total(size) from results")[0][0] - cap()
+        spare = f"not pinned and used < ? and {_FREE_TO_GO}"
+        rows = self.sql(f"select id, size from results where {spare} order by used", spare_since)
+        before = accumulate((size for _, size in rows), initial=0)
+        self.delete(id_ for (id_, _), freed in zip(rows, before, strict=False) if freed < excess)
+        self._tidy()
+
+    def _tidy(self) -> None:
+        rows = self.sql("select files from results where files != ''")
+        named = {name for (names,) in rows for name in names.split()}
+        for path in (self.folder / "values").glob("*"):
+            with suppress(OSError):
+                if path.name not in named and time.time() - path.stat().st_mtime > _ORPHAN_SECONDS:
+                    path.unlink()
+        self.sql("pragma incremental_vacuum")
+
+    def _unlink(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(OSError):
+                self._file(name).unlink()
+
+    def is_current(self) -> bool:
+        try:
+            return self.path.stat().st_ino == self._identity
+        except OSError:
+            return False
+
+
+def cap() -> float:
+    text = os.environ.get("FLOWNB_STORE_CAP", DEFAULT_CAP)
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT]?)B?\s*", text.upper())
+    if not match:
+        raise StoreError(f"FLOWNB_STORE_CAP must be a size such as 500MB or 10GB, not {text!r}.")
+    return float(float(match[1]) * 1000 ** " KMGT".index(match[2] or " "))
+
+
+def open_store(folder: Path) -> Store:
+    """The store in this folder. Opening costs more than a small run, so a few are kept open."""
+    arguments = (folder, os.environ.get("FLOWNB_SECRET", ""), os.getpid())
+    if not _opened(*arguments).is_current():  # its folder was deleted meanwhile
+        _opened.cache_clear()
+    return _opened(*arguments)
+
+
+@lru_cache(maxsize=4)
+def _opened(folder: Path, secret: str, pid: int) -> Store:
+    return Store(folder, secret)

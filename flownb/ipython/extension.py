@@ -1,0 +1,88 @@
+"""`%load_ext flownb`, and undoing it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from IPython.core.magic import no_var_expand
+
+from flownb.cells.flow import CellFlow
+from flownb.engine.context import unobserved
+from flownb.engine.errors import FlowError
+from flownb.flow import interrupts
+from flownb.ipython import arguments, completion
+from flownb.ipython.hooks import Hooks
+from flownb.ipython.magics import Commands, briefly, declare
+from flownb.ipython.session import Session
+from flownb.lanes import processes
+from flownb.tracing.output import shell as running_shell
+from flownb.views import status
+
+_loaded: dict[int, tuple[Session, Hooks, Any]] = {}  # by shell
+
+
+def load_ipython_extension(shell: Any, kind: type[Session] = Session) -> None:
+    if id(shell) in _loaded:
+        return
+    path = os.environ.get("JPY_SESSION_NAME", "")
+    # An old server gives a path from its own root, and the kernel starts in the notebook's folder.
+    found = Path(path) if os.path.isabs(path) else Path(Path(path).name).absolute()
+    session = kind(shell, found if path.endswith(".ipynb") else None)
+    commands = Commands(session)
+
+    @no_var_expand
+    def task(line: str, cell: str) -> None:
+        with _as_magic():
+            declare(session, line, cell)
+
+    @no_var_expand
+    def flow(line: str) -> Any:
+        with _as_magic():
+            return commands(line)
+
+    task.__doc__, flow.__doc__ = arguments.TASK.format_help(), arguments.overview()
+    shell.register_magic_function(task, "cell")
+    shell.register_magic_function(flow, "line")
+    hooks, matcher = Hooks(session), completion.matcher(session.book)
+    hooks.install()
+    shell.Completer.custom_matchers.append(matcher)
+    _loaded[id(shell)] = (session, hooks, matcher)
+
+
+@contextmanager
+def _as_magic() -> Iterator[None]:
+    try:
+        with interrupts.held(), unobserved():  # the store's files are not the calling cell's doing
+            yield
+    except FlowError as error:
+        raise briefly(error) from None
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    session, hooks, matcher = _loaded.pop(id(shell))
+    if work := session.book.active:
+        work.driver.stop(now=True)
+        work.driver.closed.wait()
+    session.book.space.leave()
+    processes.dismiss_idle()
+    hooks.remove()
+    status.withdraw_buttons()
+    shell.Completer.custom_matchers.remove(matcher)
+    for kind, name in (("cell", "task"), ("line", "flow")):
+        del shell.magics_manager.magics[kind][name]
+        vars(shell.magics_manager.user_magics).pop(name, None)
+
+
+def current_session() -> Session:
+    if id(running_shell()) not in _loaded:
+        raise FlowError(
+            "there is no notebook flow here. In a notebook, run `%load_ext flownb` first."
+        )
+    return _loaded[id(running_shell())][0]
+
+
+def current_flow() -> CellFlow:
+    """The flow that the notebook's task cells belong to."""
+    return current_session().flow()

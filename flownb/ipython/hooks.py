@@ -1,0 +1,165 @@
+"""flownb's place in the execution of every cell.
+
+`run_ast_nodes` is wrapped, rather than events registered, because only there can a cell be kept
+from running when a task that it needs has failed.
+"""
+
+import ast
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+from flownb.cells import declaring
+from flownb.cells.cell import Cell
+from flownb.cells.plain import PlainTurn, exposed_part
+from flownb.cells.source import Source
+from flownb.engine.context import current, observer
+from flownb.engine.errors import FlowError
+from flownb.flow import interrupts
+from flownb.ipython.magics import briefly, declare
+from flownb.ipython.session import Session
+from flownb.tracing.audit import watcher
+from flownb.tracing.pyplot import easel
+
+
+class Hooks:
+    def __init__(self, session: Session) -> None:
+        self._session, self._shell = session, session.shell
+        self._original = self._shell.run_ast_nodes
+        self._inside = False
+        self._figure_flusher: Any = None
+
+    def install(self) -> None:
+        self._shell.run_ast_nodes = self._run_ast_nodes
+        self._shell.input_transformers_cleanup.append(_lift_task_line)
+
+    def remove(self) -> None:
+        if self._shell.run_ast_nodes == self._run_ast_nodes:
+            del self._shell.run_ast_nodes
+        self._shell.input_transformers_cleanup.remove(_lift_task_line)
+        self._session.book.closed = True
+        self._guard_figures()
+
+    async def _run_ast_nodes(
+        self, nodes: list[ast.stmt], name: str, *args: Any, **options: Any
+    ) -> Any:
+        result: Any = options.get("result")
+        book = self._session.book
+        info = getattr(result, "info", None)
+        if self._inside or book.closed or current.get() or info is None or info.silent:
+            return await self._original(nodes, name, *args, **options)
+        try:
+            with interrupts.held():
+                self._inside, self._session.cell_id = True, getattr(info, "cell_id", None)
+                try:
+                    return await self._execute(nodes, name, result, args, options)
+                finally:
+                    self._inside, book.executing, self._session.cell_id = False, None, None
+                    self._session.catch_up()
+                    self._guard_figures()
+        except (Exception, KeyboardInterrupt) as error:
+            return self._refuse(error, result)
+
+    async def _execute(
+        self, nodes: list[ast.stmt], name: str, result: Any, args: Any, options: dict[str, Any]
+    ) -> Any:
+        """As `run_ast_nodes`, it returns whether the cell failed."""
+        session, book = self._session, self._session.book
+        self._drop_deleted(session.cell_id)
+        if task := _task_magic(nodes):
+            declare(session, *task)
+            return False
+        if not nodes:
+            self._drop(session.cell_id)
+            return False
+        text, number = result.info.raw_cell, result.execution_count
+        cell = self._declare_plain(session.cell_id, text, nodes, name, number)
+        if exposed := exposed_part(cell):
+            session.make_ready(exposed)
+        with book.lock:
+            turn = PlainTurn(cell, book)
+        watcher.acquire()
+        token, failed = observer.set(turn.effects), True
+        try:
+            with interrupts.allowed():
+                failed = await self._original(list(cell.source.body), name, *args, **options)
+        finally:
+            observer.reset(token)
+            watcher.release()
+            with book.lock:
+                turn.conclude(not failed, result.result)
+        return failed
+
+    def _declare_plain(
+        self, cell_id: str | None, text: str, nodes: list[ast.stmt], name: str, number: int | None
+    ) -> Cell:
+        book = self._session.book
+        source = Source(
+            text, nodes, name, self._shell.compile.flags & ~ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        )
+        with book.lock:
+            book.executing = declaring.declare_plain(
+                book, cell_id, source, f"cell [{number or len(book.cells) + 1}]"
+            )
+            return book.executing
+
+    def _refuse(self, error: BaseException, result: Any) -> bool:
+        result.error_before_exec = error
+        if isinstance(error, SyntaxError):
+            self._shell.showsyntaxerror()
+        else:
+            if isinstance(error, FlowError | KeyboardInterrupt):
+                briefly(error)
+            self._shell.showtraceback()
+        return True
+
+    def _drop_deleted(self, executing: str | None) -> None:
+        kernel = getattr(self._shell, "kernel", None)
+        request = kernel.get_parent() if kernel else {}
+        for cell_id in request.get("metadata", {}).get("deletedCells", ()):
+            if cell_id != executing:  # cutting and pasting a cell reports it as deleted too
+                self._drop(cell_id)
+
+    def _drop(self, cell_id: str | None) -> None:
+        book = self._session.book
+        with book.lock:
+            if cell_id in book.by_id:
+                declaring.remove(book, book.by_id[cell_id])
+
+    def _guard_figures(self) -> None:
+        """After every cell the inline backend takes all open figures, even a running task's."""
+        events = self._shell.events
+        backend = sys.modules.get("matplotlib_inline.backend_inline")
+        drawing = bool(easel.holder) or self._session.book.may_draw_in_background()
+        if self._figure_flusher and not drawing:
+            events.register("post_execute", self._figure_flusher)
+            self._figure_flusher = None
+        elif backend and drawing:
+            with suppress(ValueError):
+                events.unregister("post_execute", backend.flush_figures)
+                self._figure_flusher = backend.flush_figures
+
+
+def _task_magic(nodes: list[ast.stmt]) -> tuple[str, str] | None:
+    match nodes:
+        case [
+            ast.Expr(
+                ast.Call(
+                    ast.Attribute(attr="run_cell_magic"),
+                    [ast.Constant("task"), ast.Constant(str(line)), ast.Constant(str(body))],
+                )
+            )
+        ]:
+            return line, body
+    return None
+
+
+def _lift_task_line(lines: list[str]) -> list[str]:
+    """IPython wants a cell magic on the first line, but people put a comment above it."""
+    for number, line in enumerate(lines):
+        if re.match(r"%%task\b", line):
+            return [line.rstrip("\r\n") + "\n", *lines[:number], *lines[number + 1 :]]
+        if line.strip() and not line.lstrip().startswith("#"):
+            break
+    return lines

@@ -1,0 +1,172 @@
+"""`%%task` and `%flow`."""
+
+import re
+from argparse import Namespace
+from typing import Any
+
+from flownb.cells import declaring
+from flownb.cells.cell import Section
+from flownb.cells.debugging import debug
+from flownb.cells.source import Source
+from flownb.engine.errors import FlowError, suggest
+from flownb.engine.events import Event
+from flownb.flow import interrupts
+from flownb.flow.options import Options, RunOptions, parse_keep
+from flownb.flow.run import Run
+from flownb.ipython import arguments
+from flownb.ipython.session import Session
+from flownb.views import display
+
+
+def briefly(error: BaseException) -> BaseException:
+    """Have IPython show an error as its message alone: our frames would only hide it."""
+    vars(error)["_render_traceback_"] = lambda: [f"{type(error).__name__}: {error}"]
+    return error
+
+
+def declare(session: Session, line: str, body: str) -> None:
+    given = arguments.TASK.read(line)
+    if given is None:
+        return
+    values = {k: ",".join(v) if isinstance(v, list) else v for k, v in vars(given).items() if v}
+    name, each = values.pop("name", None), None
+    if "each" in values:
+        target, _, collection = re.sub(r"\sin\s", " in ", values["each"]).partition(" in ")
+        each = declaring.parse_each(target.strip(), collection.strip(), name or "task")
+    options = Options.parse(values)
+    shell = session.shell
+    # The transformer drops leading blank lines, and an error should name the cell's own line.
+    blank = len(body) - len(body.lstrip("\r\n \t"))
+    python = shell.input_transformer_manager.transform_cell(body)
+    python = "\n" * (1 + body[:blank].count("\n")) + python.lstrip("\r\n")
+    source = Source.parse(f"%%task {line}\n{body}", python, name or "task", shell.compile.flags)
+    with session.book.lock:
+        cell = declaring.declare_task(session.book, session.cell_id, name, source, options, each)
+    session.announce(cell)
+
+
+class Commands:
+    """One method for each command of `%flow`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._book = session, session.book
+
+    def __call__(self, line: str) -> Any:
+        command, _, rest = line.strip().partition(" ")
+        if command in ("", "--help", "-h", "help"):
+            return print(arguments.overview())
+        if command not in arguments.COMMANDS:
+            raise FlowError(
+                f"%flow has no command `{command}`.{suggest(command, arguments.COMMANDS)}"
+            )
+        given = arguments.COMMANDS[command].read(rest)
+        return given and getattr(self, command)(given)
+
+    def run(self, given: Namespace) -> Run | None:
+        for one, other in (("sequential", "workers"), ("resume", "fresh")):
+            if getattr(given, one) and getattr(given, other):
+                raise FlowError(f"%flow run takes --{one} or --{other}, not both.")
+        options = RunOptions.parse(
+            {
+                "params": dict(map(arguments.parameter, given.p)),
+                "workers": 1 if given.sequential else given.workers,
+                "force": given.force,
+                "adopt": given.adopt,
+                "fail_fast": given.fail_fast,
+                "resume": given.resume if given.resume or given.fresh else None,
+            }
+        )
+        until = given.until and declaring.parse_condition(given.until)
+        self._session.wait_for_background()
+        work = self._session.flow().work(given.tasks, options)
+        work.until = until
+        run = self._session.run(work, background=given.background)
+        if not given.background:
+            run.check()
+        self._book.space.load_for_executing_cell()
+        # The dashboard is already on show, so the run is returned only to be assigned.
+        cell = self._book.executing
+        return None if cell and cell.source.ends_with_magic() else run
+
+    def graph(self, given: Namespace) -> None:
+        display.show_graph(self._session.flow().preview(*given.tasks, params=self._book.params))
+
+    def timings(self, given: Namespace) -> None:
+        last = self._session.last or self._session.flow().history(-1)
+        display.show_timings(last.events)
+
+    def history(self, given: Namespace) -> Any:
+        return self._session.flow().history(given.run)
+
+    def why(self, given: Namespace) -> None:
+        params = dict(map(arguments.parameter, given.p)) or self._book.params
+        print(self._session.flow().why(*given.tasks, params=params))
+
+    def compare(self, given: Namespace) -> None:
+        session, book = self._session, self._book
+        session.wait_for_background()
+        ways = {"sequential": {"workers": 1}, "concurrent": {}}
+        chosen: dict[str, Any] = (
+            {lane: {"on": lane} for lane in given.on.split(",")} if given.on else ways
+        )
+        settings = {
+            title: RunOptions.parse({**way, "reuse": False, "params": book.params})
+            for title, way in chosen.items()
+        }
+        logs: dict[str, list[Event]] = {}
+        for title, options in settings.items():
+            work = session.flow().work(given.tasks, options)
+            with book.lock:
+                unnamed = [
+                    c.name
+                    for c in work.needed()
+                    if c.name not in given.tasks and declaring.reaches_outside(c, book)
+                ]
+            if unnamed and not logs:
+                raise FlowError(
+                    f"compare runs every task {len(settings)} times, and these have outside "
+                    "effects. If that is safe, name them: "
+                    f"%flow compare {' '.join([*given.tasks, *unnamed])}"
+                )
+            logs[title] = session.run(work, dashboard=False).check().events
+        display.show_side_by_side(logs)
+
+    def stop(self, given: Namespace) -> None:
+        if work := self._book.active:
+            work.driver.stop(now=given.now)
+            if given.now:
+                work.driver.closed.wait()
+        else:
+            print("Nothing is running.")
+
+    def debug(self, given: Namespace) -> None:
+        session = self._session
+        session.wait_for_background()
+        cell = self._book.task(given.task, session.flow().name)
+        session.make_ready(cell)
+        with interrupts.allowed():
+            debug(cell, given.item, self._book)
+
+    def auto(self, given: Namespace) -> None:
+        self._session.auto = given.switch == "on"
+
+    def use(self, given: Namespace) -> None:
+        keep = given.keep and parse_keep(given.keep)
+        book = self._book
+        with book.lock:
+            cell = book.executing or declaring.declare_plain(
+                book, None, Source("", []), "%flow use"
+            )
+            cell.opens = Section(given.name, keep, False if given.fresh else None)
+            book.reorder()
+
+    def remove(self, given: Namespace) -> None:
+        book, flow = self._book, self._session.flow().name
+        with book.lock:
+            cells = [book.task(name, flow) for name in dict.fromkeys(given.tasks)]
+            for cell in cells:  # all are known, so that a wrong name removes none
+                declaring.remove(book, cell)
+
+    def clean(self, given: Namespace) -> None:
+        count, size = self._session.flow().clean(*given.tasks)
+        print(f"Freed {count:,} stored results ({size / 1e6:,.1f} MB).")

@@ -1,0 +1,1 @@
+"""What running code did, and the patches that make it visible."""

@@ -1,0 +1,88 @@
+"""The state of a file or folder, as text that can be stored and compared later."""
+
+import os
+import stat
+import time
+from fnmatch import fnmatchcase
+from os import stat as _stat  # bound now, so that our own looking is never observed
+
+import xxhash
+
+from flownb.values.fingerprint import digest_of
+
+MISSING, FOLDER, PRESENT = "missing", "folder", "present"
+_SETTLED_NS = 2_000_000_000  # a younger file could change again without its times showing it
+_CLUTTER = frozenset({".flownb", ".ipynb_checkpoints", "__pycache__", ".DS_Store"})
+_MOST_REMEMBERED = 200_000
+_remembered: dict[str, str] = {}
+
+
+def presence(path: str) -> str:
+    try:
+        return FOLDER if stat.S_ISDIR(_stat(path).st_mode) else PRESENT
+    except (OSError, ValueError):
+        return MISSING
+
+
+def content(path: str, earlier: str = "", *, largest: int | None = None) -> str:
+    """ "digest stamp". A file whose stamp is that of an `earlier` state is not read again.
+
+    A file of more than `largest` bytes is not read at all, and its stamp stands for its content.
+    """
+    try:
+        status = _stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return FOLDER if stat.S_ISDIR(status.st_mode) else PRESENT
+        stamp = f"{status.st_size},{status.st_mtime_ns},{status.st_ctime_ns},{status.st_ino}"
+        if earlier.startswith("~") or (largest is not None and status.st_size > largest):
+            return f"~{stamp}"
+        for known in (earlier, _remembered.get(path, "")):
+            if known.partition(" ")[2] == stamp:
+                return known
+        settled = time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns) > _SETTLED_NS
+        digest = xxhash.xxh3_128()
+        with open(path, "rb", buffering=0) as file:
+            while chunk := file.read(min(status.st_size + 1, 1 << 20)):
+                digest.update(chunk)
+    except (OSError, ValueError):
+        return MISSING
+    if not settled:
+        return digest.hexdigest()
+    if len(_remembered) > _MOST_REMEMBERED:
+        _remembered.clear()
+    state = _remembered[path] = f"{digest.hexdigest()} {stamp}"
+    return state
+
+
+def listing(path: str, pattern: str) -> str:
+    """The names in a folder that match a pattern. One that starts with "/" also takes folders."""
+    try:
+        with os.scandir(path) as entries:
+            names = [e.name for e in entries if matches(e.name, pattern, e.is_dir())]
+    except (OSError, ValueError):
+        return MISSING
+    return digest_of(sorted(names))
+
+
+def matches(name: str, pattern: str, is_folder: bool = False) -> bool:
+    if name in _CLUTTER:
+        return False
+    return (is_folder and pattern.startswith("/")) or any(
+        fnmatchcase(name.lower(), one.lower()) for one in pattern.split("/")
+    )
+
+
+def look(how: str, path: str, earlier: str = "") -> str:
+    """The state that one kind of look sees: "read", "test", or "list" and a pattern."""
+    if how == "read":
+        return content(path, earlier)
+    return presence(path) if how == "test" else listing(path, how.partition(" ")[2])
+
+
+def same(one: str, other: str) -> bool:
+    return one.partition(" ")[0] == other.partition(" ")[0]
+
+
+def shown(path: str) -> str:
+    """A path as the user would write it."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))

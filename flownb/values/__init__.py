@@ -1,0 +1,1 @@
+"""Values: fingerprints, pickling and aliases, and which library a type belongs to."""

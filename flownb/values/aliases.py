@@ -1,0 +1,277 @@
+"""Which mutable objects two values have in common, and storing one value without losing that."""
+
+import enum
+import gc
+import io
+import os
+import pickle
+import sys
+import types
+from array import array as packed
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, MappingView
+from functools import lru_cache
+from itertools import compress, count
+from typing import Any
+
+from flownb.values import libraries
+from flownb.values.fingerprint import traits_of
+from flownb.values.info import is_fixed_type
+from flownb.values.pickling import ATOMS, Packer, is_copied, is_ordinary
+
+# As unique as `id`, which is several times slower once any audit hook is installed.
+identity = object.__hash__
+_SKIP, _PASS, _CONTAINER, _OTHER = range(4)
+_PLAIN_METACLASSES = ("builtins", "abc", "enum", "typing")
+_NO_PART_OF_A_VALUE = (
+    type,
+    types.ModuleType,
+    types.CodeType,
+    types.FrameType,
+    types.TracebackType,
+    enum.Enum,
+)
+
+
+class Walk:
+    """The mutable objects inside a value, in an order that equal values share.
+
+    It goes level by level, so that plain containers are opened without a Python call each.
+    """
+
+    def __init__(self, value: object) -> None:
+        self._found: dict[int, Any] = {}  # by identity
+        self._others: list[Any] = []  # than plain containers
+        self._descend(value)
+        # Kept as long as the value is, in a fifth of the memory that the dict takes.
+        self.nodes, self.keys = list(self._found.values()), packed("q", self._found)
+        self._found = {}
+
+    def _descend(self, value: object) -> None:
+        level, passed, found = [value], set(), self._found
+        if isinstance(value, type) and libraries.is_local(value.__module__):
+            level = [member for name, member in vars(value).items() if not name.startswith("_")]
+        while level:
+            roles = {kind: _role(kind) for kind in set(map(type, level))}
+            containers = level
+            inside: list[Any] = []
+            if not any(roles.values()):
+                return
+            if set(roles.values()) != {_CONTAINER}:
+                containers = []
+                for obj in level:
+                    role = roles[type(obj)]
+                    if role == _CONTAINER:
+                        containers.append(obj)
+                    elif role and identity(obj) not in passed and identity(obj) not in found:
+                        passed.add(identity(obj))
+                        inside += self._open(obj) if role == _OTHER else gc.get_referents(obj)
+            fresh = dict(zip(map(identity, containers), containers, strict=True))
+            for key in fresh.keys() & found.keys():
+                del fresh[key]
+            found |= fresh
+            level = gc.get_referents(*fresh.values()) + inside
+
+    def _open(self, obj: Any) -> Iterable[Any]:
+        kind: Any = type(obj)
+        if _is_just_attributes(kind):
+            self._found[identity(obj)] = obj
+            return vars(obj).values()  # type: ignore[no-any-return]
+        library, traits = str(kind.__module__).partition(".")[0], traits_of(kind)
+        if kind is types.FunctionType:
+            if not libraries.is_local(obj.__globals__.get("__name__")):
+                return ()
+            return [obj.__closure__, obj.__defaults__, *vars(obj).values()]
+        self._found[identity(obj)] = obj
+        self._others.append(obj)
+        if library == "numpy" and hasattr(obj, "base"):
+            # Its memory always takes a number of its own, whether the array owns it or not.
+            self._found[_memory_key(obj)] = None
+            return obj.ravel().tolist() if obj.dtype.hasobject else ()
+        if "opaque" in traits:
+            return ()
+        if "figure" in traits:
+            return [obj.figure]
+        if "client" in traits:
+            return [obj.connection] if "iterator" in traits and hasattr(obj, "connection") else ()
+        if library == "pandas" and hasattr(obj, "_mgr"):
+            cells = (b.values for b in obj._mgr.blocks if b.dtype == object)
+            return [cell for values in cells for cell in values.ravel().tolist()]
+        if library in ("pandas", "polars", "pyarrow") and not kind.__module__.startswith(
+            "pandas.io"
+        ):
+            return [obj.obj] if "GroupBy" in kind.__name__ and library == "pandas" else ()
+        state = getattr(obj, "__dict__", None)
+        if type(state) is dict and not hasattr(kind, "__slots__") and not hasattr(kind, "__iter__"):
+            return list(state.values())
+        return [
+            *(state or {}).values(),
+            *(part for part in gc.get_referents(obj) if part is not state),
+        ]
+
+    def numbers_of(self, keys: Container[int]) -> Iterator[int]:
+        return compress(count(), map(keys.__contains__, self.keys))
+
+    def shared_with(self, other: "Walk") -> list[tuple[int, int]]:
+        """For each object in both, its number here and there."""
+        if len(self.keys) > len(other.keys):
+            return sorted((here, there) for there, here in other.shared_with(self))
+        mine = dict(zip(self.keys, count()))
+        return sorted((mine[other.keys[n]], n) for n in other.numbers_of(mine)) if mine else []
+
+    @property
+    def arrays(self) -> list[Any]:
+        return list(filter(_is_array, self._others))
+
+    def open_files(self) -> set[str]:
+        """The files that something inside can write to, with no event to tell of it."""
+        paths = []
+        for node in self._others:
+            if isinstance(node, io.IOBase) and not node.closed and node.writable():
+                paths.append(getattr(node, "name", None))
+            elif type(node).__name__ == "memmap" and node.mode in ("r+", "w+"):
+                paths.append(node.filename)
+        return {os.path.abspath(path) for path in paths if isinstance(path, str | os.PathLike)}
+
+    def geometry(self) -> list[tuple[Any, ...]]:
+        """Where each array lies in its memory."""
+        return list(map(_layout, self.arrays))
+
+
+@lru_cache(maxsize=1024)
+def _role(kind: type) -> int:
+    if kind in (list, dict, set):
+        return _CONTAINER
+    if kind in (tuple, frozenset, types.MethodType, types.BuiltinFunctionType):
+        return _PASS
+    fixed = kind in ATOMS or is_fixed_type(kind) or issubclass(kind, _NO_PART_OF_A_VALUE)
+    is_index = str(kind.__module__).startswith("pandas") and kind.__name__.endswith(
+        ("Index", "Dtype")
+    )
+    is_code = kind.__name__.endswith(("ufunc", "Dispatcher", "_lru_cache_wrapper", "_descriptor"))
+    return _SKIP if fixed or is_index or is_code or "signal" in traits_of(kind) else _OTHER
+
+
+@lru_cache(maxsize=1024)
+def _is_just_attributes(kind: type) -> bool:
+    return is_ordinary(kind) and kind.__dictoffset__ != 0 and not hasattr(kind, "__iter__")
+
+
+def _is_array(obj: object) -> bool:
+    return isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def root_of(array: Any) -> Any:
+    """The array that owns the memory which this one looks at."""
+    while _is_array(array.base):
+        array = array.base
+    return array
+
+
+def _memory_key(array: Any) -> int:
+    return ~identity(root_of(array))
+
+
+def _layout(array: Any) -> tuple[Any, ...]:
+    root = root_of(array)
+    offset = array.__array_interface__["data"][0] - root.__array_interface__["data"][0]
+    return offset, array.shape, array.strides, root.nbytes
+
+
+class AliasPacker(Packer):
+    """Writes an object of a parent value as "number n of that parent", and a view as a view."""
+
+    def __init__(
+        self,
+        walks: list[Walk],
+        parents: dict[str, Walk],
+        known: dict[int, object],
+        namespace: dict[str, Any],
+    ) -> None:
+        self._tokens: dict[int, tuple[Any, ...]] = {}
+        self._roots: dict[int, tuple[Any, ...]] = {}
+        own = set().union(*(walk.keys for walk in walks if parents))
+        for name, walk in parents.items():
+            views = {identity(array) for array in walk.arrays if _memory_key(array) in own}
+            for number in walk.numbers_of(own | views):
+                key, node = walk.keys[number], walk.nodes[number]
+                token = (name, number, len(walk.nodes), type(node).__name__)
+                if node is not None and key in own:
+                    self._tokens.setdefault(key, token)
+                if key in views:
+                    self._roots.setdefault(_memory_key(node), (*token, _layout(node)))
+        if self._tokens or self._roots:
+            self.persistent_id = self._token  # a call for every object, so only when needed
+        super().__init__(known, namespace)
+        arrays = {identity(array): array for walk in walks for array in walk.arrays}
+        users = Counter(map(_memory_key, arrays.values()))
+        self._viewed = {key for key, number in users.items() if number > 1} | self._roots.keys()
+        self._memories: dict[int, _Memory] = {}
+
+    def _token(self, obj: object) -> Any:
+        if type(obj) is _Memory:
+            return self._roots.get(_memory_key(obj.root))
+        return self._tokens.get(identity(obj))
+
+    def reduce(self, obj: Any) -> Any:
+        if isinstance(obj, MappingView) or type(obj).__name__ in ("memmap", "void", "record"):
+            raise TypeError("a copy would no longer follow what it is a view of")
+        if isinstance(obj, type) and id(obj) not in self._known and _has_a_making(obj):
+            raise TypeError(f"making the class {obj.__name__} again would run other code")
+        if type(obj) is _Memory:
+            return _load_memory, (pickle.PickleBuffer(_bytes_of(obj.root)),)
+        if _is_array(obj) and (key := _memory_key(obj)) in self._viewed:
+            if obj.dtype.hasobject or type(obj).__name__ != "ndarray":
+                raise TypeError("it is a kind of view that cannot be made again")
+            memory = self._memories.setdefault(key, _Memory(root_of(obj)))
+            return _view, (memory, obj.dtype, *_layout(obj)[:3])
+        return super().reduce(obj)
+
+
+def _has_a_making(kind: type) -> bool:
+    """Whether a class that has to be stored whole is built by a metaclass or a hook."""
+    hooks = (vars(base).get("__init_subclass__") for base in kind.__mro__[1:])
+    own_hook = any(
+        libraries.is_local(hook.__func__.__module__)
+        for hook in hooks
+        if isinstance(hook, classmethod)
+    )
+    return is_copied(kind) and (own_hook or type(kind).__module__ not in _PLAIN_METACLASSES)
+
+
+class _Memory:
+    """The whole buffer behind some views."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+
+
+def find(walk: Walk, token: tuple[Any, ...]) -> Any:
+    """The object of a parent's walk that a token names."""
+    _, number, size, kind, *layout = token
+    node = walk.nodes[number]
+    if (
+        len(walk.nodes) != size
+        or type(node).__name__ != kind
+        or (layout and _layout(node) != layout[0])
+    ):
+        raise LookupError("the value that it shares an object with is built differently now")
+    return _bytes_of(root_of(node)) if layout else node
+
+
+def _bytes_of(root: Any) -> Any:
+    if not root.flags.forc:
+        raise TypeError("it is a view of memory that has gaps")
+    return root.ravel(order="K").view("u1")
+
+
+def _load_memory(buffer: Any) -> Any:
+    import numpy
+
+    return numpy.frombuffer(buffer, "u1")
+
+
+def _view(memory: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+    import numpy
+
+    return numpy.ndarray(shape, dtype, memory, offset, strides)

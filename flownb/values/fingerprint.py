@@ -1,0 +1,359 @@
+"""A digest of a value that is the same in every process, and a list of what was met inside it.
+
+The value is pickled into a hash. Arrays go in straight from their buffers, and the user's classes
+and functions by their code. A function's globals are only listed: who reads the fingerprint knows
+which version of them counts.
+"""
+
+import functools
+import importlib.util
+import io
+import pickle
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import cloudpickle
+import xxhash
+
+from flownb.analysis import habits
+from flownb.values import bytecode, libraries
+from flownb.values.pickling import ATOMS, CachedFunction, is_copied, is_ordinary
+
+Global = tuple[dict[str, Any], str]
+SLOW_TO_HASH = 0.01  # seconds
+_ADDRESS = ("base_url", "url", "host", "port", "dsn", "database")
+_CLASS_NOISE = frozenset(
+    "__dict__ __weakref__ __module__ __firstlineno__ __slotnames__ __static_attributes__ "
+    "__abstractmethods__ __annotations_cache__ _abc_impl".split()
+)
+_DATA_LIBRARIES = frozenset(
+    "builtins collections datetime decimal fractions numpy pandas pathlib polars pyarrow".split()
+)
+_SIGNALS = frozenset("Barrier BoundedSemaphore Condition Event Lock RLock Semaphore lock".split())
+_WORKERS = re.compile(r"threading\.Thread|concurrent.*\.(Future|Executor)|_?asyncio.*\.Future")
+_SET_OPCODES = (b"\x8f\x94(", b"\x94\x91\x94")
+_FEW_CELLS, _FEW_COLUMNS = 1_000_000, 500
+
+
+@dataclass(slots=True)
+class Fingerprint:
+    digest: str
+    definitions: list[Any] = field(default_factory=list)  # the user's classes and functions
+    reads: list[Global] = field(default_factory=list)
+    libraries: set[str] = field(default_factory=set)
+    # What a digest cannot tell, as trait → the name of a type that has it:
+    #   client    stands for something outside      opaque   has state that cannot be read
+    #   iterator  is changed by being used          figure   is drawn on, and changed by being shown
+    #   bound     works only on its own thread      set      may come back in another order
+    #   queue     is a flownb.Queue                 object   is not plain data
+    #   signal    is a lock or the like, which is there to be shared
+    #   memory    is a database in memory           worker   stands for code that may still run
+    #   cache     holds a function that remembers its results
+    #   unsteady  holds a function, such as `datetime.now`, that never gives the same twice
+    traits: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0.0  # that hashing took
+
+    @property
+    def blind(self) -> bool:
+        """Whether two different values could have this digest."""
+        return any(trait in self.traits for trait in ("opaque", "client", "figure", "signal"))
+
+
+def digest_of(*parts: object) -> str:
+    """A digest of plain text and numbers, and of containers of them."""
+    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+
+
+def digest_again(value: object) -> str:
+    """The digest alone, which is a little quicker, to see whether a value has changed."""
+    return fingerprint(value, find_sets=False).digest
+
+
+def fingerprint(value: object, *, by_value: bool = False, find_sets: bool = True) -> Fingerprint:
+    """`by_value` ignores which equal parts of the value are one object."""
+    if type(value) in ATOMS:
+        return Fingerprint(xxhash.xxh3_128_hexdigest(pickle.dumps(value, 5)))
+    found, start = Fingerprint(""), perf_counter()
+    sink = _Sink(found.traits if find_sets else {"set": ""})
+    hasher = _Hasher(sink, found)
+    hasher.fast = by_value
+    try:
+        hasher.dump(value)
+    except Exception:
+        if by_value:  # it refers to itself
+            return fingerprint(value)
+        # How far it got depends on the depth of the stack.
+        found.traits["opaque"], sink.hash = type(value).__name__, xxhash.xxh3_128()
+    finally:
+        hasher.clear_memo()  # the hasher refers to itself, so it lingers until the collector runs
+    found.digest, found.seconds = sink.hash.hexdigest(), perf_counter() - start
+    return found
+
+
+def traits_of(kind: Any) -> dict[str, str]:
+    """The traits that all instances of a type have."""
+    return _traits_of(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _traits_of(kind: Any) -> dict[str, str]:
+    library, name = str(kind.__module__).partition(".")[0], kind.__name__
+    bases = [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
+    traits: tuple[str, ...] = ()
+    if library == "flownb" and name == "Queue":
+        traits = ("queue", "client")
+    elif (
+        (library == "flownb" and hasattr(kind, "_ipython_display_"))
+        or (library in ("threading", "_thread", "asyncio") and name in _SIGNALS)
+        or any(base.startswith("ipywidgets") for base in bases)  # they lead to the whole kernel
+    ):
+        traits = ("signal",)
+    elif "unittest.mock.NonCallableMock" in bases:  # it grows when it is looked at
+        traits = ("opaque", "iterator")
+    elif "_thread._local" in bases:
+        traits = ("opaque", "object", "bound")
+    elif libraries.is_client(kind):
+        bound = any(base.startswith("sqlite3.") for base in bases)
+        traits = ("client", *["bound"] * bound, *["iterator"] * name.endswith(("Cursor", "Thread")))
+    elif any(base.endswith(".Artist") for base in bases):
+        traits = ("figure",)
+    elif issubclass(kind, Iterator) or name in ("Generator", "RandomState", "Random"):
+        traits = ("iterator",)
+    elif library not in _DATA_LIBRARIES:
+        traits = ("object",)
+    if any(map(_WORKERS.fullmatch, bases)):
+        traits += ("worker",)
+    return dict.fromkeys(traits, name)
+
+
+class _Sink:
+    def __init__(self, traits: dict[str, str]) -> None:
+        self.hash = xxhash.xxh3_128()
+        self._traits = traits
+
+    def write(self, data: Any) -> None:
+        self.hash.update(data)
+        # The pickler reports no sets, but its output shows them. A false alarm costs only time.
+        if (
+            "set" not in self._traits
+            and type(data) is bytes
+            and any(opcodes in data for opcodes in _SET_OPCODES)
+        ):
+            self._traits["set"] = "set"
+
+    def buffer(self, buffer: pickle.PickleBuffer) -> None:
+        self.hash.update(xxhash.xxh3_128_digest(buffer.raw()))
+
+
+def _record(label: str, *parts: object) -> tuple[Any, ...]:
+    # The parts go in as state, which is written after the object is memoised: cycles end there.
+    return str, (label,), parts
+
+
+class _Hasher(pickle.Pickler):
+    def __init__(self, sink: _Sink, found: Fingerprint) -> None:
+        super().__init__(sink, 5, buffer_callback=sink.buffer)
+        self._found = found
+        self._ordinary: set[type] = set()
+        self._reducers: dict[type, Callable[[Any], Any]] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind in self._ordinary or obj is str:
+            return NotImplemented
+        if kind not in self._reducers:
+            self._reducers[kind] = self._choose(kind)
+        return self._reducers[kind](obj)
+
+    def _choose(self, kind: Any) -> Callable[[Any], Any]:
+        if issubclass(kind, type):
+            return self._class
+        if issubclass(kind, types.ModuleType):
+            return self._module
+        if kind is types.FunctionType:
+            return self._function
+        if kind is CachedFunction:
+            return self._cached
+        if kind in _SIMPLE:
+            return _SIMPLE[kind]
+        library = self._library(kind.__module__)
+        traits, name = traits_of(kind), kind.__name__
+        if traits.keys() == {"iterator"}:
+            return self._iterator
+        self._found.traits |= traits
+        if "queue" in traits:
+            return lambda queue: _record(name, queue.name)
+        if "client" in traits:
+            return self._client
+        if traits.keys() & {"opaque", "figure", "signal"}:
+            return lambda obj: _record(name)
+        if library == "numpy" and name == "ndarray":
+            return _array
+        if library == "pandas":
+            return self._pandas
+        if library == "polars" and name in ("DataFrame", "Series"):
+            return self._polars
+        if is_ordinary(kind):
+            self._ordinary.add(kind)
+        return self._instance
+
+    def _library(self, module: str | None) -> str:
+        if module is None or libraries.is_local(module):
+            return ""
+        top = module.partition(".")[0]
+        self._found.libraries.add(top)
+        return top
+
+    def _class(self, kind: type) -> Any:
+        if self._library(kind.__module__):
+            return _record("class", f"{kind.__module__}.{kind.__qualname__}")
+        self._found.definitions.append(kind)
+        body = [(k, vars(kind)[k]) for k in sorted(vars(kind)) if k not in _CLASS_NOISE]
+        # Reading a class's annotations may create them.
+        body = [(k, v) for k, v in body if k != "__annotations__" or v]
+        return _record("class", kind.__qualname__, type(kind), kind.__bases__, body)
+
+    def _module(self, module: types.ModuleType) -> Any:
+        if not self._library(module.__name__) and module.__name__ != "__main__":
+            space = vars(module)
+            self._found.reads += [(space, name) for name in space if not name.startswith("__")]
+        return _record("module", module.__name__)
+
+    def _function(self, function: types.FunctionType) -> Any:
+        space = function.__globals__
+        extras = (function.__defaults__, function.__kwdefaults__, function.__closure__)
+        if "__file__" in space and self._library(space.get("__name__")):
+            name = f"{space['__name__']}.{function.__qualname__}"
+            if habits.UNPREDICTABLE.fullmatch(name):
+                self._found.traits["unsteady"] = name
+            # A decorator's wrapper holds the user's function.
+            wraps = is_copied(function) or libraries.is_local(function.__module__)
+            if wraps and "registry" in vars(function):  # singledispatch, whose closure has a cache
+                return _record("function", name, vars(function)["registry"])
+            return _record("function", name, *(extras if wraps else ()))
+        code = bytecode.read(function.__code__)
+        self._found.definitions.append(function)
+        self._found.reads += [(space, name) for name in code.reads]
+        imported = [self._imported(space, *entry) for entry in code.imports]
+        return _record("function", code.digest, function.__doc__, *extras, vars(function), imported)
+
+    def _cached(self, cached: Any) -> Any:
+        if libraries.is_local(cached.__module__):
+            self._found.traits["cache"] = cached.__name__
+        return _record("cached", cached.__wrapped__)
+
+    def _imported(self, space: dict[str, Any], name: str, level: int, names: Any) -> object:
+        if level or libraries.is_local(name):
+            try:
+                return __import__(name, space, None, names, level)
+            except ImportError:
+                return None
+        self._library(name)
+        return name
+
+    def _client(self, client: object) -> Any:
+        address = (getattr(client, name, None) for name in _ADDRESS)
+        shown = [a for a in address if isinstance(a, str | int) or type(a).__name__ == "URL"]
+        if any(re.match(r"sqlite[^:]*://(/:memory:)?$", str(a)) for a in shown):
+            self._found.traits |= dict.fromkeys(("bound", "memory"), "database in memory")
+        return _record(type(client).__name__, *map(str, shown))
+
+    def _opaque(self, obj: object) -> Any:
+        self._found.traits.setdefault("opaque", type(obj).__name__)
+        return _record(type(obj).__name__)
+
+    def _iterator(self, obj: Any) -> Any:
+        if isinstance(obj, io.IOBase) and obj.closed:
+            return _record("closed file", getattr(obj, "name", None))
+        self._found.traits["iterator"] = type(obj).__name__
+        if isinstance(obj, types.GeneratorType) and (frame := getattr(obj, "gi_frame", None)):
+            # What is left of it is code that has yet to run, and may draw on other iterators.
+            cells = tuple(types.CellType() for _ in frame.f_code.co_freevars)
+            code = types.FunctionType(frame.f_code, frame.f_globals, closure=cells)
+            lazy = [v for v in frame.f_locals.values() if isinstance(v, Iterator) or callable(v)]
+            self._opaque(obj)
+            return _record("generator", code, lazy)
+        return self._instance(obj)
+
+    def _instance(self, obj: Any) -> Any:
+        if type(obj) is types.BuiltinMethodType and obj.__name__ in habits.READS_THE_DATE:
+            self._found.traits["unsteady"] = obj.__name__
+        try:
+            special = cloudpickle.Pickler.dispatch_table.get(type(obj))
+            reduced = special(obj) if special else obj.__reduce_ex__(5)
+        except Exception:
+            return self._opaque(obj)
+        if isinstance(reduced, str):
+            self._library(getattr(obj, "__module__", None))
+            return _record("global", getattr(obj, "__module__", None), reduced)
+        return reduced
+
+    def _pandas(self, obj: Any) -> Any:
+        name = type(obj).__name__
+        if name == "DataFrame" and obj.shape[1] <= _FEW_COLUMNS:
+            # By column, so that the way pandas happens to group them does not count.
+            columns = list(obj._iter_column_arrays())
+            strided = (c for c in columns if hasattr(c, "strides") and not c.flags.c_contiguous)
+            if obj.size <= _FEW_CELLS or next(strided, None) is None:
+                return _record(name, obj.columns, obj.index, columns, obj.attrs)
+        if name == "Series":
+            return _record(name, obj.name, obj.index, obj._values, obj.attrs)
+        if hasattr(obj, "__arrow_array__") and "_pa_array" in getattr(obj, "__dict__", ()):
+            return _record(name, repr(obj.dtype), _compact(obj._pa_array))
+        if name in ("DatetimeArray", "TimedeltaArray", "PeriodArray", "Categorical", "StringArray"):
+            return _record(name, obj.dtype, obj._ndarray, getattr(obj, "freq", None))
+        reduced = self._instance(obj)
+        if len(reduced) > 2 and isinstance(reduced[2], dict):
+            state = {k: v for k, v in reduced[2].items() if k not in ("_cache", "_readonly")}
+            return (*reduced[:2], state, *reduced[3:])
+        return reduced
+
+    def _polars(self, obj: Any) -> Any:
+        if importlib.util.find_spec("pyarrow") is None:
+            return self._instance(obj)
+        newest = sys.modules["polars"].CompatLevel.newest()
+        frame = obj if hasattr(obj, "schema") else obj.to_frame()
+        chunks = [column.chunks for column in frame.to_arrow(compat_level=newest).columns]
+        return _record(type(obj).__name__, repr(frame.schema), chunks)
+
+
+def _array(array: Any) -> Any:
+    kind = repr(array.dtype.descr) if array.dtype.names else array.dtype.str
+    if array.dtype.hasobject:
+        return _record("objects", kind, array.shape, array.tolist())
+    transposed = array.flags.f_contiguous and not array.flags.c_contiguous
+    flat = (array.T if transposed else array).ravel()
+    content = xxhash.xxh3_128_digest(flat.view("u1") if flat.nbytes else b"")
+    return _record("array", f"{kind}{array.shape}{transposed}".encode() + content)
+
+
+def _compact(column: Any) -> Any:
+    """Arrow data, without the rest of the buffers that a small slice looks into."""
+    if 0 < len(column) < 100_000:
+        return sys.modules["pyarrow"].concat_arrays(column.chunks)
+    return column.chunks
+
+
+def _cell(cell: types.CellType) -> Any:
+    try:
+        return _record("cell", cell.cell_contents)
+    except ValueError:
+        return _record("empty cell")
+
+
+_SIMPLE: dict[type, Callable[[Any], Any]] = {
+    types.CellType: _cell,
+    types.CodeType: lambda code: _record("code", bytecode.read(code).digest),
+    types.MethodType: lambda method: _record("method", method.__func__, method.__self__),
+    types.MemberDescriptorType: lambda slot: _record("slot", slot.__name__),
+    types.MappingProxyType: lambda proxy: _record("proxy", dict(proxy)),
+    property: lambda p: _record("property", p.fget, p.fset, p.fdel),
+    classmethod: lambda method: _record("classmethod", method.__func__),
+    staticmethod: lambda method: _record("staticmethod", method.__func__),
+    functools.cached_property: lambda p: _record("cached property", p.func),
+}

@@ -1,0 +1,119 @@
+"""As much as is known of a variable's value, for judging the code that uses it."""
+
+import enum
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from types import GeneratorType, ModuleType
+from typing import Any
+
+from flownb.analysis.actions import Actions
+from flownb.values.fingerprint import Fingerprint, fingerprint, traits_of
+from flownb.values.pickling import ATOMS, DEFINITIONS
+
+
+class _Absent(enum.Enum):
+    NOTHING = 0
+
+
+NOTHING: Any = _Absent.NOTHING
+_FIXED_MODULES = ("datetime", "decimal", "fractions", "logging", "pathlib", "re", "uuid")
+_FRAMES = ("DataFrame", "Series")
+_GLANCE = 50  # elements of a container that are looked at
+
+
+@dataclass(slots=True)
+class Known:
+    # fixed (cannot change), module, definition, frame, array, flat (a container of fixed values),
+    # data (any other container), client, signal, object, or unknown
+    kind: str = "unknown"
+    value: Any = NOTHING
+    definitions: list[Any] = field(default_factory=list)
+    libraries: set[str] = field(default_factory=set)
+    traits: dict[str, str] = field(default_factory=dict)
+    # For a name whose cell has yet to run, what that cell's source says it will be.
+    imported: str = ""
+    defined: dict[str, Actions] | None = None
+
+
+UNKNOWN = Known()
+
+
+def is_fixed(value: Any, depth: int = 10) -> bool:
+    kind = type(value)
+    if kind in ATOMS:
+        return True
+    if kind in (tuple, frozenset):
+        return depth > 0 and len(value) < 1000 and all(is_fixed(part, depth - 1) for part in value)
+    return is_fixed_type(kind)
+
+
+def is_fixed_type(kind: type) -> bool:
+    library = str(kind.__module__).partition(".")[0]
+    if kind in (range, slice, _Absent):
+        return True
+    if library == "numpy":
+        numpy = sys.modules["numpy"]  # one record of a structured array is a view of it
+        return issubclass(kind, numpy.generic | numpy.dtype) and not issubclass(kind, numpy.void)
+    return library in _FIXED_MODULES or kind.__name__ in ("Timestamp", "Timedelta", "NAType")
+
+
+def kind_of(value: Any) -> str:
+    kind = type(value)
+    if is_fixed(value):
+        return "fixed"
+    if isinstance(value, ModuleType):
+        return "module"
+    if isinstance(value, DEFINITIONS) or kind.__name__ in ("builtin_function_or_method", "ufunc"):
+        return "definition"
+    for trait in ("client", "signal"):
+        if trait in traits_of(kind) and "iterator" not in traits_of(kind):
+            return trait
+    library = kind.__module__.partition(".")[0]
+    if library in ("pandas", "polars", "pyarrow") and (
+        kind.__name__ in _FRAMES or kind.__name__.endswith(("Index", "GroupBy", "Table"))
+    ):
+        return "frame"
+    if library == "numpy" and kind.__name__ == "ndarray" and not value.dtype.hasobject:
+        return "array"
+    if library in ("builtins", "collections") and isinstance(value, Collection):
+        few = len(value) <= _GLANCE
+        return "flat" if few and all(map(is_fixed, _elements(value))) else "data"
+    return "object"
+
+
+def know(value: Any, found: Fingerprint | None = None) -> Known:
+    """From the value's fingerprint if there is one, else from a quick glance."""
+    kind = kind_of(value)
+    if kind == "fixed":
+        return Known(kind, value)
+    if found is None:
+        found = Fingerprint("")
+        _glance(value, kind, found, 3)
+    return Known(kind, value, found.definitions, found.libraries, found.traits)
+
+
+def _elements(container: Any) -> list[Any]:
+    return list(islice(container.values() if hasattr(container, "values") else container, _GLANCE))
+
+
+def _glance(value: Any, kind: str, found: Fingerprint, depth: int) -> None:
+    lazy = isinstance(value, GeneratorType | map | filter)
+    if kind in ("module", "definition", "client") or lazy or hasattr(type(value), "__func__"):
+        whole = fingerprint(getattr(value, "__func__", value))
+        found.traits |= whole.traits
+    elif kind in ("fixed", "flat"):
+        return
+    else:
+        whole = fingerprint(type(value))
+        found.traits |= traits_of(type(value))
+    found.definitions += whole.definitions
+    found.libraries |= whole.libraries
+    if depth and kind in ("data", "object") and not found.blind:
+        state = value if kind == "data" else getattr(value, "__dict__", {})
+        inside = [*_elements(state), value.func if isinstance(value, partial) else None]
+        # One of each type will do, except that functions differ.
+        for element in {id(e) if callable(e) else type(e): e for e in inside}.values():
+            _glance(element, kind_of(element), found, depth - 1)

@@ -1,0 +1,216 @@
+"""Values as bytes, for the store and for other processes.
+
+Two things never travel as copies. A *known* object (a class, say) is written as a token that the
+reader resolves, so it comes back as itself. A function of the notebook's *namespace* is written
+without its globals, and comes back attached to the reader's namespace.
+"""
+
+import functools
+import io
+import itertools
+import linecache
+import marshal
+import pickle
+import sys
+import types
+from ast import literal_eval
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from flownb.values import libraries
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CachedFunction = type(functools.cache(len))
+DEFINITIONS = (types.FunctionType, type, CachedFunction)
+_FUNCTION_STATE = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__annotations__",
+    "__dict__",
+)
+_OWN_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__slots__")
+_TABLES = cloudpickle.Pickler.dispatch_table.maps[::-1]
+_IN_BAND = 1 << 16  # smaller buffers are not worth a place of their own
+
+
+@dataclass(slots=True)
+class Packed:
+    data: bytes
+    buffers: Sequence[Any] = ()  # large arrays, as views of their own memory
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed, (self.data, [bytearray(buffer) for buffer in self.buffers])
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + sum(map(len, self.buffers))
+
+
+def is_copied(definition: Any) -> bool:
+    """Whether another process cannot import this class or function, and so gets a copy."""
+    module = getattr(definition, "__module__", None)
+    if module == "__main__" or module not in sys.modules:
+        return True
+    found: Any = sys.modules[module]
+    for part in getattr(definition, "__qualname__", "<none>").split("."):
+        found = getattr(found, part, None)
+    return found is not definition
+
+
+@functools.lru_cache(maxsize=1024)
+def is_ordinary(kind: type) -> bool:
+    """Whether it is a class of the user's, whose instances are no more than their attributes."""
+    return (
+        all(
+            libraries.is_local(base.__module__) and vars(base).keys().isdisjoint(_OWN_PICKLING)
+            for base in kind.__mro__[:-1]
+        )
+        and kind is not object
+    )
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self, known: Mapping[int, object] | None = None, namespace: dict[str, Any] | None = None
+    ) -> None:
+        self._file = io.BytesIO()
+        buffers: list[memoryview] = []
+
+        def set_aside(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if len(raw) >= _IN_BAND:
+                buffers.append(raw)
+            return len(raw) < _IN_BAND
+
+        # As one dict, since looking in cloudpickle's ChainMap is a Python call for each object.
+        self.dispatch_table = {k: v for table in _TABLES for k, v in table.items()}
+        super().__init__(self._file, 5, set_aside)
+        self._buffers = buffers
+        self._known = known or {}
+        self._namespace = namespace
+        self._ordinary: set[type] = set()
+        self.copied: list[Any] = []  # the classes and functions that were written out whole
+
+    def pack(self, value: object) -> Packed:
+        self.dump(value)
+        return Packed(self._file.getvalue(), self._buffers)
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind: Any = type(obj)
+        if kind in self._ordinary:  # the pickler asks about each of a million objects
+            return NotImplemented
+        if is_ordinary(kind):
+            self._ordinary.add(kind)
+        return self.reduce(obj)
+
+    def reduce(self, obj: Any) -> Any:
+        if isinstance(obj, DEFINITIONS):
+            if id(obj) in self._known:
+                return resolve, (self._known[id(obj)],)
+            if is_copied(obj):
+                self.copied.append(obj)
+            if isinstance(obj, types.FunctionType) and obj.__globals__ is self._namespace:
+                state = {name: getattr(obj, name) for name in _FUNCTION_STATE}
+                return _function, (obj.__code__, obj.__closure__), state, None, None, _fill
+            if isinstance(obj, CachedFunction) and is_copied(obj):
+                return _cached, (obj.__wrapped__, obj.cache_parameters())
+        elif isinstance(obj, types.CodeType):
+            # The lines travel too, or a traceback could not show a notebook's code.
+            lines = linecache.cache.get(obj.co_filename, ())
+            in_memory = len(lines) == 4 and lines[1] is None
+            return _code, (marshal.dumps(obj), lines if in_memory else None)
+        elif isinstance(obj, types.CellType):
+            # Filled afterwards, so that closures which share a cell still do.
+            state = {"cell_contents": obj.cell_contents} if obj != types.CellType() else None  # type: ignore[assignment]
+            return _cell, (), state, None, None, _fill
+        elif type(obj) is functools.cached_property:  # it holds a lock, up to Python 3.11
+            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+        elif type(obj) is itertools.count and sys.version_info >= (3, 14):  # figures hold some
+            return itertools.count, literal_eval(f"{repr(obj)[5:-1]},)")
+        elif isinstance(obj, io.IOBase) and obj.closed:
+            return _closed_file, (getattr(obj, "name", None),)
+        return super().reducer_override(obj)
+
+
+def pack(
+    value: object,
+    known: Mapping[int, object] | None = None,
+    namespace: dict[str, Any] | None = None,
+) -> Packed:
+    if type(value) in ATOMS:
+        return Packed(pickle.dumps(value, 5))
+    return Packer(known, namespace).pack(value)
+
+
+def unpack(
+    packed: Packed,
+    known: Callable[[Any], object] | None = None,
+    namespace: dict[str, Any] | None = None,
+) -> Any:
+    if known is None and namespace is None:
+        return pickle.loads(packed.data, buffers=packed.buffers)
+    return _Unpacker(packed, known, namespace).load()
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, packed: Packed, known: Any, namespace: dict[str, Any] | None) -> None:
+        super().__init__(io.BytesIO(packed.data), buffers=packed.buffers)
+        self._known = known
+        self._namespace = namespace
+
+    def persistent_load(self, token: Any) -> Any:
+        return self._known(token)
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and name == "resolve":
+            return self._known
+        if module == __name__ and name == "_function":
+            return functools.partial(_function, namespace=self._namespace)
+        found = super().find_class(module, name)
+        if self._namespace is not None and name in ("_make_skeleton_class", "_make_skeleton_enum"):
+            # Given its tracking id, cloudpickle would overwrite a class that is still in use.
+            return lambda *args: found(*args[:-2], None, args[-1])
+        return found
+
+
+def resolve(token: object) -> object:
+    """Stands in a pickle for the reader's own way of finding a known object."""
+    raise pickle.UnpicklingError(f"nothing is known as {token!r}")
+
+
+def _function(code: types.CodeType, closure: Any, namespace: Any = None) -> types.FunctionType:
+    return types.FunctionType(code, namespace, closure=closure)
+
+
+def _fill(obj: object, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(obj, name, value)
+
+
+def _cell() -> types.CellType:
+    return types.CellType()
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _code(data: bytes, lines: Any) -> types.CodeType:
+    code: types.CodeType = marshal.loads(data)
+    if lines:
+        linecache.cache.setdefault(code.co_filename, lines)
+    return code
+
+
+def _closed_file(name: object) -> io.StringIO:
+    file = io.StringIO()
+    file.name = name
+    file.close()
+    return file
