@@ -56,7 +56,7 @@ class Journal:
         """Take the lock, and count the run as unfinished until it says otherwise."""
         path = self._store.folder / "locks" / digest_of(*self._id)
         holder = path.with_suffix(".holder")
-        with sqlite.explained(path.parent):
+        with sqlite.translate_errors(path.parent):
             path.parent.mkdir(mode=0o700, exist_ok=True)
             # An empty database serves as the lock: SQLite is loaded already, and takes the
             # system's own lock, which goes when its process does.

@@ -107,11 +107,11 @@ class Store:
                 if self._rows and not statement.startswith("select"):
                     self.commit()
                 return self._db.execute(statement, values).fetchall()
-        except sqlite.FAULTS as error:
-            raise sqlite.fault(self.path, error) from None
+        except sqlite.ERRORS as error:
+            raise sqlite.store_error(self.path, error) from None
 
     def commit(self) -> None:
-        with self.lock, sqlite.explained(self.path):
+        with self.lock, sqlite.translate_errors(self.path):
             rows, self._rows = self._rows, []
             if self._timer:
                 self._timer.cancel()
@@ -235,7 +235,7 @@ class Store:
         # No row names the file until it is whole, which is what makes the write atomic.
         path, checksum = self._file(name), xxhash.xxh3_128()
         parts = [value.data, *value.buffers]
-        with sqlite.explained(path.parent):
+        with sqlite.translate_errors(path.parent):
             path.parent.mkdir(mode=0o700, exist_ok=True)
             with open(path, "xb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
                 lengths = []

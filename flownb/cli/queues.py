@@ -52,9 +52,9 @@ def _of_a_queue(command: Callable[..., Any]) -> Any:
 def _existing(name: str, store: str | None, url: str | None) -> "Queue":
     """Opening a queue would create it, so a slip in its name is caught first."""
     from flownb.queue.queue import Queue
-    from flownb.queue.schema import Place, label_of
+    from flownb.queue.schema import Location, database_name
 
-    if label_of(name) not in Place.of(url, store).labels():
+    if database_name(name) not in Location.of(url, store).database_names():
         known = Queue.list_all(url=url, store=store)["name"]
         where = "that database" if url else store_folder(store)
         raise Misuse(f'there is no queue "{name}" in {where}.{suggest(name, known)}')
@@ -162,23 +162,23 @@ def work(opened: "Queue", as_json: bool, handler: str, **orders: Any) -> int:
     from flownb.cli.screen import Screen
     from flownb.cli.stopping import Stop
     from flownb.queue.errors import log
-    from flownb.queue.shift import TALLY, Orders, Shift
+    from flownb.queue.pool import MONITOR_TASK, WorkerPool, WorkOptions
 
     use_scheduler(orders.pop("scheduler"))
     orders |= {"wait": not orders.pop("until_empty"), "stop_after": orders["stop_after"] or None}
-    screen, stop = Screen(sys.stderr if as_json else sys.stdout, unnamed=TALLY), Stop()
+    screen, stop = Screen(sys.stderr if as_json else sys.stdout, unnamed=MONITOR_TASK), Stop()
     log.setLevel(logging.INFO)  # which tells of each item that fails
     log.addHandler(to_screen := logging.Handler())
     to_screen.emit = lambda record: screen.say(record.getMessage())  # type: ignore[method-assign]
-    shift = Shift(opened, _find(handler), Orders.parse(orders))
-    run, store = Run(shift), store_folder(click.get_current_context().params["store"])
+    pool = WorkerPool(opened, _find(handler), WorkOptions.parse(orders))
+    run, store = Run(pool), store_folder(click.get_current_context().params["store"])
     with stop.heard(store, f'the workers of queue "{opened.name}"', screen.refresh):
         stop.serve(run, screen)
         screen.close()
     try:
-        worked = shift.conclude(run)
+        worked = pool.result(run)
     except RunStopped:
-        worked = shift.value(TALLY)
+        worked = pool.value(MONITOR_TASK)
     except RunFailed as error:
         raise FlowError(str(error)) from None
     tell(as_json, asdict(worked), f"{worked.summary()}.")

@@ -8,7 +8,9 @@ from typing import Any
 from flownb.db.folder import StoreError
 
 NONCE_BYTES, TAG_BYTES = 12, 16
-AT_ONCE = 2**31 - 1 - TAG_BYTES  # the most that `AESGCM` takes; a stream gives the same bytes
+MAX_ONE_SHOT_BYTES = (
+    2**31 - 1 - TAG_BYTES
+)  # the most that `AESGCM` takes; a stream gives the same bytes
 
 
 class Tampered(StoreError):
@@ -28,7 +30,7 @@ class Cipher:
     def seal(self, data: bytes, context: bytes) -> bytes:
         """`context` says where the value belongs, so that it cannot be moved elsewhere."""
         nonce = os.urandom(NONCE_BYTES)
-        if len(data) <= AT_ONCE:
+        if len(data) <= MAX_ONE_SHOT_BYTES:
             return nonce + self._aes.encrypt(nonce, data, context)
         stream = self._stream(nonce).encryptor()
         stream.authenticate_additional_data(context)
@@ -39,7 +41,7 @@ class Cipher:
 
         nonce = sealed[:NONCE_BYTES]
         try:
-            if len(sealed) <= AT_ONCE:
+            if len(sealed) <= MAX_ONE_SHOT_BYTES:
                 return self._aes.decrypt(nonce, sealed[NONCE_BYTES:], context)
             stream = self._stream(nonce).decryptor()
             stream.authenticate_additional_data(context)

@@ -44,14 +44,14 @@ class Database(ABC):
     """One connection, opened when first needed, which threads take turns to use."""
 
     kind: str
-    where: str  # for messages, so it never holds a password
+    address: str  # for messages, so it never holds a password
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        _all.add(self)
+        _databases.add(self)
 
     @abstractmethod
-    def write(self, change: Callable[..., T], *args: Any, alone: bool = False) -> T:
+    def write(self, change: Callable[..., T], *args: Any, exclusive: bool = False) -> T:
         """Call `change(now, *args)` in a transaction, which takes effect once or not at all.
 
         `change` may be called again if a try is rolled back. With `alone`, no other transaction
@@ -63,36 +63,36 @@ class Database(ABC):
         """A query on its own, outside `write`."""
 
     @abstractmethod
-    def run(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
-        """A statement inside `write`, as are `run_each` and `insert`."""
+    def execute(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
+        """A statement inside `write`, as are `execute_many` and `insert`."""
 
     @abstractmethod
-    def run_each(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
+    def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
         """Returns how many rows were changed."""
 
     @abstractmethod
     def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None: ...
 
     @abstractmethod
-    def numbers(self, numbers: Iterable[int]) -> object:
-        """The parameter for `{among}`."""
+    def int_array(self, numbers: Iterable[int]) -> object:
+        """The parameter for `{in_array}`."""
 
     @abstractmethod
-    def turn(self, name: str) -> AbstractContextManager[None]:
+    def advisory_lock(self, name: str) -> AbstractContextManager[None]:
         """Keep out all others who ask for this name, without holding up any transaction."""
 
     @abstractmethod
-    def scrub(self, *tables: str) -> None:
+    def vacuum(self, *tables: str) -> None:
         """Rewrite the tables' files, so that overwritten and deleted values are really gone."""
 
     @abstractmethod
     def close(self) -> None:
         """The next use connects again."""
 
-    def make_room(self) -> None:  # noqa: B027
+    def enlarge_cache(self) -> None:  # noqa: B027
         """Inside `write`: this transaction is about to change an index all over."""
 
-    def forked(self) -> None:
+    def after_fork(self) -> None:
         """This is now a copy in a child process."""
         self.lock = threading.RLock()
 
@@ -102,7 +102,7 @@ class SQLite(Database):
     _sql = Dialect(
         "?",
         {
-            "among": "in (select value from json_each(?))",
+            "in_array": "in (select value from json_each(?))",
             "blob": "blob",
             "for_update": "",
             "greatest": "max",
@@ -114,12 +114,12 @@ class SQLite(Database):
 
     def __init__(self, path: Path, migrations: Sequence[str], *, fsync: bool) -> None:
         super().__init__()
-        self.where = str(path)
+        self.address = str(path)
         self._path = path
         self._migrations = [self._sql[script] for script in migrations]
         self._fsync = fsync
         self._cursor: Any = None
-        self._roomy = False
+        self._cache_enlarged = False
 
     def _connect(self) -> Any:
         # Small pages, because a commit rewrites whole pages for the sake of a few short rows.
@@ -129,11 +129,11 @@ class SQLite(Database):
             connection.pragma("wal_autocheckpoint", 16_000)
         # Or a statement is compiled again whenever its `limit` is bound.
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
-        connection.set_busy_handler(_wait_briefly)
+        connection.set_busy_handler(_busy_handler)
         self._cursor = connection.cursor()
         return self._cursor
 
-    def write(self, change: Callable[..., T], *args: Any, alone: bool = False) -> T:
+    def write(self, change: Callable[..., T], *args: Any, exclusive: bool = False) -> T:
         with self.lock:
             cursor = self._cursor or self._connect()
             try:
@@ -145,28 +145,30 @@ class SQLite(Database):
                     if cursor.connection.in_transaction:
                         cursor.execute("rollback")
                     raise
-            except sqlite.FAULTS as error:
-                raise sqlite.fault(self._path, error) from None
+            except sqlite.ERRORS as error:
+                raise sqlite.store_error(self._path, error) from None
             finally:
-                if self._roomy:  # a cache that has once been large slows every later commit
-                    self._roomy = False
+                if (
+                    self._cache_enlarged
+                ):  # a cache that has once been large slows every later commit
+                    self._cache_enlarged = False
                     self.close()
         return result
 
-    def make_room(self) -> None:
-        self._roomy = True
-        self.run("pragma cache_size = -64000")
+    def enlarge_cache(self) -> None:
+        self._cache_enlarged = True
+        self.execute("pragma cache_size = -64000")
 
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
-        with self.lock, sqlite.explained(self._path):
+        with self.lock, sqlite.translate_errors(self._path):
             if self._cursor is None:
                 self._connect()
-            return self.run(sql, values)
+            return self.execute(sql, values)
 
-    def run(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
+    def execute(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         return self._cursor.execute(self._sql[sql], values).fetchall()  # type: ignore[no-any-return]
 
-    def run_each(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
+    def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
         # Not `executemany`, whose only count includes what triggers did.
         sql, execute, changes = (
             self._sql[sql],
@@ -185,14 +187,14 @@ class SQLite(Database):
             f"insert or fail into {table} ({', '.join(columns)}) values ({marks})", rows
         )
 
-    def numbers(self, numbers: Iterable[int]) -> object:
+    def int_array(self, numbers: Iterable[int]) -> object:
         return str(list(numbers))
 
-    def turn(self, name: str) -> AbstractContextManager[None]:
+    def advisory_lock(self, name: str) -> AbstractContextManager[None]:
         digest = xxhash.xxh3_64_hexdigest(name.encode())
-        return sqlite.locked(self._path.with_suffix(f".{digest}.turn"))
+        return sqlite.file_lock(self._path.with_suffix(f".{digest}.turn"))
 
-    def scrub(self, *tables: str) -> None:
+    def vacuum(self, *tables: str) -> None:
         self.read("vacuum")
         self.read("pragma wal_checkpoint(truncate)")
 
@@ -203,19 +205,19 @@ class SQLite(Database):
                 self._cursor = None
 
 
-def _wait_briefly(tries: int) -> bool:
+def _busy_handler(tries: int) -> bool:
     """SQLite's own waits grow to 100 ms, in which busier writers can starve a lease renewal."""
     time.sleep(0.001)
-    return tries < sqlite.BUSY_SECONDS * 1000
+    return tries < sqlite.BUSY_TIMEOUT * 1000
 
 
-_all: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _forking: list[Database] = []
 
 
 def _before_fork() -> None:
     """Neither kind of connection survives being shared with a child."""
-    for database in sorted(_all, key=id):
+    for database in sorted(_databases, key=id):
         database.lock.acquire()
         _forking.append(database)
         database.close()
@@ -228,7 +230,7 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     while _forking:
-        _forking.pop().forked()
+        _forking.pop().after_fork()
 
 
 if hasattr(os, "register_at_fork"):

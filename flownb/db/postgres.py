@@ -20,7 +20,7 @@ except ImportError:
     raise StoreError("a `url` needs PostgreSQL's driver: pip install 'flownb[postgres]'") from None
 
 T = TypeVar("T")
-PATIENCE = 30.0  # seconds for a server that was reached before to come back
+RECONNECT_TIMEOUT = 30.0  # seconds for a server that was reached before to come back
 _DEFAULTS = {
     "connect_timeout": 5,
     "tcp_user_timeout": 30_000,
@@ -60,7 +60,7 @@ class Postgres(Database):
     _sql = Dialect(
         "%s",
         {
-            "among": "= any(?::bigint[])",
+            "in_array": "= any(?::bigint[])",
             "blob": "bytea",
             "for_update": "for update",
             "greatest": "greatest",
@@ -74,12 +74,12 @@ class Postgres(Database):
         super().__init__()
         self._options = _DEFAULTS | _parse(url)
         host, port, name = (self._options.get(part) for part in ("host", "port", "dbname"))
-        self.where = f"postgresql://{host or ''}{f':{port}' if port else ''}/{name or ''}"
+        self.address = f"postgresql://{host or ''}{f':{port}' if port else ''}/{name or ''}"
         self._schema = schema
         self._migrations = migrations
         self._fsync = fsync
         self._cursor: Any = None
-        self._reached = False
+        self._has_connected = False
         self._client = uuid.uuid4()
         self._serial = 0
 
@@ -88,42 +88,42 @@ class Postgres(Database):
 
     def _connect(self) -> None:
         connection = self._open()
-        self._hang_up = weakref.finalize(self, connection.close)
+        self._disconnect = weakref.finalize(self, connection.close)
         self._cursor = connection.cursor()
         try:
             synchronous = "on" if self._fsync else "off"
             self._cursor.execute(_SESSION.format(schema=self._schema, synchronous=synchronous))
-            if self._migrations and not self._reached:
+            if self._migrations and not self._has_connected:
                 self._migrate()
         except BaseException:
             self.close()
             raise
-        self._reached = True
+        self._has_connected = True
 
     def _migrate(self) -> None:
         wanted = len(self._migrations)
         with self._cursor.connection.transaction():
-            self.run("select pg_advisory_xact_lock(?)", [self._lock_number("format")])
+            self.execute("select pg_advisory_xact_lock(?)", [self._lock_number("format")])
             exists = "select 1 from pg_tables where schemaname = ? and tablename = 'format'"
-            if not self.run(exists, [self._schema]):
+            if not self.execute(exists, [self._schema]):
                 self._cursor.execute(_CREATE.format(schema=self._schema))
-            [(found,)] = self.run("select number from format")
+            [(found,)] = self.execute("select number from format")
             if found > wanted:
                 raise StoreError(
-                    f"{self._schema} at {self.where} has format {found}, written by a newer "
+                    f"{self._schema} at {self.address} has format {found}, written by a newer "
                     f"flownb; this one reads up to format {wanted}. Upgrade flownb to use it."
                 )
             for script in self._migrations[found:]:
                 self._cursor.execute(self._sql[script])
-                self.run("update format set number = number + 1")
-            self.run("delete from receipts where time < now() - interval '7 days'")
+                self.execute("update format set number = number + 1")
+            self.execute("delete from receipts where time < now() - interval '7 days'")
 
     def _lock_number(self, name: str) -> int:
         return xxhash.xxh3_64_intdigest(f"{self._schema} {name}".encode()) >> 1
 
-    def _persist(self, action: Callable[[], T]) -> T:
+    def _with_retries(self, action: Callable[[], T]) -> T:
         """Try again after a deadlock, and on a new connection after losing one."""
-        give_up = None
+        deadline = None
         with self.lock:
             while True:
                 try:
@@ -137,33 +137,35 @@ class Postgres(Database):
                     continue
                 except psycopg.Error as error:
                     if self._cursor is not None and not self._cursor.connection.closed:
-                        raise StoreError(f"cannot use {self.where}: {self._why(error)}") from None
+                        raise StoreError(
+                            f"cannot use {self.address}: {self._first_line(error)}"
+                        ) from None
                     self.close()
-                    give_up = give_up or time.monotonic() + PATIENCE
-                    if not self._reached or time.monotonic() > give_up:
+                    deadline = deadline or time.monotonic() + RECONNECT_TIMEOUT
+                    if not self._has_connected or time.monotonic() > deadline:
                         raise self._unreachable(error) from None
                 time.sleep(0.1)
 
-    def _why(self, error: psycopg.Error) -> str:
+    def _first_line(self, error: psycopg.Error) -> str:
         # Only the first line: the server's details can quote the values of a row.
         return str(error).partition("\n")[0]
 
     def _unreachable(self, error: psycopg.Error) -> Unreachable:
         return Unreachable(
-            f"cannot reach {self.where}: {self._why(error)}. "
+            f"cannot reach {self.address}: {self._first_line(error)}. "
             "Check the URL, and that the server is running."
         )
 
-    def write(self, change: Callable[..., T], *args: Any, alone: bool = False) -> T:
+    def write(self, change: Callable[..., T], *args: Any, exclusive: bool = False) -> T:
         in_doubt: list[T] = []
 
         def once() -> T:
-            if in_doubt and self.run(_RECEIPT, [self._client]) == [(self._serial,)]:
+            if in_doubt and self.execute(_RECEIPT, [self._client]) == [(self._serial,)]:
                 return in_doubt[0]
             in_doubt.clear()
             self._serial += 1
             begin = _BEGIN.format(
-                shared="" if alone else "_shared",
+                shared="" if exclusive else "_shared",
                 lock=self._lock_number("write"),
                 client=self._client,
                 serial=self._serial,
@@ -179,7 +181,7 @@ class Postgres(Database):
                 raise
             return in_doubt[0]
 
-        return self._persist(once)
+        return self._with_retries(once)
 
     def _roll_back(self) -> None:
         try:
@@ -188,13 +190,13 @@ class Postgres(Database):
             self.close()
 
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
-        return self._persist(lambda: self.run(sql, values))
+        return self._with_retries(lambda: self.execute(sql, values))
 
-    def run(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
+    def execute(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         cursor = self._cursor.execute(self._sql[sql], values)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
-    def run_each(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
+    def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
         if len(rows) == 1:
             self._cursor.execute(self._sql[sql], rows[0])
         else:
@@ -206,11 +208,11 @@ class Postgres(Database):
             for row in rows:
                 copy.write_row(row)
 
-    def numbers(self, numbers: Iterable[int]) -> object:
+    def int_array(self, numbers: Iterable[int]) -> object:
         return "{" + ",".join(map(str, numbers)) + "}"
 
     @contextmanager
-    def turn(self, name: str) -> Iterator[None]:
+    def advisory_lock(self, name: str) -> Iterator[None]:
         try:
             connection = self._open()
             connection.execute("select pg_advisory_lock(%s)", [self._lock_number(f"turn {name}")])
@@ -221,17 +223,17 @@ class Postgres(Database):
         finally:
             connection.close()
 
-    def scrub(self, *tables: str) -> None:
+    def vacuum(self, *tables: str) -> None:
         self.read(f"vacuum (full, analyze) {', '.join(tables)}")
 
     def close(self) -> None:
         with self.lock:
             if self._cursor is not None:
                 self._cursor = None
-                self._hang_up()
+                self._disconnect()
 
-    def forked(self) -> None:
-        super().forked()
+    def after_fork(self) -> None:
+        super().after_fork()
         self._client = uuid.uuid4()
 
 

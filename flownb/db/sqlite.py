@@ -13,9 +13,9 @@ import apsw
 
 from flownb.db.folder import StoreError, prepare
 
-BUSY_SECONDS = 60
+BUSY_TIMEOUT = 60
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "ceph", "9p", "fuse")
-FAULTS = (
+ERRORS = (
     OSError,
     apsw.FullError,
     apsw.ReadOnlyError,
@@ -25,7 +25,7 @@ FAULTS = (
     apsw.CorruptError,
     apsw.NotADBError,
 )
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def connect(
@@ -33,12 +33,12 @@ def connect(
 ) -> apsw.Connection:
     """Open the database at `path`. Script `migrations[n]` turns format n into format n + 1."""
     prepare(path.parent)
-    with explained(path):
+    with translate_errors(path):
         if not path.exists():
             # SQLite gives its journal files the database's own permissions.
             path.touch(mode=0o600)
         db = apsw.Connection(str(path))
-        db.set_busy_timeout(BUSY_SECONDS * 1000)
+        db.set_busy_timeout(BUSY_TIMEOUT * 1000)
         found = db.pragma("user_version")
         if found > len(migrations):
             db.close()
@@ -81,7 +81,7 @@ def transaction(db: apsw.Connection) -> Iterator[None]:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def file_lock(path: Path) -> Iterator[None]:
     """Wait for the system's lock on an empty database, which goes when its process does.
 
     Not a `FileLock`: an interrupt inside that library can hang every later use of it.
@@ -91,31 +91,31 @@ def locked(path: Path) -> Iterator[None]:
         time.sleep(0.02)
         return True
 
-    with explained(path):
+    with translate_errors(path):
         path.touch(mode=0o600)
         lock = apsw.Connection(str(path))
     with closing(lock):
         lock.set_busy_handler(wait)
-        with explained(path):
+        with translate_errors(path):
             lock.execute("pragma journal_mode = off; begin exclusive").fetchall()
         yield
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def translate_errors(path: Path) -> Iterator[None]:
     """Turn a full disk, a read-only folder or a damaged file into a message that names it."""
     try:
         yield
-    except FAULTS as error:
-        raise fault(path, error) from None
+    except ERRORS as error:
+        raise store_error(path, error) from None
 
 
-def fault(path: Path, error: Exception) -> StoreError:
+def store_error(path: Path, error: Exception) -> StoreError:
     advice = ""
-    if isinstance(error, apsw.FullError | apsw.IOError) or getattr(error, "errno", 0) in _NO_ROOM:
+    if isinstance(error, apsw.FullError | apsw.IOError) or getattr(error, "errno", 0) in _DISK_FULL:
         advice = ". If the disk is full, free some space (`flownb clean` may) and run again."
     elif isinstance(error, apsw.BusyError):
-        advice = f". Another process has been writing to it for {BUSY_SECONDS} s."
+        advice = f". Another process has been writing to it for {BUSY_TIMEOUT} s."
     elif isinstance(error, apsw.CorruptError | apsw.NotADBError):
         advice = ". Restore that file from a backup, or move it away to start afresh."
     what = getattr(error, "strerror", None) or error
@@ -133,7 +133,7 @@ def on_network(path: Path) -> bool:
 
 def _set_journal(db: apsw.Connection, mode: str) -> None:
     # Changing the mode ignores the busy timeout when two processes create one file together.
-    deadline = time.monotonic() + BUSY_SECONDS
+    deadline = time.monotonic() + BUSY_TIMEOUT
     while True:
         try:
             db.pragma("journal_mode", mode)

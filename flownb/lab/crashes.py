@@ -12,9 +12,9 @@ from flownb.lab.subjects import Subject
 from flownb.lab.trials import problem_of, serve
 from flownb.lanes.job import Job, awaited
 from flownb.queue.item import Item
-from flownb.queue.moves import Change
+from flownb.queue.pool import WorkerPool, WorkOptions
 from flownb.queue.queue import Queue
-from flownb.queue.shift import Orders, Shift
+from flownb.queue.transitions import Change
 
 BEFORE, AFTER = "before it starts", "after its effect, before it is recorded"
 
@@ -96,9 +96,9 @@ def run_handler(handler: Any, rows: Any, key: Any, fuse: Fuse, store: Path) -> s
     """Work a new queue. An item whose worker crashed comes back, as its next attempt."""
     with Queue("crash test", key=key, backoff=0, store=store, fsync=False) as queue:
         queue.add(rows)
-        shift = Shift(queue, handler, Orders(on="sync", stop_after=None))
-        shift.crew.handler = _fused_handler(handler, fuse)
-        shift.conclude(serve(shift))
+        pool = WorkerPool(queue, handler, WorkOptions(on="sync", stop_after=None))
+        pool.config.handler = _fused_handler(handler, fuse)
+        pool.result(serve(pool))
         failed = map(queue.get, map(int, queue.items("failed")["id"]))
         return "; ".join(f"item {item.id} failed: {item.error}" for item in failed)
 

@@ -12,13 +12,13 @@ import psutil
 COLUMNS = "worker, host, account, pid, machine, crew, deadline"
 
 
-def describe(name: str, crew: str, deadline: float | None) -> list[object]:
+def describe(name: str, pool_id: str, deadline: float | None) -> list[object]:
     account = ""
     with suppress(OSError, KeyError):  # a container's user may have no name
         account = getpass.getuser()
     pid = os.getpid()
     worker = f"{name} in process {pid}" if name else f"process {pid}"
-    return [worker, socket.gethostname(), account, pid, machine(), crew, deadline]
+    return [worker, socket.gethostname(), account, pid, machine(), pool_id, deadline]
 
 
 @cache

@@ -15,38 +15,38 @@ from flownb.queue import codec
 from flownb.queue.errors import QueueError
 from flownb.queue.reports import TIMES, Table
 
-MOST_ROWS, MOST_COLUMNS, LONGEST_TEXT = 1_048_575, 16_384, 32_767  # Excel's own limits
-_DIGITS = 15  # that a spreadsheet keeps of a number
-_FORMULA = tuple("=+-@\t\r")
+MAX_EXCEL_ROWS, MAX_EXCEL_COLUMNS, MAX_EXCEL_TEXT = 1_048_575, 16_384, 32_767  # Excel's own limits
+MAX_EXCEL_DIGITS = 15  # that a spreadsheet keeps of a number
+_FORMULA_PREFIXES = tuple("=+-@\t\r")
 _EPOCH = dt.datetime(1970, 1, 1)
 
 
 def check(path: Path, items: int) -> None:
     if path.suffix.lower() not in (".csv", ".xlsx"):
         raise QueueError(f"cannot tell a format from {path}. End it in .xlsx or .csv.")
-    if path.suffix.lower() == ".xlsx" and items > MOST_ROWS:
-        raise _too_big(f"{items:,} items", MOST_ROWS)
+    if path.suffix.lower() == ".xlsx" and items > MAX_EXCEL_ROWS:
+        raise _too_big(f"{items:,} items", MAX_EXCEL_ROWS)
 
 
-def _too_big(what: str, most: int) -> QueueError:
-    return QueueError(f"Excel cannot hold {what}; its most is {most:,}. Export to .csv instead.")
+def _too_big(what: str, limit: int) -> QueueError:
+    return QueueError(f"Excel cannot hold {what}; its most is {limit:,}. Export to .csv instead.")
 
 
 def write(path: Path, table: Table) -> None:
-    columns = _flattened(table)
+    columns = _flatten(table)
     rows = chain([tuple(columns)], zip(*columns.values(), strict=True))
     if path.suffix.lower() == ".csv":
         # Excel takes a file for UTF-8 only if it starts with the mark.
         with LocalFileTarget(path).open("w", encoding="utf-8-sig", newline="") as file:
-            csv.writer(file).writerows(map(_defused, rows))
-    elif len(columns) > MOST_COLUMNS:
-        raise _too_big(f"{len(columns):,} columns", MOST_COLUMNS)
+            csv.writer(file).writerows(map(_escape_formulas, rows))
+    elif len(columns) > MAX_EXCEL_COLUMNS:
+        raise _too_big(f"{len(columns):,} columns", MAX_EXCEL_COLUMNS)
     else:
         with LocalFileTarget(path).open("wb") as file:
             _write_workbook(file, list(columns), rows)
 
 
-def _flattened(table: Table) -> dict[str, Iterable[Any]]:
+def _flatten(table: Table) -> dict[str, Iterable[Any]]:
     """The fields of the data and of the results get columns of their own."""
     columns: dict[str, Iterable[Any]] = {}
     for name, cells in table.items():
@@ -75,19 +75,22 @@ def _cell(value: Any) -> Any:
         return value
     if isinstance(value, dt.date) and value.year > 1900 and not getattr(value, "tzinfo", None):
         return value
-    if isinstance(value, Decimal) and value.is_finite() and len(str(value)) <= _DIGITS:
+    if isinstance(value, Decimal) and value.is_finite() and len(str(value)) <= MAX_EXCEL_DIGITS:
         return value
     if isinstance(value, float) and math.isinf(value):
         return str(value)
     value = codec.plain(value)
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    return str(value) if type(value) is int and abs(value) >= 10**_DIGITS else value
+    return str(value) if type(value) is int and abs(value) >= 10**MAX_EXCEL_DIGITS else value
 
 
-def _defused(row: Sequence[Any]) -> list[Any]:
+def _escape_formulas(row: Sequence[Any]) -> list[Any]:
     """CSV has no other way to say that such text is not a formula."""
-    return [f"'{cell}" if type(cell) is str and cell.startswith(_FORMULA) else cell for cell in row]
+    return [
+        f"'{cell}" if type(cell) is str and cell.startswith(_FORMULA_PREFIXES) else cell
+        for cell in row
+    ]
 
 
 def _write_workbook(file: Any, names: list[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -98,17 +101,17 @@ def _write_workbook(file: Any, names: list[str], rows: Iterable[Sequence[Any]]) 
         sheet.freeze_panes(1, 0)
         sheet.set_column(0, len(names) - 1, 18)
         day, moment = (book.add_format({"num_format": f"yyyy-mm-dd{t}"}) for t in ("", " hh:mm:ss"))
-        for down, row in enumerate(rows):
-            for across, cell in enumerate(row):
+        for row_number, row in enumerate(rows):
+            for column, cell in enumerate(row):
                 if cell is None or cell == "":
                     continue
                 if type(cell) is str:
-                    if sheet.write_string(down, across, cell):
+                    if sheet.write_string(row_number, column, cell):
                         raise _too_big(
-                            f"the text in {names[across]} of item {row[0]}", LONGEST_TEXT
+                            f"the text in {names[column]} of item {row[0]}", MAX_EXCEL_TEXT
                         )
                 elif isinstance(cell, dt.date):
                     style = moment if isinstance(cell, dt.datetime) else day
-                    sheet.write_datetime(down, across, cell, style)
+                    sheet.write_datetime(row_number, column, cell, style)
                 else:
-                    sheet.write(down, across, cell)
+                    sheet.write(row_number, column, cell)

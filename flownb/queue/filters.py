@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from flownb.db.database import Row
-from flownb.queue import values
+from flownb.queue import inputs
 from flownb.queue.errors import QueueError
 
 Tags = str | Iterable[str] | None
-_LINES_AT_ONCE = 50_000
+_LINES_PER_QUERY = 50_000
 
 
 @lru_cache(maxsize=1024)
-def tags_of(stored: str) -> tuple[str, ...]:
+def decode_tags(stored: str) -> tuple[str, ...]:
     return tuple(json.loads(stored))
 
 
@@ -31,18 +31,20 @@ class Filter:
         self._next_line = 0
         # The first matching items, in order. While no item joins or moves in line, claims can
         # only remove items, so the list stays right and is used up instead of being asked again.
-        self.shortlist: list[Row] = []
-        self.shuffles = -1
+        self.candidates: list[Row] = []
+        self.order_version = -1
 
-    def catch_up(self, query: Callable[..., list[Row]], last_line: int) -> list[int]:
+    def matching_lines(self, query: Callable[..., list[Row]], last_line: int) -> list[int]:
         """The matching lines. Lines never change, so each is looked at once."""
         while (first := self._next_line) <= last_line:
-            last = min(last_line, first + _LINES_AT_ONCE)
+            last = min(last_line, first + _LINES_PER_QUERY)
             rows = query(
                 "select id, batch, tags from lines where id between ? and ? order by id",
                 [first, last],
             )
-            self.lines += [line for line, batch, tags in rows if self._admits(batch, tags_of(tags))]
+            self.lines += [
+                line for line, batch, tags in rows if self._matches(batch, decode_tags(tags))
+            ]
             self._next_line = last + 1
         return self.lines
 
@@ -50,19 +52,19 @@ class Filter:
         at = bisect_left(self.lines, line)
         return self.lines[at : at + 1] == [line]
 
-    def _admits(self, batch: str | None, tags: tuple[str, ...]) -> bool:
+    def _matches(self, batch: str | None, tags: tuple[str, ...]) -> bool:
         return self.batch in (None, batch) and all(
             any(map(matches, tags)) == wanted for wanted, matches in self._tests
         )
 
 
-def terms_of(tags: Tags) -> tuple[str, ...]:
+def filter_terms(tags: Tags) -> tuple[str, ...]:
     """Text is split at each `;`. In a list every entry is one term, whatever it holds."""
     if tags is None:
         return ()
     if not isinstance(tags, str):
         listed = tags if isinstance(tags, Iterable) else [tags]
-        return tuple(values.text("a filter's term", term) for term in listed)
+        return tuple(inputs.text("a filter's term", term) for term in listed)
     terms = [term.strip() for term in re.findall(r"((?:\\.?|[^;\\])*)(?:;|$)", tags, re.DOTALL)]
     while terms and not terms[-1]:
         terms.pop()

@@ -8,19 +8,19 @@ import math
 from dataclasses import dataclass
 
 from flownb.queue import reports
-from flownb.queue.ledger import Ledger, Where
 from flownb.queue.schema import FINISHED, OPEN, UNFINISHED, in_state
+from flownb.queue.storage import Storage, Where
 
-SAMPLE = 200  # the mean work time is that of this many of the latest items
-WINDOW = 3600.0  # seconds over which arrivals are counted
-FURTHEST = 100 * 365 * 86400.0
+SAMPLE_SIZE = 200  # the mean work time is that of this many of the latest items
+ARRIVAL_WINDOW = 3600.0  # seconds over which arrivals are counted
+MAX_HORIZON = 100 * 365 * 86400.0
 
 _LATEST = """
 select worked, moment, holder from items
 where state = ? and worked > 0 and {} order by moment desc limit ?
 """
 # How many items are worked up to and including each one that has a deadline.
-_PLACES = f"""
+_DEADLINE_POSITIONS = f"""
 select place, deadline, due from (
     select deadline, case when state = 'deferred' then moment else 0 end due,
         row_number() over (order by state <> 'locked', state = 'deferred', rank, id) place
@@ -53,8 +53,8 @@ class Forecast:
                 f"{self.backlog:,} item(s) will not be done by {clock(self.until)}{expected}"
             )
         needed = self.workers_needed
-        cure = f"It needs {needed:,} workers" if needed else "No number of workers is enough"
-        return f"{', and '.join(problems)}. {cure}; it has {self.workers:,}."
+        advice = f"It needs {needed:,} workers" if needed else "No number of workers is enough"
+        return f"{', and '.join(problems)}. {advice}; it has {self.workers:,}."
 
 
 def clock(moment: dt.datetime) -> str:
@@ -62,25 +62,25 @@ def clock(moment: dt.datetime) -> str:
     return f"{local:%H:%M:%S}" if local.date() == dt.date.today() else f"{local:%Y-%m-%d %H:%M}"
 
 
-def has_deadlines(ledger: Ledger, where: Where) -> bool:
+def has_deadlines(storage: Storage, where: Where) -> bool:
     sql = "select 1 from {} and deadline is not null and {} limit 1"
-    return any(ledger.read(sql.format(in_state(ledger.db, s), where[0]), where[1]) for s in OPEN)
+    return any(storage.read(sql.format(in_state(storage.db, s), where[0]), where[1]) for s in OPEN)
 
 
 def make(
-    ledger: Ledger,
+    storage: Storage,
     where: Where,
     until: float | None,
     *,
     workers: int | None = None,
-    least_workers: int = 1,
+    min_workers: int = 1,
     work_time: float | None = None,
     arrivals: float | None = None,  # a second
 ) -> Forecast:
-    now = reports.refresh(ledger)
+    now = reports.refresh(storage)
     condition, parameters = where
     # What is deferred past the deadline is not meant to be done by it.
-    [(backlog, last_due)] = ledger.read(
+    [(backlog, last_due)] = storage.read(
         "select count(*), max(case when state = 'deferred' then moment else 0 end) from items "
         f"where {UNFINISHED} and (state <> 'deferred' or moment <= ?) and {condition}",
         [math.inf if until is None else until, *parameters],
@@ -88,19 +88,21 @@ def make(
     latest = [
         row
         for state in ("completed", "failed")
-        for row in ledger.read(_LATEST.format(condition), [state, *parameters, SAMPLE])
+        for row in storage.read(_LATEST.format(condition), [state, *parameters, SAMPLE_SIZE])
     ]
-    latest = sorted(latest, key=lambda row: -row[1])[:SAMPLE]
+    latest = sorted(latest, key=lambda row: -row[1])[:SAMPLE_SIZE]
     if work_time is None and latest:
         work_time = sum(row[0] for row in latest) / len(latest)
-    workers = workers or max(least_workers, _workers(ledger, where, latest[0][2] if latest else 0))
-    arrivals = _arrivals(ledger, where, now) if arrivals is None else arrivals
+    workers = workers or max(min_workers, _workers(storage, where, latest[0][2] if latest else 0))
+    arrivals = _arrivals(storage, where, now) if arrivals is None else arrivals
 
     # Each goal is a number of items, when they must be done, when the last can start, and arrivals.
     goals = [(backlog, until, last_due, arrivals)] if until is not None and backlog else []
     own = []
-    if has_deadlines(ledger, where):
-        own = [(*row, 0.0) for row in ledger.read(_PLACES.format(condition), parameters)]
+    if has_deadlines(storage, where):
+        own = [
+            (*row, 0.0) for row in storage.read(_DEADLINE_POSITIONS.format(condition), parameters)
+        ]
 
     def finish(items: float, due: float, rate: float) -> float:
         if work_time is None:
@@ -118,17 +120,17 @@ def make(
     needed = max((need(*goal) for goal in goals + own), default=math.inf if backlog else 0)
     known = work_time is not None or not backlog
     empty = now if not backlog else finish(backlog, last_due, arrivals) if known else math.inf
-    judged = missed or (known and (until is not None or own))
+    decided = missed or (known and (until is not None or own))
     return Forecast(
         backlog=backlog,
         arrivals_per_hour=arrivals * 3600,
         work_time=work_time,
         workers=workers,
-        empty_at=_time(empty) if empty < now + FURTHEST else None,
+        empty_at=_time(empty) if empty < now + MAX_HORIZON else None,
         until=None if until is None else _time(until),
         workers_needed=math.ceil(needed) if needed < math.inf else None,
         late=late,
-        on_time=not missed if judged else None,
+        on_time=not missed if decided else None,
     )
 
 
@@ -136,25 +138,27 @@ def _time(moment: float) -> dt.datetime:
     return dt.datetime.fromtimestamp(moment, dt.UTC)
 
 
-def _workers(ledger: Ledger, where: Where, last_holder: int) -> int:
+def _workers(storage: Storage, where: Where, last_holder: int) -> int:
     """Those who hold an item now or, between two shifts, as many as worked in the last one."""
     holders = f"select count(distinct holder) from items where state = 'locked' and {where[0]}"
-    last_crew = """select count(distinct worker) from actors
+    last_pool = """select count(distinct worker) from actors
         where crew <> '' and crew = (select crew from actors where id = ?)"""
-    return int(ledger.read(holders, where[1])[0][0] or ledger.read(last_crew, [last_holder])[0][0])
+    return int(
+        storage.read(holders, where[1])[0][0] or storage.read(last_pool, [last_holder])[0][0]
+    )
 
 
-def _arrivals(ledger: Ledger, where: Where, now: float) -> float:
+def _arrivals(storage: Storage, where: Where, now: float) -> float:
     """Items a second, added while the queue was being worked. One big load is not a rate."""
     condition, parameters = where
-    [(since,)] = ledger.read(
+    [(since,)] = storage.read(
         f"select min(started) from items where {FINISHED} and moment > ? and {condition}",
-        [now - WINDOW, *parameters],
+        [now - ARRIVAL_WINDOW, *parameters],
     )
     if since is None or since >= now:
         return 0.0
-    since = max(since, now - WINDOW)
-    [(added, biggest)] = ledger.read(
+    since = max(since, now - ARRIVAL_WINDOW)
+    [(added, biggest)] = storage.read(
         "select sum(size), max(size) from (select count(*) size from items "
         f"where added > ? and {condition} group by added) loads",
         [since, *parameters],
@@ -162,8 +166,8 @@ def _arrivals(ledger: Ledger, where: Where, now: float) -> float:
     return float(added - biggest) / (now - since) if added else 0.0
 
 
-def deadline_in_force(ledger: Ledger) -> float | None:
+def active_deadline(storage: Storage) -> float | None:
     """The earliest that was given to the workers who hold items now."""
     sql = """select min(actors.deadline) from items join actors on actors.id = holder
         where state = 'locked'"""
-    return ledger.read(sql)[0][0]  # type: ignore[no-any-return]
+    return storage.read(sql)[0][0]  # type: ignore[no-any-return]

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
+from flownb.queue.encryption import MASK
 from flownb.queue.errors import DuplicateKey
-from flownb.queue.ledger import Ledger
 from flownb.queue.rows import Rows, key_of
-from flownb.queue.schema import KEYED
-from flownb.queue.vault import MASK
+from flownb.queue.schema import HOLDS_KEY
+from flownb.queue.storage import Storage
 
-_KEYS_AT_ONCE = 500
-_MANY_KEYS = 50_000  # more than fit in the usual cache
+_KEYS_PER_QUERY = 500
+_LARGE_CACHE_THRESHOLD = 50_000  # more than fit in the usual cache
 _RECORD = """
 insert into history (item, seq, time, event, actor, state, attempt, priority, status, line)
 select id, seq, changed, event, actor, state, attempt, priority, status, line
@@ -19,38 +19,40 @@ from items where id between ? and ?
 """
 
 
-def loaded(query: Callable[..., list[Any]], batch: str) -> range | None:
+def batch_ids(query: Callable[..., list[Any]], batch: str) -> range | None:
     """The ids of a batch, if it has been added."""
     for first, size in query("select first, size from batches where name = ?", [batch]):
         return range(first, first + size)
     return None
 
 
-def add(now: float, ledger: Ledger, actor: int, rows: Rows, batch: str | None) -> range:
-    db, size = ledger.db, rows.size
-    ledger.shuffled()
-    if batch is not None and (earlier := loaded(db.run, batch)) is not None:
+def add(now: float, storage: Storage, actor: int, rows: Rows, batch: str | None) -> range:
+    db, size = storage.db, rows.size
+    storage.order_changed()
+    if batch is not None and (earlier := batch_ids(db.execute, batch)) is not None:
         return earlier
-    [(last,)] = db.run("update queue set last_item = last_item + ? returning last_item", [size])
+    [(last,)] = db.execute("update queue set last_item = last_item + ? returning last_item", [size])
     ids = range(last - size + 1, last + 1)
     if batch is not None:
-        db.run("insert into batches values (?, ?, ?)", [batch, ids.start, size])
-    if ledger.settings.key and size > _MANY_KEYS:
-        db.make_room()
-    columns = _columns(now, ledger, rows, batch)
+        db.execute("insert into batches values (?, ?, ?)", [batch, ids.start, size])
+    if storage.settings.key and size > _LARGE_CACHE_THRESHOLD:
+        db.enlarge_cache()
+    columns = _columns(now, storage, rows, batch)
     columns |= {"id": ids, "changed": repeat(now), "added": repeat(now), "actor": repeat(actor)}
-    if ledger.vault.cipher:
-        columns["data"] = map(ledger.vault.seal, ids, repeat(b"data"), rows.data)
+    if storage.encryption.cipher:
+        columns["data"] = map(storage.encryption.seal, ids, repeat(b"data"), rows.data)
     db.insert("items", list(columns), zip(*columns.values(), strict=False))
-    db.run(_RECORD, [ids.start, last])
+    db.execute(_RECORD, [ids.start, last])
     return ids
 
 
-def _columns(now: float, ledger: Ledger, rows: Rows, batch: str | None) -> dict[str, Iterable[Any]]:
-    options, settings = rows.options, ledger.settings
+def _columns(
+    now: float, storage: Storage, rows: Rows, batch: str | None
+) -> dict[str, Iterable[Any]]:
+    options, settings = rows.options, storage.settings
     columns: dict[str, Iterable[Any]] = {"data": rows.data}
     if settings.key:
-        columns["key"] = _unique_keys(ledger, rows, batch)
+        columns["key"] = _unique_keys(storage, rows, batch)
     if "status" in options:
         columns["status"] = options["status"]
     if "priority" in options or settings.ageing:
@@ -58,7 +60,7 @@ def _columns(now: float, ledger: Ledger, rows: Rows, batch: str | None) -> dict[
         columns["rank"] = map(settings.rank, priorities, repeat(now))
     if "tags" in options or batch is not None:
         tags = options.get("tags") or [frozenset()] * rows.size
-        lines = ledger.lines((batch, each) for each in dict.fromkeys(tags))
+        lines = storage.lines((batch, each) for each in dict.fromkeys(tags))
         columns["line"] = [lines[batch, each] for each in tags]
     if "not_before" in options:
         due = [when.at(now) if when else now for when in options["not_before"]]
@@ -69,20 +71,20 @@ def _columns(now: float, ledger: Ledger, rows: Rows, batch: str | None) -> dict[
     return columns
 
 
-def _unique_keys(ledger: Ledger, rows: Rows, batch: str | None) -> list[bytes]:
-    key = ledger.settings.key
-    digests = list(map(ledger.vault.digest, rows.keys(key)))
+def _unique_keys(storage: Storage, rows: Rows, batch: str | None) -> list[bytes]:
+    key = storage.settings.key
+    digests = list(map(storage.encryption.digest, rows.keys(key)))
     if twice := first_repeat(digests):
         number, other = twice[1], f"row {twice[0]}"
-    elif taken := first_taken(ledger, digests):
+    elif taken := first_taken(storage, digests):
         number, other = digests.index(taken[0]), f"item {taken[1]}"
     else:
         return digests
-    shown = MASK if ledger.vault.cipher else repr(key_of(rows.dicts[number], key))
+    shown = MASK if storage.encryption.cipher else repr(key_of(rows.dicts[number], key))
     hint = " To load rows once however often the code runs, use `add_once`."
     raise DuplicateKey(
         f"row {number} (counting from 0; in a spreadsheet, add 2) has the key {shown}, and so has "
-        f'{other}. In queue "{ledger.name}" a key is unique among unfinished items. '
+        f'{other}. In queue "{storage.name}" a key is unique among unfinished items. '
         "Nothing was added."
         f"{'' if twice or batch else hint}"
     )
@@ -97,12 +99,12 @@ def first_repeat(digests: Sequence[bytes]) -> tuple[int, int] | None:
     return None
 
 
-def first_taken(ledger: Ledger, digests: Sequence[bytes]) -> tuple[bytes, int] | None:
+def first_taken(storage: Storage, digests: Sequence[bytes]) -> tuple[bytes, int] | None:
     """One of these keys that an unfinished item has, with that item."""
-    for start in range(0, len(digests), _KEYS_AT_ONCE):
-        some = digests[start : start + _KEYS_AT_ONCE]
+    for start in range(0, len(digests), _KEYS_PER_QUERY):
+        some = digests[start : start + _KEYS_PER_QUERY]
         marks = ",".join("?" * len(some))
-        sql = f"select key, id from items where key in ({marks}) and {KEYED} limit 1"
-        for digest, item in ledger.db.run(sql, some):
+        sql = f"select key, id from items where key in ({marks}) and {HOLDS_KEY} limit 1"
+        for digest, item in storage.db.execute(sql, some):
             return digest, item
     return None

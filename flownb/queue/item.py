@@ -8,15 +8,15 @@ from typing import Any
 
 from flownb.db.database import Row
 from flownb.lanes.job import summary, user_traceback
-from flownb.queue import codec, moves, rows, values
+from flownb.queue import codec, inputs, rows, transitions
+from flownb.queue.encryption import MASK, Encryption
 from flownb.queue.errors import LeaseLost, QueueError
-from flownb.queue.filters import tags_of
-from flownb.queue.ledger import Ledger
-from flownb.queue.moves import Change
-from flownb.queue.vault import MASK, Vault
+from flownb.queue.filters import decode_tags
+from flownb.queue.storage import Storage
+from flownb.queue.transitions import Change
 from flownb.values.secrets import mask
 
-LONGEST_ERROR = 8_000  # characters kept of an error's text, and of its traceback
+MAX_ERROR_LENGTH = 8_000  # characters kept of an error's text, and of its traceback
 _UNSET: Any = object()
 _NO_TAGS = ()
 Step = Callable[["Item"], Any]
@@ -25,64 +25,67 @@ Step = Callable[["Item"], Any]
 class Item:
     """It shows the item as of its own last change; `Queue.get` looks again."""
 
-    __slots__ = ("_actor", "_began", "_hold", "_ledger", "_row", "_vault", "data", "id")
+    __slots__ = ("_actor", "_encryption", "_row", "_started", "_storage", "_token", "data", "id")
 
     def __init__(
-        self, ledger: Ledger, vault: Vault, row: Row, actor: int = 0, hold: int = 0
+        self, storage: Storage, encryption: Encryption, row: Row, actor: int = 0, token: int = 0
     ) -> None:
-        self._ledger = ledger
-        self._vault = vault
+        self._storage = storage
+        self._encryption = encryption
         self._row = row
         self._actor = actor
-        self._hold = hold
-        self._began = perf_counter()
+        self._token = token
+        self._started = perf_counter()
         self.id: int = row[0]
-        self.data: dict[str, Any] = vault.read(row[0], b"data", row[moves.DATA])
+        self.data: dict[str, Any] = encryption.read(row[0], b"data", row[transitions.DATA])
 
     def _column(self, index: int) -> Any:
         if index >= len(self._row):  # a claim reads no more than every handler needs
-            self._row, self._vault = moves.look_up(self._ledger, self.id), self._ledger.vault
+            self._row, self._encryption = (
+                transitions.look_up(self._storage, self.id),
+                self._storage.encryption,
+            )
         return self._row[index]
 
     @property
     def key(self) -> Any:
         """The value of the queue's key column, a tuple for several columns, or None."""
-        return rows.key_of(self.data, self._ledger.settings.key)
+        return rows.key_of(self.data, self._storage.settings.key)
 
     @property
     def attempt(self) -> int:
         """Which try this is, counting from 1."""
-        return int(self._row[moves.ATTEMPT])
+        return int(self._row[transitions.ATTEMPT])
 
     @property
     def state(self) -> str:
-        return str(self._column(moves.STATE))
+        return str(self._column(transitions.STATE))
 
     @property
     def status(self) -> str:
-        return str(self._column(moves.STATUS))
+        return str(self._column(transitions.STATUS))
 
     @property
     def priority(self) -> int:
-        return int(self._column(moves.PRIORITY))
+        return int(self._column(transitions.PRIORITY))
 
     @property
     def tags(self) -> list[str]:
-        return list(tags_of(self._column(moves.TAGS)))
+        return list(decode_tags(self._column(transitions.TAGS)))
 
     @property
     def batch(self) -> str | None:
-        return self._column(moves.BATCH)  # type: ignore[no-any-return]
+        return self._column(transitions.BATCH)  # type: ignore[no-any-return]
 
     @property
     def deadline(self) -> dt.datetime | None:
-        moment = self._column(moves.DEADLINE)
+        moment = self._column(transitions.DEADLINE)
         return None if moment is None else dt.datetime.fromtimestamp(moment, dt.UTC)
 
     @property
     def result(self) -> Any:
-        stored = self._column(moves.RESULT)
-        return self._vault.read(self.id, b"result", stored)
+        stored = self._column(transitions.RESULT)
+        return self._encryption.read(self.id, b"result", stored)
 
     @property
     def error(self) -> str | None:
@@ -94,8 +97,8 @@ class Item:
         return self._failure()[1]
 
     def _failure(self) -> list[str | None]:
-        stored = self._column(moves.ERROR)
-        return self._vault.read(self.id, b"error", stored) or [None, None]
+        stored = self._column(transitions.ERROR)
+        return self._encryption.read(self.id, b"error", stored) or [None, None]
 
     def update(
         self,
@@ -107,46 +110,46 @@ class Item:
         data: Mapping[str, Any] = _UNSET,
     ) -> None:
         """Store these at once. `tags` and `data` replace what the item has. Renews its lease."""
-        change = Change("update", tags=None if tags is _UNSET else values.tags(tags))
+        change = Change("update", tags=None if tags is _UNSET else inputs.tags(tags))
         if status is not _UNSET:
-            change.columns["status"] = values.status(status)
+            change.columns["status"] = inputs.status(status)
         if priority is not _UNSET:
-            change.columns["priority"] = values.priority(priority)
+            change.columns["priority"] = inputs.priority(priority)
         if deadline is not _UNSET:
-            change.columns["deadline"] = values.when("a deadline", deadline)
+            change.columns["deadline"] = inputs.time_spec("a deadline", deadline)
         if data is not _UNSET:
-            stored = self._vault.read(self.id, b"data", self._row[moves.DATA])
-            key = self._ledger.settings.key
+            stored = self._encryption.read(self.id, b"data", self._row[transitions.DATA])
+            key = self._storage.settings.key
             change.columns["data"] = rows.replacement(self.id, key, stored, data)
         self._apply(change)
         if data is not _UNSET and data is not self.data:
             self.data = dict(data)
 
     def tag(self, *tags: str) -> None:
-        self._apply(Change("update", add=values.tags(tags)))
+        self._apply(Change("update", add=inputs.tags(tags)))
 
     def untag(self, *tags: str) -> None:
-        self._apply(Change("update", remove=values.tags(tags)))
+        self._apply(Change("update", remove=inputs.tags(tags)))
 
     def renew(self) -> None:
         """Start the lease again. `work` does this by itself."""
-        if self._hold not in self._ledger.write(moves.renew, self._ledger, [self._hold]):
+        if self._token not in self._storage.write(transitions.renew, self._storage, [self._token]):
             raise LeaseLost(f"item {self.id} is not held any more, so it has no lease to renew.")
 
     def complete(self, result: object = None, tags: Iterable[str] = _NO_TAGS) -> None:
         """`tags` are added to those that it has."""
         change = Change("complete", {"result": rows.encode_result(self.id, result)})
         if tags is not _NO_TAGS:
-            change.add = values.tags(tags)
+            change.add = inputs.tags(tags)
         self._apply(change)
 
     def fail(self, reason: object, retry: bool = False, tags: Iterable[str] = ()) -> None:
         """A business exception or, with `retry`, a system exception that is tried again."""
-        self._apply(failure(reason, retry, values.tags(tags)))
+        self._apply(failure(reason, retry, inputs.tags(tags)))
 
     def defer(self, until: object) -> None:
         """Put it back until a time, or for a delay such as "10m". Costs no attempt."""
-        moment = values.when("`until`", until)
+        moment = inputs.time_spec("`until`", until)
         if moment is None:
             raise QueueError('`defer` needs a time or a delay, such as `item.defer("10m")`.')
         self._apply(Change("defer", until=moment))
@@ -156,24 +159,31 @@ class Item:
         self._apply(Change("release"))
 
     def _apply(self, change: Change) -> None:
-        ledger, ending = self._ledger, change.kind != "update"
-        if ending and self._hold:
-            change.worked = perf_counter() - self._began
-        if change.kind == "complete" and not change.add and self._hold and self._untried():
+        storage, ending = self._storage, change.kind != "update"
+        if ending and self._token:
+            change.worked = perf_counter() - self._started
+        if (
+            change.kind == "complete"
+            and not change.add
+            and self._token
+            and self._is_first_attempt()
+        ):
             done = [(self.id, change.columns["result"], change.worked)]
-            if not ledger.write(moves.complete_all, ledger, self._hold, done):
-                raise moves.lease_lost(ledger, self.id)
-            self._row = self._row[: moves.STATE]
+            if not storage.write(transitions.complete_all, storage, self._token, done):
+                raise transitions.lease_lost(storage, self.id)
+            self._row = self._row[: transitions.STATE]
         else:
-            actor = self._actor or ledger.me()
-            self._row = ledger.write(moves.apply, ledger, actor, self.id, self._hold, change)
-            self._vault = ledger.vault
+            actor = self._actor or storage.process_actor()
+            self._row = storage.write(
+                transitions.apply, storage, actor, self.id, self._token, change
+            )
+            self._encryption = storage.encryption
         if ending:
-            self._hold = 0
+            self._token = 0
 
-    def _untried(self) -> bool:
+    def _is_first_attempt(self) -> bool:
         """No failure has left a tag on it, so it can be completed without being read."""
-        return self._row[moves.ATTEMPT] == 1 and self._row[moves.FAILED] is None
+        return self._row[transitions.ATTEMPT] == 1 and self._row[transitions.FAILED] is None
 
     def steps(self, steps: Mapping[str, Step]) -> Any:
         """Call each function with the item, skipping those that an earlier attempt finished.
@@ -181,12 +191,12 @@ class Item:
         After each, its name becomes the status and `item.data` is saved, so a step can leave
         values there for later ones. Returns the last value. Await it if any step is async.
         """
-        names = [values.text("a step's name", name) for name in steps]
+        names = [inputs.text("a step's name", name) for name in steps]
         left = names[names.index(self.status) + 1 :] if self.status in names else names
         if any(map(inspect.iscoroutinefunction, steps.values())):
             return self._steps_async(steps, left)
         value = None
-        for step in self._recording(steps, left):
+        for step in self._checkpointed(steps, left):
             value = step(self)
             if inspect.iscoroutine(value):
                 value.close()
@@ -195,21 +205,21 @@ class Item:
 
     async def _steps_async(self, steps: Mapping[str, Step], left: list[str]) -> Any:
         value = None
-        for step in self._recording(steps, left):
+        for step in self._checkpointed(steps, left):
             value = step(self)
             if inspect.isawaitable(value):
                 value = await value
         return value
 
-    def _recording(self, steps: Mapping[str, Step], left: list[str]) -> Iterator[Step]:
+    def _checkpointed(self, steps: Mapping[str, Step], left: list[str]) -> Iterator[Step]:
         for name in left:
             yield steps[name]
             self.update(status=name, data=self.data)
 
     def __repr__(self) -> str:
-        key = MASK if self._vault.cipher else repr(self.key)
-        named = f", key {key}" if self._ledger.settings.key else ""
-        return f"<Item {self.id} of {self._ledger.name!r}{named}: {self.state}>"
+        key = MASK if self._encryption.cipher else repr(self.key)
+        named = f", key {key}" if self._storage.settings.key else ""
+        return f"<Item {self.id} of {self._storage.name!r}{named}: {self.state}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("an Item belongs to its worker; pass on `item.id` or `item.data`")
@@ -224,5 +234,5 @@ def failure(reason: object, retry: bool, tags: frozenset[str] = frozenset()) -> 
             text = type(reason).__name__
     else:
         text, trace = str(reason), ""
-    error = [mask(text)[:LONGEST_ERROR], mask(trace)[-LONGEST_ERROR:]]
+    error = [mask(text)[:MAX_ERROR_LENGTH], mask(trace)[-MAX_ERROR_LENGTH:]]
     return Change("fail", {"error": codec.encode(error)}, add=tags, retry=retry)

@@ -13,16 +13,16 @@ from flownb.engine.context import current
 from flownb.flow import run as runs
 from flownb.flow.run import Run, RunEnded, Shown
 from flownb.lanes import loop
-from flownb.queue import export, forecast, intake, moves, reports, upkeep, values
+from flownb.queue import admin, export, forecast, inputs, intake, reports, transitions
+from flownb.queue.encryption import Encryption
 from flownb.queue.errors import QueueError, log
 from flownb.queue.filters import Tags
 from flownb.queue.item import Item
-from flownb.queue.ledger import Ledger, unobserved
+from flownb.queue.pool import WorkerPool, WorkOptions, WorkResult
 from flownb.queue.rows import Rows, check_options
-from flownb.queue.schema import STATES, Place
-from flownb.queue.shift import Orders, Shift, Worked
-from flownb.queue.vault import Vault
-from flownb.queue.worker import unusable
+from flownb.queue.schema import STATES, Location
+from flownb.queue.storage import Storage, unobserved
+from flownb.queue.worker import permanent_failure
 from flownb.tracing.output import shell
 
 if TYPE_CHECKING:
@@ -66,22 +66,24 @@ class Queue(Shown):
         store: Folder = None,
         fsync: bool = True,
     ) -> None:
-        self.name = values.text("a queue's name", name)
-        self._secret = secret if secret is None or secret is False else _checked(secret)
-        self._place = Place.of(url, store)
+        self.name = inputs.text("a queue's name", name)
+        self._secret = secret if secret is None or secret is False else _check_secret(secret)
+        self._location = Location.of(url, store)
         self._fsync = fsync
         given = _settings(key, max_attempts, backoff, lease, ageing)
-        self._own = {name: given[name] for name in given.keys() - {"key", "ageing"}}
+        self._overrides = {name: given[name] for name in given.keys() - {"key", "ageing"}}
         unobserved(self._connect)
-        unobserved(upkeep.establish, self._ledger, given)
+        unobserved(admin.initialize, self._storage, given)
 
     def _connect(self) -> None:
-        usual = os.environ.get("FLOWNB_QUEUE_SECRET") or os.environ.get("FLOWNB_SECRET")
-        secret = usual if self._secret is None else self._secret
-        self._ledger = Ledger(self.name, self._place, secret or None, self._own, self._fsync)
+        default = os.environ.get("FLOWNB_QUEUE_SECRET") or os.environ.get("FLOWNB_SECRET")
+        secret = default if self._secret is None else self._secret
+        self._storage = Storage(
+            self.name, self._location, secret or None, self._overrides, self._fsync
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_ledger"}
+        return {name: value for name, value in vars(self).items() if name != "_storage"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -92,9 +94,9 @@ class Queue(Shown):
         """The queues in a store or database, with their counts. Needs no secret."""
         import pandas as pd
 
-        place, rows = Place.of(url, store), []
-        for label in unobserved(place.labels):
-            db = place.database(label)
+        location, rows = Location.of(url, store), []
+        for database in unobserved(location.database_names):
+            db = location.database(database)
             found = unobserved(db.read, "select state, count(*) from items group by state")
             counts: dict[str, int] = dict(found)
             for name, paused, salt in db.read("select name, paused, salt from queue"):
@@ -126,13 +128,13 @@ class Queue(Shown):
         `rows` may be a function that fetches them, which is called only if they are needed.
         The options are those of `add`.
         """
-        ledger, name = self._ledger, values.batch_name(batch)
+        storage, name = self._storage, inputs.batch_name(batch)
         check_options(options)
         with ExitStack() as stack:
-            ids = intake.loaded(ledger.read, name)
+            ids = intake.batch_ids(storage.read, name)
             if ids is None:
-                unobserved(stack.enter_context, ledger.db.turn(name))
-                ids = intake.loaded(ledger.read, name)
+                unobserved(stack.enter_context, storage.db.advisory_lock(name))
+                ids = intake.batch_ids(storage.read, name)
             if ids is None:
                 rows = rows() if callable(rows) else rows
                 rows = loop.run_coroutine(rows) if inspect.iscoroutine(rows) else rows
@@ -141,28 +143,37 @@ class Queue(Shown):
         return Ids(ids)
 
     def _add(self, rows: Any, options: dict[str, Any], batch: str | None) -> range:
-        ledger, checked = self._ledger, Rows(rows, options)
-        return ledger.write(intake.add, ledger, ledger.me(), checked, batch)
+        storage, checked = self._storage, Rows(rows, options)
+        return storage.write(intake.add, storage, storage.process_actor(), checked, batch)
 
     def next(self, tags: Tags = None, *, batch: object = None) -> Item | None:
         """Claim the first item that is due, or return None."""
-        ledger = self._ledger
-        actor, chosen = ledger.me(), ledger.filter(tags, batch)
-        hold, rows, vault = ledger.write(moves.claim, ledger, actor, chosen, 1)
-        if not rows and moves.recover(ledger):
-            hold, rows, vault = ledger.write(moves.claim, ledger, actor, chosen, 1)
+        storage = self._storage
+        actor, item_filter = storage.process_actor(), storage.filter(tags, batch)
+        token, rows, encryption = storage.write(transitions.claim, storage, actor, item_filter, 1)
+        if not rows and transitions.recover(storage):
+            token, rows, encryption = storage.write(
+                transitions.claim, storage, actor, item_filter, 1
+            )
         try:
-            return Item(ledger, vault, rows[0], actor, hold) if rows else None
+            return Item(storage, encryption, rows[0], actor, token) if rows else None
         except Tampered as error:
-            ledger.write(moves.apply, ledger, actor, rows[0][moves.ID], hold, unusable(error))
+            storage.write(
+                transitions.apply,
+                storage,
+                actor,
+                rows[0][transitions.ID],
+                token,
+                permanent_failure(error),
+            )
             raise
 
     def get(self, id: int) -> Item:
         """An item in any state, without claiming it."""
-        ledger = self._now()
-        return Item(ledger, ledger.vault, moves.look_up(ledger, values.item_id(id)))
+        storage = self._refreshed()
+        return Item(storage, storage.encryption, transitions.look_up(storage, inputs.item_id(id)))
 
-    def work(self, handler: Handler, **options: Any) -> Worked:
+    def work(self, handler: Handler, **options: Any) -> WorkResult:
         """Call `handler` with each item until none is due. What it returns is the item's result.
 
         workers=1        how many items are worked at once
@@ -178,28 +189,28 @@ class Queue(Shown):
 
         Raises `RunStopped` if it was stopped.
         """
-        shift = Shift(self, handler, Orders.parse(options))
-        nested, progress = current.get() is not None, shift.orders.progress
-        if shift.lane == "async" and loop.on_shared_loop():
+        pool = WorkerPool(self, handler, WorkOptions.parse(options))
+        nested, progress = current.get() is not None, pool.work_options.progress
+        if pool.lane == "async" and loop.on_shared_loop():
             # Waiting in the usual way would block the very loop that the workers need.
-            return loop.run_coroutine(_on_this_loop(shift))  # type: ignore[no-any-return]
+            return loop.run_coroutine(_work_on_loop(pool))  # type: ignore[no-any-return]
         shown = not nested and (hasattr(shell(), "kernel") if progress is None else progress)
-        run = Run(shift, echo=not (nested or shown))
+        run = Run(pool, echo=not (nested or shown))
         with run.driver.interruptible():
             run.driver.open()
             if shown:
-                Shown.viewer(Working(run))
+                Shown.viewer(WorkProgress(run))
             else:
                 run.driver.serve()
-        return _concluded(shift, run)
+        return _finish(pool, run)
 
-    async def work_async(self, handler: Handler, **options: Any) -> Worked:
+    async def work_async(self, handler: Handler, **options: Any) -> WorkResult:
         """As `work`, with an async handler on the caller's event loop."""
-        return await _on_this_loop(Shift(self, handler, Orders.parse(options)))
+        return await _work_on_loop(WorkerPool(self, handler, WorkOptions.parse(options)))
 
     def start(self, handler: Handler, **options: Any) -> Run:
         """As `work`, in the background. `run["items"]` is what `work` would have returned."""
-        return runs.run_in_background(Shift(self, handler, Orders.parse(options)))
+        return runs.run_in_background(WorkerPool(self, handler, WorkOptions.parse(options)))
 
     def retry(
         self,
@@ -213,11 +224,13 @@ class Queue(Shown):
 
         They keep their status, and so go on from their last step, unless `restart` is true.
         """
-        ledger = self._ledger
+        storage = self._storage
         if ids is not None:
-            ids = list(map(values.item_id, ids if isinstance(ids, Iterable) else [ids]))
-        chosen = ledger.filter(tags, batch)
-        return Ids(ledger.write(upkeep.retry, ledger, ledger.me(), ids, chosen, restart))
+            ids = list(map(inputs.item_id, ids if isinstance(ids, Iterable) else [ids]))
+        item_filter = storage.filter(tags, batch)
+        return Ids(
+            storage.write(admin.retry, storage, storage.process_actor(), ids, item_filter, restart)
+        )
 
     def pause(self) -> None:
         """No worker anywhere claims another item until `resume`."""
@@ -227,37 +240,39 @@ class Queue(Shown):
         self._set_paused(False)
 
     def _set_paused(self, paused: bool) -> None:
-        ledger = self._ledger
-        ledger.write(upkeep.set_paused, ledger, ledger.me(), paused, alone=True)
+        storage = self._storage
+        storage.write(admin.set_paused, storage, storage.process_actor(), paused, exclusive=True)
 
     @property
     def paused(self) -> bool:
-        return self._now().paused
+        return self._refreshed().paused
 
     @property
     def encrypted(self) -> bool:
-        return self._now().vault.cipher is not None
+        return self._refreshed().encryption.cipher is not None
 
     def purge(self, older_than: object) -> int:
         """Delete the items that finished this long ago, with their history. Returns how many."""
-        ledger, age = self._ledger, values.duration("`older_than`", older_than)
-        return ledger.write(upkeep.purge, ledger, ledger.me(), age)
+        storage, age = self._storage, inputs.duration("`older_than`", older_than)
+        return storage.write(admin.purge, storage, storage.process_actor(), age)
 
     def rotate(self, secret: str) -> None:
         """Encrypt everything again under a new secret. The old one then opens nothing."""
-        ledger, vault = self._ledger, Vault.new(self.name, _checked(secret))
-        with ledger.db.lock:
-            ledger.write(upkeep.rotate, ledger, ledger.me(), vault, alone=True)
-            self._secret = ledger.secret = secret
-        unobserved(ledger.db.scrub, "items", "history", "queue")
+        storage, encryption = self._storage, Encryption.new(self.name, _check_secret(secret))
+        with storage.db.lock:
+            storage.write(
+                admin.rotate, storage, storage.process_actor(), encryption, exclusive=True
+            )
+            self._secret = storage.secret = secret
+        unobserved(storage.db.vacuum, "items", "history", "queue")
 
-    def _now(self) -> Ledger:
-        reports.refresh(self._ledger)
-        return self._ledger
+    def _refreshed(self) -> Storage:
+        reports.refresh(self._storage)
+        return self._storage
 
     def counts(self, tags: Tags = None, *, batch: object = None) -> dict[str, int]:
         """How many items are in each state."""
-        return reports.counts(self._now(), self._ledger.where(tags, batch))
+        return reports.counts(self._refreshed(), self._storage.where(tags, batch))
 
     def items(
         self,
@@ -271,8 +286,8 @@ class Queue(Shown):
         reveal: bool = False,
     ) -> "pd.DataFrame":
         """One row for each item, by id. What is encrypted is masked unless `reveal` is true."""
-        where = reports.narrowed(self._now().where(tags, batch), state, status)
-        return reports.frame(reports.item_table(self._ledger, where, limit, offset, reveal))
+        where = reports.narrow(self._refreshed().where(tags, batch), state, status)
+        return reports.frame(reports.item_table(self._storage, where, limit, offset, reveal))
 
     def export(
         self,
@@ -285,10 +300,10 @@ class Queue(Shown):
         reveal: bool = False,
     ) -> int:
         """Write `items` to an .xlsx or .csv file, a column for each field. Returns how many."""
-        ledger, file = self._now(), Path(path).expanduser()
-        where = reports.narrowed(ledger.where(tags, batch), state, status)
-        export.check(file, sum(reports.counts(ledger, where).values()))
-        table = reports.item_table(ledger, where, None, 0, reveal)
+        storage, file = self._refreshed(), Path(path).expanduser()
+        where = reports.narrow(storage.where(tags, batch), state, status)
+        export.check(file, sum(reports.counts(storage, where).values()))
+        table = reports.item_table(storage, where, None, 0, reveal)
         export.write(file, table)
         return len(table["id"])
 
@@ -302,14 +317,14 @@ class Queue(Shown):
         reveal: bool = False,
     ) -> "pd.DataFrame":
         """Every transition of one item or of all, oldest first. `limit` keeps the latest."""
-        where = self._now().where(tags, batch)
-        return reports.frame(reports.history_table(self._ledger, where, id, limit, reveal))
+        where = self._refreshed().where(tags, batch)
+        return reports.frame(reports.history_table(self._storage, where, id, limit, reveal))
 
     def report(
         self, by: str = "state", *, tags: Tags = None, batch: object = None
     ) -> "pd.DataFrame":
         """Counts, and work times in seconds, by "state", "tag", "status" or "batch"."""
-        return reports.report(self._now(), self._ledger.where(tags, batch), by)
+        return reports.report(self._refreshed(), self._storage.where(tags, batch), by)
 
     def forecast(
         self,
@@ -327,23 +342,27 @@ class Queue(Shown):
         """
         import pandas as pd
 
-        ledger, deadline, rate = self._ledger, values.when("`until`", until), arrivals_per_hour
+        storage, deadline, rate = (
+            self._storage,
+            inputs.time_spec("`until`", until),
+            arrivals_per_hour,
+        )
         if rate is not None and not (isinstance(rate, int | float) and rate >= 0):
             raise QueueError(f"`arrivals_per_hour` must be a number, 0 or more, not {rate!r}.")
-        ahead = forecast.make(
-            ledger,
-            ledger.where(tags, batch),
-            deadline and deadline.at(reports.refresh(ledger)),
-            workers=None if workers is None else values.whole("`workers`", workers, 1),
+        prediction = forecast.make(
+            storage,
+            storage.where(tags, batch),
+            deadline and deadline.at(reports.refresh(storage)),
+            workers=None if workers is None else inputs.integer("`workers`", workers, 1),
             work_time=None if work_time is None else _positive("`work_time`", work_time),
             arrivals=None if rate is None else rate / 3600,
         )
-        return pd.DataFrame([asdict(ahead)])
+        return pd.DataFrame([asdict(prediction)])
 
     def close(self) -> None:
         """Let go of the connections. Using the queue again reopens them."""
-        self._ledger.db.close()
-        self._ledger.reader.close()
+        self._storage.db.close()
+        self._storage.reader.close()
 
     def __enter__(self) -> Self:
         return self
@@ -352,40 +371,40 @@ class Queue(Shown):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Queue {self.name!r} at {self._ledger.db.where}>"
+        return f"<Queue {self.name!r} at {self._storage.db.address}>"
 
 
-class Working:
+class WorkProgress:
     """An opened run of workers, which the viewer is to serve while it shows their progress."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
 
 
-async def _on_this_loop(shift: Shift) -> Worked:
+async def _work_on_loop(pool: WorkerPool) -> WorkResult:
     try:
-        run = await runs.run_on_loop(shift)
+        run = await runs.run_on_loop(pool)
     except RunEnded as ended:
         run = ended.run
-    return _concluded(shift, run)
+    return _finish(pool, run)
 
 
-def _concluded(shift: Shift, run: Run) -> Worked:
+def _finish(pool: WorkerPool, run: Run) -> WorkResult:
     """Neither failed items nor a pause raise an error, yet a scheduled job must not hide them."""
-    worked = shift.conclude(run)
+    worked = pool.result(run)
     if worked.failed or (worked.paused and worked.left):
-        log.warning('queue "%s": %s.', shift.crew.queue.name, worked.summary())
+        log.warning('queue "%s": %s.', pool.config.queue.name, worked.summary())
     return worked
 
 
-def _checked(secret: object) -> str:
+def _check_secret(secret: object) -> str:
     if not isinstance(secret, str) or not secret:
         raise QueueError("a secret must be text, and not empty.")
     return secret
 
 
 def _positive(what: str, value: object) -> float:
-    if seconds := values.duration(what, value):
+    if seconds := inputs.duration(what, value):
         return seconds
     raise QueueError(f"{what} must be longer than 0 seconds.")
 
@@ -396,13 +415,13 @@ def _settings(
     given: dict[str, Any] = {}
     if key is not None:
         columns = key if isinstance(key, list | tuple) else [key]
-        given["key"] = [values.text("`key`, a column's name,", column) for column in columns]
+        given["key"] = [inputs.text("`key`, a column's name,", column) for column in columns]
     if max_attempts is not None:
-        given["max_attempts"] = values.whole("`max_attempts`", max_attempts, 1)
+        given["max_attempts"] = inputs.integer("`max_attempts`", max_attempts, 1)
     if backoff is not None:
-        given["backoff"] = values.duration("`backoff`", backoff)
+        given["backoff"] = inputs.duration("`backoff`", backoff)
     if lease is not None:
         given["lease"] = _positive("`lease`", lease)
     if ageing is not None:
-        given["ageing"] = values.duration("`ageing`", ageing)
+        given["ageing"] = inputs.duration("`ageing`", ageing)
     return given

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from flownb.db.cipher import Tampered
 from flownb.db.database import Row
 from flownb.engine.errors import suggest
-from flownb.queue import moves, values
+from flownb.queue import inputs, transitions
+from flownb.queue.encryption import MASK
 from flownb.queue.errors import QueueError
-from flownb.queue.filters import tags_of
-from flownb.queue.ledger import Ledger, Where
+from flownb.queue.filters import decode_tags
 from flownb.queue.rows import key_of
 from flownb.queue.schema import FINISHED, STATES, in_state
-from flownb.queue.vault import MASK
+from flownb.queue.storage import Storage, Where
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,15 +50,15 @@ select {0} grouped, state, count(*) items, count(nullif(worked, 0)) timed, sum(w
     max(worked) longest
 from items where {1} group by 1, 2
 """
-_ALL = 2**62
+_NO_LIMIT = 2**62
 
 
-def refresh(ledger: Ledger) -> float:
+def refresh(storage: Storage) -> float:
     """Bring deferrals and leases up to date, so that a report shows the present. Returns that."""
-    return ledger.write(moves.catch_up, ledger, ledger.me())
+    return storage.write(transitions.fire_timers, storage, storage.process_actor())
 
 
-def narrowed(where: Where, state: str | Iterable[str] | None, status: str | None) -> Where:
+def narrow(where: Where, state: str | Iterable[str] | None, status: str | None) -> Where:
     condition, parameters = where
     if state is not None:
         states = [state] if isinstance(state, str) else list(state)
@@ -68,57 +68,59 @@ def narrowed(where: Where, state: str | Iterable[str] | None, status: str | None
         condition += f" and state in ({','.join('?' * len(states)) or 'null'})"
         parameters = [*parameters, *states]
     if status is not None:
-        condition, parameters = f"{condition} and status = ?", [*parameters, values.status(status)]
+        condition, parameters = f"{condition} and status = ?", [*parameters, inputs.status(status)]
     return condition, parameters
 
 
-def item_table(ledger: Ledger, where: Where, limit: int | None, offset: int, reveal: bool) -> Table:
-    page = [_ALL if limit is None else _limit(limit), values.whole("`offset`", offset, 0)]
-    table = _table(_ITEM_COLUMNS, ledger.read(_ITEMS.format(where[0]), [*where[1], *page]))
+def item_table(
+    storage: Storage, where: Where, limit: int | None, offset: int, reveal: bool
+) -> Table:
+    page = [_NO_LIMIT if limit is None else _limit(limit), inputs.integer("`offset`", offset, 0)]
+    table = _table(_ITEM_COLUMNS, storage.read(_ITEMS.format(where[0]), [*where[1], *page]))
     for field in ("data", "result", "error"):
-        table[field] = _private(ledger, table["id"], field, table[field], reveal)
-    if key := ledger.settings.key:
+        table[field] = _decode_column(storage, table["id"], field, table[field], reveal)
+    if key := storage.settings.key:
         table["key"] = [key_of(row, key) if type(row) is dict else row for row in table["data"]]
     return table
 
 
 def history_table(
-    ledger: Ledger, where: Where, item: int | None, limit: int | None, reveal: bool
+    storage: Storage, where: Where, item: int | None, limit: int | None, reveal: bool
 ) -> Table:
     condition, parameters = where
     if parameters:  # by the tags that an item has now, so that its story comes whole
         condition = f"item in (select id from items where {condition})"
     if item is not None:
-        condition, parameters = f"{condition} and item = ?", [*parameters, values.item_id(item)]
+        condition, parameters = f"{condition} and item = ?", [*parameters, inputs.item_id(item)]
     if limit is not None:
         condition += " order by time desc, item desc, seq desc limit ?"
         parameters = [*parameters, _limit(limit)]
-    table = _table(_HISTORY_COLUMNS, ledger.read(_HISTORY.format(condition), parameters))
-    table["error"] = _private(ledger, table["item"], "error", table["error"], reveal)
+    table = _table(_HISTORY_COLUMNS, storage.read(_HISTORY.format(condition), parameters))
+    table["error"] = _decode_column(storage, table["item"], "error", table["error"], reveal)
     return table
 
 
 def _limit(limit: int) -> int:
-    return values.whole("`limit`", limit, 0)
+    return inputs.integer("`limit`", limit, 0)
 
 
 def _table(names: str, rows: list[Row]) -> Table:
     table: Table = {name: [row[n] for row in rows] for n, name in enumerate(names.split())}
     rows.clear()  # before the decoding, which needs as much memory again
-    table["tags"] = list(map(list, map(tags_of, table["tags"])))
+    table["tags"] = list(map(list, map(decode_tags, table["tags"])))
     return table
 
 
-def _private(
-    ledger: Ledger, ids: Sequence[int], field: str, column: Sequence[bytes | None], reveal: bool
+def _decode_column(
+    storage: Storage, ids: Sequence[int], field: str, column: Sequence[bytes | None], reveal: bool
 ) -> list[Any]:
-    vault, name = ledger.vault, field.encode()
-    if vault.cipher and not reveal:
+    encryption, name = storage.encryption, field.encode()
+    if encryption.cipher and not reveal:
         return [None if stored is None else MASK for stored in column]
 
     def read(item: int, stored: bytes) -> Any:
         try:
-            value = vault.read(item, name, stored)
+            value = encryption.read(item, name, stored)
         except Tampered:  # one damaged item must not hide the others from an audit
             return DAMAGED
         return value[0] if field == "error" and value else value
@@ -155,13 +157,13 @@ def frame(table: Table) -> "pd.DataFrame":
     return pd.DataFrame({name: series(name, cells) for name, cells in table.items()}, copy=False)
 
 
-def counts(ledger: Ledger, where: Where, states: Sequence[str] = STATES) -> dict[str, int]:
-    each = (f"(select count(*) from {in_state(ledger.db, s)} and {where[0]})" for s in states)
-    [row] = ledger.read(f"select {', '.join(each)}", where[1] * len(states))
+def counts(storage: Storage, where: Where, states: Sequence[str] = STATES) -> dict[str, int]:
+    each = (f"(select count(*) from {in_state(storage.db, s)} and {where[0]})" for s in states)
+    [row] = storage.read(f"select {', '.join(each)}", where[1] * len(states))
     return dict(zip(states, row, strict=True))
 
 
-def report(ledger: Ledger, where: Where, by: str) -> "pd.DataFrame":
+def report(storage: Storage, where: Where, by: str) -> "pd.DataFrame":
     import pandas as pd
 
     if by not in _GROUPS:
@@ -172,8 +174,8 @@ def report(ledger: Ledger, where: Where, by: str) -> "pd.DataFrame":
         sql = f"""select {shown}, state, items, timed, total, longest
             from ({sql}) totals join lines on lines.id = grouped"""
     groups: dict[str, list[Row]] = defaultdict(list)
-    for group, *totals in ledger.read(sql, where[1]):
-        for name in (tags_of(group) or [""]) if by == "tag" else [group]:
+    for group, *totals in storage.read(sql, where[1]):
+        for name in (decode_tags(group) or [""]) if by == "tag" else [group]:
             groups[name].append(tuple(totals))
     names = STATES if by == "state" else sorted(groups)
     columns = ["items", *STATES, "work_total", "work_mean", "work_max"]
@@ -190,12 +192,12 @@ def _sums(rows: list[Row]) -> list[float]:
     return [sum(states), *states, sum((row[3] for row in rows), 0.0), *times]
 
 
-def throughput(ledger: Ledger, now: float, bars: int) -> tuple[float, list[int]]:
+def throughput(storage: Storage, now: float, bars: int) -> tuple[float, list[int]]:
     """The seconds that a bar covers, and how many items ended in each, for up to the last hour."""
     recent = f"from items where {FINISHED} and moment > ?"
-    [(first,)] = ledger.read(f"select min(moment) {recent}", [now - 3600])
+    [(first,)] = storage.read(f"select min(moment) {recent}", [now - 3600])
     width = math.ceil(max(now - (first or now), 1) / bars)
     start = math.ceil(now / width) * width - width * bars  # so that a bar keeps its height
     sql = f"select floor((moment - ?) / ?), count(*) {recent} group by 1"
-    ended: dict[int, int] = dict(ledger.read(sql, [float(start), float(width), start]))
+    ended: dict[int, int] = dict(storage.read(sql, [float(start), float(width), start]))
     return width, [ended.get(bar, 0) for bar in range(bars)]

@@ -8,17 +8,17 @@ from itertools import islice, repeat
 from typing import Any
 
 from flownb.engine.errors import suggest
-from flownb.queue import codec, values
+from flownb.queue import codec, inputs
 from flownb.queue.errors import QueueError
 
-LARGEST_ITEM = 1_000_000  # bytes of JSON, for an item's data and for its result
-MOST_ROWS = 5_000_000  # so that an endless generator is refused
+MAX_ITEM_BYTES = 1_000_000  # bytes of JSON, for an item's data and for its result
+MAX_ROWS = 5_000_000  # so that an endless generator is refused
 _CHECKS: dict[str, Callable[[Any], Any]] = {
-    "priority": values.priority,
-    "tags": values.tags,
-    "status": values.status,
-    "not_before": partial(values.when, "`not_before`"),
-    "deadline": partial(values.when, "a deadline"),
+    "priority": inputs.priority,
+    "tags": inputs.tags,
+    "status": inputs.status,
+    "not_before": partial(inputs.time_spec, "`not_before`"),
+    "deadline": partial(inputs.time_spec, "a deadline"),
 }
 
 
@@ -57,7 +57,7 @@ class Rows:
     def _encoded(self) -> list[bytes]:
         with suppress(ValueError, RecursionError):  # found again below, with its row and column
             data = codec.encode_columns(self._columns)
-            if data and max(map(len, data)) <= LARGEST_ITEM:
+            if data and max(map(len, data)) <= MAX_ITEM_BYTES:
                 return data
         return [encode_row(f"row {number}", row) for number, row in enumerate(self.dicts)]
 
@@ -126,9 +126,9 @@ def _dicts(given: Any) -> list[dict[Any, Any]]:
         return [dict(given)]
     if not isinstance(given, Iterable) or isinstance(given, str | bytes):
         raise QueueError(f"items are dicts or a DataFrame's rows, not a {type(given).__name__}.")
-    rows = list(islice(given, MOST_ROWS + 1))
-    if len(rows) > MOST_ROWS:
-        raise QueueError(f"one `add` takes {MOST_ROWS:,} dicts at most. Nothing was added.")
+    rows = list(islice(given, MAX_ROWS + 1))
+    if len(rows) > MAX_ROWS:
+        raise QueueError(f"one `add` takes {MAX_ROWS:,} dicts at most. Nothing was added.")
     if set(map(type, rows)) <= {dict}:
         return rows
     for number, row in enumerate(rows):
@@ -148,10 +148,10 @@ def _encode(what: str, value: object) -> bytes:
             f"{what} holds {error}, which cannot be stored as JSON. Convert it to text, a number, "
             "a list or a dict. Nothing was stored."
         ) from None
-    if len(encoded) > LARGEST_ITEM:
+    if len(encoded) > MAX_ITEM_BYTES:
         raise QueueError(
-            f"{what} takes {len(encoded):,} bytes; the most is {LARGEST_ITEM:,}. Keep the content "
-            "in a file and store its path. Nothing was stored."
+            f"{what} takes {len(encoded):,} bytes; the most is {MAX_ITEM_BYTES:,}. Keep the "
+            "content in a file and store its path. Nothing was stored."
         )
     return encoded
 

@@ -25,11 +25,11 @@ STATES = (*OPEN, "completed", "failed")
 UNFINISHED = f"state in {OPEN}"
 FINISHED = "state in ('completed', 'failed')"
 # Here and in the trigger, an `in` of three would make SQLite build a table for each row changed.
-KEYED = "key is not null and state <> 'completed' and state <> 'failed'"
+HOLDS_KEY = "key is not null and state <> 'completed' and state <> 'failed'"
 
 # Starts every transition, and takes the time. A transaction that began earlier may come second,
 # and a clock may be set back, but an item's history must not run backwards.
-STEP = "seq = seq + 1, changed = {greatest}(changed, ?)"
+NEXT_SEQ = "seq = seq + 1, changed = {greatest}(changed, ?)"
 
 _TABLES = f"""
 create table queue (
@@ -78,7 +78,7 @@ create table items (
 );
 create index by_state on items (state, moment, rank, id);
 create index by_line on items (line, rank, id) where state = 'pending';
-create unique index by_key on items (key) where {KEYED};
+create unique index by_key on items (key) where {HOLDS_KEY};
 create table history (
     item bigint not null,                         -- 0 for what concerns the whole queue
     seq bigint not null,
@@ -121,7 +121,7 @@ MIGRATIONS = {
 # The first pending items of some lines. Both stop reading a line once it cannot contribute.
 FIRST_IN_LINES = {
     "sqlite": """
-        select id, line from items indexed by by_line where state = 'pending' and line {among}
+        select id, line from items indexed by by_line where state = 'pending' and line {in_array}
         order by rank, id limit min(?, ?)""",
     "postgres": """
         select id, line from unnest(?::bigint[]) wanted, lateral (
@@ -133,26 +133,26 @@ PREFIX = "flownb_queue_"
 
 
 @dataclass(frozen=True, repr=False)
-class Place:
+class Location:
     """Where queues are kept: at a URL, else in a store's folder."""
 
     url: str | None
     folder: Path
 
     @classmethod
-    def of(cls, url: str | None, store: str | os.PathLike[str] | None) -> "Place":
+    def of(cls, url: str | None, store: str | os.PathLike[str] | None) -> "Location":
         return cls(url, store_folder(store))
 
-    def database(self, label: str, *, fsync: bool = True) -> Database:
+    def database(self, name: str, *, fsync: bool = True) -> Database:
         if self.url is None:
             return SQLite(
-                prepare(self.folder) / "queues" / f"{label}.db", MIGRATIONS["sqlite"], fsync=fsync
+                prepare(self.folder) / "queues" / f"{name}.db", MIGRATIONS["sqlite"], fsync=fsync
             )
         from flownb.db.postgres import Postgres
 
-        return Postgres(self.url, label, MIGRATIONS["postgres"], fsync=fsync)
+        return Postgres(self.url, name, MIGRATIONS["postgres"], fsync=fsync)
 
-    def labels(self) -> list[str]:
+    def database_names(self) -> list[str]:
         """Those of the queues that exist."""
         if self.url is None:
             found = [path.stem for path in self.folder.glob("queues/*.db")]
@@ -161,7 +161,7 @@ class Place:
 
             schemas = "select nspname from pg_namespace where has_schema_privilege(oid, 'usage')"
             found = [name for (name,) in Postgres(self.url, "public", (), fsync=True).read(schemas)]
-        return [label for label in found if re.fullmatch(PREFIX + "[a-z0-9_]+", label)]
+        return [name for name in found if re.fullmatch(PREFIX + "[a-z0-9_]+", name)]
 
 
 def in_state(db: Database, state: str) -> str:
@@ -170,7 +170,7 @@ def in_state(db: Database, state: str) -> str:
     return f"items {hint} where state = '{state}'"
 
 
-def label_of(name: str) -> str:
+def database_name(name: str) -> str:
     """A safe name for the file or schema, whatever characters the queue's own name has."""
     readable = re.sub("[^a-z0-9]+", "_", name.lower())[:24]
     return f"{PREFIX}{readable}_{xxhash.xxh3_64_hexdigest(name.encode())}"

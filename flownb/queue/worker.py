@@ -17,20 +17,20 @@ from flownb.engine.context import Attempt, current
 from flownb.engine.errors import FlowError
 from flownb.flow.interrupts import shielded
 from flownb.lanes.loop import run_coroutine
-from flownb.queue import codec, moves, reports
+from flownb.queue import codec, reports, transitions
+from flownb.queue.encryption import MASK
 from flownb.queue.errors import BusinessError, LeaseLost, Outage, QueueError, log
 from flownb.queue.item import Item, failure
-from flownb.queue.moves import Change
 from flownb.queue.rows import encode_result
-from flownb.queue.vault import MASK
+from flownb.queue.transitions import Change
 
 if TYPE_CHECKING:
     from flownb.queue.queue import Queue
 
-SHORTEST_NAP, LONGEST_NAP = 0.002, 0.25
-PATIENCE = 600.0  # seconds that a worker waits for its database to come back
+MIN_POLL_INTERVAL, MAX_POLL_INTERVAL = 0.002, 0.25
+DATABASE_TIMEOUT = 600.0  # seconds that a worker waits for its database to come back
 
-_MORE_TO_COME = """
+_EXPECTS_MORE = """
 select 1 from items where state = 'deferred' and moment < ? and failed is not null and {}
 union all
 select 1 from items join actors on actors.id = holder where state = 'locked' and crew = ?
@@ -41,32 +41,34 @@ limit 1
 
 
 @dataclass
-class Crew:
+class WorkerConfig:
     """What the workers of one `work` call share. A worker in another process has a copy."""
 
     queue: "Queue"
     handler: Callable[[Item], Any]
-    name: str
-    began: float  # by the database's clock, as is the deadline
+    pool_id: str
+    started: float  # by the database's clock, as is the deadline
     deadline: float | None
     tags: tuple[str, ...]
     batch_name: str | None
-    size: int
+    batch_size: int
     wait: bool
     stop_after: int | None
-    failing: list[int] = field(default_factory=list)  # the items that have just failed in a row
+    consecutive_failures: list[int] = field(
+        default_factory=list
+    )  # the items that have just failed in a row
     outer: Attempt | None = None  # the task that called `work`
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"outer": None}
 
 
-def work(crew: Crew, name: str) -> None:
-    worker, handler = Worker(crew, name), crew.handler
+def work(config: WorkerConfig, name: str) -> None:
+    worker, handler = QueueWorker(config, name), config.handler
     try:
-        while (rows := worker.turn()) is not None:
+        while (rows := worker.poll()) is not None:
             if not rows:
-                time.sleep(worker.nap)
+                time.sleep(worker.poll_interval)
             while item := worker.next():
                 try:
                     result = handler(item)
@@ -77,20 +79,20 @@ def work(crew: Crew, name: str) -> None:
                 else:
                     worker.succeeded(item, result)
     finally:
-        worker.leave()
-    worker.verdict()
+        worker.close()
+    worker.report_exit()
 
 
-async def work_async(crew: Crew, name: str) -> None:
+async def work_async(config: WorkerConfig, name: str) -> None:
     """The same loop, with the database's waits kept off the event loop."""
-    worker = Worker(crew, name)
+    worker = QueueWorker(config, name)
     try:
-        while (rows := await asyncio.to_thread(worker.turn)) is not None:
+        while (rows := await asyncio.to_thread(worker.poll)) is not None:
             if not rows:
-                await asyncio.sleep(worker.nap)
+                await asyncio.sleep(worker.poll_interval)
             while item := worker.next():
                 try:
-                    result = crew.handler(item)
+                    result = config.handler(item)
                     if type(result) is CoroutineType:
                         result = await result
                 except BaseException as error:
@@ -98,200 +100,212 @@ async def work_async(crew: Crew, name: str) -> None:
                 else:
                     worker.succeeded(item, result)
     finally:
-        await asyncio.to_thread(worker.leave)
-    worker.verdict()
+        await asyncio.to_thread(worker.close)
+    worker.report_exit()
 
 
-class Worker:
+class QueueWorker:
     """Outcomes are gathered, and written in the transaction that claims the next items."""
 
-    def __init__(self, crew: Crew, name: str) -> None:
+    def __init__(self, config: WorkerConfig, name: str) -> None:
         job = current.get()
         assert job is not None
         self._job = job
-        self._crew = crew
+        self._config = config
         self._name = name
-        self._ledger = crew.queue._ledger
-        self._filter = self._ledger.filter(crew.tags, crew.batch_name)
-        self._actor = self._hold = 0
-        self._waiting: list[Row] = []  # claimed and not begun, last first
+        self._storage = config.queue._storage
+        self._filter = self._storage.filter(config.tags, config.batch_name)
+        self._actor = self._token = 0
+        self._claimed: list[Row] = []  # claimed and not begun, last first
         self._done: list[tuple[int, bytes | None, float]] = []
         self._changes: list[tuple[int, Change]] = []
         self._outage: Outage | None = None
-        self._leased = (0, 0.0)  # a hold, and until when it is known to be good
-        self._turning = threading.Lock()  # a cancelled coroutine leaves while its turn goes on
-        self._left = threading.Event()
+        self._lease = (0, 0.0)  # a hold, and until when it is known to be good
+        self._polling = threading.Lock()  # a cancelled coroutine leaves while its turn goes on
+        self._closed = threading.Event()
         self._now = 0.0
         self._failed_before: float | None = None  # when the current item last did
-        self.nap = SHORTEST_NAP
+        self.poll_interval = MIN_POLL_INTERVAL
 
     def _stopping(self) -> bool:
-        job, outer = self._job, self._crew.outer
+        job, outer = self._job, self._config.outer
         if job.host.stopping or job.over or self._outage:
             return True
         return outer is not None and (outer.host.stopping or outer.over)
 
     @shielded  # a sync worker that is interrupted here leaves when it next looks
-    def turn(self) -> list[Row] | None:
+    def poll(self) -> list[Row] | None:
         """The next items. Empty means that it should look again after a nap, None that it ends."""
-        with self._turning:
-            give_up = None
-            while not (self._stopping() or self._left.is_set()):
+        with self._polling:
+            deadline = None
+            while not (self._stopping() or self._closed.is_set()):
                 try:
-                    return self._turn()
+                    return self._poll_once()
                 except Unreachable as error:
-                    give_up = give_up or perf_counter() + PATIENCE
-                    if perf_counter() > give_up:
+                    deadline = deadline or perf_counter() + DATABASE_TIMEOUT
+                    if perf_counter() > deadline:
                         raise
                     log.warning("%s is waiting: %s", self._name, error)
                     time.sleep(1)
             return None
 
-    def _turn(self) -> list[Row] | None:
-        ledger, crew = self._ledger, self._crew
+    def _poll_once(self) -> list[Row] | None:
+        storage, config = self._storage, self._config
         if not self._actor:
-            moves.recover(ledger)
-            reports.refresh(ledger)  # in another process, nothing has read the settings yet
-            self._actor = ledger.enrol(self._name, crew.name, crew.deadline)
-            Context().run(threading.Thread(None, self._renew, "leases", daemon=True).start)
+            transitions.recover(storage)
+            reports.refresh(storage)  # in another process, nothing has read the settings yet
+            self._actor = storage.register_actor(self._name, config.pool_id, config.deadline)
+            Context().run(threading.Thread(None, self._heartbeat, "leases", daemon=True).start)
         asked = perf_counter()
-        rows, shuffles = self._exchange(crew.size)
+        rows, order_version = self._flush_and_claim(config.batch_size)
         if rows:
-            self._leased = (self._hold, asked + ledger.settings.lease)
-            self._waiting, self.nap = rows[::-1], SHORTEST_NAP
+            self._lease = (self._token, asked + storage.settings.lease)
+            self._claimed, self.poll_interval = rows[::-1], MIN_POLL_INTERVAL
             return rows
-        self.nap = min(self.nap * 2, LONGEST_NAP)
-        if moves.recover(ledger) or crew.wait:
+        self.poll_interval = min(self.poll_interval * 2, MAX_POLL_INTERVAL)
+        if transitions.recover(storage) or config.wait:
             return rows
-        return rows if not ledger.paused and self._more_to_come(shuffles) else None
+        return rows if not storage.paused and self._expects_more(order_version) else None
 
-    def _more_to_come(self, shuffles: int) -> bool:
+    def _expects_more(self, order_version: int) -> bool:
         """A retry is backing off, or a fellow worker may yet add an item or die with one."""
-        ledger, crew = self._ledger, self._crew
-        condition, parameters = ledger.where(crew.tags, crew.batch_name)
-        horizon = self._now + max(ledger.settings.backoff, moves.LONGEST_BACKOFF) + 1
-        parameters = [horizon, *parameters, crew.name, shuffles]
-        return bool(ledger.read(_MORE_TO_COME.format(condition), parameters))
+        storage, config = self._storage, self._config
+        condition, parameters = storage.where(config.tags, config.batch_name)
+        horizon = self._now + max(storage.settings.backoff, transitions.MAX_BACKOFF) + 1
+        parameters = [horizon, *parameters, config.pool_id, order_version]
+        return bool(storage.read(_EXPECTS_MORE.format(condition), parameters))
 
-    def _exchange(self, most: int) -> tuple[list[Row], int]:
-        if self._waiting:
-            self._changes += [(row[moves.ID], Change("release")) for row in self._waiting]
-            self._waiting = []
-        lost, claim, shuffles = self._ledger.write(self._record_and_claim, most)
-        self._hold, rows, self._vault = claim
+    def _flush_and_claim(self, limit: int) -> tuple[list[Row], int]:
+        if self._claimed:
+            self._changes += [(row[transitions.ID], Change("release")) for row in self._claimed]
+            self._claimed = []
+        lost, claim, order_version = self._storage.write(self._record_and_claim, limit)
+        self._token, rows, self._encryption = claim
         self._done, self._changes = [], []
         if lost:
             message = '%s lost its lease on %d item(s) of queue "%s"; no outcome was recorded'
-            log.warning(message, self._name, lost, self._ledger.name)
-        return rows, shuffles
+            log.warning(message, self._name, lost, self._storage.name)
+        return rows, order_version
 
-    def _record_and_claim(self, now: float, most: int) -> tuple[int, moves.Claim, int]:
-        ledger, self._now, lost = self._ledger, now, 0
+    def _record_and_claim(self, now: float, limit: int) -> tuple[int, transitions.Claim, int]:
+        storage, self._now, lost = self._storage, now, 0
         if self._done:
-            lost = len(self._done) - moves.complete_all(now, ledger, self._hold, self._done)
+            lost = len(self._done) - transitions.complete_all(now, storage, self._token, self._done)
         for item, change in self._changes:
             try:
-                moves.apply(now, ledger, self._actor, item, self._hold, change)
+                transitions.apply(now, storage, self._actor, item, self._token, change)
             except QueueError:
                 lost += 1
-        return lost, moves.claim(now, ledger, self._actor, self._filter, most), ledger.shuffles
+        return (
+            lost,
+            transitions.claim(now, storage, self._actor, self._filter, limit),
+            storage.order_version,
+        )
 
     def next(self) -> Item | None:
         """The next claimed item, unless the rest should go back."""
-        while self._waiting and not self._stopping() and perf_counter() < self._leased[1]:
-            row = self._waiting.pop()
-            self._failed_before = row[moves.FAILED]
+        while self._claimed and not self._stopping() and perf_counter() < self._lease[1]:
+            row = self._claimed.pop()
+            self._failed_before = row[transitions.FAILED]
             try:
-                return Item(self._ledger, self._vault, row, self._actor, self._hold)
+                return Item(self._storage, self._encryption, row, self._actor, self._token)
             except Tampered as error:
                 log.warning("%s", error)
-                self._changes.append((row[moves.ID], unusable(error)))
+                self._changes.append((row[transitions.ID], permanent_failure(error)))
         return None
 
     def succeeded(self, item: Item, result: object) -> None:
-        if not item._hold:  # the handler has settled it
-            failed = item._row[moves.FAILED] not in (None, self._failed_before)
-            self._judge(item, failed and moves.SYSTEM in item.tags, item.error if failed else None)
+        if not item._token:  # the handler has settled it
+            failed = item._row[transitions.FAILED] not in (None, self._failed_before)
+            self._count_failure(
+                item, failed and transitions.SYSTEM in item.tags, item.error if failed else None
+            )
             return
-        if self._crew.failing:
-            self._crew.failing.clear()
-        item._hold = 0
-        took = perf_counter() - item._began
+        if self._config.consecutive_failures:
+            self._config.consecutive_failures.clear()
+        item._token = 0
+        took = perf_counter() - item._started
         if self._job.told_to_stop:  # it left at a safe point, so it is not done
             self._changes.append((item.id, Change("release", worked=took)))
             return
         try:
             encoded = encode_result(item.id, result)
         except QueueError as error:  # its effects have happened, so it must not be tried again
-            self._changes.append((item.id, unusable(error)))
+            self._changes.append((item.id, permanent_failure(error)))
             return
-        if item._untried():
+        if item._is_first_attempt():
             self._done.append((item.id, encoded, took))
         else:
             self._changes.append((item.id, Change("complete", {"result": encoded}, worked=took)))
 
     def failed(self, item: Item, error: BaseException) -> None:
-        cut_off = isinstance(error, KeyboardInterrupt) or (
+        interrupted = isinstance(error, KeyboardInterrupt) or (
             not isinstance(error, Exception) and self._job.over
         )
         business = isinstance(error, BusinessError)
-        unfinished = cut_off or (self._job.told_to_stop and not business)
+        unfinished = interrupted or (self._job.told_to_stop and not business)
         change = Change("release") if unfinished else failure(error, retry=not business)
-        change.worked = perf_counter() - item._began
-        if item._hold:
-            item._hold = 0
+        change.worked = perf_counter() - item._started
+        if item._token:
+            item._token = 0
             self._changes.append((item.id, change))
-        if cut_off:
+        if interrupted:
             raise error
         if unfinished or isinstance(error, LeaseLost):
             return
-        why = codec.decode(change.columns["error"])[0]
-        log.info('item %d of queue "%s" failed: %s', item.id, self._ledger.name, self._masked(why))
-        self._judge(item, not business, why)
+        reason = codec.decode(change.columns["error"])[0]
+        log.info(
+            'item %d of queue "%s" failed: %s', item.id, self._storage.name, self._masked(reason)
+        )
+        self._count_failure(item, not business, reason)
 
     def _masked(self, text: str | None) -> str | None:
-        return MASK if self._vault.cipher else text
+        return MASK if self._encryption.cipher else text
 
-    def _judge(self, item: Item, system_failure: bool, why: str | None) -> None:
-        failing, most = self._crew.failing, self._crew.stop_after
+    def _count_failure(self, item: Item, system_failure: bool, reason: str | None) -> None:
+        consecutive_failures, limit = self._config.consecutive_failures, self._config.stop_after
         if not system_failure:
-            failing.clear()
+            consecutive_failures.clear()
         # Only an item's first failure counts: the retries of a few bad items come in a row too.
-        elif (self._failed_before or 0) < self._crew.began:
-            failing.append(item.id)
-        if most and len(failing) >= most:
+        elif (self._failed_before or 0) < self._config.started:
+            consecutive_failures.append(item.id)
+        if limit and len(consecutive_failures) >= limit:
             self._outage = Outage(
-                f'work on queue "{self._ledger.name}" stopped, because {most} items in a row had '
-                f"a system failure. The last was item {item.id}: {self._masked(why)}\n"
+                f'work on queue "{self._storage.name}" stopped, because {limit} items in a row had '
+                f"a system failure. The last was item {item.id}: {self._masked(reason)}\n"
                 f"The other items are untouched. See `q.get({item.id}).traceback`, then work the "
                 "queue again. `stop_after=` sets the number."
             )
 
     @shielded
-    def leave(self) -> None:
-        with self._turning:
+    def close(self) -> None:
+        with self._polling:
             try:
-                if self._done or self._changes or self._waiting:
-                    self._exchange(0)
+                if self._done or self._changes or self._claimed:
+                    self._flush_and_claim(0)
             finally:
-                self._left.set()
+                self._closed.set()
 
-    def verdict(self) -> None:
+    def report_exit(self) -> None:
         if self._outage:
             raise self._outage
         if self._stopping():
             self._job.told_to_stop = True  # so that the task ends as stopped
 
-    def _renew(self) -> None:
+    def _heartbeat(self) -> None:
         """An abandoned thread may hang for ever, so its lease is left to run out."""
-        ledger = self._ledger
-        while not self._left.wait(ledger.settings.lease / 4) and not self._job.over:
-            hold, asked = self._hold, perf_counter()
+        storage = self._storage
+        while not self._closed.wait(storage.settings.lease / 4) and not self._job.over:
+            token, asked = self._token, perf_counter()
             with suppress(FlowError):  # the worker's own next turn will meet it too
-                if hold and ledger.write(moves.renew, ledger, [hold]) and self._leased[0] == hold:
-                    self._leased = (hold, asked + ledger.settings.lease)
+                if (
+                    token
+                    and storage.write(transitions.renew, storage, [token])
+                    and self._lease[0] == token
+                ):
+                    self._lease = (token, asked + storage.settings.lease)
 
 
-def unusable(error: FlowError) -> Change:
+def permanent_failure(error: FlowError) -> Change:
     """A system exception that another attempt would not cure."""
-    return failure(str(error), False, frozenset({moves.SYSTEM}))
+    return failure(str(error), False, frozenset({transitions.SYSTEM}))

@@ -18,7 +18,7 @@ import traitlets
 from flownb.engine.context import current
 from flownb.engine.errors import FlowError
 from flownb.queue import forecast, reports
-from flownb.queue.queue import Queue, Working
+from flownb.queue.queue import Queue, WorkProgress
 from flownb.queue.schema import STATES
 from flownb.tracing.output import shell
 from flownb.views import kernel, templating
@@ -44,8 +44,8 @@ _SESSION = uuid.uuid4().hex[:12]  # tells this kernel's rooms from those of othe
 _rooms: dict[str, "Room"] = {}
 
 
-def display(subject: Queue | Working) -> None:
-    if isinstance(subject, Working):
+def display(subject: Queue | WorkProgress) -> None:
+    if isinstance(subject, WorkProgress):
         watch(subject.run)
     elif kernel.running() is None:
         print(_text(subject))
@@ -64,7 +64,7 @@ class Room:
     def __init__(self, queue: Queue) -> None:
         self.id = _SESSION + uuid.uuid4().hex
         self._queue = queue
-        self._ledger = queue._ledger
+        self._storage = queue._storage
         self._saved_for: object = None
         self._last_view: object = None
         self._last_top = ""
@@ -98,7 +98,10 @@ class Room:
             browsing = self._last_view not in (None, view) and not request.get("do")
             self._last_view = view
             parts["top"] = self._last_top if browsing and self._last_top else self._renew()
-            parts |= {"paused": self._ledger.paused, "encrypted": bool(self._ledger.vault.cipher)}
+            parts |= {
+                "paused": self._storage.paused,
+                "encrypted": bool(self._storage.encryption.cipher),
+            }
             parts["table"], parts["position"], parts["pages"] = self._table(view)
             parts["detail"] = self._detail(view)
         except FlowError as error:
@@ -132,26 +135,26 @@ class Room:
         return ""
 
     def _top(self) -> tuple[str, object]:
-        ledger, everything = self._ledger, self._ledger.where(None, None)
-        now = reports.refresh(ledger)
-        counts = reports.counts(ledger, everything)
-        ahead = forecast.make(ledger, everything, forecast.deadline_in_force(ledger))
-        width, bars = reports.throughput(ledger, now, BARS)
-        encrypted = ledger.vault.cipher is not None
-        html = TEMPLATE.top(ledger.name, ledger.paused, encrypted, counts, ahead, width, bars)
-        return str(html), (counts, ledger.paused, ahead.on_time)
+        storage, everything = self._storage, self._storage.where(None, None)
+        now = reports.refresh(storage)
+        counts = reports.counts(storage, everything)
+        ahead = forecast.make(storage, everything, forecast.active_deadline(storage))
+        width, bars = reports.throughput(storage, now, BARS)
+        encrypted = storage.encryption.cipher is not None
+        html = TEMPLATE.top(storage.name, storage.paused, encrypted, counts, ahead, width, bars)
+        return str(html), (counts, storage.paused, ahead.on_time)
 
     def _table(self, view: dict[str, Any]) -> tuple[str, str, int]:
-        ledger = self._ledger
-        where = ledger.where(view.get("tags"), None)
-        where = reports.narrowed(where, view.get("state") or None, view.get("status") or None)
-        total = sum(reports.counts(ledger, where).values())
+        storage = self._storage
+        where = storage.where(view.get("tags"), None)
+        where = reports.narrow(where, view.get("state") or None, view.get("status") or None)
+        total = sum(reports.counts(storage, where).values())
         pages = max(1, -(-total // PAGE))
         first = min(view.get("page", 0), pages - 1) * PAGE
-        items = reports.items(ledger, where, PAGE, first, view.get("reveal", False))
+        items = reports.items(storage, where, PAGE, first, view.get("reveal", False))
         position = f"{first + 1:,} to {first + len(items):,} of {total:,}" if items else "no items"
         return (
-            str(TEMPLATE.table(items, bool(ledger.settings.key), view.get("item"))),
+            str(TEMPLATE.table(items, bool(storage.settings.key), view.get("item"))),
             position,
             pages,
         )
@@ -159,11 +162,11 @@ class Room:
     def _detail(self, view: dict[str, Any]) -> str:
         if view["item"] is None:
             return ""
-        ledger, chosen, reveal = self._ledger, view["item"], view["reveal"]
-        events = reports.history(ledger, ledger.where(None, None), chosen, MOST_EVENTS, reveal)
-        for item in reports.items(ledger, ("id = ?", [chosen]), 1, 0, reveal):
+        storage, chosen, reveal = self._storage, view["item"], view["reveal"]
+        events = reports.history(storage, storage.where(None, None), chosen, MOST_EVENTS, reveal)
+        for item in reports.items(storage, ("id = ?", [chosen]), 1, 0, reveal):
             return str(TEMPLATE.detail(item, events))
-        raise ledger.no_item(chosen)
+        raise storage.no_item(chosen)
 
 
 class RoomBridge(Widget):

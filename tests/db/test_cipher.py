@@ -17,7 +17,7 @@ def test_a_value_too_large_for_one_call_has_the_same_format(monkeypatch):
     cipher = Cipher("open sesame", SALT)
     at_once = cipher.seal(b"salary", b"row 1")
     with monkeypatch.context() as patch:
-        patch.setattr("flownb.db.cipher.AT_ONCE", 0)
+        patch.setattr("flownb.db.cipher.MAX_ONE_SHOT_BYTES", 0)
         streamed = cipher.seal(b"salary", b"row 1")
         assert cipher.open(at_once, b"row 1") == b"salary"
     assert cipher.open(streamed, b"row 1") == b"salary"
@@ -25,7 +25,7 @@ def test_a_value_too_large_for_one_call_has_the_same_format(monkeypatch):
 
 @pytest.mark.parametrize("at_once", [0, 100])
 def test_any_changed_or_missing_byte_is_noticed(at_once, monkeypatch):
-    monkeypatch.setattr("flownb.db.cipher.AT_ONCE", at_once)
+    monkeypatch.setattr("flownb.db.cipher.MAX_ONE_SHOT_BYTES", at_once)
     cipher = Cipher("open sesame", SALT)
     sealed = cipher.seal(b"salary", b"row 1")
     for at in range(len(sealed)):

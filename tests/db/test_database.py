@@ -25,7 +25,7 @@ def connect(request, tmp_path):
 
 
 def note(now, db, n=1):
-    db.run("insert into notes (n) values (?)", [n])
+    db.execute("insert into notes (n) values (?)", [n])
     return n
 
 
@@ -41,14 +41,14 @@ def test_an_older_format_is_upgraded_and_a_newer_one_refused(connect):
 def test_an_error_undoes_the_whole_transaction(connect, error):
     def change(now):
         db.insert("notes", ["n", "body"], [(1, b"\0"), (2, None)])
-        assert db.run_each("update notes set n = 3 where n = ?", [[1], [2], [9]]) == 2
+        assert db.execute_many("update notes set n = 3 where n = ?", [[1], [2], [9]]) == 2
         raise error
 
     db = connect()
     with pytest.raises(error):
         db.write(change)
     db.write(note, db, 7)
-    assert db.read("select n from notes where n {among}", [db.numbers([3, 7])]) == [(7,)]
+    assert db.read("select n from notes where n {in_array}", [db.int_array([3, 7])]) == [(7,)]
 
 
 class Cutter:
@@ -91,7 +91,7 @@ def test_a_commit_takes_effect_once_whichever_half_of_it_is_lost(postgres, lost)
 
 
 def test_a_server_that_stays_away_is_given_up_on(postgres, monkeypatch):
-    monkeypatch.setattr("flownb.db.postgres.PATIENCE", 0.2)
+    monkeypatch.setattr("flownb.db.postgres.RECONNECT_TIMEOUT", 0.2)
     db = on_postgres(postgres.url)
     db.write(note, db, 1)
     postgres.stop()

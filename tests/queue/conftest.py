@@ -1,7 +1,7 @@
 import pytest
 
 import flownb
-from flownb.queue.ledger import Ledger
+from flownb.queue.storage import Storage
 from tests.db.server import postgres, postgres_server  # noqa: F401
 
 
@@ -41,8 +41,8 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     """Stands in for the database's clock, and moves only when told to."""
-    clock, real = Clock(), Ledger._transaction
+    clock, real = Clock(), Storage._transaction
     monkeypatch.setattr(
-        Ledger, "_transaction", lambda ledger, now, *rest: real(ledger, clock.now, *rest)
+        Storage, "_transaction", lambda storage, now, *rest: real(storage, clock.now, *rest)
     )
     return clock

@@ -20,8 +20,8 @@ def events(queue, item):
 
 def tamper(queue, sql, values=()):
     """Change the tables behind the queue's back."""
-    db = queue._ledger.db
-    return db.write(lambda now: db.run(sql, values))
+    db = queue._storage.db
+    return db.write(lambda now: db.execute(sql, values))
 
 
 def eventually(condition, seconds=60):

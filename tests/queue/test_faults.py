@@ -34,7 +34,7 @@ import signal, sys, flownb
 queue = flownb.Queue("jobs", url=sys.argv[1] or None, lease=1)
 def handler(item):
     print("worked", item.id)
-    with queue._ledger.db.lock:  # not in the midst of a renewal
+    with queue._storage.db.lock:  # not in the midst of a renewal
         signal.raise_signal(signal.SIGSTOP)
     return "stale"
 queue.work(handler, batch=2)

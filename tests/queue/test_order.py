@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import flownb
-from flownb.queue import values
+from flownb.queue import inputs
 from flownb.queue.errors import QueueError
 from tests.queue.helpers import drain, events, numbered
 
@@ -127,6 +127,6 @@ def test_a_time_with_no_zone_is_local_whatever_its_type(monkeypatch):
         time.tzset()
         text = "2027-01-02 09:00"
         kinds = (str, dt.datetime.fromisoformat, pd.Timestamp, np.datetime64)
-        found = {values.when("it", kind(text)) for kind in kinds}
+        found = {inputs.time_spec("it", kind(text)) for kind in kinds}
     time.tzset()
     assert found == {(dt.datetime(2027, 1, 2, tzinfo=dt.UTC).timestamp(), False)}

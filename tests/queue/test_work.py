@@ -128,8 +128,8 @@ def test_an_async_handler_keeps_one_loop_in_any_lane():
 def test_a_worker_process_renews_its_leases(make):
     def handler(item):
         expiry = "select moment from items"
-        first = queue._ledger.read(expiry)
-        eventually(lambda: queue._ledger.read(expiry) > first, 20)
+        first = queue._storage.read(expiry)
+        eventually(lambda: queue._storage.read(expiry) > first, 20)
 
     queue = make(lease=4, max_attempts=1)
     queue.add({})
@@ -256,7 +256,7 @@ def test_leases_are_renewed_while_a_handler_works(make, clock):
         for _ in range(3):
             clock.wait(0.15)
             expiry = "select moment from items"
-            eventually(lambda: queue._ledger.read(expiry) == [(clock.now + 0.2,)])  # noqa: B023
+            eventually(lambda: queue._storage.read(expiry) == [(clock.now + 0.2,)])  # noqa: B023
             assert queue.next() is None
 
     assert queue.work(handler).completed == 1

@@ -10,16 +10,16 @@ from flownb.flow.options import seconds
 from flownb.queue.codec import is_missing
 from flownb.queue.errors import QueueError
 
-LONGEST_TEXT = 500
-LARGEST_NUMBER = 1_000_000_000
-EPOCH_FROM = 1e9  # as a delay this would be 31 years, so such a number is a `time.time()`
+MAX_TEXT_LENGTH = 500
+MAX_INTEGER = 1_000_000_000
+MIN_TIMESTAMP = 1e9  # as a delay this would be 31 years, so such a number is a `time.time()`
 
 
 def text(what: str, value: object, *, empty: bool = False) -> str:
     if not isinstance(value, str) or not (value or empty):
         raise QueueError(f"{what} must be text{'' if empty else ', and not empty'}, not {value!r}.")
-    if len(value) > LONGEST_TEXT:
-        raise QueueError(f"{what} has {len(value):,} characters; the most is {LONGEST_TEXT}.")
+    if len(value) > MAX_TEXT_LENGTH:
+        raise QueueError(f"{what} has {len(value):,} characters; the most is {MAX_TEXT_LENGTH}.")
     if re.search("[\0\ud800-\udfff]", value):
         raise QueueError(f"{what} {value!r} has a character that a database cannot store.")
     return str(value)
@@ -44,19 +44,21 @@ def tags(value: Any) -> frozenset[str]:
     return found
 
 
-def whole(what: str, value: Any, least: int, most: int = LARGEST_NUMBER) -> int:
+def integer(what: str, value: Any, minimum: int, maximum: int = MAX_INTEGER) -> int:
     with suppress(TypeError, ValueError, OverflowError):
-        if int(value) == value and least <= value <= most:
+        if int(value) == value and minimum <= value <= maximum:
             return int(value)
-    raise QueueError(f"{what} must be a whole number from {least:,} to {most:,}, not {value!r}.")
+    raise QueueError(
+        f"{what} must be a whole number from {minimum:,} to {maximum:,}, not {value!r}."
+    )
 
 
 def priority(value: object) -> int:
-    return 0 if is_missing(value) else whole("a priority", value, -LARGEST_NUMBER)
+    return 0 if is_missing(value) else integer("a priority", value, -MAX_INTEGER)
 
 
 def item_id(value: object) -> int:
-    return whole("an item's id", value, 1, 2**62)
+    return integer("an item's id", value, 1, 2**62)
 
 
 def duration(what: str, value: object) -> float:
@@ -68,7 +70,7 @@ def duration(what: str, value: object) -> float:
         raise QueueError(f"{what} must be {wanted}, not {value!r}.") from None
 
 
-class When(NamedTuple):
+class TimeSpec(NamedTuple):
     """A delay stays one until it is used, so that it counts from the database's clock."""
 
     seconds: float
@@ -78,7 +80,7 @@ class When(NamedTuple):
         return now + self.seconds if self.relative else self.seconds
 
 
-def when(what: str, given: Any) -> When | None:
+def time_spec(what: str, given: Any) -> TimeSpec | None:
     """A time, in this machine's zone unless it has one of its own, or a delay from now."""
     if is_missing(given):
         return None
@@ -95,12 +97,12 @@ def when(what: str, given: Any) -> When | None:
         if isinstance(value, dt.date):
             # Through `combine`, since pandas alone takes a time with no zone to be in UTC.
             clock = value.timetz() if isinstance(value, dt.datetime) else dt.time()
-            return When(dt.datetime.combine(value, clock).timestamp(), False)
+            return TimeSpec(dt.datetime.combine(value, clock).timestamp(), False)
         if isinstance(value, dt.timedelta):
-            return When(value.total_seconds(), True)
+            return TimeSpec(value.total_seconds(), True)
         number = 0.0 if value == 0 else seconds(value)
         dt.datetime.fromtimestamp(number)  # refuses milliseconds given as seconds
-        return When(number, number < EPOCH_FROM)
+        return TimeSpec(number, number < MIN_TIMESTAMP)
     raise QueueError(
         f'{what} must be a datetime, a time such as "17:30" or a delay such as "10m", '
         f"not {given!r}."

@@ -14,18 +14,20 @@ _HOW = "as `secret=`, FLOWNB_QUEUE_SECRET or FLOWNB_SECRET"
 _PROOF = b"flownb queue"
 
 
-class Vault:
+class Encryption:
     def __init__(self, queue: str, secret: str | None, salt: bytes | None) -> None:
         self._queue = queue
         self.salt = salt
         self.cipher = Cipher(secret, salt) if secret and salt else None
 
     @classmethod
-    def new(cls, queue: str, secret: str | None) -> "Vault":
+    def new(cls, queue: str, secret: str | None) -> "Encryption":
         return cls(queue, secret, os.urandom(16) if secret else None)
 
     @classmethod
-    def unlock(cls, queue: str, secret: str | None, salt: bytes | None, proof: bytes) -> "Vault":
+    def unlock(
+        cls, queue: str, secret: str | None, salt: bytes | None, proof: bytes
+    ) -> "Encryption":
         if salt and not secret:
             raise WrongSecret(f'queue "{queue}" is encrypted. Give its secret {_HOW}.')
         if secret and not salt:
@@ -33,16 +35,16 @@ class Vault:
                 f'queue "{queue}" is not encrypted, but a secret was given, {_HOW}. '
                 "Open it with `secret=False`; `.rotate(secret)` then encrypts it."
             )
-        vault = cls(queue, secret, salt)
+        encryption = cls(queue, secret, salt)
         try:
-            if vault.cipher:
-                vault.cipher.open(proof, _PROOF)
+            if encryption.cipher:
+                encryption.cipher.open(proof, _PROOF)
         except Tampered:
             raise WrongSecret(
                 f'this is not the secret of queue "{queue}". If that was rotated, give the new '
                 f"one {_HOW}."
             ) from None
-        return vault
+        return encryption
 
     def proof(self) -> bytes | None:
         return self.cipher.seal(b"", _PROOF) if self.cipher else None

@@ -14,21 +14,21 @@ from typing import Any, Literal
 
 from flownb.db.database import Row
 from flownb.queue import actors, codec
+from flownb.queue.encryption import Encryption
 from flownb.queue.errors import LeaseLost, QueueError
-from flownb.queue.filters import Filter, tags_of
-from flownb.queue.ledger import Ledger, token
-from flownb.queue.schema import FIRST_IN_LINES, STEP
-from flownb.queue.values import When
-from flownb.queue.vault import Vault
+from flownb.queue.filters import Filter, decode_tags
+from flownb.queue.inputs import TimeSpec
+from flownb.queue.schema import FIRST_IN_LINES, NEXT_SEQ
+from flownb.queue.storage import Storage, random_token
 
 BUSINESS, SYSTEM = "Business Exception", "System Exception"
-BLAME = frozenset({BUSINESS, SYSTEM})
-LONGEST_BACKOFF = 300.0  # unless the first is longer
-SHORTLIST = 64
+FAILURE_TAGS = frozenset({BUSINESS, SYSTEM})
+MAX_BACKOFF = 300.0  # unless the first is longer
+MIN_CANDIDATES = 64
 
 # A claim reads only the first four. The rest are read for whoever asks for them.
 ID, ATTEMPT, DATA, FAILED, STATE, STATUS, PRIORITY, DEADLINE, RESULT, ERROR = range(10)
-BATCH, TAGS, HOLD, MOMENT, ADDED, WORKED = range(10, 16)
+BATCH, TAGS, TOKEN, MOMENT, ADDED, WORKED = range(10, 16)
 ITEM = """
 select id, attempt, data, failed, state, status, priority, deadline, result, error,
     (select batch from lines where id = line), (select tags from lines where id = line),
@@ -42,17 +42,17 @@ _FRONT = (
     "select id, line from items where state = 'pending' and moment = 0 order by rank, id limit ?"
 )
 _CLAIM = f"""
-{{update}} items set {STEP}, state = 'locked', event = 'claimed', attempt = attempt + 1,
+{{update}} items set {NEXT_SEQ}, state = 'locked', event = 'claimed', attempt = attempt + 1,
     started = coalesce(started, ?), moment = ?, actor = ?, holder = ?, hold = ?
 where id = ?
 """
 _COMPLETE = f"""
-{{update}} items set {STEP}, state = 'completed', event = 'completed',
+{{update}} items set {NEXT_SEQ}, state = 'completed', event = 'completed',
     moment = ?, result = ?, worked = worked + ?, actor = holder, error = null
 where id = ? and hold = ? and state = 'locked' and moment > ?
 """
-_COME_DUE = f"""
-update items set {STEP}, state = 'pending', event = 'due', moment = 0, actor = ?
+_MARK_DUE = f"""
+update items set {NEXT_SEQ}, state = 'pending', event = 'due', moment = 0, actor = ?
 where id in (select id from items where state = 'deferred' and moment <= ? {{skip_locked}})
 """
 _EXPIRED = "select id, holder from items where state = 'locked' and moment <= ? {skip_locked}"
@@ -70,218 +70,234 @@ class Change:
     add: frozenset[str] = frozenset()
     remove: frozenset[str] = frozenset()
     retry: bool = False
-    until: When | None = None
+    until: TimeSpec | None = None
     worked: float = 0.0
 
 
-Claim = tuple[int, list[Row], Vault]
+Claim = tuple[int, list[Row], Encryption]
 """The hold, the items, and what opens them even if the secret is rotated meanwhile."""
 
 
-def claim(now: float, ledger: Ledger, actor: int, chosen: Filter | None, most: int) -> Claim:
+def claim(
+    now: float, storage: Storage, actor: int, item_filter: Filter | None, limit: int
+) -> Claim:
     """Lock the first items that are due."""
-    catch_up(now, ledger, actor)
-    if ledger.paused or not most:
-        return 0, [], ledger.vault
-    rows = _first_matching(ledger, chosen, most) if chosen else ledger.db.run(_FIRST, (most,))
+    fire_timers(now, storage, actor)
+    if storage.paused or not limit:
+        return 0, [], storage.encryption
+    rows = (
+        _first_matching(storage, item_filter, limit)
+        if item_filter
+        else storage.db.execute(_FIRST, (limit,))
+    )
     if not rows:
-        return 0, rows, ledger.vault
-    if most > 1:
+        return 0, rows, storage.encryption
+    if limit > 1:
         # An item that was tried before goes alone, or one that kills its worker would use up
         # the attempts of its whole batch.
         tried = [row[ATTEMPT] > 1 for row in rows]
         if True in tried:
             rows = rows[: tried.index(True) or 1]
-    hold = token()
-    shared = (now, now, now + ledger.settings.lease, actor, actor, hold)
-    ledger.db.run_each(_CLAIM, [(*shared, row[ID]) for row in rows])
-    return hold, rows, ledger.vault
+    token = random_token()
+    shared = (now, now, now + storage.settings.lease, actor, actor, token)
+    storage.db.execute_many(_CLAIM, [(*shared, row[ID]) for row in rows])
+    return token, rows, storage.encryption
 
 
-def _first_matching(ledger: Ledger, chosen: Filter, most: int) -> list[Row]:
-    if chosen.shuffles == ledger.shuffles and (rows := _take(ledger, chosen, most)):
+def _first_matching(storage: Storage, item_filter: Filter, limit: int) -> list[Row]:
+    if item_filter.order_version == storage.order_version and (
+        rows := _take_candidates(storage, item_filter, limit)
+    ):
         return rows
-    db = ledger.db
-    lines = chosen.catch_up(db.run, ledger.last_line)
-    chosen.shuffles, size = ledger.shuffles, max(SHORTLIST, most)
-    if len(lines) > SHORTLIST:
+    db = storage.db
+    lines = item_filter.matching_lines(db.execute, storage.last_line)
+    item_filter.order_version, size = storage.order_version, max(MIN_CANDIDATES, limit)
+    if len(lines) > MIN_CANDIDATES:
         # A filter that matches many lines usually finds its items near the front. If it does not,
         # asking every line is dear, and the answer must last for many claims.
-        chosen.shortlist = [row for row in db.run(_FRONT, (4 * size,)) if chosen.has(row[1])]
-        if rows := _take(ledger, chosen, most):
+        item_filter.candidates = [
+            row for row in db.execute(_FRONT, (4 * size,)) if item_filter.has(row[1])
+        ]
+        if rows := _take_candidates(storage, item_filter, limit):
             return rows
         size = max(size, len(lines) // 8)
     while True:
-        chosen.shortlist = db.run(FIRST_IN_LINES[db.kind], (db.numbers(lines), size, size))
-        whole = len(chosen.shortlist) < size
-        if (rows := _take(ledger, chosen, most)) or whole:
+        item_filter.candidates = db.execute(
+            FIRST_IN_LINES[db.kind], (db.int_array(lines), size, size)
+        )
+        exhausted = len(item_filter.candidates) < size
+        if (rows := _take_candidates(storage, item_filter, limit)) or exhausted:
             return rows
         size *= 2  # others are claiming all of these at this moment
 
 
-def _take(ledger: Ledger, chosen: Filter, most: int) -> list[Row]:
+def _take_candidates(storage: Storage, item_filter: Filter, limit: int) -> list[Row]:
     rows: list[Row] = []
     gone = 0
-    for candidate in chosen.shortlist:
-        rows += ledger.db.run(_IF_PENDING, candidate)
+    for candidate in item_filter.candidates:
+        rows += storage.db.execute(_IF_PENDING, candidate)
         gone += not rows
-        if len(rows) == most:
+        if len(rows) == limit:
             break
     # What is taken now is dropped only next time, since this transaction may yet be undone.
-    del chosen.shortlist[:gone]
+    del item_filter.candidates[:gone]
     return rows
 
 
 def complete_all(
-    now: float, ledger: Ledger, hold: int, done: Sequence[tuple[int, bytes | None, float]]
+    now: float, storage: Storage, token: int, done: Sequence[tuple[int, bytes | None, float]]
 ) -> int:
     """The quick way for items whose first attempt went well. Returns how many were still held."""
-    if ledger.vault.cipher:
-        seal = ledger.vault.seal
+    if storage.encryption.cipher:
+        seal = storage.encryption.seal
         done = [
             (item, result and seal(item, b"result", result), took) for item, result, took in done
         ]
-    rows = [(now, now, result, took, item, hold, now) for item, result, took in done]
-    return ledger.db.run_each(_COMPLETE, rows)
+    rows = [(now, now, result, took, item, token, now) for item, result, took in done]
+    return storage.db.execute_many(_COMPLETE, rows)
 
 
-def renew(now: float, ledger: Ledger, holds: Sequence[int]) -> set[int]:
+def renew(now: float, storage: Storage, tokens: Sequence[int]) -> set[int]:
     """Extend these leases, and say which were still good."""
-    rows = ledger.db.run(
-        "update items set moment = ? where state = 'locked' and moment > ? and hold {among} "
+    rows = storage.db.execute(
+        "update items set moment = ? where state = 'locked' and moment > ? and hold {in_array} "
         "returning hold",
-        [now + ledger.settings.lease, now, ledger.db.numbers(holds)],
+        [now + storage.settings.lease, now, storage.db.int_array(tokens)],
     )
-    return {hold for (hold,) in rows}
+    return {token for (token,) in rows}
 
 
-def catch_up(now: float, ledger: Ledger, actor: int) -> float:
+def fire_timers(now: float, storage: Storage, actor: int) -> float:
     """Carry out what the passing of time has brought about. Returns the time."""
-    deferral, lease = ledger.timers
+    deferral, lease = storage.timers
     if deferral is not None and deferral <= now:
-        ledger.db.run(_COME_DUE, (now, actor, now))
-        ledger.shuffled()
+        storage.db.execute(_MARK_DUE, (now, actor, now))
+        storage.order_changed()
     if lease is not None and lease <= now:
-        for item, holder in ledger.db.run(_EXPIRED, (now,)):
-            _make(now, ledger, holder, _locked(ledger, item), _expiry("its lease ran out"))
+        for item, holder in storage.db.execute(_EXPIRED, (now,)):
+            _write_change(
+                now, storage, holder, _lock_item(storage, item), _abandoned("its lease ran out")
+            )
     return now
 
 
-def recover(ledger: Ledger, excused: str | None = None) -> bool:
+def recover(storage: Storage, stopped_pool: str | None = None) -> bool:
     """Take back at once what dead processes on this machine hold, and say if there was any.
 
     It costs the items an attempt, unless their crew is `excused` because it was stopped.
     """
 
-    def take_back(now: float, dead: list[Row]) -> None:
-        for item, hold, holder, _, crew in dead:
-            row = _locked(ledger, item)
-            if (row[STATE], row[HOLD]) == ("locked", hold):
-                how = Change("release") if crew == excused else _expiry("its worker died")
-                _make(now, ledger, holder, row, how)
+    def reclaim(now: float, dead: list[Row]) -> None:
+        for item, token, holder, _, pool_id in dead:
+            row = _lock_item(storage, item)
+            if (row[STATE], row[TOKEN]) == ("locked", token):
+                how = (
+                    Change("release") if pool_id == stopped_pool else _abandoned("its worker died")
+                )
+                _write_change(now, storage, holder, row, how)
 
     dead = [
         row
-        for row in ledger.read(_HELD_HERE, [actors.machine(), os.getpid()])
+        for row in storage.read(_HELD_HERE, [actors.machine(), os.getpid()])
         if actors.is_dead(row[3])
     ]
     if dead:
-        ledger.write(take_back, dead)
+        storage.write(reclaim, dead)
     return bool(dead)
 
 
-def _expiry(why: str) -> Change:
+def _abandoned(why: str) -> Change:
     return Change("expire", {"error": codec.encode([f"Abandoned: {why}", ""])}, retry=True)
 
 
-def apply(now: float, ledger: Ledger, actor: int, item: int, hold: int, change: Change) -> Row:
+def apply(now: float, storage: Storage, actor: int, item: int, token: int, change: Change) -> Row:
     """Make a change for the item's holder or, with no hold, for an operator."""
-    row = _locked(ledger, item)
-    name, state = f'item {item} of queue "{ledger.name}"', row[STATE]
-    if hold and not (state == "locked" and row[HOLD] == hold and row[MOMENT] > now):
-        raise lease_lost(ledger, item)
-    if not hold and (change.kind != "update" or "data" in change.columns):
+    row = _lock_item(storage, item)
+    name, state = f'item {item} of queue "{storage.name}"', row[STATE]
+    if token and not (state == "locked" and row[TOKEN] == token and row[MOMENT] > now):
+        raise lease_lost(storage, item)
+    if not token and (change.kind != "update" or "data" in change.columns):
         if state == "locked":
             raise LeaseLost(f"{name} is held by a worker, and only that one can {change.kind} it.")
         if state == "completed" or (state == "failed" and change.kind != "update"):
             hint = " `retry` brings it back." if state == "failed" else ""
             raise QueueError(f"cannot {change.kind} {name}: it has already {state}.{hint}")
-    _make(now, ledger, actor, row, change, held=bool(hold))
-    return ledger.db.run(ITEM, (item,))[0]
+    _write_change(now, storage, actor, row, change, held=bool(token))
+    return storage.db.execute(ITEM, (item,))[0]
 
 
-def lease_lost(ledger: Ledger, item: int) -> LeaseLost:
+def lease_lost(storage: Storage, item: int) -> LeaseLost:
     return LeaseLost(
-        f'the lease on item {item} of queue "{ledger.name}" ran out, so another worker may have '
+        f'the lease on item {item} of queue "{storage.name}" ran out, so another worker may have '
         "it. Nothing was changed. Leave the item; for long work, use `work`, `item.renew()` or a "
         "longer `lease`."
     )
 
 
-def look_up(ledger: Ledger, item: int) -> Row:
+def look_up(storage: Storage, item: int) -> Row:
     """Outside a `write`."""
-    for row in ledger.read(ITEM, [item]):
+    for row in storage.read(ITEM, [item]):
         return row
-    raise ledger.no_item(item)
+    raise storage.no_item(item)
 
 
-def _locked(ledger: Ledger, item: int) -> Row:
+def _lock_item(storage: Storage, item: int) -> Row:
     # Lock first and read afterwards: a row that was waited for may name a line that is newer
     # than the waiting statement's view of the other tables.
-    if not ledger.db.run("select 1 from items where id = ? {for_update}", (item,)):
-        raise ledger.no_item(item)
-    return ledger.db.run(ITEM, (item,))[0]
+    if not storage.db.execute("select 1 from items where id = ? {for_update}", (item,)):
+        raise storage.no_item(item)
+    return storage.db.execute(ITEM, (item,))[0]
 
 
-def _make(
-    now: float, ledger: Ledger, actor: int, row: Row, change: Change, held: bool = False
+def _write_change(
+    now: float, storage: Storage, actor: int, row: Row, change: Change, held: bool = False
 ) -> None:
-    before = frozenset(tags_of(row[TAGS]))
-    columns, tags = _outcome(now, ledger, row, change, before, held)
+    before = frozenset(decode_tags(row[TAGS]))
+    columns, tags = _next_state(now, storage, row, change, before, held)
     columns |= change.columns
     for name in ("data", "result", "error"):
         if columns.get(name) is not None:
-            columns[name] = ledger.vault.seal(row[ID], name.encode(), columns[name])
+            columns[name] = storage.encryption.seal(row[ID], name.encode(), columns[name])
     if columns.get("deadline") is not None:
         columns["deadline"] = columns["deadline"].at(now)
     if "priority" in columns:
-        columns["rank"] = ledger.settings.rank(columns["priority"], row[ADDED])
+        columns["rank"] = storage.settings.rank(columns["priority"], row[ADDED])
     if columns.get("state", row[STATE]) == "pending":
-        ledger.shuffled()
+        storage.order_changed()
     if tags != before:
-        [columns["line"]] = ledger.lines([(row[BATCH], tags)]).values()
+        [columns["line"]] = storage.lines([(row[BATCH], tags)]).values()
     columns |= {"actor": actor, "worked": row[WORKED] + change.worked}
     assignments = ", ".join(f"{name} = ?" for name in columns)
-    sql = f"update items set {STEP}, {assignments} where id = ?"
-    ledger.db.run(sql, [now, *columns.values(), row[ID]])
+    sql = f"update items set {NEXT_SEQ}, {assignments} where id = ?"
+    storage.db.execute(sql, [now, *columns.values(), row[ID]])
 
 
-def _outcome(
-    now: float, ledger: Ledger, row: Row, change: Change, tags: frozenset[str], held: bool
+def _next_state(
+    now: float, storage: Storage, row: Row, change: Change, tags: frozenset[str], held: bool
 ) -> tuple[dict[str, Any], frozenset[str]]:
-    settings, attempt = ledger.settings, row[ATTEMPT]
+    settings, attempt = storage.settings, row[ATTEMPT]
     tags = ((tags if change.tags is None else change.tags) | change.add) - change.remove
     if change.kind == "update":
         return {"event": "updated"} | ({"moment": now + settings.lease} if held else {}), tags
     if change.kind == "complete":
         ending = {"event": "completed", "state": "completed", "moment": now, "error": None}
-        return ending, tags - (BLAME - change.add)
+        return ending, tags - (FAILURE_TAGS - change.add)
     if change.kind in ("defer", "release"):
         # Handing an item back is no failure, so the attempt does not count.
         event = "deferred" if change.until else "released"
         due = change.until.at(now) if change.until else now
         refund = {"attempt": attempt - (row[STATE] == "locked"), "failed": None}
-        return {"event": event, **refund, **_waiting(now, due)}, tags
-    tags = (tags - BLAME) | {SYSTEM if change.retry or SYSTEM in change.add else BUSINESS}
+        return {"event": event, **refund, **_scheduled(now, due)}, tags
+    tags = (tags - FAILURE_TAGS) | {SYSTEM if change.retry or SYSTEM in change.add else BUSINESS}
     if not change.retry or attempt >= settings.max_attempts:
         return {"event": "failed", "state": "failed", "moment": now, "failed": now}, tags
     if change.kind == "expire":  # it has waited long enough
-        return {"event": "expired", "failed": now, **_waiting(now, now)}, tags
-    longest = max(settings.backoff, LONGEST_BACKOFF)
-    delay = min(settings.backoff * 2 ** min(max(attempt - 1, 0), 30), longest)
+        return {"event": "expired", "failed": now, **_scheduled(now, now)}, tags
+    max_delay = max(settings.backoff, MAX_BACKOFF)
+    delay = min(settings.backoff * 2 ** min(max(attempt - 1, 0), 30), max_delay)
     due = now + delay * SystemRandom().uniform(0.5, 1)
-    return {"event": "retrying", "failed": now, **_waiting(now, due)}, tags
+    return {"event": "retrying", "failed": now, **_scheduled(now, due)}, tags
 
 
-def _waiting(now: float, due: float) -> dict[str, Any]:
+def _scheduled(now: float, due: float) -> dict[str, Any]:
     return {"state": "deferred", "moment": due} if due > now else {"state": "pending", "moment": 0}

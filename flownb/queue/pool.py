@@ -20,28 +20,28 @@ from flownb.flow.options import Options, RunOptions
 from flownb.flow.run import Run, RunStopped
 from flownb.flow.work import Work
 from flownb.lanes.job import Job, summary
-from flownb.queue import forecast, moves, reports, values, worker
+from flownb.queue import forecast, inputs, reports, transitions, worker
 from flownb.queue.errors import QueueError, log
-from flownb.queue.filters import Tags, terms_of
+from flownb.queue.filters import Tags, filter_terms
 from flownb.queue.forecast import Forecast
 from flownb.queue.schema import FINISHED, OPEN
 
 if TYPE_CHECKING:
     from flownb.queue.queue import Queue
 
-TALLY = "items"  # the name of the task that keeps count
-TICK = 0.05
-COUNT_EVERY, FORECAST_EVERY = 0.2, 0.5
+MONITOR_TASK = "items"  # the name of the task that keeps count
+MONITOR_INTERVAL = 0.05
+COUNT_INTERVAL, FORECAST_INTERVAL = 0.2, 0.5
 IDLE_FACTOR = 30  # on a big queue, looking takes no more than a thirtieth of the time
-FALSE_STARTS = 5
-_ENDED = f"""
+MAX_STARTUP_FAILURES = 5
+_FINISHED_BY_POOL = f"""
 select state, count(*) from items where {FINISHED} and moment >= ?
     and holder in (select id from actors where crew = ?) group by state
 """
 
 
 @dataclass(slots=True)
-class Orders:
+class WorkOptions:
     """The keywords of `Queue.work`."""
 
     workers: int = 1
@@ -56,27 +56,27 @@ class Orders:
     progress: bool | None = None
 
     @classmethod
-    def parse(cls, given: dict[str, Any]) -> "Orders":
+    def parse(cls, given: dict[str, Any]) -> "WorkOptions":
         names = [each.name for each in fields(cls)]
         for name in given.keys() - names:
             raise QueueError(f"`work` has no option `{name}`.{suggest(name, names)}")
-        orders = cls(**given)
-        if isinstance(orders.batch, str):
+        work_options = cls(**given)
+        if isinstance(work_options.batch, str):
             raise QueueError(
                 "`batch` is how many items a worker claims at once. For the items of one "
-                f"`add_once`, write `batch_name={orders.batch!r}`."
+                f"`add_once`, write `batch_name={work_options.batch!r}`."
             )
-        orders.workers = values.whole("`workers`", orders.workers, 1, 1000)
-        orders.batch = values.whole("`batch`", orders.batch, 1, 10_000)
-        if orders.stop_after is not None:
-            orders.stop_after = values.whole("`stop_after`", orders.stop_after, 1)
-        if Options.parse({"on": orders.on}).on == "sync" and orders.workers > 1:
+        work_options.workers = inputs.integer("`workers`", work_options.workers, 1, 1000)
+        work_options.batch = inputs.integer("`batch`", work_options.batch, 1, 10_000)
+        if work_options.stop_after is not None:
+            work_options.stop_after = inputs.integer("`stop_after`", work_options.stop_after, 1)
+        if Options.parse({"on": work_options.on}).on == "sync" and work_options.workers > 1:
             raise QueueError("the sync lane is the caller's own thread, so it has one worker.")
-        return orders
+        return work_options
 
 
 @dataclass(frozen=True, slots=True)
-class Worked:
+class WorkResult:
     """What one `work` call finished, and how many items within its filter it left unfinished."""
 
     completed: int
@@ -93,61 +93,65 @@ class Worked:
         return f"<Worked for {self.seconds:.1f} s: {self.summary()}>"
 
 
-class Shift(Work):
-    def __init__(self, queue: "Queue", handler: Callable[..., Any], orders: Orders) -> None:
-        super().__init__(f"queue {queue.name}", RunOptions(workers=orders.workers + 1))
+class WorkerPool(Work):
+    def __init__(
+        self, queue: "Queue", handler: Callable[..., Any], work_options: WorkOptions
+    ) -> None:
+        super().__init__(f"queue {queue.name}", RunOptions(workers=work_options.workers + 1))
         _check_handler(handler)
-        self.orders = orders
-        self._ledger = ledger = queue._ledger
-        now = reports.refresh(ledger)
-        deadline = values.when("`deadline`", orders.deadline)
-        batch = None if orders.batch_name is None else values.batch_name(orders.batch_name)
-        self.crew = worker.Crew(
+        self.work_options = work_options
+        self._storage = storage = queue._storage
+        now = reports.refresh(storage)
+        deadline = inputs.time_spec("`deadline`", work_options.deadline)
+        batch = (
+            None if work_options.batch_name is None else inputs.batch_name(work_options.batch_name)
+        )
+        self.config = worker.WorkerConfig(
             queue,
             handler,
-            name=uuid.uuid4().hex,
-            began=now,
+            pool_id=uuid.uuid4().hex,
+            started=now,
             deadline=deadline and deadline.at(now),
-            tags=terms_of(orders.tags),
+            tags=filter_terms(work_options.tags),
             batch_name=batch,
-            size=orders.batch,
-            wait=orders.wait,
-            stop_after=orders.stop_after,
+            batch_size=work_options.batch,
+            wait=work_options.wait,
+            stop_after=work_options.stop_after,
             outer=current.get(),
         )
-        ledger.filter(self.crew.tags)  # a malformed filter is refused before anything starts
+        storage.filter(self.config.tags)  # a malformed filter is refused before anything starts
         calls = (handler, type(handler).__call__)
-        self._awaits = orders.on == "async" or any(map(inspect.iscoroutinefunction, calls))
-        self.lane = orders.on or ("async" if self._awaits else "thread")
+        self._awaits = work_options.on == "async" or any(map(inspect.iscoroutinefunction, calls))
+        self.lane = work_options.on or ("async" if self._awaits else "thread")
         self._workers: dict[str, Node] = {}
         self._died: set[str] = set()
-        self._deaths = self._false_starts = self._completed_at_death = 0
-        self._over = threading.Event()
+        self._deaths = self._startup_failures = self._completed_at_death = 0
+        self._finished = threading.Event()
         self._error: BaseException | None = None
         self._alerted = False
         self._relaying = threading.Lock()
         self._relayed = 0
-        self._shown = (-1, 0, 0)
+        self._last_counts = (-1, 0, 0)
 
     def plan(self) -> Sequence[Node]:
-        return [Node(TALLY)]
+        return [Node(MONITOR_TASK)]
 
-    def _hire(self) -> None:
+    def _start_workers(self) -> None:
         # A thread that was abandoned in its handler keeps its name, and must not hold up the rest.
         taken = self.driver.scheduler.lingering
         free = (name for number in count(1) if (name := f"worker {number}") not in taken)
-        for position, name in enumerate(islice(free, self.orders.workers), 1):
+        for position, name in enumerate(islice(free, self.work_options.workers), 1):
             self._workers[name] = Node(name, position, self.lane)
         self.driver.post(ev.Planned(self.driver.now(), "", list(self._workers.values())))
 
     def begin(self, node: Any, job: Job) -> None:
-        if node.name == TALLY:
-            job.fn, job.args = self._keep_watch, (job,)
-            self._hire()
+        if node.name == MONITOR_TASK:
+            job.fn, job.args = self._monitor, (job,)
+            self._start_workers()
         else:
             job.fn = worker.work_async if self._awaits else worker.work
-            job.args = (self.crew, node.name)
-            job.cargo = lambda: {"handler": self.crew.handler}
+            job.args = (self.config, node.name)
+            job.cargo = lambda: {"handler": self.config.handler}
 
     def finish(self, node: Any, job: Job) -> None:
         """A worker has recorded everything itself."""
@@ -156,90 +160,100 @@ class Shift(Work):
         error = job.error
         if error is None or self.driver.stopping or isinstance(error, KeyboardInterrupt):
             return
-        if not job.trace and str(error).startswith("the process running") and self._go_on(job):
+        if (
+            not job.trace
+            and str(error).startswith("the process running")
+            and self._should_restart(job)
+        ):
             self._died.add(node.name)
             self.driver.note(node.name, f"started again, because {error}")
         else:
             self._error = self._error or error
             self.driver.call(lambda: self.driver.stop(now=False))
 
-    def _go_on(self, job: Job) -> bool:
+    def _should_restart(self, job: Job) -> bool:
         """Whether to replace a dead worker. Deaths with no success between them are an outage."""
         with suppress(StoreError):
-            if (completed := self._ended()["completed"]) != self._completed_at_death:
-                self._completed_at_death, self._deaths, self._false_starts = completed, 0, 0
+            if (completed := self._count_finished()["completed"]) != self._completed_at_death:
+                self._completed_at_death, self._deaths, self._startup_failures = completed, 0, 0
         self._deaths += 1
-        self._false_starts += not job.began
-        items = self._deaths // self._ledger.settings.max_attempts
-        return self._false_starts < FALSE_STARTS and items < (self.orders.stop_after or items + 1)
+        self._startup_failures += not job.began
+        items = self._deaths // self._storage.settings.max_attempts
+        return self._startup_failures < MAX_STARTUP_FAILURES and items < (
+            self.work_options.stop_after or items + 1
+        )
 
     def ended(self, event: ev.Ended) -> None:
         if event.task in self._died:
             self._died.remove(event.task)
             self.driver.post(ev.Planned(event.time, "", [self._workers[event.task]]))
         elif self._workers.pop(event.task, None) and not self._workers:
-            self._over.set()
+            self._finished.set()
 
     def close(self, state: str) -> None:
-        self._over.set()
+        self._finished.set()
         if self.lane == "process" and state != "done":
             with suppress(FlowError):  # the leases will see to it
-                moves.recover(self._ledger, self.crew.name if state == "stopped" else None)
+                transitions.recover(
+                    self._storage, self.config.pool_id if state == "stopped" else None
+                )
 
-    def value(self, task: str) -> Worked:
-        ended = self._ended()
-        return Worked(
+    def value(self, task: str) -> WorkResult:
+        ended = self._count_finished()
+        return WorkResult(
             ended["completed"],
             ended["failed"],
-            self._left(),
-            self._ledger.paused,
+            self._count_unfinished(),
+            self._storage.paused,
             self.driver.now(),
         )
 
-    def conclude(self, run: Run) -> Worked:
+    def result(self, run: Run) -> WorkResult:
         """Once the run has closed: what it did, or why it did not finish."""
         self._relay()
         if self._error:
             raise self._error
         if run.state == "stopped":
             stop_requested()  # a task that was stopped ends as stopped, not as failed
-            name, counts = self._ledger.name, self.value(TALLY).summary()
+            name, counts = self._storage.name, self.value(MONITOR_TASK).summary()
             message = f'work on queue "{name}" was stopped: {counts}. Work it again to go on.'
             raise RunStopped(message, run)
         run.check()
-        return self.value(TALLY)
+        return self.value(MONITOR_TASK)
 
-    def _ended(self) -> Counter[str]:
-        return Counter(dict(self._ledger.read(_ENDED, [self.crew.began, self.crew.name])))
+    def _count_finished(self) -> Counter[str]:
+        return Counter(
+            dict(self._storage.read(_FINISHED_BY_POOL, [self.config.started, self.config.pool_id]))
+        )
 
-    def _left(self) -> int:
-        where = self._ledger.where(self.crew.tags, self.crew.batch_name)
-        return sum(reports.counts(self._ledger, where, OPEN).values())
+    def _count_unfinished(self) -> int:
+        where = self._storage.where(self.config.tags, self.config.batch_name)
+        return sum(reports.counts(self._storage, where, OPEN).values())
 
-    def _keep_watch(self, job: Job) -> None:
-        duties = {self._count: COUNT_EVERY, self._foresee: FORECAST_EVERY}
-        due = dict.fromkeys(duties, 0.0)
-        while not (self._over.wait(TICK) or job.over):
+    def _monitor(self, job: Job) -> None:
+        intervals = {self._post_counts: COUNT_INTERVAL, self._check_forecast: FORECAST_INTERVAL}
+        due = dict.fromkeys(intervals, 0.0)
+        while not (self._finished.wait(MONITOR_INTERVAL) or job.over):
             self._obey_outer()
-            for duty, every in duties.items():
-                if (start := perf_counter()) >= due[duty]:
+            for check, interval in intervals.items():
+                if (start := perf_counter()) >= due[check]:
                     with suppress(StoreError):  # the workers decide when to give up
-                        duty()
-                    due[duty] = start + max(every, (perf_counter() - start) * IDLE_FACTOR)
+                        check()
+                    due[check] = start + max(interval, (perf_counter() - start) * IDLE_FACTOR)
         with suppress(StoreError):
-            self._count()
+            self._post_counts()
             if not (self._alerted or job.over):
-                self._foresee()
+                self._check_forecast()
 
     def _obey_outer(self) -> None:
         self._relay()
-        outer = self.crew.outer
+        outer = self.config.outer
         if outer and (outer.over or (outer.host.stopping and not self.driver.stopping)):
             self.driver.stop(now=outer.over)
 
     def _relay(self) -> None:
         """Inside a task, what the handlers print and display is that task's output."""
-        outer = self.crew.outer
+        outer = self.config.outer
         if outer is None or outer.over:
             return
         with self._relaying:
@@ -250,35 +264,37 @@ class Shift(Work):
                     task = outer.task if event.task else ""
                     outer.host.post(replace(event, time=outer.host.now(), task=task))
 
-    def _count(self) -> None:
-        ended = self._ended()
-        total = self._left() + ended.total()
+    def _post_counts(self) -> None:
+        ended = self._count_finished()
+        total = self._count_unfinished() + ended.total()
         counted = ev.Counted(
-            self.driver.now(), TALLY, total, ended["completed"], 0, ended["failed"]
+            self.driver.now(), MONITOR_TASK, total, ended["completed"], 0, ended["failed"]
         )
         shown = (counted.total, counted.done, counted.failed)
-        if shown != self._shown:
-            self._shown = shown
+        if shown != self._last_counts:
+            self._last_counts = shown
             self.driver.post(counted)
 
-    def _foresee(self) -> None:
-        crew, ledger = self.crew, self._ledger
-        where = ledger.where(crew.tags, crew.batch_name)
-        if crew.deadline is None and not forecast.has_deadlines(ledger, where):
+    def _check_forecast(self) -> None:
+        config, storage = self.config, self._storage
+        where = storage.where(config.tags, config.batch_name)
+        if config.deadline is None and not forecast.has_deadlines(storage, where):
             return
-        ahead = forecast.make(ledger, where, crew.deadline, least_workers=self.orders.workers)
-        if ahead.alert and not self._alerted:
-            self._alert(ahead)
-        if ahead.alert or ahead.on_time:
-            self._alerted = bool(ahead.alert)
+        prediction = forecast.make(
+            storage, where, config.deadline, min_workers=self.work_options.workers
+        )
+        if prediction.alert and not self._alerted:
+            self._alert(prediction)
+        if prediction.alert or prediction.on_time:
+            self._alerted = bool(prediction.alert)
 
-    def _alert(self, ahead: Forecast) -> None:
-        text = f'queue "{self._ledger.name}": {ahead.alert}'
+    def _alert(self, prediction: Forecast) -> None:
+        text = f'queue "{self._storage.name}": {prediction.alert}'
         log.warning("%s", text)
         self.driver.note("", text)
         try:
-            if self.orders.on_alert:
-                self.orders.on_alert(ahead)
+            if self.work_options.on_alert:
+                self.work_options.on_alert(prediction)
         except Exception as error:  # a broken alarm must not stop the work
             log.warning("`on_alert` failed: %s", summary(error))
 
