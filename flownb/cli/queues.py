@@ -170,7 +170,7 @@ def work(opened: "Queue", as_json: bool, handler: str, **orders: Any) -> int:
     log.setLevel(logging.INFO)  # which tells of each item that fails
     log.addHandler(to_screen := logging.Handler())
     to_screen.emit = lambda record: screen.say(record.getMessage())  # type: ignore[method-assign]
-    pool = WorkerPool(opened, _find(handler), WorkOptions.parse(orders))
+    pool = WorkerPool(opened._storage, _find(handler), WorkOptions.parse(orders))
     run, store = Run(pool), store_folder(click.get_current_context().params["store"])
     with stop.heard(store, f'the workers of queue "{opened.name}"', screen.refresh):
         stop.serve(run, screen)

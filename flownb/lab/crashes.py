@@ -96,7 +96,7 @@ def run_handler(handler: Any, rows: Any, key: Any, fuse: Fuse, store: Path) -> s
     """Work a new queue. An item whose worker crashed comes back, as its next attempt."""
     with Queue("crash test", key=key, backoff=0, store=store, fsync=False) as queue:
         queue.add(rows)
-        pool = WorkerPool(queue, handler, WorkOptions(on="sync", stop_after=None))
+        pool = WorkerPool(queue._storage, handler, WorkOptions(on="sync", stop_after=None))
         pool.config.handler = _fused_handler(handler, fuse)
         pool.result(serve(pool))
         failed = map(queue.get, map(int, queue.items("failed")["id"]))

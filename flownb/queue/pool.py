@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from itertools import count, islice
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flownb.db.folder import StoreError
 from flownb.engine import events as ev
@@ -25,9 +25,7 @@ from flownb.queue.errors import QueueError, log
 from flownb.queue.filters import Tags, filter_terms
 from flownb.queue.forecast import Forecast
 from flownb.queue.schema import FINISHED, OPEN
-
-if TYPE_CHECKING:
-    from flownb.queue.queue import Queue
+from flownb.queue.storage import Storage
 
 MONITOR_TASK = "items"  # the name of the task that keeps count
 MONITOR_INTERVAL = 0.05
@@ -95,19 +93,19 @@ class WorkResult:
 
 class WorkerPool(Work):
     def __init__(
-        self, queue: "Queue", handler: Callable[..., Any], work_options: WorkOptions
+        self, storage: Storage, handler: Callable[..., Any], work_options: WorkOptions
     ) -> None:
-        super().__init__(f"queue {queue.name}", RunOptions(workers=work_options.workers + 1))
+        super().__init__(f"queue {storage.name}", RunOptions(workers=work_options.workers + 1))
         _check_handler(handler)
         self.work_options = work_options
-        self._storage = storage = queue._storage
+        self._storage = storage
         now = reports.refresh(storage)
         deadline = inputs.time_spec("`deadline`", work_options.deadline)
         batch = (
             None if work_options.batch_name is None else inputs.batch_name(work_options.batch_name)
         )
         self.config = worker.WorkerConfig(
-            queue,
+            storage,
             handler,
             pool_id=uuid.uuid4().hex,
             started=now,

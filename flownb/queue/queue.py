@@ -67,27 +67,13 @@ class Queue(Shown):
         fsync: bool = True,
     ) -> None:
         self.name = inputs.text("a queue's name", name)
-        self._secret = secret if secret is None or secret is False else _check_secret(secret)
-        self._location = Location.of(url, store)
-        self._fsync = fsync
+        if secret is not None and secret is not False:
+            _check_secret(secret)
+        location = Location.of(url, store)
         given = _settings(key, max_attempts, backoff, lease, ageing)
-        self._overrides = {name: given[name] for name in given.keys() - {"key", "ageing"}}
-        unobserved(self._connect)
+        overrides = {name: given[name] for name in given.keys() - {"key", "ageing"}}
+        self._storage = unobserved(Storage, self.name, location, secret, overrides, fsync)
         unobserved(admin.initialize, self._storage, given)
-
-    def _connect(self) -> None:
-        default = os.environ.get("FLOWNB_QUEUE_SECRET") or os.environ.get("FLOWNB_SECRET")
-        secret = default if self._secret is None else self._secret
-        self._storage = Storage(
-            self.name, self._location, secret or None, self._overrides, self._fsync
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_storage"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        unobserved(self._connect)
 
     @staticmethod
     def list_all(*, url: str | None = None, store: Folder = None) -> "pd.DataFrame":
@@ -189,7 +175,7 @@ class Queue(Shown):
 
         Raises `RunStopped` if it was stopped.
         """
-        pool = WorkerPool(self, handler, WorkOptions.parse(options))
+        pool = WorkerPool(self._storage, handler, WorkOptions.parse(options))
         nested, progress = current.get() is not None, pool.work_options.progress
         if pool.lane == "async" and loop.on_shared_loop():
             # Waiting in the usual way would block the very loop that the workers need.
@@ -206,11 +192,13 @@ class Queue(Shown):
 
     async def work_async(self, handler: Handler, **options: Any) -> WorkResult:
         """As `work`, with an async handler on the caller's event loop."""
-        return await _work_on_loop(WorkerPool(self, handler, WorkOptions.parse(options)))
+        return await _work_on_loop(WorkerPool(self._storage, handler, WorkOptions.parse(options)))
 
     def start(self, handler: Handler, **options: Any) -> Run:
         """As `work`, in the background. `run["items"]` is what `work` would have returned."""
-        return runs.run_in_background(WorkerPool(self, handler, WorkOptions.parse(options)))
+        return runs.run_in_background(
+            WorkerPool(self._storage, handler, WorkOptions.parse(options))
+        )
 
     def retry(
         self,
@@ -263,7 +251,7 @@ class Queue(Shown):
             storage.write(
                 admin.rotate, storage, storage.process_actor(), encryption, exclusive=True
             )
-            self._secret = storage.secret = secret
+            storage.use_secret(secret)
         unobserved(storage.db.vacuum, "items", "history", "queue")
 
     def _refreshed(self) -> Storage:
@@ -393,7 +381,7 @@ def _finish(pool: WorkerPool, run: Run) -> WorkResult:
     """Neither failed items nor a pause raise an error, yet a scheduled job must not hide them."""
     worked = pool.result(run)
     if worked.failed or (worked.paused and worked.left):
-        log.warning('queue "%s": %s.', pool.config.queue.name, worked.summary())
+        log.warning('queue "%s": %s.', pool.config.storage.name, worked.summary())
     return worked
 
 

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import xxhash
 
@@ -70,12 +70,14 @@ class Storage:
         self,
         name: str,
         location: Location,
-        secret: str | None,
+        secret: str | Literal[False] | None,
         overrides: dict[str, Any],
         fsync: bool,
     ) -> None:
         self.name = name
-        self.secret = secret
+        self._location = location
+        self._fsync = fsync
+        self.use_secret(secret)
         self.db: Database = location.database(database_name(name), fsync=fsync)
         # A connection of its own, so that a long report holds up no claim and no renewal.
         self.reader: Database = location.database(database_name(name))
@@ -83,6 +85,17 @@ class Storage:
         self._overrides = overrides  # settings that this user keeps, whatever others store
         self._filters: dict[object, Filter] = {}
         self._process_actor = (0, 0)
+
+    def use_secret(self, given: str | Literal[False] | None) -> None:
+        """Set the secret. None stands for the one in the environment, and False for no secret."""
+        default = os.environ.get("FLOWNB_QUEUE_SECRET") or os.environ.get("FLOWNB_SECRET")
+        self._given_secret = given
+        self.secret = (default if given is None else given) or None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy makes its own connections. A secret from the environment is never pickled."""
+        arguments = (self.name, self._location, self._given_secret, self._overrides, self._fsync)
+        return unobserved, (Storage, *arguments)
 
     def write(self, change: Callable[..., T], *args: Any, exclusive: bool = False) -> T:
         write: Callable[..., T] = self.db.write

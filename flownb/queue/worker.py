@@ -9,7 +9,7 @@ from contextvars import Context
 from dataclasses import dataclass, field
 from time import perf_counter
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flownb.db.cipher import Tampered
 from flownb.db.database import Row, Unreachable
@@ -22,10 +22,8 @@ from flownb.queue.encryption import MASK
 from flownb.queue.errors import BusinessError, LeaseLost, Outage, QueueError, log
 from flownb.queue.item import Item, failure
 from flownb.queue.rows import encode_result
+from flownb.queue.storage import Storage
 from flownb.queue.transitions import Change
-
-if TYPE_CHECKING:
-    from flownb.queue.queue import Queue
 
 MIN_POLL_INTERVAL, MAX_POLL_INTERVAL = 0.002, 0.25
 DATABASE_TIMEOUT = 600.0  # seconds that a worker waits for its database to come back
@@ -44,7 +42,7 @@ limit 1
 class WorkerConfig:
     """What the workers of one `work` call share. A worker in another process has a copy."""
 
-    queue: "Queue"
+    storage: Storage
     handler: Callable[[Item], Any]
     pool_id: str
     started: float  # by the database's clock, as is the deadline
@@ -113,7 +111,7 @@ class QueueWorker:
         self._job = job
         self._config = config
         self._name = name
-        self._storage = config.queue._storage
+        self._storage = config.storage
         self._filter = self._storage.filter(config.tags, config.batch_name)
         self._actor = self._token = 0
         self._claimed: list[Row] = []  # claimed and not begun, last first
