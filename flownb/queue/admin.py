@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from flownb.db.cipher import Tampered
-from flownb.queue import intake
 from flownb.queue.encryption import Encryption
 from flownb.queue.errors import DuplicateKey, QueueError
-from flownb.queue.filters import Filter, decode_tags
-from flownb.queue.rows import key_bytes
+from flownb.queue.inputs import key_bytes
 from flownb.queue.schema import FINISHED, NEXT_SEQ
-from flownb.queue.storage import Storage, line_digest
-from flownb.queue.transitions import FAILURE_TAGS
+from flownb.queue.storage import Filter, Storage, decode_tags, line_digest
+from flownb.queue.transitions import FAILURE_TAGS, first_repeat, first_taken
 
 _ROWS_PER_QUERY = 500
 _RETRY = f"""
@@ -34,11 +32,11 @@ def initialize(storage: Storage, given: dict[str, Any]) -> None:
             db.execute("insert into lines values (0, null, '[]', ?)", [line_digest(None, "[]")])
             storage.record_event(now, actor, "created")
 
-    def stored(now: float) -> dict[str, Any]:
+    def stored(now: float, storage: Storage) -> dict[str, Any]:
         return json.loads(db.execute("select settings from queue")[0][0])  # type: ignore[no-any-return]
 
-    def configure(now: float, actor: int) -> None:
-        before = stored(now)
+    def configure(now: float, storage: Storage, actor: int) -> None:
+        before = stored(now, storage)
         changes = {name: value for name, value in given.items() if before.get(name) != value}
         if "key" in changes and db.execute("select 1 from items limit 1"):
             has = f"the key {', '.join(before['key'])}" if before.get("key") else "no key"
@@ -52,17 +50,12 @@ def initialize(storage: Storage, given: dict[str, Any]) -> None:
             db.execute("update items set rank = priority")
         db.execute("update queue set settings = ?", [json.dumps(before | changes)])
         storage.order_changed()
-        storage.record_event(
-            now, actor, "configured", ", ".join(f"{n}={v}" for n, v in changes.items())
-        )
+        detail = ", ".join(f"{name}={value}" for name, value in changes.items())
+        storage.record_event(now, actor, "configured", detail)
 
     if not db.read("select 1 from queue"):
-        db.write(
-            create,
-            storage.process_actor(),
-            Encryption.new(storage.name, storage.secret),
-            exclusive=True,
-        )
+        actor = storage.process_actor()
+        db.write(create, actor, Encryption.new(storage.name, storage.secret), exclusive=True)
     if not given.items() <= storage.write(stored).items():
         storage.write(configure, storage.process_actor(), exclusive=True)
         storage.write(stored)
@@ -122,9 +115,9 @@ def _check_failed(storage: Storage, ids: Sequence[int], states: dict[int, str]) 
 
 def _check_keys(storage: Storage, keyed: list[tuple[int, bytes]]) -> None:
     digests = [digest for _, digest in keyed]
-    if twice := intake.first_repeat(digests):
+    if twice := first_repeat(digests):
         item, other = keyed[twice[1]][0], keyed[twice[0]][0]
-    elif taken := intake.first_taken(storage, digests):
+    elif taken := first_taken(storage, digests):
         item, other = keyed[digests.index(taken[0])][0], taken[1]
     else:
         return

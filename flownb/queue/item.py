@@ -7,12 +7,12 @@ from time import perf_counter
 from typing import Any
 
 from flownb.db.database import Row
+from flownb.engine.errors import FlowError
 from flownb.lanes.job import summary, user_traceback
-from flownb.queue import codec, inputs, rows, transitions
+from flownb.queue import codec, inputs, transitions
 from flownb.queue.encryption import MASK, Encryption
 from flownb.queue.errors import LeaseLost, QueueError
-from flownb.queue.filters import decode_tags
-from flownb.queue.storage import Storage
+from flownb.queue.storage import Storage, decode_tags
 from flownb.queue.transitions import Change
 from flownb.values.secrets import mask
 
@@ -50,7 +50,7 @@ class Item:
     @property
     def key(self) -> Any:
         """The value of the queue's key column, a tuple for several columns, or None."""
-        return rows.key_of(self.data, self._storage.settings.key)
+        return inputs.key_of(self.data, self._storage.settings.key)
 
     @property
     def attempt(self) -> int:
@@ -120,7 +120,7 @@ class Item:
         if data is not _UNSET:
             stored = self._encryption.read(self.id, b"data", self._row[transitions.DATA])
             key = self._storage.settings.key
-            change.columns["data"] = rows.replacement(self.id, key, stored, data)
+            change.columns["data"] = inputs.replacement(self.id, key, stored, data)
         self._apply(change)
         if data is not _UNSET and data is not self.data:
             self.data = dict(data)
@@ -133,12 +133,12 @@ class Item:
 
     def renew(self) -> None:
         """Start the lease again. `work` does this by itself."""
-        if self._token not in self._storage.write(transitions.renew, self._storage, [self._token]):
+        if not self._storage.write(transitions.renew, self._token):
             raise LeaseLost(f"item {self.id} is not held any more, so it has no lease to renew.")
 
     def complete(self, result: object = None, tags: Iterable[str] = _NO_TAGS) -> None:
         """`tags` are added to those that it has."""
-        change = Change("complete", {"result": rows.encode_result(self.id, result)})
+        change = Change("complete", {"result": inputs.encode_result(self.id, result)})
         if tags is not _NO_TAGS:
             change.add = inputs.tags(tags)
         self._apply(change)
@@ -169,14 +169,12 @@ class Item:
             and self._is_first_attempt()
         ):
             done = [(self.id, change.columns["result"], change.worked)]
-            if not storage.write(transitions.complete_all, storage, self._token, done):
+            if not storage.write(transitions.complete_all, self._token, done):
                 raise transitions.lease_lost(storage, self.id)
             self._row = self._row[: transitions.STATE]
         else:
             actor = self._actor or storage.process_actor()
-            self._row = storage.write(
-                transitions.apply, storage, actor, self.id, self._token, change
-            )
+            self._row = storage.write(transitions.apply, actor, self.id, self._token, change)
             self._encryption = storage.encryption
         if ending:
             self._token = 0
@@ -236,3 +234,8 @@ def failure(reason: object, retry: bool, tags: frozenset[str] = frozenset()) -> 
         text, trace = str(reason), ""
     error = [mask(text)[:MAX_ERROR_LENGTH], mask(trace)[-MAX_ERROR_LENGTH:]]
     return Change("fail", {"error": codec.encode(error)}, add=tags, retry=retry)
+
+
+def permanent_failure(error: FlowError) -> Change:
+    """A system exception that another attempt would not cure."""
+    return failure(str(error), False, frozenset({transitions.SYSTEM}))

@@ -14,7 +14,7 @@ from typing import Any
 from flownb.db.folder import StoreError
 from flownb.engine import events as ev
 from flownb.engine.context import current, stop_requested
-from flownb.engine.errors import FlowError, suggest
+from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
 from flownb.flow.options import Options, RunOptions
 from flownb.flow.run import Run, RunStopped
@@ -22,8 +22,8 @@ from flownb.flow.work import Work
 from flownb.lanes.job import Job, summary
 from flownb.queue import forecast, inputs, reports, transitions, worker
 from flownb.queue.errors import QueueError, log
-from flownb.queue.filters import Tags, filter_terms
 from flownb.queue.forecast import Forecast
+from flownb.queue.inputs import Tags, filter_terms
 from flownb.queue.schema import FINISHED, OPEN
 from flownb.queue.storage import Storage
 
@@ -55,22 +55,20 @@ class WorkOptions:
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> "WorkOptions":
-        names = [each.name for each in fields(cls)]
-        for name in given.keys() - names:
-            raise QueueError(f"`work` has no option `{name}`.{suggest(name, names)}")
-        work_options = cls(**given)
-        if isinstance(work_options.batch, str):
+        inputs.check_option_names("work", given, [each.name for each in fields(cls)])
+        options = cls(**given)
+        if isinstance(options.batch, str):
             raise QueueError(
                 "`batch` is how many items a worker claims at once. For the items of one "
-                f"`add_once`, write `batch_name={work_options.batch!r}`."
+                f"`add_once`, write `batch_name={options.batch!r}`."
             )
-        work_options.workers = inputs.integer("`workers`", work_options.workers, 1, 1000)
-        work_options.batch = inputs.integer("`batch`", work_options.batch, 1, 10_000)
-        if work_options.stop_after is not None:
-            work_options.stop_after = inputs.integer("`stop_after`", work_options.stop_after, 1)
-        if Options.parse({"on": work_options.on}).on == "sync" and work_options.workers > 1:
+        options.workers = inputs.integer("`workers`", options.workers, 1, 1000)
+        options.batch = inputs.integer("`batch`", options.batch, 1, 10_000)
+        if options.stop_after is not None:
+            options.stop_after = inputs.integer("`stop_after`", options.stop_after, 1)
+        if Options.parse({"on": options.on}).on == "sync" and options.workers > 1:
             raise QueueError("the sync lane is the caller's own thread, so it has one worker.")
-        return work_options
+        return options
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,35 +90,31 @@ class WorkResult:
 
 
 class WorkerPool(Work):
-    def __init__(
-        self, storage: Storage, handler: Callable[..., Any], work_options: WorkOptions
-    ) -> None:
-        super().__init__(f"queue {storage.name}", RunOptions(workers=work_options.workers + 1))
+    def __init__(self, storage: Storage, handler: Callable[..., Any], options: WorkOptions) -> None:
+        super().__init__(f"queue {storage.name}", RunOptions(workers=options.workers + 1))
         _check_handler(handler)
-        self.work_options = work_options
+        self.work_options = options
         self._storage = storage
         now = reports.refresh(storage)
-        deadline = inputs.time_spec("`deadline`", work_options.deadline)
-        batch = (
-            None if work_options.batch_name is None else inputs.batch_name(work_options.batch_name)
-        )
+        deadline = inputs.time_spec("`deadline`", options.deadline)
+        batch = None if options.batch_name is None else inputs.batch_name(options.batch_name)
         self.config = worker.WorkerConfig(
             storage,
             handler,
             pool_id=uuid.uuid4().hex,
             started=now,
             deadline=deadline and deadline.at(now),
-            tags=filter_terms(work_options.tags),
+            tags=filter_terms(options.tags),
             batch_name=batch,
-            batch_size=work_options.batch,
-            wait=work_options.wait,
-            stop_after=work_options.stop_after,
+            batch_size=options.batch,
+            wait=options.wait,
+            stop_after=options.stop_after,
             outer=current.get(),
         )
         storage.filter(self.config.tags)  # a malformed filter is refused before anything starts
         calls = (handler, type(handler).__call__)
-        self._awaits = work_options.on == "async" or any(map(inspect.iscoroutinefunction, calls))
-        self.lane = work_options.on or ("async" if self._awaits else "thread")
+        self._awaits = options.on == "async" or any(map(inspect.iscoroutinefunction, calls))
+        self.lane = options.on or ("async" if self._awaits else "thread")
         self._workers: dict[str, Node] = {}
         self._died: set[str] = set()
         self._deaths = self._startup_failures = self._completed_at_death = 0
@@ -158,11 +152,8 @@ class WorkerPool(Work):
         error = job.error
         if error is None or self.driver.stopping or isinstance(error, KeyboardInterrupt):
             return
-        if (
-            not job.trace
-            and str(error).startswith("the process running")
-            and self._should_restart(job)
-        ):
+        died = not job.trace and str(error).startswith("the process running")
+        if died and self._should_restart(job):
             self._died.add(node.name)
             self.driver.note(node.name, f"started again, because {error}")
         else:
@@ -177,9 +168,8 @@ class WorkerPool(Work):
         self._deaths += 1
         self._startup_failures += not job.began
         items = self._deaths // self._storage.settings.max_attempts
-        return self._startup_failures < MAX_STARTUP_FAILURES and items < (
-            self.work_options.stop_after or items + 1
-        )
+        limit = self.work_options.stop_after or items + 1
+        return self._startup_failures < MAX_STARTUP_FAILURES and items < limit
 
     def ended(self, event: ev.Ended) -> None:
         if event.task in self._died:
@@ -191,10 +181,9 @@ class WorkerPool(Work):
     def close(self, state: str) -> None:
         self._finished.set()
         if self.lane == "process" and state != "done":
-            with suppress(FlowError):  # the leases will see to it
-                transitions.recover(
-                    self._storage, self.config.pool_id if state == "stopped" else None
-                )
+            stopped_pool = self.config.pool_id if state == "stopped" else None
+            with suppress(FlowError):  # otherwise the items come back when their leases run out
+                transitions.recover(self._storage, stopped_pool)
 
     def value(self, task: str) -> WorkResult:
         ended = self._count_finished()
@@ -220,9 +209,8 @@ class WorkerPool(Work):
         return self.value(MONITOR_TASK)
 
     def _count_finished(self) -> Counter[str]:
-        return Counter(
-            dict(self._storage.read(_FINISHED_BY_POOL, [self.config.started, self.config.pool_id]))
-        )
+        rows = self._storage.read(_FINISHED_BY_POOL, [self.config.started, self.config.pool_id])
+        return Counter(dict(rows))
 
     def _count_unfinished(self) -> int:
         where = self._storage.where(self.config.tags, self.config.batch_name)
@@ -265,26 +253,22 @@ class WorkerPool(Work):
     def _post_counts(self) -> None:
         ended = self._count_finished()
         total = self._count_unfinished() + ended.total()
-        counted = ev.Counted(
-            self.driver.now(), MONITOR_TASK, total, ended["completed"], 0, ended["failed"]
-        )
-        shown = (counted.total, counted.done, counted.failed)
-        if shown != self._last_counts:
-            self._last_counts = shown
-            self.driver.post(counted)
+        done, failed = ended["completed"], ended["failed"]
+        if (total, done, failed) != self._last_counts:
+            self._last_counts = (total, done, failed)
+            self.driver.post(ev.Counted(self.driver.now(), MONITOR_TASK, total, done, 0, failed))
 
     def _check_forecast(self) -> None:
         config, storage = self.config, self._storage
         where = storage.where(config.tags, config.batch_name)
         if config.deadline is None and not forecast.has_deadlines(storage, where):
             return
-        prediction = forecast.make(
-            storage, where, config.deadline, min_workers=self.work_options.workers
-        )
-        if prediction.alert and not self._alerted:
+        workers = self.work_options.workers
+        prediction = forecast.make(storage, where, config.deadline, min_workers=workers)
+        if prediction.on_time is False and not self._alerted:
             self._alert(prediction)
-        if prediction.alert or prediction.on_time:
-            self._alerted = bool(prediction.alert)
+        if prediction.on_time is not None:
+            self._alerted = not prediction.on_time
 
     def _alert(self, prediction: Forecast) -> None:
         text = f'queue "{self._storage.name}": {prediction.alert}'

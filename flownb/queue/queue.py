@@ -4,30 +4,29 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from flownb.db.cipher import Tampered
 from flownb.engine.context import current
 from flownb.flow import run as runs
 from flownb.flow.run import Run, RunEnded, Shown
 from flownb.lanes import loop
-from flownb.queue import admin, export, forecast, inputs, intake, reports, transitions
+from flownb.queue import admin, forecast, inputs, reports, transitions
 from flownb.queue.encryption import Encryption
 from flownb.queue.errors import QueueError, log
-from flownb.queue.filters import Tags
-from flownb.queue.item import Item
+from flownb.queue.inputs import Rows, Tags
+from flownb.queue.item import Item, permanent_failure
 from flownb.queue.pool import WorkerPool, WorkOptions, WorkResult
-from flownb.queue.rows import Rows, check_options
 from flownb.queue.schema import STATES, Location
 from flownb.queue.storage import Storage, unobserved
-from flownb.queue.worker import permanent_failure
 from flownb.tracing.output import shell
 
 if TYPE_CHECKING:
     import pandas as pd
 
+T = TypeVar("T")
 Folder = str | os.PathLike[str] | None
 Handler = Callable[[Item], Any]
 
@@ -68,9 +67,9 @@ class Queue(Shown):
     ) -> None:
         self.name = inputs.text("a queue's name", name)
         if secret is not None and secret is not False:
-            _check_secret(secret)
+            inputs.secret(secret)
         location = Location.of(url, store)
-        given = _settings(key, max_attempts, backoff, lease, ageing)
+        given = inputs.settings(key, max_attempts, backoff, lease, ageing)
         overrides = {name: given[name] for name in given.keys() - {"key", "ageing"}}
         self._storage = unobserved(Storage, self.name, location, secret, overrides, fsync)
         unobserved(admin.initialize, self._storage, given)
@@ -106,7 +105,7 @@ class Queue(Shown):
         """
         options = {"priority": priority, "tags": tags, "status": status}
         options |= {"not_before": not_before, "deadline": deadline}
-        return Ids(self._add(rows, options, None))
+        return Ids(self._write(transitions.add, Rows(rows, options), None))
 
     def add_once(self, batch: object, rows: Any, **options: Any) -> list[int]:
         """Add a named batch unless it has been added. Returns its ids either way.
@@ -115,43 +114,35 @@ class Queue(Shown):
         The options are those of `add`.
         """
         storage, name = self._storage, inputs.batch_name(batch)
-        check_options(options)
+        inputs.check_option_names("add", options, inputs.ADD_OPTIONS)
         with ExitStack() as stack:
-            ids = intake.batch_ids(storage.read, name)
+            ids = transitions.batch_ids(storage.read, name)
             if ids is None:
                 unobserved(stack.enter_context, storage.db.advisory_lock(name))
-                ids = intake.batch_ids(storage.read, name)
+                ids = transitions.batch_ids(storage.read, name)
             if ids is None:
                 rows = rows() if callable(rows) else rows
                 rows = loop.run_coroutine(rows) if inspect.iscoroutine(rows) else rows
-                ids = self._add(rows, options, name)
+                ids = self._write(transitions.add, Rows(rows, options), name)
             unobserved(stack.close)
         return Ids(ids)
 
-    def _add(self, rows: Any, options: dict[str, Any], batch: str | None) -> range:
-        storage, checked = self._storage, Rows(rows, options)
-        return storage.write(intake.add, storage, storage.process_actor(), checked, batch)
+    def _write(self, change: Callable[..., T], *args: Any, exclusive: bool = False) -> T:
+        """Make a change that the history attributes to this process."""
+        actor = self._storage.process_actor()
+        return self._storage.write(change, actor, *args, exclusive=exclusive)
 
     def next(self, tags: Tags = None, *, batch: object = None) -> Item | None:
         """Claim the first item that is due, or return None."""
         storage = self._storage
         actor, item_filter = storage.process_actor(), storage.filter(tags, batch)
-        token, rows, encryption = storage.write(transitions.claim, storage, actor, item_filter, 1)
+        token, rows, encryption = storage.write(transitions.claim, actor, item_filter, 1)
         if not rows and transitions.recover(storage):
-            token, rows, encryption = storage.write(
-                transitions.claim, storage, actor, item_filter, 1
-            )
+            token, rows, encryption = storage.write(transitions.claim, actor, item_filter, 1)
         try:
             return Item(storage, encryption, rows[0], actor, token) if rows else None
         except Tampered as error:
-            storage.write(
-                transitions.apply,
-                storage,
-                actor,
-                rows[0][transitions.ID],
-                token,
-                permanent_failure(error),
-            )
+            self._write(transitions.apply, rows[0][transitions.ID], token, permanent_failure(error))
             raise
 
     def get(self, id: int) -> Item:
@@ -175,7 +166,7 @@ class Queue(Shown):
 
         Raises `RunStopped` if it was stopped.
         """
-        pool = WorkerPool(self._storage, handler, WorkOptions.parse(options))
+        pool = self._pool(handler, options)
         nested, progress = current.get() is not None, pool.work_options.progress
         if pool.lane == "async" and loop.on_shared_loop():
             # Waiting in the usual way would block the very loop that the workers need.
@@ -192,13 +183,14 @@ class Queue(Shown):
 
     async def work_async(self, handler: Handler, **options: Any) -> WorkResult:
         """As `work`, with an async handler on the caller's event loop."""
-        return await _work_on_loop(WorkerPool(self._storage, handler, WorkOptions.parse(options)))
+        return await _work_on_loop(self._pool(handler, options))
 
     def start(self, handler: Handler, **options: Any) -> Run:
         """As `work`, in the background. `run["items"]` is what `work` would have returned."""
-        return runs.run_in_background(
-            WorkerPool(self._storage, handler, WorkOptions.parse(options))
-        )
+        return runs.run_in_background(self._pool(handler, options))
+
+    def _pool(self, handler: Handler, options: dict[str, Any]) -> WorkerPool:
+        return WorkerPool(self._storage, handler, WorkOptions.parse(options))
 
     def retry(
         self,
@@ -212,24 +204,16 @@ class Queue(Shown):
 
         They keep their status, and so go on from their last step, unless `restart` is true.
         """
-        storage = self._storage
         if ids is not None:
             ids = list(map(inputs.item_id, ids if isinstance(ids, Iterable) else [ids]))
-        item_filter = storage.filter(tags, batch)
-        return Ids(
-            storage.write(admin.retry, storage, storage.process_actor(), ids, item_filter, restart)
-        )
+        return Ids(self._write(admin.retry, ids, self._storage.filter(tags, batch), restart))
 
     def pause(self) -> None:
         """No worker anywhere claims another item until `resume`."""
-        self._set_paused(True)
+        self._write(admin.set_paused, True, exclusive=True)
 
     def resume(self) -> None:
-        self._set_paused(False)
-
-    def _set_paused(self, paused: bool) -> None:
-        storage = self._storage
-        storage.write(admin.set_paused, storage, storage.process_actor(), paused, exclusive=True)
+        self._write(admin.set_paused, False, exclusive=True)
 
     @property
     def paused(self) -> bool:
@@ -241,16 +225,13 @@ class Queue(Shown):
 
     def purge(self, older_than: object) -> int:
         """Delete the items that finished this long ago, with their history. Returns how many."""
-        storage, age = self._storage, inputs.duration("`older_than`", older_than)
-        return storage.write(admin.purge, storage, storage.process_actor(), age)
+        return self._write(admin.purge, inputs.duration("`older_than`", older_than))
 
     def rotate(self, secret: str) -> None:
         """Encrypt everything again under a new secret. The old one then opens nothing."""
-        storage, encryption = self._storage, Encryption.new(self.name, _check_secret(secret))
+        storage, encryption = self._storage, Encryption.new(self.name, inputs.secret(secret))
         with storage.db.lock:
-            storage.write(
-                admin.rotate, storage, storage.process_actor(), encryption, exclusive=True
-            )
+            self._write(admin.rotate, encryption, exclusive=True)
             storage.use_secret(secret)
         unobserved(storage.db.vacuum, "items", "history", "queue")
 
@@ -290,10 +271,7 @@ class Queue(Shown):
         """Write `items` to an .xlsx or .csv file, a column for each field. Returns how many."""
         storage, file = self._refreshed(), Path(path).expanduser()
         where = reports.narrow(storage.where(tags, batch), state, status)
-        export.check(file, sum(reports.counts(storage, where).values()))
-        table = reports.item_table(storage, where, None, 0, reveal)
-        export.write(file, table)
-        return len(table["id"])
+        return reports.export(storage, where, file, reveal)
 
     def history(
         self,
@@ -330,11 +308,8 @@ class Queue(Shown):
         """
         import pandas as pd
 
-        storage, deadline, rate = (
-            self._storage,
-            inputs.time_spec("`until`", until),
-            arrivals_per_hour,
-        )
+        storage, rate = self._storage, arrivals_per_hour
+        deadline = inputs.time_spec("`until`", until)
         if rate is not None and not (isinstance(rate, int | float) and rate >= 0):
             raise QueueError(f"`arrivals_per_hour` must be a number, 0 or more, not {rate!r}.")
         prediction = forecast.make(
@@ -342,7 +317,9 @@ class Queue(Shown):
             storage.where(tags, batch),
             deadline and deadline.at(reports.refresh(storage)),
             workers=None if workers is None else inputs.integer("`workers`", workers, 1),
-            work_time=None if work_time is None else _positive("`work_time`", work_time),
+            work_time=None
+            if work_time is None
+            else inputs.positive_duration("`work_time`", work_time),
             arrivals=None if rate is None else rate / 3600,
         )
         return pd.DataFrame([asdict(prediction)])
@@ -362,11 +339,11 @@ class Queue(Shown):
         return f"<Queue {self.name!r} at {self._storage.db.address}>"
 
 
+@dataclass(frozen=True)
 class WorkProgress:
     """An opened run of workers, which the viewer is to serve while it shows their progress."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    run: Run
 
 
 async def _work_on_loop(pool: WorkerPool) -> WorkResult:
@@ -383,33 +360,3 @@ def _finish(pool: WorkerPool, run: Run) -> WorkResult:
     if worked.failed or (worked.paused and worked.left):
         log.warning('queue "%s": %s.', pool.config.storage.name, worked.summary())
     return worked
-
-
-def _check_secret(secret: object) -> str:
-    if not isinstance(secret, str) or not secret:
-        raise QueueError("a secret must be text, and not empty.")
-    return secret
-
-
-def _positive(what: str, value: object) -> float:
-    if seconds := inputs.duration(what, value):
-        return seconds
-    raise QueueError(f"{what} must be longer than 0 seconds.")
-
-
-def _settings(
-    key: Any, max_attempts: object, backoff: object, lease: object, ageing: object
-) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    if key is not None:
-        columns = key if isinstance(key, list | tuple) else [key]
-        given["key"] = [inputs.text("`key`, a column's name,", column) for column in columns]
-    if max_attempts is not None:
-        given["max_attempts"] = inputs.integer("`max_attempts`", max_attempts, 1)
-    if backoff is not None:
-        given["backoff"] = inputs.duration("`backoff`", backoff)
-    if lease is not None:
-        given["lease"] = _positive("`lease`", lease)
-    if ageing is not None:
-        given["ageing"] = inputs.duration("`ageing`", ageing)
-    return given

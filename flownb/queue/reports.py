@@ -1,20 +1,26 @@
 """A queue as tables: its items, their history, and counts with work times."""
 
+import csv
+import datetime as dt
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from itertools import chain, repeat
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flownb.db.cipher import Tampered
 from flownb.db.database import Row
 from flownb.engine.errors import suggest
-from flownb.queue import inputs, transitions
+from flownb.flow.targets import LocalFileTarget
+from flownb.queue import codec, inputs, transitions
 from flownb.queue.encryption import MASK
 from flownb.queue.errors import QueueError
-from flownb.queue.filters import decode_tags
-from flownb.queue.rows import key_of
+from flownb.queue.inputs import key_of
 from flownb.queue.schema import FINISHED, STATES, in_state
-from flownb.queue.storage import Storage, Where
+from flownb.queue.storage import Storage, Where, decode_tags
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,20 +57,25 @@ select {0} grouped, state, count(*) items, count(nullif(worked, 0)) timed, sum(w
 from items where {1} group by 1, 2
 """
 _NO_LIMIT = 2**62
+MAX_EXCEL_ROWS, MAX_EXCEL_COLUMNS, MAX_EXCEL_TEXT = 1_048_575, 16_384, 32_767  # Excel's own limits
+MAX_EXCEL_DIGITS = 15  # that a spreadsheet keeps of a number
+_FORMULA_PREFIXES = tuple("=+-@\t\r")
+_EPOCH = dt.datetime(1970, 1, 1)
 
 
 def refresh(storage: Storage) -> float:
     """Bring deferrals and leases up to date, so that a report shows the present. Returns that."""
-    return storage.write(transitions.fire_timers, storage, storage.process_actor())
+    return storage.write(transitions.fire_timers, storage.process_actor())
 
 
 def narrow(where: Where, state: str | Iterable[str] | None, status: str | None) -> Where:
     condition, parameters = where
     if state is not None:
         states = [state] if isinstance(state, str) else list(state)
-        for each in set(states).difference(STATES):
-            hint = suggest(str(each), STATES) or f" The states are {', '.join(STATES)}."
-            raise QueueError(f"there is no state {each!r}.{hint}")
+        if unknown := set(states).difference(STATES):
+            wrong = unknown.pop()
+            hint = suggest(str(wrong), STATES) or f" The states are {', '.join(STATES)}."
+            raise QueueError(f"there is no state {wrong!r}.{hint}")
         condition += f" and state in ({','.join('?' * len(states)) or 'null'})"
         parameters = [*parameters, *states]
     if status is not None:
@@ -129,16 +140,8 @@ def _decode_column(
     return [None if stored is None else read(item, stored) for item, stored in pairs]
 
 
-def items(*arguments: Any) -> list[dict[str, Any]]:
-    """The same by row, as is `history`, for a page that is shown without pandas."""
-    return _records(item_table(*arguments))
-
-
-def history(*arguments: Any) -> list[dict[str, Any]]:
-    return _records(history_table(*arguments))
-
-
-def _records(table: Table) -> list[dict[str, Any]]:
+def records(table: Table) -> list[dict[str, Any]]:
+    """Return a table's rows, for a page that is shown without pandas."""
     return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
 
 
@@ -175,7 +178,8 @@ def report(storage: Storage, where: Where, by: str) -> "pd.DataFrame":
             from ({sql}) totals join lines on lines.id = grouped"""
     groups: dict[str, list[Row]] = defaultdict(list)
     for group, *totals in storage.read(sql, where[1]):
-        for name in (decode_tags(group) or [""]) if by == "tag" else [group]:
+        members = (decode_tags(group) or [""]) if by == "tag" else [group]
+        for name in members:
             groups[name].append(tuple(totals))
     names = STATES if by == "state" else sorted(groups)
     columns = ["items", *STATES, "work_total", "work_mean", "work_max"]
@@ -201,3 +205,100 @@ def throughput(storage: Storage, now: float, bars: int) -> tuple[float, list[int
     sql = f"select floor((moment - ?) / ?), count(*) {recent} group by 1"
     ended: dict[int, int] = dict(storage.read(sql, [float(start), float(width), start]))
     return width, [ended.get(bar, 0) for bar in range(bars)]
+
+
+def export(storage: Storage, where: Where, path: Path, reveal: bool) -> int:
+    """Write the items to a spreadsheet in which text stays text and numbers stay exact."""
+    size = sum(counts(storage, where).values())
+    if path.suffix.lower() not in (".csv", ".xlsx"):
+        raise QueueError(f"cannot tell a format from {path}. End it in .xlsx or .csv.")
+    if path.suffix.lower() == ".xlsx" and size > MAX_EXCEL_ROWS:
+        raise _too_big(f"{size:,} items", MAX_EXCEL_ROWS)
+    table = item_table(storage, where, None, 0, reveal)
+    columns = _flatten(table)
+    rows = chain([tuple(columns)], zip(*columns.values(), strict=True))
+    if path.suffix.lower() == ".csv":
+        # Excel takes a file for UTF-8 only if it starts with the mark.
+        with LocalFileTarget(path).open("w", encoding="utf-8-sig", newline="") as file:
+            csv.writer(file).writerows(map(_escape_formulas, rows))
+    elif len(columns) > MAX_EXCEL_COLUMNS:
+        raise _too_big(f"{len(columns):,} columns", MAX_EXCEL_COLUMNS)
+    else:
+        with LocalFileTarget(path).open("wb") as file:
+            _write_workbook(file, list(columns), rows)
+    return len(table["id"])
+
+
+def _too_big(what: str, limit: int) -> QueueError:
+    return QueueError(f"Excel cannot hold {what}; its most is {limit:,}. Export to .csv instead.")
+
+
+def _flatten(table: Table) -> dict[str, Iterable[Any]]:
+    """The fields of the data and of the results get columns of their own."""
+    columns: dict[str, Iterable[Any]] = {}
+    for name, cells in table.items():
+        if name in TIMES:
+            columns[f"{name} (UTC)"] = map(_spreadsheet_time, cells)
+        elif name == "tags":
+            columns[name] = map("; ".join, cells)
+        elif name in ("data", "result"):
+            dicts = [cell if type(cell) is dict else {} for cell in cells]
+            for field in dict.fromkeys(chain.from_iterable(dicts)):
+                columns[f"{name}.{field}"] = map(_cell, map(dict.get, dicts, repeat(field)))
+            if set(map(type, cells)) - {dict, type(None)}:
+                columns[name] = (None if type(cell) is dict else _cell(cell) for cell in cells)
+        else:
+            columns[name] = map(_cell, cells)
+    return columns
+
+
+def _spreadsheet_time(moment: float | None) -> dt.datetime | None:
+    return None if moment is None else _EPOCH + dt.timedelta(0, int(moment))
+
+
+def _cell(value: Any) -> Any:
+    """None, text, or a number, truth value or date that a spreadsheet can hold as it is."""
+    if value is None or type(value) is str:
+        return value
+    if isinstance(value, dt.date) and value.year > 1900 and not getattr(value, "tzinfo", None):
+        return value
+    if isinstance(value, Decimal) and value.is_finite() and len(str(value)) <= MAX_EXCEL_DIGITS:
+        return value
+    if isinstance(value, float) and math.isinf(value):
+        return str(value)
+    value = codec.plain(value)
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    return str(value) if type(value) is int and abs(value) >= 10**MAX_EXCEL_DIGITS else value
+
+
+def _escape_formulas(row: Sequence[Any]) -> list[Any]:
+    """CSV has no other way to say that such text is not a formula."""
+    return [
+        f"'{cell}" if type(cell) is str and cell.startswith(_FORMULA_PREFIXES) else cell
+        for cell in row
+    ]
+
+
+def _write_workbook(file: Any, names: list[str], rows: Iterable[Sequence[Any]]) -> None:
+    from xlsxwriter import Workbook
+
+    with Workbook(file, {"constant_memory": True, "use_zip64": True}) as book:
+        sheet = book.add_worksheet("items")
+        sheet.freeze_panes(1, 0)
+        sheet.set_column(0, len(names) - 1, 18)
+        day, moment = (book.add_format({"num_format": f"yyyy-mm-dd{t}"}) for t in ("", " hh:mm:ss"))
+        for row_number, row in enumerate(rows):
+            for column, cell in enumerate(row):
+                if cell is None or cell == "":
+                    continue
+                if type(cell) is str:
+                    if sheet.write_string(row_number, column, cell):
+                        raise _too_big(
+                            f"the text in {names[column]} of item {row[0]}", MAX_EXCEL_TEXT
+                        )
+                elif isinstance(cell, dt.date):
+                    style = moment if isinstance(cell, dt.datetime) else day
+                    sheet.write_datetime(row_number, column, cell, style)
+                else:
+                    sheet.write(row_number, column, cell)

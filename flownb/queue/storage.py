@@ -1,19 +1,26 @@
 """A queue's connection and settings, and the transaction that every change goes through."""
 
+import getpass
 import json
 import os
+import socket
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import psutil
 import xxhash
 
 from flownb.db.database import Database, Row
 from flownb.engine.context import observer
-from flownb.queue import actors, inputs
+from flownb.queue import inputs
 from flownb.queue.encryption import Encryption
 from flownb.queue.errors import QueueError
-from flownb.queue.filters import Filter, Tags, filter_terms
+from flownb.queue.inputs import Tags
 from flownb.queue.schema import Location, database_name
 
 T = TypeVar("T")
@@ -29,6 +36,57 @@ select revision, shuffles, last_line,
     (select min(moment) from items where state = 'locked')
 from queue
 """
+_LINES_PER_QUERY = 50_000
+_HELD_HERE = """
+select items.id, hold, holder, pid, crew from items join actors on actors.id = holder
+where state = 'locked' and machine = ? and pid <> ?
+"""
+_NEW_ACTOR = """
+insert into actors (worker, host, account, pid, machine, crew, deadline)
+values (?, ?, ?, ?, ?, ?, ?) returning id
+"""
+
+
+@lru_cache(maxsize=1024)
+def decode_tags(stored: str) -> tuple[str, ...]:
+    return tuple(json.loads(stored))
+
+
+class Filter:
+    """The terms, and what has been learnt about one queue's lines by matching them."""
+
+    def __init__(self, terms: tuple[str, ...], batch: str | None) -> None:
+        self.batch = batch
+        self._tests = [inputs.parse_term(term) for term in terms]
+        self.lines: list[int] = []
+        self._next_line = 0
+        # The first matching items, in order. While no item joins or moves in line, claims can
+        # only remove items, so the list stays right and is used up instead of being asked again.
+        self.candidates: list[Row] = []
+        self.order_version = -1
+
+    def matching_lines(self, query: Callable[..., list[Row]], last_line: int) -> list[int]:
+        """The matching lines. Lines never change, so each is looked at once."""
+        while (first := self._next_line) <= last_line:
+            last = min(last_line, first + _LINES_PER_QUERY)
+            rows = query(
+                "select id, batch, tags from lines where id between ? and ? order by id",
+                [first, last],
+            )
+            self.lines += [
+                line for line, batch, tags in rows if self._matches(batch, decode_tags(tags))
+            ]
+            self._next_line = last + 1
+        return self.lines
+
+    def has(self, line: int) -> bool:
+        at = bisect_left(self.lines, line)
+        return self.lines[at : at + 1] == [line]
+
+    def _matches(self, batch: str | None, tags: tuple[str, ...]) -> bool:
+        return self.batch in (None, batch) and all(
+            any(map(matches, tags)) == wanted for wanted, matches in self._tests
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +165,7 @@ class Storage:
         [(revision, self.order_version, self.last_line, *self.timers)] = self.db.execute(_HEADER)
         if revision != self.revision:
             self._load()
-        return change(now, *args)
+        return change(now, self, *args)
 
     def _load(self) -> None:
         [(revision, paused, settings, salt, proof)] = self.db.execute(
@@ -129,18 +187,25 @@ class Storage:
     def register_actor(
         self, name: str = "", pool_id: str = "", deadline: float | None = None
     ) -> int:
-        sql = f"insert into actors ({actors.COLUMNS}) values (?, ?, ?, ?, ?, ?, ?) returning id"
-
         def insert(now: float) -> Any:
-            return self.db.execute(sql, actors.describe(name, pool_id, deadline))[0][0]
+            account, pid = "", os.getpid()
+            with suppress(OSError, KeyError):  # a container's user may have no name
+                account = getpass.getuser()
+            worker = f"{name} in process {pid}" if name else f"process {pid}"
+            row = [worker, socket.gethostname(), account, pid, machine(), pool_id, deadline]
+            return self.db.execute(_NEW_ACTOR, row)[0][0]
 
         return int(unobserved(self.db.write, insert))
+
+    def orphans(self) -> list[Row]:
+        """Return the items that dead processes on this machine hold."""
+        return [row for row in self.read(_HELD_HERE, [machine(), os.getpid()]) if _is_dead(row[3])]
 
     def filter(self, tags: Tags, batch: object = None, use: str = "write") -> Filter | None:
         """Each connection has filters of its own, so that neither waits for the other."""
         if tags is None and batch is None:
             return None
-        wanted = (filter_terms(tags), None if batch is None else inputs.batch_name(batch))
+        wanted = (inputs.filter_terms(tags), None if batch is None else inputs.batch_name(batch))
         if wanted == ((), None):
             return None
         if (found := self._filters.get((wanted, use))) is None:
@@ -156,9 +221,8 @@ class Storage:
             return "true", []
         [(last_line,)] = self.read("select last_line from queue")
         with self.reader.lock:
-            return "line {in_array}", [
-                self.db.int_array(item_filter.matching_lines(self.read, last_line))
-            ]
+            lines = item_filter.matching_lines(self.read, last_line)
+            return "line {in_array}", [self.db.int_array(lines)]
 
     def order_changed(self) -> None:
         """An item joins the line or moves in it. Those who say so take turns until they commit."""
@@ -205,3 +269,22 @@ def line_digest(batch: str | None, tags: str) -> int:
 def random_token() -> int:
     """Random, not counted, since a count that is rolled back gives the same number again."""
     return int.from_bytes(os.urandom(7)) + 1
+
+
+@cache
+def machine() -> str:
+    """Equal only where a process id means the same: not after a boot, nor in another container."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return f"{socket.gethostname()} {psutil.boot_time():.0f}"
+
+
+def _is_dead(pid: int) -> bool:
+    """In doubt it is alive, and its lease decides."""
+    if not psutil.pid_exists(pid):
+        return True
+    with suppress(psutil.Error):
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    return False

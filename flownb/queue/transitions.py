@@ -6,20 +6,19 @@ pending ⇄ deferred        A claim gives the item a random token, its *hold*. A
         → failed
 """
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from random import SystemRandom
 from typing import Any, Literal
 
 from flownb.db.database import Row
-from flownb.queue import actors, codec
-from flownb.queue.encryption import Encryption
-from flownb.queue.errors import LeaseLost, QueueError
-from flownb.queue.filters import Filter, decode_tags
-from flownb.queue.inputs import TimeSpec
-from flownb.queue.schema import FIRST_IN_LINES, NEXT_SEQ
-from flownb.queue.storage import Storage, random_token
+from flownb.queue import codec
+from flownb.queue.encryption import MASK, Encryption
+from flownb.queue.errors import DuplicateKey, LeaseLost, QueueError
+from flownb.queue.inputs import Rows, TimeSpec, key_of
+from flownb.queue.schema import FIRST_IN_LINES, HOLDS_KEY, NEXT_SEQ
+from flownb.queue.storage import Filter, Storage, decode_tags, random_token
 
 BUSINESS, SYSTEM = "Business Exception", "System Exception"
 FAILURE_TAGS = frozenset({BUSINESS, SYSTEM})
@@ -56,9 +55,12 @@ update items set {NEXT_SEQ}, state = 'pending', event = 'due', moment = 0, actor
 where id in (select id from items where state = 'deferred' and moment <= ? {{skip_locked}})
 """
 _EXPIRED = "select id, holder from items where state = 'locked' and moment <= ? {skip_locked}"
-_HELD_HERE = """
-select items.id, hold, holder, pid, crew from items join actors on actors.id = holder
-where state = 'locked' and machine = ? and pid <> ?
+_KEYS_PER_QUERY = 500
+_LARGE_CACHE_THRESHOLD = 50_000  # more than fit in the usual cache
+_RECORD_ADDED = """
+insert into history (item, seq, time, event, actor, state, attempt, priority, status, line)
+select id, seq, changed, event, actor, state, attempt, priority, status, line
+from items where id between ? and ?
 """
 
 
@@ -78,6 +80,96 @@ Claim = tuple[int, list[Row], Encryption]
 """The hold, the items, and what opens them even if the secret is rotated meanwhile."""
 
 
+def batch_ids(query: Callable[..., list[Any]], batch: str) -> range | None:
+    """The ids of a batch, if it has been added."""
+    found = query("select first, first + size from batches where name = ?", [batch])
+    return range(*found[0]) if found else None
+
+
+def add(now: float, storage: Storage, actor: int, rows: Rows, batch: str | None) -> range:
+    db, size = storage.db, rows.size
+    storage.order_changed()
+    if batch is not None and (earlier := batch_ids(db.execute, batch)) is not None:
+        return earlier
+    [(last,)] = db.execute("update queue set last_item = last_item + ? returning last_item", [size])
+    ids = range(last - size + 1, last + 1)
+    if batch is not None:
+        db.execute("insert into batches values (?, ?, ?)", [batch, ids.start, size])
+    if storage.settings.key and size > _LARGE_CACHE_THRESHOLD:
+        db.enlarge_cache()
+    columns = _new_columns(now, storage, rows, batch)
+    columns |= {"id": ids, "changed": repeat(now), "added": repeat(now), "actor": repeat(actor)}
+    if storage.encryption.cipher:
+        columns["data"] = map(storage.encryption.seal, ids, repeat(b"data"), rows.data)
+    db.insert("items", list(columns), zip(*columns.values(), strict=False))
+    db.execute(_RECORD_ADDED, [ids.start, last])
+    return ids
+
+
+def _new_columns(
+    now: float, storage: Storage, rows: Rows, batch: str | None
+) -> dict[str, Iterable[Any]]:
+    options, settings = rows.options, storage.settings
+    columns: dict[str, Iterable[Any]] = {"data": rows.data}
+    if settings.key:
+        columns["key"] = _unique_keys(storage, rows, batch)
+    if "status" in options:
+        columns["status"] = options["status"]
+    if "priority" in options or settings.ageing:
+        columns["priority"] = priorities = options.get("priority") or [0] * rows.size
+        columns["rank"] = map(settings.rank, priorities, repeat(now))
+    if "tags" in options or batch is not None:
+        tags = options.get("tags") or [frozenset()] * rows.size
+        lines = storage.lines((batch, each) for each in dict.fromkeys(tags))
+        columns["line"] = [lines[batch, each] for each in tags]
+    if "not_before" in options:
+        due = [when.at(now) if when else now for when in options["not_before"]]
+        columns["state"] = ["deferred" if moment > now else "pending" for moment in due]
+        columns["moment"] = [moment if moment > now else 0 for moment in due]
+    if "deadline" in options:
+        columns["deadline"] = [when and when.at(now) for when in options["deadline"]]
+    return columns
+
+
+def _unique_keys(storage: Storage, rows: Rows, batch: str | None) -> list[bytes]:
+    key = storage.settings.key
+    digests = list(map(storage.encryption.digest, rows.keys(key)))
+    if twice := first_repeat(digests):
+        number, other = twice[1], f"row {twice[0]}"
+    elif taken := first_taken(storage, digests):
+        number, other = digests.index(taken[0]), f"item {taken[1]}"
+    else:
+        return digests
+    shown = MASK if storage.encryption.cipher else repr(key_of(rows.dicts[number], key))
+    hint = " To load rows once however often the code runs, use `add_once`."
+    raise DuplicateKey(
+        f"row {number} (counting from 0; in a spreadsheet, add 2) has the key {shown}, and so has "
+        f'{other}. In queue "{storage.name}" a key is unique among unfinished items. '
+        "Nothing was added."
+        f"{'' if twice or batch else hint}"
+    )
+
+
+def first_repeat(digests: Sequence[bytes]) -> tuple[int, int] | None:
+    """The positions of two that are equal."""
+    positions: dict[bytes, int] = {}
+    for position, digest in enumerate(digests):
+        if positions.setdefault(digest, position) != position:
+            return positions[digest], position
+    return None
+
+
+def first_taken(storage: Storage, digests: Sequence[bytes]) -> tuple[bytes, int] | None:
+    """One of these keys that an unfinished item has, with that item."""
+    for start in range(0, len(digests), _KEYS_PER_QUERY):
+        some = digests[start : start + _KEYS_PER_QUERY]
+        marks = ",".join("?" * len(some))
+        sql = f"select key, id from items where key in ({marks}) and {HOLDS_KEY} limit 1"
+        if found := storage.db.execute(sql, some):
+            return found[0]
+    return None
+
+
 def claim(
     now: float, storage: Storage, actor: int, item_filter: Filter | None, limit: int
 ) -> Claim:
@@ -85,11 +177,10 @@ def claim(
     fire_timers(now, storage, actor)
     if storage.paused or not limit:
         return 0, [], storage.encryption
-    rows = (
-        _first_matching(storage, item_filter, limit)
-        if item_filter
-        else storage.db.execute(_FIRST, (limit,))
-    )
+    if item_filter:
+        rows = _first_matching(storage, item_filter, limit)
+    else:
+        rows = storage.db.execute(_FIRST, (limit,))
     if not rows:
         return 0, rows, storage.encryption
     if limit > 1:
@@ -105,9 +196,8 @@ def claim(
 
 
 def _first_matching(storage: Storage, item_filter: Filter, limit: int) -> list[Row]:
-    if item_filter.order_version == storage.order_version and (
-        rows := _take_candidates(storage, item_filter, limit)
-    ):
+    current = item_filter.order_version == storage.order_version
+    if current and (rows := _take_candidates(storage, item_filter, limit)):
         return rows
     db = storage.db
     lines = item_filter.matching_lines(db.execute, storage.last_line)
@@ -115,17 +205,14 @@ def _first_matching(storage: Storage, item_filter: Filter, limit: int) -> list[R
     if len(lines) > MIN_CANDIDATES:
         # A filter that matches many lines usually finds its items near the front. If it does not,
         # asking every line is dear, and the answer must last for many claims.
-        item_filter.candidates = [
-            row for row in db.execute(_FRONT, (4 * size,)) if item_filter.has(row[1])
-        ]
+        front = db.execute(_FRONT, (4 * size,))
+        item_filter.candidates = [row for row in front if item_filter.has(row[1])]
         if rows := _take_candidates(storage, item_filter, limit):
             return rows
         size = max(size, len(lines) // 8)
     while True:
-        item_filter.candidates = db.execute(
-            FIRST_IN_LINES[db.kind], (db.int_array(lines), size, size)
-        )
-        exhausted = len(item_filter.candidates) < size
+        found = db.execute(FIRST_IN_LINES[db.kind], (db.int_array(lines), size, size))
+        item_filter.candidates, exhausted = found, len(found) < size
         if (rows := _take_candidates(storage, item_filter, limit)) or exhausted:
             return rows
         size *= 2  # others are claiming all of these at this moment
@@ -157,14 +244,11 @@ def complete_all(
     return storage.db.execute_many(_COMPLETE, rows)
 
 
-def renew(now: float, storage: Storage, tokens: Sequence[int]) -> set[int]:
-    """Extend these leases, and say which were still good."""
-    rows = storage.db.execute(
-        "update items set moment = ? where state = 'locked' and moment > ? and hold {in_array} "
-        "returning hold",
-        [now + storage.settings.lease, now, storage.db.int_array(tokens)],
-    )
-    return {token for (token,) in rows}
+def renew(now: float, storage: Storage, token: int) -> bool:
+    """Extend a claim's lease. Returns false if it has run out."""
+    sql = """update items set moment = ? where state = 'locked' and moment > ? and hold = ?
+        returning hold"""
+    return bool(storage.db.execute(sql, [now + storage.settings.lease, now, token]))
 
 
 def fire_timers(now: float, storage: Storage, actor: int) -> float:
@@ -175,9 +259,8 @@ def fire_timers(now: float, storage: Storage, actor: int) -> float:
         storage.order_changed()
     if lease is not None and lease <= now:
         for item, holder in storage.db.execute(_EXPIRED, (now,)):
-            _write_change(
-                now, storage, holder, _lock_item(storage, item), _abandoned("its lease ran out")
-            )
+            row = _lock_item(storage, item)
+            _write_change(now, storage, holder, row, _abandoned("its lease ran out"))
     return now
 
 
@@ -187,23 +270,17 @@ def recover(storage: Storage, stopped_pool: str | None = None) -> bool:
     It costs the items an attempt, unless their crew is `excused` because it was stopped.
     """
 
-    def reclaim(now: float, dead: list[Row]) -> None:
-        for item, token, holder, _, pool_id in dead:
+    def reclaim(now: float, storage: Storage, orphans: list[Row]) -> None:
+        died = _abandoned("its worker died")
+        for item, token, holder, _, pool_id in orphans:
             row = _lock_item(storage, item)
             if (row[STATE], row[TOKEN]) == ("locked", token):
-                how = (
-                    Change("release") if pool_id == stopped_pool else _abandoned("its worker died")
-                )
-                _write_change(now, storage, holder, row, how)
+                change = Change("release") if pool_id == stopped_pool else died
+                _write_change(now, storage, holder, row, change)
 
-    dead = [
-        row
-        for row in storage.read(_HELD_HERE, [actors.machine(), os.getpid()])
-        if actors.is_dead(row[3])
-    ]
-    if dead:
-        storage.write(reclaim, dead)
-    return bool(dead)
+    if orphans := storage.orphans():
+        storage.write(reclaim, orphans)
+    return bool(orphans)
 
 
 def _abandoned(why: str) -> Change:
@@ -236,8 +313,8 @@ def lease_lost(storage: Storage, item: int) -> LeaseLost:
 
 def look_up(storage: Storage, item: int) -> Row:
     """Outside a `write`."""
-    for row in storage.read(ITEM, [item]):
-        return row
+    if rows := storage.read(ITEM, [item]):
+        return rows[0]
     raise storage.no_item(item)
 
 

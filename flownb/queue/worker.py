@@ -20,8 +20,8 @@ from flownb.lanes.loop import run_coroutine
 from flownb.queue import codec, reports, transitions
 from flownb.queue.encryption import MASK
 from flownb.queue.errors import BusinessError, LeaseLost, Outage, QueueError, log
-from flownb.queue.item import Item, failure
-from flownb.queue.rows import encode_result
+from flownb.queue.inputs import encode_result
+from flownb.queue.item import Item, failure, permanent_failure
 from flownb.queue.storage import Storage
 from flownb.queue.transitions import Change
 
@@ -52,9 +52,7 @@ class WorkerConfig:
     batch_size: int
     wait: bool
     stop_after: int | None
-    consecutive_failures: list[int] = field(
-        default_factory=list
-    )  # the items that have just failed in a row
+    consecutive_failures: list[int] = field(default_factory=list)  # the ids of those items
     outer: Attempt | None = None  # the task that called `work`
 
     def __getstate__(self) -> dict[str, Any]:
@@ -185,8 +183,10 @@ class QueueWorker:
             log.warning(message, self._name, lost, self._storage.name)
         return rows, order_version
 
-    def _record_and_claim(self, now: float, limit: int) -> tuple[int, transitions.Claim, int]:
-        storage, self._now, lost = self._storage, now, 0
+    def _record_and_claim(
+        self, now: float, storage: Storage, limit: int
+    ) -> tuple[int, transitions.Claim, int]:
+        self._now, lost = now, 0
         if self._done:
             lost = len(self._done) - transitions.complete_all(now, storage, self._token, self._done)
         for item, change in self._changes:
@@ -296,14 +296,5 @@ class QueueWorker:
         while not self._closed.wait(storage.settings.lease / 4) and not self._job.over:
             token, asked = self._token, perf_counter()
             with suppress(FlowError):  # the worker's own next turn will meet it too
-                if (
-                    token
-                    and storage.write(transitions.renew, storage, [token])
-                    and self._lease[0] == token
-                ):
+                if token and storage.write(transitions.renew, token) and self._lease[0] == token:
                     self._lease = (token, asked + storage.settings.lease)
-
-
-def permanent_failure(error: FlowError) -> Change:
-    """A system exception that another attempt would not cure."""
-    return failure(str(error), False, frozenset({transitions.SYSTEM}))

@@ -151,7 +151,8 @@ class Room:
         total = sum(reports.counts(storage, where).values())
         pages = max(1, -(-total // PAGE))
         first = min(view.get("page", 0), pages - 1) * PAGE
-        items = reports.items(storage, where, PAGE, first, view.get("reveal", False))
+        table = reports.item_table(storage, where, PAGE, first, view.get("reveal", False))
+        items = reports.records(table)
         position = f"{first + 1:,} to {first + len(items):,} of {total:,}" if items else "no items"
         return (
             str(TEMPLATE.table(items, bool(storage.settings.key), view.get("item"))),
@@ -163,9 +164,12 @@ class Room:
         if view["item"] is None:
             return ""
         storage, chosen, reveal = self._storage, view["item"], view["reveal"]
-        events = reports.history(storage, storage.where(None, None), chosen, MOST_EVENTS, reveal)
-        for item in reports.items(storage, ("id = ?", [chosen]), 1, 0, reveal):
-            return str(TEMPLATE.detail(item, events))
+        everything = storage.where(None, None)
+        history = reports.history_table(storage, everything, chosen, MOST_EVENTS, reveal)
+        for item in reports.records(
+            reports.item_table(storage, ("id = ?", [chosen]), 1, 0, reveal)
+        ):
+            return str(TEMPLATE.detail(item, reports.records(history)))
         raise storage.no_item(chosen)
 
 

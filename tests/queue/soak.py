@@ -17,7 +17,7 @@ from pathlib import Path
 
 import flownb
 from flownb.db.database import Unreachable
-from flownb.queue import actors
+from flownb.queue import storage
 
 WORKERS = 4
 ROOT = Path(__file__).parents[2]
@@ -27,7 +27,7 @@ def work(folder, url, remote, pause):
     import fcntl
 
     if remote:  # nobody can see that this process has died, so only its lease frees its item
-        actors.machine = lambda: f"machine {os.getpid()}"
+        storage.machine = lambda: f"machine {os.getpid()}"
     log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND)
     locks = os.open(folder / "locks", os.O_RDWR | os.O_CREAT)
 

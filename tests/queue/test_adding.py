@@ -291,7 +291,7 @@ def test_a_missing_key_column_is_told_from_those_that_are_there():
 
 
 def test_the_queue_goes_on_after_a_large_load_whether_or_not_it_is_refused(make, monkeypatch):
-    monkeypatch.setattr("flownb.queue.intake._LARGE_CACHE_THRESHOLD", 1)
+    monkeypatch.setattr("flownb.queue.transitions._LARGE_CACHE_THRESHOLD", 1)
     queue = make(key="n")
     queue.add(numbered(2))
     with pytest.raises(DuplicateKey):

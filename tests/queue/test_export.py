@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import flownb
-from flownb.queue import export
+from flownb.queue import reports
 from flownb.queue.errors import QueueError
 from tests.queue.helpers import numbered
 
@@ -70,7 +70,7 @@ def test_what_excel_cannot_hold_is_refused_and_the_old_file_stays(tmp_path, monk
     queue.add([*numbered(2), {"page": "x" * 40_000}])
     with pytest.raises(QueueError, match=r"the text in data\.page of item 3"):
         queue.export(path)
-    monkeypatch.setattr(export, "MAX_EXCEL_ROWS", 2)
+    monkeypatch.setattr(reports, "MAX_EXCEL_ROWS", 2)
     with pytest.raises(QueueError, match="cannot hold 3 items"):
         queue.export(path)
     with pytest.raises(QueueError, match="cannot tell a format"):
