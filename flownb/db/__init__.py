@@ -1,1 +1,1 @@
-"""Connections and migrations."""
+"""This package holds database connections, migrations and the cipher for stored values."""

@@ -1,4 +1,4 @@
-"""Authenticated encryption of stored values, under a key derived from the user's secret."""
+"""`Cipher` encrypts and authenticates stored values, under a key derived from the user's secret."""
 
 import hmac
 import os
@@ -18,7 +18,7 @@ class Tampered(StoreError):
 
 
 class Cipher:
-    """AES-256-GCM. `salt` is random, 16 bytes or more, and stored beside the data."""
+    """An AES-256-GCM cipher. `salt` is random, 16 bytes or more, and stored beside the data."""
 
     def __init__(self, secret: str, salt: bytes) -> None:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -28,7 +28,7 @@ class Cipher:
         self._key, self._digest_key = keys[:32], keys[32:]
 
     def seal(self, data: bytes, context: bytes) -> bytes:
-        """`context` says where the value belongs, so that it cannot be moved elsewhere."""
+        """Encrypt a value. `context` says where it belongs, so that it cannot be moved."""
         nonce = os.urandom(NONCE_BYTES)
         if len(data) <= MAX_ONE_SHOT_BYTES:
             return nonce + self._aes.encrypt(nonce, data, context)
@@ -60,13 +60,13 @@ class Cipher:
         return ciphers.Cipher(ciphers.algorithms.AES(self._key), ciphers.modes.GCM(nonce))
 
     def digest(self, data: bytes) -> bytes:
-        """Equal for equal data, for look-ups; nobody without the secret can test a guess."""
+        """Return a keyed hash for look-ups. Nobody without the secret can test a guess."""
         return hmac.digest(self._digest_key, data, "sha256")
 
 
 @lru_cache(maxsize=64)
 def _derive(secret: str, salt: bytes) -> bytes:
-    """Slow on purpose (128 MB of scrypt), because a secret may be a guessable phrase."""
+    """Derive the keys, slowly on purpose (128 MB of scrypt), as a secret may be guessable."""
     from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
     phrase = secret.encode(errors="surrogatepass")

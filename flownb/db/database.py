@@ -1,4 +1,4 @@
-"""One interface to SQLite and PostgreSQL, so that the code above is written once.
+"""`Database` is one interface to SQLite and PostgreSQL, so that its callers are written once.
 
 Statements take `?` parameters. The few words in which the dialects differ are written in braces,
 such as `{skip_locked}`, and each kind of database has a table of them.
@@ -29,7 +29,7 @@ class Unreachable(StoreError):
 
 
 class Dialect(dict[str, str]):
-    """Statements in one database's own words, translated when first asked for."""
+    """A cache of statements, each translated into one database's SQL when first asked for."""
 
     def __init__(self, placeholder: str, words: Mapping[str, str]) -> None:
         self._placeholder = placeholder
@@ -54,28 +54,28 @@ class Database(ABC):
     def write(self, change: Callable[..., T], *args: Any, exclusive: bool = False) -> T:
         """Call `change(now, *args)` in a transaction, which takes effect once or not at all.
 
-        `change` may be called again if a try is rolled back. With `alone`, no other transaction
-        overlaps this one. `now` is the database's time, so all machines agree on it.
+        `change` may be called again if a try is rolled back. With `exclusive`, no other
+        transaction overlaps this one. `now` is the database's time, so all machines agree on it.
         """
 
     @abstractmethod
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
-        """A query on its own, outside `write`."""
+        """Run a query on its own, outside `write`."""
 
     @abstractmethod
     def execute(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
-        """A statement inside `write`, as are `execute_many` and `insert`."""
+        """Run a statement. Like `execute_many` and `insert`, this is for use inside `write`."""
 
     @abstractmethod
     def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
-        """Returns how many rows were changed."""
+        """Run a statement for each row, and return how many rows were changed."""
 
     @abstractmethod
     def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None: ...
 
     @abstractmethod
     def int_array(self, numbers: Iterable[int]) -> object:
-        """The parameter for `{in_array}`."""
+        """Return these numbers as the parameter for `{in_array}`."""
 
     @abstractmethod
     def advisory_lock(self, name: str) -> AbstractContextManager[None]:
@@ -87,13 +87,13 @@ class Database(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """The next use connects again."""
+        """Close the connection. The next use connects again."""
 
     def enlarge_cache(self) -> None:  # noqa: B027
-        """Inside `write`: this transaction is about to change an index all over."""
+        """Enlarge the page cache for a `write` that is about to change much of an index."""
 
     def after_fork(self) -> None:
-        """This is now a copy in a child process."""
+        """Reset the state that a child process must not share with its parent."""
         self.lock = threading.RLock()
 
 
@@ -206,7 +206,7 @@ class SQLite(Database):
 
 
 def _busy_handler(tries: int) -> bool:
-    """SQLite's own waits grow to 100 ms, in which busier writers can starve a lease renewal."""
+    """Wait 1 ms. SQLite's own waits grow to 100 ms, in which others can starve a lease renewal."""
     time.sleep(0.001)
     return tries < sqlite.BUSY_TIMEOUT * 1000
 
@@ -216,7 +216,7 @@ _forking: list[Database] = []
 
 
 def _before_fork() -> None:
-    """Neither kind of connection survives being shared with a child."""
+    """Close every connection, since neither kind survives being shared with a child."""
     for database in sorted(_databases, key=id):
         database.lock.acquire()
         _forking.append(database)

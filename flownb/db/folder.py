@@ -1,4 +1,4 @@
-"""The store's folder: where it is, and how it is kept private."""
+"""These functions find the store's folder, create it and keep it private."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ class StoreError(FlowError):
 
 
 def store_folder(given: str | os.PathLike[str] | None = None) -> Path:
-    """The absolute path of `given`, else of `FLOWNB_STORE`, else of `.flownb`."""
+    """Return the absolute path of `given`, else of `FLOWNB_STORE`, else of `.flownb`."""
     return Path(given or os.environ.get("FLOWNB_STORE") or ".flownb").expanduser().absolute()
 
 

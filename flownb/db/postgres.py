@@ -1,4 +1,4 @@
-"""A schema in a PostgreSQL database, used through connections that may break at any moment."""
+"""`Postgres` uses one schema of a PostgreSQL database, over connections that may break."""
 
 import re
 import time
@@ -238,7 +238,7 @@ class Postgres(Database):
 
 
 def _parse(url: str) -> dict[str, Any]:
-    """Never quotes the URL: a password with a stray `@` or `/` would pass for a host's name."""
+    """Parse a URL. An error never quotes it, since a stray `@` or `/` could expose the password."""
     if isinstance(url, str) and re.fullmatch(r"postgres(ql)?://([^@/?]*@)?[^@]*", url):
         try:
             options = conninfo_to_dict(url)

@@ -1,4 +1,4 @@
-"""SQLite files in the store, opened safely and brought up to the current format."""
+"""These functions open the store's SQLite files safely and migrate them to the current format."""
 
 import errno
 import os
@@ -70,7 +70,7 @@ def connect(
 
 @contextmanager
 def transaction(db: apsw.Connection) -> Iterator[None]:
-    """Takes the write lock at the start, since a reader that upgrades is refused, not queued."""
+    """Take the write lock at the start, since a reader that upgrades is refused, not queued."""
     try:
         db.execute("begin immediate")
         yield

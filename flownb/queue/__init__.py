@@ -1,1 +1,1 @@
-"""Durable work items: the queue, its workers and its reports."""
+"""This package holds the durable work queue, its workers and its reports."""

@@ -1,4 +1,7 @@
-"""What an operator does to a whole queue. Each `now` function runs inside `Ledger.write`."""
+"""An operator's actions on a whole queue: create, configure, pause, retry, purge and rotate.
+
+A function whose first parameter is `now` runs inside `Storage.write`.
+"""
 
 import json
 from collections import defaultdict
@@ -138,7 +141,7 @@ def purge(now: float, storage: Storage, actor: int, age: float) -> int:
 
 
 def rotate(now: float, storage: Storage, actor: int, new: Encryption) -> None:
-    """Every value is sealed again, so the old secret opens nothing even with an old backup."""
+    """Encrypt every value again, so that the old secret opens nothing, even with an old backup."""
     db, old, key = storage.db, storage.encryption, storage.settings.key
 
     def reseal(item: int, field: bytes, stored: bytes | None) -> bytes | None:

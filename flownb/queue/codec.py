@@ -1,4 +1,4 @@
-"""Item data as JSON, with the types that JSON lacks written as `{"$": kind, "v": value}`.
+"""The codec writes item data as JSON, and a type that JSON lacks as `{"$": kind, "v": value}`.
 
 Nothing is ever unpickled, so whoever can write to a queue cannot thereby run code in its workers.
 """
@@ -24,7 +24,7 @@ _read_plain = json.JSONDecoder().raw_decode
 
 
 class NotJson(ValueError):
-    """Says what the value is, such as "a set"."""
+    """A value cannot be encoded. The message says what it is, such as "a value of type set"."""
 
 
 def encode(value: object) -> bytes:
@@ -37,7 +37,7 @@ def encode(value: object) -> bytes:
 
 
 def encode_columns(columns: Mapping[Any, Any]) -> list[bytes]:
-    """The rows of these lists or Series; or nothing, if JSON cannot have their names."""
+    """Encode the rows of these lists or Series. Returns none if JSON cannot have their names."""
     if "$" in columns or set(map(type, columns)) != {str}:
         return []
     form = "{" + ",".join(_write(name).replace("%", "%%") + ":%s" for name in columns) + "}"
@@ -59,7 +59,7 @@ def _cells(column: Any) -> list[str]:
 
 
 def _timestamp_cells(column: Any, zone: dt.tzinfo | None) -> list[str]:
-    """With no `Timestamp` made for each."""
+    """Encode a column of times without making a `Timestamp` for each."""
     import numpy as np
 
     unit, missing = column.dt.unit, _write(_tag("pandas", "NaT"))
@@ -74,14 +74,14 @@ def decode(stored: bytes) -> Any:
 
 
 def is_missing(value: object) -> bool:
-    """None, NaN, NaT or NA."""
+    """Return whether the value is None, NaN, NaT or NA."""
     if value is None or type(value).__name__ == "NAType":
         return True
     return not hasattr(value, "__len__") and bool(value != value)
 
 
 def plain(value: Any) -> Any:
-    """In JSON's own types, for other programs to read. What is missing or infinite is None."""
+    """Convert to JSON's own types, for other programs. What is missing or infinite becomes None."""
     if type(value) in _PLAIN:
         return None if type(value) is float and not math.isfinite(value) else value
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""An item's private fields on their way to and from the database, encrypted or not."""
+"""Encryption protects an item's data, key, result and error when the queue has a secret."""
 
 import os
 from typing import Any
@@ -15,6 +15,8 @@ _PROOF = b"flownb queue"
 
 
 class Encryption:
+    """One queue's cipher. With no secret, values pass through unchanged."""
+
     def __init__(self, queue: str, secret: str | None, salt: bytes | None) -> None:
         self._queue = queue
         self.salt = salt
@@ -50,7 +52,7 @@ class Encryption:
         return self.cipher.seal(b"", _PROOF) if self.cipher else None
 
     def seal(self, item: int, field: bytes, encoded: bytes) -> bytes:
-        """Bound to its item and field, so that swapping two sealed values is noticed too."""
+        """Encrypt a value, bound to its item and field so that swapping two is noticed too."""
         return self.cipher.seal(encoded, b"%d %b" % (item, field)) if self.cipher else encoded
 
     def unseal(self, item: int, field: bytes, stored: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""A queue's errors and warnings, and the error by which a handler rejects an item."""
+"""These are a queue's errors and warnings, and the error by which a handler rejects an item."""
 
 import logging
 from collections.abc import Callable
@@ -8,26 +8,26 @@ from flownb.engine.errors import FlowError
 log = logging.getLogger("flownb.queue")
 
 
-def on_warning(hear: Callable[[str], object]) -> None:
-    """Listens as a filter, since a handler would keep Python from printing them as usual."""
+def on_warning(callback: Callable[[str], object]) -> None:
+    """Pass on each warning. This adds a filter, as a handler would stop Python printing them."""
 
     def listen(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:
-            hear(record.getMessage())
+            callback(record.getMessage())
         return True
 
     log.addFilter(listen)
 
 
 class BusinessError(Exception):
-    """Raised by a handler when the item itself is at fault, so that trying again cannot help."""
+    """A handler raises this when the item itself is at fault, so that a retry cannot help."""
 
 
 class QueueError(FlowError):
     """A queue was asked for something that it cannot do. Nothing was changed."""
 
     def _render_traceback_(self) -> list[str]:
-        """What IPython shows: our frames would only hide the message."""
+        """Give IPython the message alone, since our frames would only hide it."""
         return [f"{type(self).__name__}: {self}"]
 
 

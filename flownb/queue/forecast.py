@@ -1,4 +1,4 @@
-"""When a queue will be empty, and how many workers a deadline needs.
+"""A forecast says when a queue will be empty, and how many workers a deadline needs.
 
 The model is a fluid one: w workers clear w / work_time items a second while others arrive.
 """
@@ -43,7 +43,7 @@ class Forecast:
 
     @property
     def alert(self) -> str:
-        """What will be missed and what would help, or nothing."""
+        """The text says what will be missed and what would help. It is empty if nothing is late."""
         if self.on_time is not False:
             return ""
         problems = [f"{self.late:,} item(s) will miss their deadline"] if self.late else []
@@ -139,7 +139,7 @@ def _time(moment: float) -> dt.datetime:
 
 
 def _workers(storage: Storage, where: Where, last_holder: int) -> int:
-    """Those who hold an item now or, between two shifts, as many as worked in the last one."""
+    """Count the workers that hold an item now or, if none does, those of the last pool."""
     holders = f"select count(distinct holder) from items where state = 'locked' and {where[0]}"
     last_pool = """select count(distinct worker) from actors
         where crew <> '' and crew = (select crew from actors where id = ?)"""
@@ -149,7 +149,7 @@ def _workers(storage: Storage, where: Where, last_holder: int) -> int:
 
 
 def _arrivals(storage: Storage, where: Where, now: float) -> float:
-    """Items a second, added while the queue was being worked. One big load is not a rate."""
+    """Return the items added per second while the queue was worked, less the largest load."""
     condition, parameters = where
     [(since,)] = storage.read(
         f"select min(started) from items where {FINISHED} and moment > ? and {condition}",
@@ -167,7 +167,7 @@ def _arrivals(storage: Storage, where: Where, now: float) -> float:
 
 
 def active_deadline(storage: Storage) -> float | None:
-    """The earliest that was given to the workers who hold items now."""
+    """Return the earliest deadline that was given to the workers that hold items now."""
     sql = """select min(actors.deadline) from items join actors on actors.id = holder
         where state = 'locked'"""
     return storage.read(sql)[0][0]  # type: ignore[no-any-return]

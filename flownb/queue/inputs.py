@@ -1,4 +1,4 @@
-"""Checks on the small things that users give a queue: names, tags, priorities and times."""
+"""These functions check and encode what users give a queue: settings, filters, rows and results."""
 
 import datetime as dt
 import fnmatch
@@ -72,7 +72,7 @@ def item_id(value: object) -> int:
 
 
 def duration(what: str, value: object) -> float:
-    """Seconds, which may be none."""
+    """Return a duration in seconds, which may be 0."""
     try:
         return 0.0 if value in (0, "0s", "0d", dt.timedelta(0)) else seconds(value)
     except (ValueError, TypeError, KeyError):
@@ -95,6 +95,7 @@ def positive_duration(what: str, value: object) -> float:
 def settings(
     key: Any, max_attempts: object, backoff: object, lease: object, ageing: object
 ) -> dict[str, Any]:
+    """Check the settings of a queue, and return those that were given."""
     given: dict[str, Any] = {}
     if key is not None:
         columns = key if isinstance(key, list | tuple) else [key]
@@ -111,7 +112,7 @@ def settings(
 
 
 class TimeSpec(NamedTuple):
-    """A delay stays one until it is used, so that it counts from the database's clock."""
+    """A time, or a delay that is kept as one so that it counts from the database's clock."""
 
     seconds: float
     relative: bool
@@ -121,7 +122,7 @@ class TimeSpec(NamedTuple):
 
 
 def time_spec(what: str, given: Any) -> TimeSpec | None:
-    """A time, in this machine's zone unless it has one of its own, or a delay from now."""
+    """Parse a delay from now, or a time, which is in this machine's zone unless it has its own."""
     if codec.is_missing(given):
         return None
     value = given
@@ -150,7 +151,7 @@ def time_spec(what: str, given: Any) -> TimeSpec | None:
 
 
 def filter_terms(tags: Tags) -> tuple[str, ...]:
-    """Text is split at each `;`. In a list every entry is one term, whatever it holds."""
+    """Split a tag filter such as `+vip;-test*` at each `;`. In a list, each entry is one term."""
     if tags is None:
         return ()
     if not isinstance(tags, str):
@@ -166,6 +167,7 @@ def filter_terms(tags: Tags) -> tuple[str, ...]:
 
 
 def parse_term(term: str) -> tuple[bool, Callable[[str], object]]:
+    """Return whether a matching tag is wanted or forbidden, and the function that matches one."""
     pattern = term[1:].strip() if term.startswith(("+", "-")) else term
     if not pattern:
         raise _malformed(term, "names no tag")
@@ -195,7 +197,7 @@ ADD_OPTIONS: dict[str, Callable[[Any], Any]] = {
 
 
 class Rows:
-    """The rows of one `add`. They are read by column where possible, which is much quicker."""
+    """The checked and encoded rows of one `add`, read by column where possible for speed."""
 
     def __init__(self, given: Any, options: Mapping[str, Any]) -> None:
         self._index = None
@@ -362,7 +364,7 @@ def key_bytes(row: Mapping[Any, Any], key: Sequence[str]) -> bytes:
 
 
 def _key_part(part: Any) -> bytes | None:
-    """The same for equal values, although a frame may turn 7 into 7.0 or a NumPy number."""
+    """Encode equal values alike, although a frame may turn 7 into 7.0 or a NumPy number."""
     if type(part) not in (str, int):
         if codec.is_missing(part):
             return None

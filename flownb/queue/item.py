@@ -1,4 +1,4 @@
-"""One work item, as a handler or an operator holds it."""
+"""`Item` is one work item, as a handler or an operator holds it."""
 
 import datetime as dt
 import inspect
@@ -23,7 +23,7 @@ Step = Callable[["Item"], Any]
 
 
 class Item:
-    """It shows the item as of its own last change; `Queue.get` looks again."""
+    """A work item as of its own last change. `Queue.get` reads it again."""
 
     __slots__ = ("_actor", "_encryption", "_row", "_started", "_storage", "_token", "data", "id")
 
@@ -49,12 +49,12 @@ class Item:
 
     @property
     def key(self) -> Any:
-        """The value of the queue's key column, a tuple for several columns, or None."""
+        """The key is the value of the queue's key column, a tuple for several columns, or None."""
         return inputs.key_of(self.data, self._storage.settings.key)
 
     @property
     def attempt(self) -> int:
-        """Which try this is, counting from 1."""
+        """The number of this attempt, counting from 1."""
         return int(self._row[transitions.ATTEMPT])
 
     @property
@@ -89,7 +89,7 @@ class Item:
 
     @property
     def error(self) -> str | None:
-        """Why its latest failed attempt failed."""
+        """The reason why the item's latest failed attempt failed."""
         return self._failure()[0]
 
     @property
@@ -137,14 +137,14 @@ class Item:
             raise LeaseLost(f"item {self.id} is not held any more, so it has no lease to renew.")
 
     def complete(self, result: object = None, tags: Iterable[str] = _NO_TAGS) -> None:
-        """`tags` are added to those that it has."""
+        """Mark the item as completed. `tags` are added to those that it has."""
         change = Change("complete", {"result": inputs.encode_result(self.id, result)})
         if tags is not _NO_TAGS:
             change.add = inputs.tags(tags)
         self._apply(change)
 
     def fail(self, reason: object, retry: bool = False, tags: Iterable[str] = ()) -> None:
-        """A business exception or, with `retry`, a system exception that is tried again."""
+        """Record a business exception or, with `retry`, a system exception that is tried again."""
         self._apply(failure(reason, retry, inputs.tags(tags)))
 
     def defer(self, until: object) -> None:
@@ -180,7 +180,7 @@ class Item:
             self._token = 0
 
     def _is_first_attempt(self) -> bool:
-        """No failure has left a tag on it, so it can be completed without being read."""
+        """Return whether no failure has tagged the item, so that it can be completed unread."""
         return self._row[transitions.ATTEMPT] == 1 and self._row[transitions.FAILED] is None
 
     def steps(self, steps: Mapping[str, Step]) -> Any:
@@ -224,6 +224,7 @@ class Item:
 
 
 def failure(reason: object, retry: bool, tags: frozenset[str] = frozenset()) -> Change:
+    """Return the change that records a failure, with secrets masked in its text."""
     if isinstance(reason, BaseException):
         trace = user_traceback(reason)
         try:
@@ -237,5 +238,5 @@ def failure(reason: object, retry: bool, tags: frozenset[str] = frozenset()) -> 
 
 
 def permanent_failure(error: FlowError) -> Change:
-    """A system exception that another attempt would not cure."""
+    """Return the change for a system exception that another attempt would not cure."""
     return failure(str(error), False, frozenset({transitions.SYSTEM}))

@@ -1,4 +1,4 @@
-"""One `work` call as a run: a task for each worker, and one that keeps count and keeps watch."""
+"""A worker pool is one `work` call as a run: a task for each worker, and a monitor task."""
 
 import inspect
 import threading
@@ -27,10 +27,10 @@ from flownb.queue.inputs import Tags, filter_terms
 from flownb.queue.schema import FINISHED, OPEN
 from flownb.queue.storage import Storage
 
-MONITOR_TASK = "items"  # the name of the task that keeps count
+MONITOR_TASK = "items"  # the name of the task that posts counts and alerts
 MONITOR_INTERVAL = 0.05
 COUNT_INTERVAL, FORECAST_INTERVAL = 0.2, 0.5
-IDLE_FACTOR = 30  # on a big queue, looking takes no more than a thirtieth of the time
+IDLE_FACTOR = 30  # on a big queue, monitoring takes no more than a thirtieth of the time
 MAX_STARTUP_FAILURES = 5
 _FINISHED_BY_POOL = f"""
 select state, count(*) from items where {FINISHED} and moment >= ?
@@ -73,7 +73,7 @@ class WorkOptions:
 
 @dataclass(frozen=True, slots=True)
 class WorkResult:
-    """What one `work` call finished, and how many items within its filter it left unfinished."""
+    """The counts of what one `work` call finished, and of what it left within its filter."""
 
     completed: int
     failed: int
@@ -90,6 +90,8 @@ class WorkResult:
 
 
 class WorkerPool(Work):
+    """The pool starts workers, replaces dead worker processes, and posts counts and alerts."""
+
     def __init__(self, storage: Storage, handler: Callable[..., Any], options: WorkOptions) -> None:
         super().__init__(f"queue {storage.name}", RunOptions(workers=options.workers + 1))
         _check_handler(handler)
@@ -146,7 +148,7 @@ class WorkerPool(Work):
             job.cargo = lambda: {"handler": self.config.handler}
 
     def finish(self, node: Any, job: Job) -> None:
-        """A worker has recorded everything itself."""
+        """Do nothing, since a worker has recorded everything itself."""
 
     def discard(self, node: Any, job: Job) -> None:
         error = job.error
@@ -161,7 +163,7 @@ class WorkerPool(Work):
             self.driver.call(lambda: self.driver.stop(now=False))
 
     def _should_restart(self, job: Job) -> bool:
-        """Whether to replace a dead worker. Deaths with no success between them are an outage."""
+        """Decide whether to replace a dead worker. Deaths with no success between are an outage."""
         with suppress(StoreError):
             if (completed := self._count_finished()["completed"]) != self._completed_at_death:
                 self._completed_at_death, self._deaths, self._startup_failures = completed, 0, 0
@@ -196,7 +198,7 @@ class WorkerPool(Work):
         )
 
     def result(self, run: Run) -> WorkResult:
-        """Once the run has closed: what it did, or why it did not finish."""
+        """Return what the closed run did, or raise the reason why it did not finish."""
         self._relay()
         if self._error:
             raise self._error
@@ -282,7 +284,7 @@ class WorkerPool(Work):
 
 
 def _check_handler(handler: Any) -> None:
-    """A handler that can never be called would otherwise use up the attempts of good items."""
+    """Refuse a handler that can never be called, which would use up the attempts of good items."""
     lazy = inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler)
     try:
         with suppress(ValueError):  # some built-in functions have no signature

@@ -1,4 +1,4 @@
-"""`Queue`: durable work items, and all that can be done with them."""
+"""`Queue` is the public interface to durable work items."""
 
 import inspect
 import os
@@ -76,7 +76,7 @@ class Queue(Shown):
 
     @staticmethod
     def list_all(*, url: str | None = None, store: Folder = None) -> "pd.DataFrame":
-        """The queues in a store or database, with their counts. Needs no secret."""
+        """List the queues in a store or database, with their counts. This needs no secret."""
         import pandas as pd
 
         location, rows = Location.of(url, store), []
@@ -146,7 +146,7 @@ class Queue(Shown):
             raise
 
     def get(self, id: int) -> Item:
-        """An item in any state, without claiming it."""
+        """Return an item in any state, without claiming it."""
         storage = self._refreshed()
         return Item(storage, storage.encryption, transitions.look_up(storage, inputs.item_id(id)))
 
@@ -182,11 +182,11 @@ class Queue(Shown):
         return _finish(pool, run)
 
     async def work_async(self, handler: Handler, **options: Any) -> WorkResult:
-        """As `work`, with an async handler on the caller's event loop."""
+        """Do what `work` does, with an async handler on the caller's event loop."""
         return await _work_on_loop(self._pool(handler, options))
 
     def start(self, handler: Handler, **options: Any) -> Run:
-        """As `work`, in the background. `run["items"]` is what `work` would have returned."""
+        """Start `work` in the background. `run["items"]` is what `work` would have returned."""
         return runs.run_in_background(self._pool(handler, options))
 
     def _pool(self, handler: Handler, options: dict[str, Any]) -> WorkerPool:
@@ -209,7 +209,7 @@ class Queue(Shown):
         return Ids(self._write(admin.retry, ids, self._storage.filter(tags, batch), restart))
 
     def pause(self) -> None:
-        """No worker anywhere claims another item until `resume`."""
+        """Keep every worker, on any machine, from claiming another item until `resume`."""
         self._write(admin.set_paused, True, exclusive=True)
 
     def resume(self) -> None:
@@ -240,7 +240,7 @@ class Queue(Shown):
         return self._storage
 
     def counts(self, tags: Tags = None, *, batch: object = None) -> dict[str, int]:
-        """How many items are in each state."""
+        """Return how many items are in each state."""
         return reports.counts(self._refreshed(), self._storage.where(tags, batch))
 
     def items(
@@ -254,7 +254,7 @@ class Queue(Shown):
         offset: int = 0,
         reveal: bool = False,
     ) -> "pd.DataFrame":
-        """One row for each item, by id. What is encrypted is masked unless `reveal` is true."""
+        """Return a row for each item, by id. Encrypted values are masked without `reveal`."""
         where = reports.narrow(self._refreshed().where(tags, batch), state, status)
         return reports.frame(reports.item_table(self._storage, where, limit, offset, reveal))
 
@@ -282,14 +282,14 @@ class Queue(Shown):
         limit: int | None = None,
         reveal: bool = False,
     ) -> "pd.DataFrame":
-        """Every transition of one item or of all, oldest first. `limit` keeps the latest."""
+        """Return the transitions of one item or of all, oldest first. `limit` keeps the latest."""
         where = self._refreshed().where(tags, batch)
         return reports.frame(reports.history_table(self._storage, where, id, limit, reveal))
 
     def report(
         self, by: str = "state", *, tags: Tags = None, batch: object = None
     ) -> "pd.DataFrame":
-        """Counts, and work times in seconds, by "state", "tag", "status" or "batch"."""
+        """Return counts, and work times in seconds, by "state", "tag", "status" or "batch"."""
         return reports.report(self._refreshed(), self._storage.where(tags, batch), by)
 
     def forecast(
@@ -302,7 +302,7 @@ class Queue(Shown):
         work_time: object = None,
         arrivals_per_hour: float | None = None,
     ) -> "pd.DataFrame":
-        """One row: when the queue will be empty, and how many workers `until` needs.
+        """Return one row that says when the queue will be empty and how many workers `until` needs.
 
         The last three keywords replace what was measured, to ask "what if".
         """
@@ -355,7 +355,7 @@ async def _work_on_loop(pool: WorkerPool) -> WorkResult:
 
 
 def _finish(pool: WorkerPool, run: Run) -> WorkResult:
-    """Neither failed items nor a pause raise an error, yet a scheduled job must not hide them."""
+    """Return the result, and warn of failed items or a pause, since neither raises an error."""
     worked = pool.result(run)
     if worked.failed or (worked.paused and worked.left):
         log.warning('queue "%s": %s.', pool.config.storage.name, worked.summary())

@@ -1,4 +1,4 @@
-"""A queue as tables: its items, their history, and counts with work times."""
+"""Reports show a queue's items, history, counts and work times as tables or spreadsheets."""
 
 import csv
 import datetime as dt
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Table = dict[str, Sequence[Any]]
-"""Columns by name."""
+"""A table maps the name of each column to its cells."""
 DAMAGED = "[damaged]"
 TIMES = ("time", "added", "due", "deadline", "started", "ended")
 _ITEM_COLUMNS = (
@@ -64,7 +64,7 @@ _EPOCH = dt.datetime(1970, 1, 1)
 
 
 def refresh(storage: Storage) -> float:
-    """Bring deferrals and leases up to date, so that a report shows the present. Returns that."""
+    """Bring deferrals and leases up to date, and return the database's time."""
     return storage.write(transitions.fire_timers, storage.process_actor())
 
 
@@ -197,7 +197,7 @@ def _sums(rows: list[Row]) -> list[float]:
 
 
 def throughput(storage: Storage, now: float, bars: int) -> tuple[float, list[int]]:
-    """The seconds that a bar covers, and how many items ended in each, for up to the last hour."""
+    """Return the seconds that a bar covers, and how many items ended in each, for up to an hour."""
     recent = f"from items where {FINISHED} and moment > ?"
     [(first,)] = storage.read(f"select min(moment) {recent}", [now - 3600])
     width = math.ceil(max(now - (first or now), 1) / bars)
@@ -234,7 +234,7 @@ def _too_big(what: str, limit: int) -> QueueError:
 
 
 def _flatten(table: Table) -> dict[str, Iterable[Any]]:
-    """The fields of the data and of the results get columns of their own."""
+    """Give each field of the data and of the results a column of its own."""
     columns: dict[str, Iterable[Any]] = {}
     for name, cells in table.items():
         if name in TIMES:
@@ -257,7 +257,7 @@ def _spreadsheet_time(moment: float | None) -> dt.datetime | None:
 
 
 def _cell(value: Any) -> Any:
-    """None, text, or a number, truth value or date that a spreadsheet can hold as it is."""
+    """Convert to None, text, or a number, boolean or date that a spreadsheet keeps exact."""
     if value is None or type(value) is str:
         return value
     if isinstance(value, dt.date) and value.year > 1900 and not getattr(value, "tzinfo", None):
@@ -273,7 +273,7 @@ def _cell(value: Any) -> Any:
 
 
 def _escape_formulas(row: Sequence[Any]) -> list[Any]:
-    """CSV has no other way to say that such text is not a formula."""
+    """Put a quote before text that looks like a formula, as CSV has no other way to mark it."""
     return [
         f"'{cell}" if type(cell) is str and cell.startswith(_FORMULA_PREFIXES) else cell
         for cell in row

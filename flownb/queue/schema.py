@@ -1,4 +1,4 @@
-"""A queue's tables, and where they live: a SQLite file, or a PostgreSQL schema, of its own.
+"""Each queue keeps its tables in a SQLite file, or a PostgreSQL schema, of its own.
 
 `items.moment` means what the item's state needs it to: when a deferred item is due, when a lease
 runs out, when a finished item ended, and 0 while it is pending. One index thus serves claims,
@@ -8,6 +8,9 @@ A *line* is a batch and a set of tags. Filters are matched against lines, of whi
 and each line's pending items are indexed in order, so a filter never walks the backlog.
 
 A trigger copies every change of `items.seq` to `history`, so no transition can go unrecorded.
+
+Three columns have other names in the code: `items.hold` is the claim's `token`, `actors.crew` is
+the `pool_id`, and `queue.shuffles` is the `order_version`.
 """
 
 import os
@@ -27,7 +30,7 @@ FINISHED = "state in ('completed', 'failed')"
 # Here and in the trigger, an `in` of three would make SQLite build a table for each row changed.
 HOLDS_KEY = "key is not null and state <> 'completed' and state <> 'failed'"
 
-# Starts every transition, and takes the time. A transaction that began earlier may come second,
+# Every transition sets these, given the time. A transaction that began earlier may come second,
 # and a clock may be set back, but an item's history must not run backwards.
 NEXT_SEQ = "seq = seq + 1, changed = {greatest}(changed, ?)"
 
@@ -134,7 +137,7 @@ PREFIX = "flownb_queue_"
 
 @dataclass(frozen=True, repr=False)
 class Location:
-    """Where queues are kept: at a URL, else in a store's folder."""
+    """The place where queues are kept: a PostgreSQL URL or, without one, a store's folder."""
 
     url: str | None
     folder: Path
@@ -153,7 +156,7 @@ class Location:
         return Postgres(self.url, name, MIGRATIONS["postgres"], fsync=fsync)
 
     def database_names(self) -> list[str]:
-        """Those of the queues that exist."""
+        """Return the file or schema names of the queues that exist."""
         if self.url is None:
             found = [path.stem for path in self.folder.glob("queues/*.db")]
         else:
@@ -165,12 +168,12 @@ class Location:
 
 
 def in_state(db: Database, state: str) -> str:
-    """To select from. With the hint, a filter reads only the pending items that it matches."""
+    """Return a `from` clause whose index hint lets a filter read only the items that it matches."""
     hint = "indexed by by_line" if (db.kind, state) == ("sqlite", "pending") else ""
     return f"items {hint} where state = '{state}'"
 
 
 def database_name(name: str) -> str:
-    """A safe name for the file or schema, whatever characters the queue's own name has."""
+    """Return a safe name for the file or schema, whatever characters the queue's name has."""
     readable = re.sub("[^a-z0-9]+", "_", name.lower())[:24]
     return f"{PREFIX}{readable}_{xxhash.xxh3_64_hexdigest(name.encode())}"

@@ -1,4 +1,4 @@
-"""A queue's connection and settings, and the transaction that every change goes through."""
+"""`Storage` holds a queue's connections and settings, and runs every change in a transaction."""
 
 import getpass
 import json
@@ -25,7 +25,7 @@ from flownb.queue.schema import Location, database_name
 
 T = TypeVar("T")
 Line = tuple[str | None, frozenset[str]]
-"""A batch's name and a set of tags."""
+"""A line, a row of the table `lines`, is a batch's name and a set of tags."""
 Where = tuple[str, list[Any]]
 """A condition in SQL, and its parameters."""
 MAX_FILTERS = 64
@@ -53,7 +53,7 @@ def decode_tags(stored: str) -> tuple[str, ...]:
 
 
 class Filter:
-    """The terms, and what has been learnt about one queue's lines by matching them."""
+    """A tag filter and a batch, with a cache of the lines and pending items that match them."""
 
     def __init__(self, terms: tuple[str, ...], batch: str | None) -> None:
         self.batch = batch
@@ -66,7 +66,7 @@ class Filter:
         self.order_version = -1
 
     def matching_lines(self, query: Callable[..., list[Row]], last_line: int) -> list[int]:
-        """The matching lines. Lines never change, so each is looked at once."""
+        """Return the ids of the matching lines. Lines never change, so each is read once."""
         while (first := self._next_line) <= last_line:
             last = min(last_line, first + _LINES_PER_QUERY)
             rows = query(
@@ -98,7 +98,7 @@ class Settings:
     ageing: float = 0.0
 
     def rank(self, priority: int, added: float) -> float:
-        """All waiting items age alike, so their order by age never needs working out again."""
+        """Return an item's sort key. All items age alike, so it never has to be updated for age."""
         return priority + added / self.ageing if self.ageing else priority
 
 
@@ -116,7 +116,7 @@ def unobserved(call: Callable[..., T], *args: Any, **options: Any) -> T:
 
 
 class Storage:
-    """Its attributes are read from the database, and are current inside a `write`."""
+    """A queue's database. Attributes that are read from it are current inside a `write`."""
 
     settings: Settings
     encryption: Encryption
@@ -151,11 +151,12 @@ class Storage:
         self.secret = (default if given is None else given) or None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy makes its own connections. A secret from the environment is never pickled."""
+        """Pickle the arguments, not the connections, and never a secret from the environment."""
         arguments = (self.name, self._location, self._given_secret, self._overrides, self._fsync)
         return unobserved, (Storage, *arguments)
 
     def write(self, change: Callable[..., T], *args: Any, exclusive: bool = False) -> T:
+        """Call `change(now, storage, *args)` in a transaction, as `Database.write` does."""
         write: Callable[..., T] = self.db.write
         if observer.get() is not None:
             return unobserved(write, self._transaction, change, args, exclusive=exclusive)
@@ -179,7 +180,7 @@ class Storage:
         return unobserved(self.reader.read, sql, parameters)
 
     def process_actor(self) -> int:
-        """The actor for whatever this process does outside `work`."""
+        """Return the actor to whom the history attributes what this process does outside `work`."""
         if self._process_actor[0] != os.getpid():
             self._process_actor = (os.getpid(), self.register_actor())
         return self._process_actor[1]
@@ -202,7 +203,7 @@ class Storage:
         return [row for row in self.read(_HELD_HERE, [machine(), os.getpid()]) if _is_dead(row[3])]
 
     def filter(self, tags: Tags, batch: object = None, use: str = "write") -> Filter | None:
-        """Each connection has filters of its own, so that neither waits for the other."""
+        """Return a cached filter. Each connection has its own, so that neither has to wait."""
         if tags is None and batch is None:
             return None
         wanted = (inputs.filter_terms(tags), None if batch is None else inputs.batch_name(batch))
@@ -215,7 +216,7 @@ class Storage:
         return found
 
     def where(self, tags: Tags, batch: object) -> Where:
-        """The condition for `read` that selects by tags and batch."""
+        """Return the condition for `read` that selects by tags and batch."""
         item_filter = self.filter(tags, batch, "read")
         if item_filter is None:
             return "true", []
@@ -225,12 +226,12 @@ class Storage:
             return "line {in_array}", [self.db.int_array(lines)]
 
     def order_changed(self) -> None:
-        """An item joins the line or moves in it. Those who say so take turns until they commit."""
+        """Record that a pending item is new or has moved. Other callers wait for the commit."""
         self.order_version = random_token()
         self.db.execute("update queue set shuffles = ?", [self.order_version])
 
     def lines(self, wanted: Iterable[Line]) -> dict[Line, int]:
-        """The numbers of these lines, which are made if they are new."""
+        """Return the ids of these lines, creating those that are new."""
         texts = {line: json.dumps(sorted(line[1])) for line in wanted}
         digests = {line: line_digest(line[0], tags) for line, tags in texts.items()}
         lookup = "select digest, id from lines where digest {in_array}"
@@ -267,13 +268,13 @@ def line_digest(batch: str | None, tags: str) -> int:
 
 
 def random_token() -> int:
-    """Random, not counted, since a count that is rolled back gives the same number again."""
+    """Return a random number. A counter that is rolled back would give the same one again."""
     return int.from_bytes(os.urandom(7)) + 1
 
 
 @cache
 def machine() -> str:
-    """Equal only where a process id means the same: not after a boot, nor in another container."""
+    """Identify the scope of a process id, which changes with each boot and each container."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.stat('/proc/self/ns/pid').st_ino}"
@@ -282,7 +283,7 @@ def machine() -> str:
 
 
 def _is_dead(pid: int) -> bool:
-    """In doubt it is alive, and its lease decides."""
+    """Return whether a process has ended. In doubt it counts as alive, and its lease decides."""
     if not psutil.pid_exists(pid):
         return True
     with suppress(psutil.Error):

@@ -1,8 +1,8 @@
-"""Every way in which an item changes state. Each function runs inside `Ledger.write`.
+"""These functions change an item's state. Those that take `now` run inside `Storage.write`.
 
-pending ⇄ deferred        A claim gives the item a random token, its *hold*. A holder's
-   ⇅    ↗                 change counts only while the item still has that token and the
- locked → completed       lease has not run out.
+pending ⇄ deferred        A claim gives the item a random token, kept in `items.hold`. A
+   ⇅    ↗                 holder's change counts only while the item still has that token
+ locked → completed       and the lease has not run out.
         → failed
 """
 
@@ -66,6 +66,8 @@ from items where id between ? and ?
 
 @dataclass(slots=True)
 class Change:
+    """A requested change to one item, which `apply` carries out."""
+
     kind: Literal["update", "complete", "fail", "expire", "defer", "release"]
     columns: dict[str, Any] = field(default_factory=dict)  # data, result and error not yet sealed
     tags: frozenset[str] | None = None  # in place of all that it has
@@ -77,16 +79,17 @@ class Change:
 
 
 Claim = tuple[int, list[Row], Encryption]
-"""The hold, the items, and what opens them even if the secret is rotated meanwhile."""
+"""A claim is a token, the items, and their cipher, which outlasts a rotation of the secret."""
 
 
 def batch_ids(query: Callable[..., list[Any]], batch: str) -> range | None:
-    """The ids of a batch, if it has been added."""
+    """Return the ids of a batch, if it has been added."""
     found = query("select first, first + size from batches where name = ?", [batch])
     return range(*found[0]) if found else None
 
 
 def add(now: float, storage: Storage, actor: int, rows: Rows, batch: str | None) -> range:
+    """Insert all the rows or none, and return their ids."""
     db, size = storage.db, rows.size
     storage.order_changed()
     if batch is not None and (earlier := batch_ids(db.execute, batch)) is not None:
@@ -151,7 +154,7 @@ def _unique_keys(storage: Storage, rows: Rows, batch: str | None) -> list[bytes]
 
 
 def first_repeat(digests: Sequence[bytes]) -> tuple[int, int] | None:
-    """The positions of two that are equal."""
+    """Return the positions of the first two digests that are equal."""
     positions: dict[bytes, int] = {}
     for position, digest in enumerate(digests):
         if positions.setdefault(digest, position) != position:
@@ -160,7 +163,7 @@ def first_repeat(digests: Sequence[bytes]) -> tuple[int, int] | None:
 
 
 def first_taken(storage: Storage, digests: Sequence[bytes]) -> tuple[bytes, int] | None:
-    """One of these keys that an unfinished item has, with that item."""
+    """Return one of these keys that an unfinished item has, with that item's id."""
     for start in range(0, len(digests), _KEYS_PER_QUERY):
         some = digests[start : start + _KEYS_PER_QUERY]
         marks = ",".join("?" * len(some))
@@ -204,7 +207,7 @@ def _first_matching(storage: Storage, item_filter: Filter, limit: int) -> list[R
     item_filter.order_version, size = storage.order_version, max(MIN_CANDIDATES, limit)
     if len(lines) > MIN_CANDIDATES:
         # A filter that matches many lines usually finds its items near the front. If it does not,
-        # asking every line is dear, and the answer must last for many claims.
+        # querying every line is slow, and the answer must last for many claims.
         front = db.execute(_FRONT, (4 * size,))
         item_filter.candidates = [row for row in front if item_filter.has(row[1])]
         if rows := _take_candidates(storage, item_filter, limit):
@@ -234,7 +237,7 @@ def _take_candidates(storage: Storage, item_filter: Filter, limit: int) -> list[
 def complete_all(
     now: float, storage: Storage, token: int, done: Sequence[tuple[int, bytes | None, float]]
 ) -> int:
-    """The quick way for items whose first attempt went well. Returns how many were still held."""
+    """Complete items on their first attempt, unread. Returns how many were still held."""
     if storage.encryption.cipher:
         seal = storage.encryption.seal
         done = [
@@ -252,7 +255,7 @@ def renew(now: float, storage: Storage, token: int) -> bool:
 
 
 def fire_timers(now: float, storage: Storage, actor: int) -> float:
-    """Carry out what the passing of time has brought about. Returns the time."""
+    """Make due items pending, and reclaim those whose lease has run out. Returns `now`."""
     deferral, lease = storage.timers
     if deferral is not None and deferral <= now:
         storage.db.execute(_MARK_DUE, (now, actor, now))
@@ -265,9 +268,9 @@ def fire_timers(now: float, storage: Storage, actor: int) -> float:
 
 
 def recover(storage: Storage, stopped_pool: str | None = None) -> bool:
-    """Take back at once what dead processes on this machine hold, and say if there was any.
+    """Reclaim the items of dead processes on this machine, and return whether there were any.
 
-    It costs the items an attempt, unless their crew is `excused` because it was stopped.
+    Each item loses an attempt, unless its worker belonged to `stopped_pool`.
     """
 
     def reclaim(now: float, storage: Storage, orphans: list[Row]) -> None:
@@ -288,7 +291,7 @@ def _abandoned(why: str) -> Change:
 
 
 def apply(now: float, storage: Storage, actor: int, item: int, token: int, change: Change) -> Row:
-    """Make a change for the item's holder or, with no hold, for an operator."""
+    """Make a change for the item's holder or, with no token, for an operator."""
     row = _lock_item(storage, item)
     name, state = f'item {item} of queue "{storage.name}"', row[STATE]
     if token and not (state == "locked" and row[TOKEN] == token and row[MOMENT] > now):
@@ -312,7 +315,7 @@ def lease_lost(storage: Storage, item: int) -> LeaseLost:
 
 
 def look_up(storage: Storage, item: int) -> Row:
-    """Outside a `write`."""
+    """Read an item's row, outside a `write`."""
     if rows := storage.read(ITEM, [item]):
         return rows[0]
     raise storage.no_item(item)

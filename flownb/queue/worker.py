@@ -1,4 +1,4 @@
-"""One worker's loop: claim, call the handler, record; and the thread that renews its leases."""
+"""A worker claims items, calls the handler and records outcomes. A thread renews its lease."""
 
 import asyncio
 import threading
@@ -40,7 +40,7 @@ limit 1
 
 @dataclass
 class WorkerConfig:
-    """What the workers of one `work` call share. A worker in another process has a copy."""
+    """The settings that a pool's workers share. A worker in another process has a copy."""
 
     storage: Storage
     handler: Callable[[Item], Any]
@@ -52,7 +52,7 @@ class WorkerConfig:
     batch_size: int
     wait: bool
     stop_after: int | None
-    consecutive_failures: list[int] = field(default_factory=list)  # the ids of those items
+    consecutive_failures: list[int] = field(default_factory=list)  # item ids
     outer: Attempt | None = None  # the task that called `work`
 
     def __getstate__(self) -> dict[str, Any]:
@@ -80,7 +80,7 @@ def work(config: WorkerConfig, name: str) -> None:
 
 
 async def work_async(config: WorkerConfig, name: str) -> None:
-    """The same loop, with the database's waits kept off the event loop."""
+    """Run the loop of `work`, with the database's waits kept off the event loop."""
     worker = QueueWorker(config, name)
     try:
         while (rows := await asyncio.to_thread(worker.poll)) is not None:
@@ -101,7 +101,7 @@ async def work_async(config: WorkerConfig, name: str) -> None:
 
 
 class QueueWorker:
-    """Outcomes are gathered, and written in the transaction that claims the next items."""
+    """A worker buffers its outcomes, and writes them in the transaction that claims more items."""
 
     def __init__(self, config: WorkerConfig, name: str) -> None:
         job = current.get()
@@ -116,8 +116,8 @@ class QueueWorker:
         self._done: list[tuple[int, bytes | None, float]] = []
         self._changes: list[tuple[int, Change]] = []
         self._outage: Outage | None = None
-        self._lease = (0, 0.0)  # a hold, and until when it is known to be good
-        self._polling = threading.Lock()  # a cancelled coroutine leaves while its turn goes on
+        self._lease = (0, 0.0)  # a token, and until when it is known to be good
+        self._polling = threading.Lock()  # a cancelled coroutine may close during its poll
         self._closed = threading.Event()
         self._now = 0.0
         self._failed_before: float | None = None  # when the current item last did
@@ -129,9 +129,9 @@ class QueueWorker:
             return True
         return outer is not None and (outer.host.stopping or outer.over)
 
-    @shielded  # a sync worker that is interrupted here leaves when it next looks
+    @shielded  # a sync worker that is interrupted here exits at its next check
     def poll(self) -> list[Row] | None:
-        """The next items. Empty means that it should look again after a nap, None that it ends."""
+        """Claim the next items. An empty list means "poll again later", and None means "exit"."""
         with self._polling:
             deadline = None
             while not (self._stopping() or self._closed.is_set()):
@@ -164,7 +164,7 @@ class QueueWorker:
         return rows if not storage.paused and self._expects_more(order_version) else None
 
     def _expects_more(self, order_version: int) -> bool:
-        """A retry is backing off, or a fellow worker may yet add an item or die with one."""
+        """Return whether a retry is backing off, or another worker may yet add or drop an item."""
         storage, config = self._storage, self._config
         condition, parameters = storage.where(config.tags, config.batch_name)
         horizon = self._now + max(storage.settings.backoff, transitions.MAX_BACKOFF) + 1
@@ -194,14 +194,11 @@ class QueueWorker:
                 transitions.apply(now, storage, self._actor, item, self._token, change)
             except QueueError:
                 lost += 1
-        return (
-            lost,
-            transitions.claim(now, storage, self._actor, self._filter, limit),
-            storage.order_version,
-        )
+        claim = transitions.claim(now, storage, self._actor, self._filter, limit)
+        return lost, claim, storage.order_version
 
     def next(self) -> Item | None:
-        """The next claimed item, unless the rest should go back."""
+        """Return the next claimed item, or None if the rest should be released."""
         while self._claimed and not self._stopping() and perf_counter() < self._lease[1]:
             row = self._claimed.pop()
             self._failed_before = row[transitions.FAILED]
@@ -215,9 +212,8 @@ class QueueWorker:
     def succeeded(self, item: Item, result: object) -> None:
         if not item._token:  # the handler has settled it
             failed = item._row[transitions.FAILED] not in (None, self._failed_before)
-            self._count_failure(
-                item, failed and transitions.SYSTEM in item.tags, item.error if failed else None
-            )
+            system_failure = failed and transitions.SYSTEM in item.tags
+            self._count_failure(item, system_failure, item.error if failed else None)
             return
         if self._config.consecutive_failures:
             self._config.consecutive_failures.clear()
@@ -291,10 +287,10 @@ class QueueWorker:
             self._job.told_to_stop = True  # so that the task ends as stopped
 
     def _heartbeat(self) -> None:
-        """An abandoned thread may hang for ever, so its lease is left to run out."""
+        """Renew the lease until the job ends. An abandoned thread's lease is left to run out."""
         storage = self._storage
         while not self._closed.wait(storage.settings.lease / 4) and not self._job.over:
             token, asked = self._token, perf_counter()
-            with suppress(FlowError):  # the worker's own next turn will meet it too
+            with suppress(FlowError):  # the worker's own next poll will meet it too
                 if token and storage.write(transitions.renew, token) and self._lease[0] == token:
                     self._lease = (token, asked + storage.settings.lease)

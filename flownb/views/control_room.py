@@ -166,9 +166,8 @@ class Room:
         storage, chosen, reveal = self._storage, view["item"], view["reveal"]
         everything = storage.where(None, None)
         history = reports.history_table(storage, everything, chosen, MOST_EVENTS, reveal)
-        for item in reports.records(
-            reports.item_table(storage, ("id = ?", [chosen]), 1, 0, reveal)
-        ):
+        table = reports.item_table(storage, ("id = ?", [chosen]), 1, 0, reveal)
+        for item in reports.records(table):
             return str(TEMPLATE.detail(item, reports.records(history)))
         raise storage.no_item(chosen)
 
