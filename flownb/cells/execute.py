@@ -10,7 +10,7 @@ from typing import Any
 
 from flownb.cells.source import LAST
 from flownb.engine.context import current
-from flownb.lanes import shipping
+from flownb.lanes import remote
 from flownb.tracing import settings
 from flownb.tracing.output import shell
 from flownb.tracing.pyplot import easel
@@ -65,7 +65,7 @@ def _conclude(program: Program, own: dict[str, Any]) -> Any:
 
 
 def _display() -> Callable[..., object]:
-    return sys.modules["IPython.display"].display if shell() else shipping.display
+    return sys.modules["IPython.display"].display if shell() else remote.display
 
 
 def run_elsewhere(
@@ -100,4 +100,4 @@ def run_elsewhere(
         return pack((None if binds else last, bound, back), known, space)
     except Exception as error:
         task = getattr(current.get(), "task", "")
-        raise shipping.cannot_cross(task, {"its result": last, **bound}, error) from None
+        raise remote.transfer_error(task, {"its result": last, **bound}, error) from None

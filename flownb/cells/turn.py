@@ -16,7 +16,7 @@ from flownb.engine.errors import FlowError, suggest
 from flownb.flow import keeping
 from flownb.flow.functions import REMOTE
 from flownb.lanes.job import Job
-from flownb.lanes.shipping import cannot_cross
+from flownb.lanes.remote import transfer_error
 from flownb.tracing.audit import observed
 from flownb.tracing.trace import Effects
 from flownb.values import libraries
@@ -193,7 +193,7 @@ class Turn(Holding):
             try:
                 packed = packer.pack((given, packer.copied))
             except Exception as error:
-                raise cannot_cross(self.cell.label, given, error) from None
+                raise transfer_error(self.cell.label, given, error) from None
             self._copied = packer.copied
             binds = [] if item else sorted(self.reach.writes)
             call: tuple[Any, ...] = (

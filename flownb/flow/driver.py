@@ -249,7 +249,7 @@ class Driver:
 
     def _load_lane(self, lane: str) -> Submit:
         if lane == "async":
-            from flownb.lanes.loop import shared_lane
+            from flownb.lanes.coroutines import shared_lane
 
             self.lanes[lane] = shared_lane().submit
         else:

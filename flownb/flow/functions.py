@@ -146,7 +146,10 @@ class FunctionWork(Work):
         if task.keywords:
             job.fn, job.args = call_with_keywords, (task.fn, task.keywords, *arguments)
         if task.lane in REMOTE:
-            job.cargo = lambda: {**dict(zip(task.inputs, arguments, strict=True)), **_held(task.fn)}
+            job.payload = lambda: {
+                **dict(zip(task.inputs, arguments, strict=True)),
+                **_held(task.fn),
+            }
 
     def _each(self, task: FunctionTask) -> ev.Event | list[ev.Event]:
         batch = self.batches.get(task.name)

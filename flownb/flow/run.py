@@ -185,7 +185,7 @@ def run_in_background(work: Work) -> Run:
 async def run_on_loop(work: Work) -> Run:
     import asyncio
 
-    from flownb.lanes.loop import AsyncLane
+    from flownb.lanes.coroutines import AsyncLane
 
     loop = asyncio.get_running_loop()
     closed = asyncio.Event()

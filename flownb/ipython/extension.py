@@ -66,7 +66,7 @@ def unload_ipython_extension(shell: Any) -> None:
         work.driver.stop(now=True)
         work.driver.closed.wait()
     session.book.space.leave()
-    processes.dismiss_idle()
+    processes.reap_idle()
     hooks.remove()
     status.withdraw_buttons()
     shell.Completer.custom_matchers.remove(matcher)

@@ -22,7 +22,7 @@ class Link:
     def __init__(self, address: str, key: bytes) -> None:
         self._pipe, self._lifeline = Client(address, authkey=key), Client(address, authkey=key)
         with suppress(OSError):  # a kernel that was started by a wrapper leads no process group
-            processes.die_with(self._lifeline)
+            processes.die_with_parent(self._lifeline)
         self.stop: bool | None = None  # whether at once, if a stop has been asked for
         self._lock = threading.RLock()
         self._sent: dict[CellWork, int] = {}

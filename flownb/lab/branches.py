@@ -8,7 +8,7 @@ from functools import partial
 from flownb.engine.errors import FlowError, quoted
 from flownb.flow.progress import Progress, Row
 from flownb.flow.trees import Step, step
-from flownb.lanes.loop import BLOCKED_THE_LOOP
+from flownb.lanes.coroutines import BLOCKED_THE_LOOP
 from flownb.views.look import duration
 
 KINDS = ("waiting", "computing")

@@ -26,8 +26,9 @@ from flownb.flow.functions import REMOTE
 from flownb.flow.work import Work
 from flownb.lab.trials import DEADLOCK
 from flownb.lanes import threads
+from flownb.lanes.coroutines import AsyncLane
 from flownb.lanes.job import Job
-from flownb.lanes.loop import AsyncLane, on_shared_loop, shared_lane
+from flownb.lanes.loop import on_shared_loop, shared_loop
 
 MOST_STEPS = 10_000
 PATIENCE = 10.0  # seconds, for a task that is not async
@@ -47,7 +48,7 @@ class Stepper(Driver):
         self.steps: list[str] = []  # the task that took each
         self.deadlock = ""
         self._choose = choose
-        self._loop = shared_lane().loop
+        self._loop = shared_loop()
         self._ready: list[Step] = []
         self._calls: deque[Callable[[], object]] = deque()  # all else, which is done between steps
         self._timers: list[tuple[float, int, asyncio.Handle]] = []

@@ -1,1 +1,1 @@
-"""Running an opaque callable somewhere: the caller's thread, a pool, a loop or a process."""
+"""The lanes in which a call can run: a thread pool, an event loop, processes or a cluster."""

@@ -1,7 +1,7 @@
 """The dask lane: jobs go to the current Dask client's cluster, in batches.
 
 One thread for each client does all the talking, so nothing here needs a lock and the scheduler
-never waits for the network. Large values are *pieces* that the cluster keeps until the run ends.
+never waits for the network. Large values are *blobs* that the cluster keeps until the run ends.
 They are known by their content, so a value that has been changed in place is sent again.
 """
 
@@ -22,25 +22,25 @@ import xxhash
 
 from flownb.engine.errors import FlowError
 from flownb.engine.events import Event, Started
-from flownb.lanes import cluster_worker as remote
-from flownb.lanes import shipping
+from flownb.lanes import cluster_worker, remote
+from flownb.lanes.cluster_worker import Blob, ClusterReply, ClusterRequest, EventReport
 from flownb.lanes.job import Job, JobHost, summary
 from flownb.lanes.local_modules import local_code
 from flownb.values.pickling import Packed
 
 ADDRESS = "FLOWNB_SCHEDULER"  # the environment variable that names a scheduler
-CONNECT_SECONDS = 5
-IDLE_SECONDS = 0.5
-BATCH = 1_000
+CONNECT_TIMEOUT = 5  # seconds, as is the next
+IDLE_TIMEOUT = 0.5
+MAX_BATCH_SIZE = 1_000
 
-_connected: dict[str, Any] = {}
-_links: dict[Any, "Link"] = {}
+_clients: dict[str, Any] = {}
+_connections: dict[Any, "ClusterConnection"] = {}
 _unreachable: WeakKeyDictionary[JobHost, str] = WeakKeyDictionary()
-_linking = threading.Lock()
+_connections_lock = threading.Lock()
 
 
 def connect(address: str = "") -> Any:
-    """The client of the scheduler at `address` or `FLOWNB_SCHEDULER`, else the current client."""
+    """Return a client of the scheduler at `address` or `FLOWNB_SCHEDULER`, or the current one."""
     try:
         from distributed import Client
     except ImportError:
@@ -54,12 +54,12 @@ def connect(address: str = "") -> Any:
                 "the dask lane needs a client. Make one first: "
                 "`from distributed import Client; client = Client()`."
             ) from None
-    if address not in _connected or _connected[address].status != "running":
+    if address not in _clients or _clients[address].status != "running":
         try:
-            _connected[address] = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+            _clients[address] = Client(address, timeout=CONNECT_TIMEOUT, set_as_default=False)  # type: ignore[no-untyped-call]
         except (OSError, ValueError) as error:
             raise FlowError(f"cannot reach a Dask scheduler at {address}: {error}") from None
-    return _connected[address]
+    return _clients[address]
 
 
 def submit(job: Job, context: Context) -> None:
@@ -70,20 +70,20 @@ def submit(job: Job, context: Context) -> None:
     except FlowError as error:
         job.error, _unreachable[job.host] = error, str(error)
         return job.host.finished(job)
-    with _linking:
-        link = _links[client] = _links.get(client) or Link(client)
-        return link.inbox.put(job)
+    with _connections_lock:
+        connection = _connections[client] = _connections.get(client) or ClusterConnection(client)
+        return connection.inbox.put(job)
 
 
 def request_stop(host: object) -> None:
     """Let this run's tasks see `stop_requested()`. Those still queued there do not start."""
-    for link in list(_links.values()):
-        link.inbox.put(partial(link.stop, host))
+    for connection in list(_connections.values()):
+        connection.inbox.put(partial(connection.stop, host))
 
 
 @dataclass(slots=True)
-class Flight:
-    """A job that the cluster has."""
+class Submission:
+    """A job that has been submitted to the cluster."""
 
     job: Job
     copied: list[Any]
@@ -91,20 +91,20 @@ class Flight:
     sent: float
     future: Any = None
     execution: str = ""  # Dask starts a task over when its worker dies
-    heard: int = 0  # how many of that execution's events have arrived
+    received: int = 0  # how many of that execution's events have arrived
 
 
-class Link:
+class ClusterConnection:
     def __init__(self, client: Any) -> None:
         self.inbox: SimpleQueue[Job | Callable[[], None]] = SimpleQueue()
         self._client = client
         self._topic = f"flownb-{uuid4().hex}"
         self._runs: dict[JobHost, str] = {}
-        self._flights: dict[str, Flight] = {}
-        self._pieces: dict[str, Any] = {}  # futures, by digest
-        self._claims: dict[Any, str] = {}  # the pieces that were results, with their worker
+        self._submissions: dict[str, Submission] = {}
+        self._blobs: dict[str, Any] = {}  # futures, by digest
+        self._claims: dict[Any, str] = {}  # the blobs that were results, with their worker
         self._unsent: list[Job] = []
-        self._landed: list[str] = []
+        self._completed: list[str] = []
         self._cancelled: dict[str, Any] = {}
         self._subscribed = False
         threading.Thread(target=self._serve, name="dask lane", daemon=True).start()
@@ -117,170 +117,170 @@ class Link:
                     raise ConnectionError("its client was closed")
                 if idle:
                     self._drop_orphans()
-                self._withdraw()
+                self._send_cancellations()
                 self._collect()
                 self._send()
             except Exception as error:
                 self._fail_all(error)
             self._runs = {host: run for host, run in self._runs.items() if host.state == "running"}
-            with _linking:
-                if not (self._runs or self._flights or self._unsent) and self.inbox.empty():
-                    del _links[self._client]
+            with _connections_lock:
+                if not (self._runs or self._submissions or self._unsent) and self.inbox.empty():
+                    del _connections[self._client]
                     break
-        self._pieces.clear()
+        self._blobs.clear()
         self._claims.clear()
         if self._client.status == "running":
             with suppress(Exception):
                 self._client.unsubscribe_topic(self._topic)
 
     def _read_inbox(self) -> bool:
-        """Whether there was any news."""
-        news = None
+        """Handle the messages in the inbox, and return whether there were any."""
+        message = None
         with suppress(Empty):
-            news = self.inbox.get(not self._unsent, IDLE_SECONDS)
+            message = self.inbox.get(not self._unsent, IDLE_TIMEOUT)
             while True:
-                if isinstance(news, Job):
-                    self._unsent.append(news)
-                    self._runs.setdefault(news.host, uuid4().hex)
+                if isinstance(message, Job):
+                    self._unsent.append(message)
+                    self._runs.setdefault(message.host, uuid4().hex)
                 else:
-                    news()
-                news = self.inbox.get_nowait()
-        return news is not None
+                    message()
+                message = self.inbox.get_nowait()
+        return message is not None
 
     def _send(self) -> None:
-        jobs = self._unsent[:BATCH]
+        jobs = self._unsent[:MAX_BATCH_SIZE]
         if jobs and not self._subscribed:
-            self._client.subscribe_topic(self._topic, lambda e: self._later(self._heard, e[1]))
+            self._client.subscribe_topic(self._topic, lambda e: self._defer(self._on_message, e[1]))
             self._subscribed = True
-        seen: dict[int, tuple[str, list[Any]] | None] = {}  # jobs in flight together share values
-        flights, tickets, pieces = {}, [], []
+        seen: dict[int, tuple[str, list[Any]] | None] = {}  # the jobs of a batch share values
+        submissions, requests, blobs = {}, [], []
         for job in jobs:
             key = f"{job.task.partition('[')[0]}-{uuid4().hex}"  # Dask groups tasks by prefix
-            job.kill = partial(self._later, self._cancel, key)
+            job.kill = partial(self._defer, self._cancel, key)
             job.told_to_stop = job.host.stopping
             if not (job.over or job.told_to_stop):
                 try:
-                    order, flight = self._prepare(job, seen)
+                    call, submission = self._prepare(job, seen)
                 except FlowError as error:
                     job.error = error
                     continue
-                code = local_code(job.modules)
-                tickets.append(remote.Ticket(key, self._runs[job.host], self._topic, order, code))
-                pieces.append([self._pieces[digest] for digest in flight.digests])
-                flights[key] = flight
-        if flights:
-            sealed = [pickle.dumps(ticket, 5) for ticket in tickets]
-            futures = self._client.map(remote.carry, sealed, pieces, key=list(flights), pure=False)
-            for (key, flight), future in zip(flights.items(), futures, strict=True):
-                flight.future = future
-                future.add_done_callback(lambda _, key=key: self._later(self._land, key))
-        self._flights |= flights
+                run, code = self._runs[job.host], local_code(job.modules)
+                requests.append(ClusterRequest(key, run, self._topic, call, code))
+                blobs.append([self._blobs[digest] for digest in submission.digests])
+                submissions[key] = submission
+        if submissions:
+            pickled = [pickle.dumps(request, 5) for request in requests]
+            futures = self._client.map(
+                cluster_worker.run_request, pickled, blobs, key=list(submissions), pure=False
+            )
+            for (key, submission), future in zip(submissions.items(), futures, strict=True):
+                submission.future = future
+                future.add_done_callback(lambda _, key=key: self._defer(self._on_done, key))
+        self._submissions |= submissions
         del self._unsent[: len(jobs)]
-        flying = {flight.job for flight in flights.values()}
+        submitted = {submission.job for submission in submissions.values()}
         for job in jobs:
-            if job not in flying:
+            if job not in submitted:
                 job.host.finished(job)
 
-    def _prepare(self, job: Job, seen: dict[int, Any]) -> tuple[shipping.Order, Flight]:
-        slots: dict[int, shipping.Slot] = {}
+    def _prepare(self, job: Job, seen: dict[int, Any]) -> tuple[remote.RemoteCall, Submission]:
+        refs: dict[int, remote.BlobRef] = {}
 
-        def set_aside(value: Any) -> Any:
-            if shipping.is_small(value):
+        def to_ref(value: Any) -> Any:
+            if remote.is_small(value):
                 return value
             if id(value) not in seen:
-                seen[id(value)] = self._share(value)
+                seen[id(value)] = self._scatter(value)
             if seen[id(value)] is None:
                 return value
-            return slots.setdefault(id(value), shipping.Slot(len(slots)))
+            return refs.setdefault(id(value), remote.BlobRef(len(refs)))
 
-        order, copied = shipping.prepare(job, shipping.swap((job.fn, job.args), set_aside))
-        copied = copied + [definition for at in slots for definition in seen[at][1]]
-        return order, Flight(job, copied, [seen[at][0] for at in slots], job.host.now())
+        call, copied = remote.pack_call(job, remote.map_nested((job.fn, job.args), to_ref))
+        copied = copied + [definition for at in refs for definition in seen[at][1]]
+        return call, Submission(job, copied, [seen[at][0] for at in refs], job.host.now())
 
-    def _share(self, value: object) -> tuple[str, list[Any]] | None:
-        """See that the cluster has this value, if it is large."""
+    def _scatter(self, value: object) -> tuple[str, list[Any]] | None:
+        """Send a large value to the cluster, once. Return its digest and copied definitions."""
         try:
-            packed, copied = shipping.pack_piece(value)
+            packed, copied = remote.pack_blob(value)
         except Exception:
-            return None  # `prepare` will name it
-        if packed.size < shipping.LARGE:
+            return None  # `pack_call` will name it
+        if packed.size < remote.MIN_BLOB_BYTES:
             return None
         digest = _digest(packed)
-        if digest not in self._pieces or self._pieces[digest].status == "cancelled":
-            self._pieces[digest] = self._client.scatter(remote.Piece(packed), hash=False)
+        if digest not in self._blobs or self._blobs[digest].status == "cancelled":
+            self._blobs[digest] = self._client.scatter(Blob(packed), hash=False)
         return digest, copied
 
-    def _later(self, method: Callable[[Any], None], argument: object) -> None:
+    def _defer(self, method: Callable[[Any], None], argument: object) -> None:
         self.inbox.put(partial(method, argument))
 
-    def _land(self, key: str) -> None:
-        self._landed.append(key)
+    def _on_done(self, key: str) -> None:
+        self._completed.append(key)
 
     def _collect(self) -> None:
-        keys, self._landed = [key for key in self._landed if key in self._flights], []
-        futures = [self._flights[key].future for key in keys]
+        keys, self._completed = [key for key in self._completed if key in self._submissions], []
+        futures = [self._submissions[key].future for key in keys]
         finished = [future for future in futures if future.status == "finished"]
         replies = self._client.gather(finished, errors="skip") if finished else ()
-        by_key = {reply.news.key: reply for reply in replies}
+        by_key = {reply.report.key: reply for reply in replies}
         for key, future in zip(keys, futures, strict=True):
-            flight, reply = self._flights[key], by_key.get(key)
-            job = flight.job
+            submission, reply = self._submissions[key], by_key.get(key)
+            job = submission.job
             if reply is None and future.status == "error":
                 job.error = _cluster_error(job, future.exception())
             elif reply is None or reply.outcome is None:
-                if self._forget(flight.digests):  # its pieces went with a worker
-                    self._unsent.append(self._flights.pop(key).job)
+                if submission.digests:  # its blobs went with a worker
+                    for digest in submission.digests:
+                        self._blobs.pop(digest, None)
+                    self._unsent.append(self._submissions.pop(key).job)
                     continue
                 job.error = FlowError(f'task "{job.task}" was cancelled on the Dask cluster.')
             else:
-                self._report(reply.news)
+                self._post_events(reply.report)
                 try:
-                    self._keep(shipping.settle(job, reply.outcome, flight.copied), reply, future)
+                    values = remote.unpack_outcome(job, reply.outcome, submission.copied)
+                    self._claim_results(values, reply, future)
                 except FlowError as error:
                     job.error = error
-            del self._flights[key]
+            del self._submissions[key]
             job.host.finished(job)
 
-    def _forget(self, digests: list[str]) -> bool:
-        for digest in digests:
-            self._pieces.pop(digest, None)
-        return bool(digests)
-
-    def _keep(self, values: list[Any], reply: remote.Reply, future: Any) -> None:
+    def _claim_results(self, values: list[Any], reply: ClusterReply, future: Any) -> None:
         """Leave large results where they are, for the dask tasks that read them."""
         for index, value in enumerate(values):
-            packed, copied = shipping.pack_piece(value)
+            packed, copied = remote.pack_blob(value)
             if not copied:  # else the worker's bytes refer to definitions of that one task
                 # Not a dependent of `future`, or losing it would make Dask run the task again.
-                name = f"{reply.news.execution} {index}"
+                name = f"{reply.report.execution} {index}"
                 place = {"workers": [reply.worker], "allow_other_workers": True}
-                kept = self._client.submit(remote.claim, name, pure=False, **place)
+                kept = self._client.submit(cluster_worker.claim, name, pure=False, **place)
                 holding = [future]
                 kept.add_done_callback(lambda _, holding=holding: holding.clear())
-                self._pieces[_digest(packed)], self._claims[kept] = kept, reply.worker
+                self._blobs[_digest(packed)], self._claims[kept] = kept, reply.worker
 
     def _drop_orphans(self) -> None:
-        """Dask may wait for ever for a claim's dead worker. Cancelled, the piece is sent anew."""
+        """Cancel the claims on dead workers, which Dask may await for ever. They are sent anew."""
         if waiting := [kept for kept in self._claims if kept.status in ("pending", "lost")]:
             alive = self._client.nthreads()
             self._client.cancel([kept for kept in waiting if self._claims[kept] not in alive])
 
-    def _heard(self, message: bytes) -> None:
-        self._report(pickle.loads(message))
+    def _on_message(self, message: bytes) -> None:
+        self._post_events(pickle.loads(message))
 
-    def _report(self, news: remote.News) -> None:
-        flight = self._flights.get(news.key)
-        if flight is None or flight.job.over:
+    def _post_events(self, report: EventReport) -> None:
+        submission = self._submissions.get(report.key)
+        if submission is None or submission.job.over:
             return
-        if flight.execution != news.execution:
-            flight.execution, flight.heard = news.execution, 0
-        if news.first > flight.heard:
+        if submission.execution != report.execution:
+            submission.execution, submission.received = report.execution, 0
+        if report.first > submission.received:
             return  # the reply will have them all
-        job, now = flight.job, flight.job.host.now()
-        events: list[Event] = news.events[flight.heard - news.first :]
-        flight.heard += len(events)
+        job, now = submission.job, submission.job.host.now()
+        events: list[Event] = report.events[submission.received - report.first :]
+        submission.received += len(events)
         for event in events:
-            ago = min(news.sent - event.time, now - flight.sent)  # the clocks are unrelated
+            ago = min(report.sent - event.time, now - submission.sent)  # the clocks are unrelated
             if not isinstance(event, Started):
                 event.time = now - ago
                 job.host.post(event)
@@ -288,23 +288,23 @@ class Link:
                 job.begin(event.where, ago)
 
     def _cancel(self, key: str) -> None:
-        if flight := self._flights.pop(key, None):
-            self._cancelled[key] = flight.future
-            flight.job.host.finished(flight.job)
+        if submission := self._submissions.pop(key, None):
+            self._cancelled[key] = submission.future
+            submission.job.host.finished(submission.job)
 
-    def _withdraw(self) -> None:
+    def _send_cancellations(self) -> None:
         cancelled, self._cancelled = self._cancelled, {}
         if cancelled:
             self._client.cancel(list(cancelled.values()))
-            self._client.run(remote.stop, list(cancelled), on_error="ignore")
+            self._client.run(cluster_worker.stop, list(cancelled), on_error="ignore")
 
     def stop(self, host: Any) -> None:
         if host in self._runs:
-            self._client.run(remote.stop, [self._runs[host]], on_error="ignore")
+            self._client.run(cluster_worker.stop, [self._runs[host]], on_error="ignore")
 
     def _fail_all(self, error: Exception) -> None:
-        jobs = self._unsent + [flight.job for flight in self._flights.values()]
-        self._unsent, self._flights, self._pieces = [], {}, {}
+        jobs = self._unsent + [submission.job for submission in self._submissions.values()]
+        self._unsent, self._submissions, self._blobs = [], {}, {}
         for job in jobs:
             job.error = _cluster_error(job, error)
             job.host.finished(job)

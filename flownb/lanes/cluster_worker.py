@@ -10,25 +10,25 @@ from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from flownb.engine.events import Event, Started
-from flownb.lanes import shipping
-from flownb.lanes.job import Job, user_traceback
+from flownb.lanes import remote
+from flownb.lanes.job import Job
 from flownb.lanes.local_modules import load_same_code
 from flownb.values.pickling import Packed, pack
 
-REPORT_SECONDS = 0.1
+REPORT_INTERVAL = 0.1  # seconds
 
 
 @dataclass(slots=True)
-class Ticket:
+class ClusterRequest:
     key: str
     run: str
     topic: str
-    order: shipping.Order
+    call: remote.RemoteCall
     code: dict[str, str]
 
 
 @dataclass
-class Piece:
+class Blob:
     packed: Packed
 
     def __sizeof__(self) -> int:  # Dask moves tasks to their largest inputs
@@ -36,7 +36,7 @@ class Piece:
 
 
 @dataclass(slots=True)
-class News:
+class EventReport:
     """One execution's events, from the one numbered `first`."""
 
     key: str
@@ -47,23 +47,24 @@ class News:
 
 
 @dataclass(slots=True)
-class Reply:
-    news: News
+class ClusterReply:
+    report: EventReport
     worker: str
-    outcome: shipping.Outcome | None  # none if a piece had been lost
-    kept: list[Piece]  # alive, and so claimable, for as long as the worker holds this reply
+    outcome: remote.RemoteOutcome | None  # none if a blob had been lost
+    kept: list[Blob]  # alive, and so claimable, for as long as the worker holds this reply
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reply, (self.news, self.worker, self.outcome, [])  # the outcome has the same bytes
+        # Without the blobs, since the outcome has the same bytes.
+        return ClusterReply, (self.report, self.worker, self.outcome, [])
 
 
-class Host(shipping.RemoteHost):
-    """Gathers events. They go home with the reply, and sooner if the task takes a while."""
+class ClusterHost(remote.RemoteHost):
+    """A host that buffers events. They return with the reply, or sooner if the task is slow."""
 
-    def __init__(self, ticket: Ticket, worker: Any) -> None:
+    def __init__(self, request: ClusterRequest, worker: Any) -> None:
         self.events: list[Event] = []
         super().__init__(self.events.append)
-        self.ticket, self.worker = ticket, worker
+        self.request, self.worker = request, worker
         self.execution = uuid4().hex
         self.reported = 0
 
@@ -71,48 +72,52 @@ class Host(shipping.RemoteHost):
         event.where = f"worker {self.worker.name}"
         self.post(event)
 
-    def news(self, first: int) -> News:
-        return News(self.ticket.key, self.execution, first, self.events[first:], perf_counter())
+    def report(self, first: int) -> EventReport:
+        return EventReport(
+            self.request.key, self.execution, first, self.events[first:], perf_counter()
+        )
 
 
-_running: set[Host] = set()
+_running: set[ClusterHost] = set()
 _stopped: deque[frozenset[str]] = deque(maxlen=100)  # the runs and tasks most lately stopped
-_kept: WeakValueDictionary[str, Piece] = WeakValueDictionary()
-_reporting = threading.Lock()
+_kept: WeakValueDictionary[str, Blob] = WeakValueDictionary()
+_reporter_started = threading.Lock()
 
 
-def carry(sealed: bytes, pieces: list[Piece | None]) -> Reply:
+def run_request(pickled: bytes, blobs: list[Blob | None]) -> ClusterReply:
     from distributed import get_worker
 
-    ticket: Ticket = pickle.loads(sealed)
-    host = Host(ticket, get_worker())
+    request: ClusterRequest = pickle.loads(pickled)
+    host = ClusterHost(request, get_worker())
     _running.add(host)
-    if _reporting.acquire(False):
-        threading.Thread(target=_report, name="flownb reports", daemon=True).start()
+    if _reporter_started.acquire(False):
+        threading.Thread(target=_send_reports, name="flownb reports", daemon=True).start()
     try:
-        outcome = _carry_out(ticket, host, pieces)
+        outcome = _execute(request, host, blobs)
     finally:
         _running.discard(host)
-    kept = [Piece(packed) for packed in (outcome.pieces if outcome else ())]
-    _kept.update({f"{host.execution} {index}": piece for index, piece in enumerate(kept)})
-    return Reply(host.news(0), host.worker.address, outcome, kept)
+    kept = [Blob(packed) for packed in (outcome.blobs if outcome else ())]
+    _kept.update({f"{host.execution} {index}": blob for index, blob in enumerate(kept)})
+    return ClusterReply(host.report(0), host.worker.address, outcome, kept)
 
 
-def _carry_out(ticket: Ticket, host: Host, pieces: list[Piece | None]) -> shipping.Outcome | None:
-    if any(ticket.run in names or ticket.key in names for names in list(_stopped)):
-        return shipping.Outcome(pack(None), "", 0.0, True)
+def _execute(
+    request: ClusterRequest, host: ClusterHost, blobs: list[Blob | None]
+) -> remote.RemoteOutcome | None:
+    if any(request.run in names or request.key in names for names in list(_stopped)):
+        return remote.RemoteOutcome(pack(None), "", 0.0, True)
     # Copies, so that one task's change in place reaches no other.
-    own = [Packed(p.packed.data, [bytearray(b) for b in p.packed.buffers]) for p in pieces if p]
-    if len(own) < len(pieces):
+    own = [Packed(p.packed.data, [bytearray(b) for b in p.packed.buffers]) for p in blobs if p]
+    if len(own) < len(blobs):
         return None
     try:
-        load_same_code(ticket.code)
+        load_same_code(request.code)
     except Exception as error:
-        return shipping.Outcome(pack(error), user_traceback(error), 0.0, False)
-    return shipping.carry_out(ticket.order, host, own)
+        return remote.RemoteOutcome.of_setup_error(error)
+    return remote.execute(request.call, host, own)
 
 
-def claim(name: str) -> Piece | None:
+def claim(name: str) -> Blob | None:
     return _kept.get(name)
 
 
@@ -120,15 +125,15 @@ def stop(names: list[str]) -> None:
     """Tell these runs or tasks to leave at a safe point, or not to start."""
     _stopped.append(told := frozenset(names))
     for host in list(_running):
-        if host.ticket.run in told or host.ticket.key in told:
+        if host.request.run in told or host.request.key in told:
             host.stopping = True
 
 
-def _report() -> None:
+def _send_reports() -> None:
     while True:
-        sleep(REPORT_SECONDS)
+        sleep(REPORT_INTERVAL)
         for host in list(_running):
-            news = host.news(host.reported)
-            if news.events:
-                host.reported += len(news.events)
-                host.worker.log_event(host.ticket.topic, pickle.dumps(news))
+            report = host.report(host.reported)
+            if report.events:
+                host.reported += len(report.events)
+                host.worker.log_event(host.request.topic, pickle.dumps(report))

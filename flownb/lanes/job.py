@@ -1,4 +1,4 @@
-"""One call on its way through a lane, and how it ended."""
+"""A job: one call on its way through a lane, and how it ended."""
 
 import os
 import threading
@@ -13,10 +13,10 @@ from flownb.engine.errors import FlowError
 from flownb.engine.events import Started
 from flownb.values.secrets import mask
 
-LONGEST_REASON, LONGEST_TRACEBACK = 10_000, 200_000  # characters
+MAX_REASON_LENGTH, MAX_TRACEBACK_LENGTH = 10_000, 200_000  # characters
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # What may stand between our frames and the first of the user's.
-_PLUMBING = tuple(
+_STDLIB_RUNNERS = tuple(
     os.path.join(os.path.dirname(os.__file__), name, "") for name in ("asyncio", "concurrent")
 )
 
@@ -30,7 +30,7 @@ class JobHost(Host, Protocol):
 
     def started(self, job: "Job", event: Started) -> None: ...
     def finished(self, job: "Job") -> None:
-        """Called exactly once for every job that was handed to a lane, from any thread."""
+        """Receive a job that has ended. Its lane calls this exactly once, from any thread."""
 
 
 class Job(Attempt):
@@ -45,7 +45,7 @@ class Job(Attempt):
     began = False
     kill: Callable[[], None] | None = None  # set by the lanes that can end a running call
     holding: frozenset[Any] = frozenset()  # its open `uses` blocks
-    cargo: Callable[[], Mapping[str, object]] = dict  # what it carries, by name, for messages
+    payload: Callable[[], Mapping[str, object]] = dict  # the values that it sends, for messages
     modules: Iterable[str] = ()  # the local modules whose code it relies on
 
     def cancel(self) -> None:
@@ -61,7 +61,7 @@ class Job(Attempt):
         self.host.started(self, event)
 
     def call(self) -> None:
-        """Run here and now. The caller provides a context of the job's own."""
+        """Run the job on this thread. The caller provides a context of the job's own."""
         if self.over:
             return
         current.set(self)
@@ -78,7 +78,7 @@ class Job(Attempt):
             self.flush()
 
     def explain(self, error: BaseException) -> tuple[str, str]:
-        """The reason and the traceback to log for an error of this job, or one about it."""
+        """Return the reason and the traceback to log for an error of this job, or about it."""
         ours = isinstance(error, FlowError)
         trace = "" if ours and error is not self.error else self.trace or user_traceback(error)
         reason = str(error) if ours else summary(error)
@@ -89,22 +89,23 @@ class Job(Attempt):
                 ". It uses an object that belongs to another event loop: make that object in a "
                 "task, or use `await flow.run_async()`, which runs on the caller's loop."
             )
-        return _shortened(mask(reason), LONGEST_REASON), _shortened(mask(trace), LONGEST_TRACEBACK)
+        reason = _truncate(mask(reason), MAX_REASON_LENGTH)
+        return reason, _truncate(mask(trace), MAX_TRACEBACK_LENGTH)
 
 
-def _shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]} […] {text[-most // 2 :]}"
+def _truncate(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} […] {text[-limit // 2 :]}"
 
 
 def awaited(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """The coroutine's result. Only a flow that has one pays for importing asyncio."""
+    """Return the coroutine's result. Only a flow that has one pays for importing asyncio."""
     with unobserved():
         from flownb.lanes.loop import run_coroutine
     return run_coroutine(coroutine)
 
 
 def summary(error: BaseException) -> str:
-    """The error as the last line of a traceback."""
+    """Return the error as the last line of a traceback."""
     name = type(error).__name__
     try:
         return f"{name}: {error}" if str(error) else name
@@ -130,7 +131,7 @@ def _drop_our_frames(error: BaseException) -> None:
     entry = error.__traceback__
     while entry:
         file = entry.tb_frame.f_code.co_filename
-        if not file.startswith(PACKAGE) and (frames or not file.startswith(_PLUMBING)):
+        if not file.startswith(PACKAGE) and (frames or not file.startswith(_STDLIB_RUNNERS)):
             frames.append(entry)
         entry = entry.tb_next
     kept = None

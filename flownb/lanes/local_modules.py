@@ -1,4 +1,4 @@
-"""Makes sure that another process runs the same local modules as this one has loaded."""
+"""Digests of the local modules, by which another process checks that it runs the same code."""
 
 import importlib
 import os
@@ -16,7 +16,7 @@ _checked: dict[str, str] = {}
 
 
 def local_code(modules: Iterable[str]) -> dict[str, str]:
-    """For each module whose file is newer than this process, a digest of its loaded code."""
+    """Return a digest of the loaded code of each module whose file is newer than this process."""
     return {
         name: _digest(name) if _is_newer(sys.modules[name].__file__ or "") else _UNCHANGED
         for name in modules

@@ -15,19 +15,18 @@ from typing import Any
 from flownb.engine.context import current
 from flownb.engine.errors import FlowError
 from flownb.engine.events import Event, Started
-from flownb.lanes import shipping
-from flownb.lanes.job import Job, user_traceback
+from flownb.lanes import remote
+from flownb.lanes.job import Job
 from flownb.lanes.local_modules import load_same_code, local_code
 from flownb.lanes.threads import pool
-from flownb.values.pickling import pack
 
 _STOP = "stop"
 
-Surroundings = tuple[str, list[str], dict[str, str], dict[str, str]]
-"""Working folder, `sys.path`, environment, and the digests of the local modules in use."""
+Environment = tuple[str, list[str], dict[str, str], dict[str, str]]
+"""The working folder, `sys.path`, `os.environ`, and the digests of the local modules in use."""
 
 
-class Worker:
+class WorkerProcess:
     def __init__(self) -> None:
         from loky.backend import get_context
 
@@ -36,22 +35,22 @@ class Worker:
         their_lifeline, self._lifeline = context.Pipe(duplex=False)
         self._process = context.Process(target=_serve, args=(theirs, their_lifeline))
         self._sending = threading.Lock()
-        self._surroundings: object = None
+        self._environment: object = None
         self.code: dict[str, str] = {}
         self.job: Job | None = None
         with theirs, their_lifeline, _starting:
             if _exiting.is_set():
                 raise FlowError("no process can be started, as Python is exiting.")
-            _start_deaf(self._process)
+            _start_with_sigint_blocked(self._process)
             _workers.add(self)
 
-    def run(self, job: Job, order: shipping.Order, code: dict[str, str]) -> shipping.Outcome:
+    def run(self, job: Job, call: remote.RemoteCall, code: dict[str, str]) -> remote.RemoteOutcome:
         self.code |= code
         # The raw environment, because decoding all of it would cost more than an empty task.
         seen = (os.getcwd(), sys.path[:], dict(vars(os.environ)["_data"]), code)
-        news = None if seen == self._surroundings else (*seen[:2], dict(os.environ), code)
-        self._surroundings = seen
-        self.send((order, news))
+        update = None if seen == self._environment else (*seen[:2], dict(os.environ), code)
+        self._environment = seen
+        self.send((call, update))
         self.job = job
         if job.host.stopping:
             self.send(_STOP)
@@ -75,8 +74,8 @@ class Worker:
         if self.alive():
             kill_with_children(self._process.pid)
 
-    def bury(self) -> str:
-        """Make sure that it is gone, and say how it went."""
+    def reap(self) -> str:
+        """End the process if it still lives, and return how it exited."""
         self._process.join(0.5 if self.job else 0)
         self.kill()
         self._process.join()
@@ -89,8 +88,8 @@ class Worker:
         return f"exit status {code}" if code >= 0 else f"killed by {signal.Signals(-code).name}"
 
 
-_workers: set[Worker] = set()
-_idle: list[Worker] = []
+_workers: set[WorkerProcess] = set()
+_idle: list[WorkerProcess] = []
 _starting = threading.Lock()
 _exiting = threading.Event()
 
@@ -109,40 +108,40 @@ def request_stop(host: object) -> None:
 
 def _run(job: Job) -> None:
     try:
-        order, copied = shipping.prepare(job)
+        call, copied = remote.pack_call(job)
         code = local_code(job.modules)
         worker = _take_worker(code)
         job.kill = worker.kill
         try:
             if job.over:
                 raise EOFError
-            outcome = worker.run(job, order, code)
+            outcome = worker.run(job, call, code)
         except (EOFError, OSError):
-            raise FlowError(f'the process running "{job.task}" died: {worker.bury()}') from None
+            raise FlowError(f'the process running "{job.task}" died: {worker.reap()}') from None
         except BaseException:  # it is in mid-conversation, and so of no more use
-            worker.bury()
+            worker.reap()
             raise
         finally:
             job.kill = None
         if job.over:  # a kill may still be on its way
-            worker.bury()
+            worker.reap()
         else:
             _idle.append(worker)
-        shipping.settle(job, outcome, copied)
+        remote.unpack_outcome(job, outcome, copied)
     except BaseException as error:
         job.error = error
     job.host.finished(job)
 
 
-def _take_worker(code: dict[str, str]) -> Worker:
+def _take_worker(code: dict[str, str]) -> WorkerProcess:
     while True:
         try:
             worker = _idle.pop()
         except IndexError:
-            return Worker()
+            return WorkerProcess()
         if worker.alive() and all(worker.code.get(m, d) == d for m, d in code.items()):
             return worker
-        worker.bury()
+        worker.reap()
 
 
 def kill_with_children(pid: int) -> None:
@@ -155,10 +154,10 @@ def kill_with_children(pid: int) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def dismiss_idle() -> None:
+def reap_idle() -> None:
     with suppress(IndexError):
         while True:
-            _idle.pop().bury()
+            _idle.pop().reap()
 
 
 def _shut_down() -> None:
@@ -166,19 +165,19 @@ def _shut_down() -> None:
         _exiting.set()
     for worker in list(_workers):
         worker.kill()
-    dismiss_idle()
+    reap_idle()
 
 
 def _disown_workers() -> None:
-    """In a forked child, they are the parent's."""
+    """Forget the workers in a forked child, since they are the parent's."""
     global _starting
     _starting = threading.Lock()
     _workers.clear()
     _idle.clear()
 
 
-def _start_deaf(process: Any) -> None:
-    """Until it has left the kernel's process group, a worker would die of the kernel's Ctrl-C."""
+def _start_with_sigint_blocked(process: Any) -> None:
+    """Start a worker, which the kernel's Ctrl-C would kill until it leaves the process group."""
     if sys.platform == "win32":
         process.start()
     else:
@@ -196,27 +195,27 @@ def _serve(pipe: Connection, lifeline: Connection) -> None:
         usual = signal.signal(signal.SIGINT, signal.SIG_IGN)  # drops one that came before now
         signal.signal(signal.SIGINT, usual)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        os.register_at_fork(after_in_child=lambda: _leave_run(pipe))
-    die_with(lifeline)
-    orders: SimpleQueue[Any] = SimpleQueue()
-    threading.Thread(target=_listen, args=(pipe, orders), daemon=True).start()
-    surroundings: Surroundings | None = None
-    variables, adopted = vars(os.environ)["_data"], None
+        os.register_at_fork(after_in_child=lambda: _detach_forked_child(pipe))
+    die_with_parent(lifeline)
+    calls: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(pipe, calls), daemon=True).start()
+    environment: Environment | None = None
+    variables, applied = vars(os.environ)["_data"], None
     while True:
-        host, order, news = orders.get()
-        surroundings = news or surroundings
-        assert surroundings is not None
+        host, call, update = calls.get()
+        environment = update or environment
+        assert environment is not None
         try:
-            _adopt(surroundings, news is not None or variables != adopted)
-            adopted = dict(variables)
+            _apply_environment(environment, update is not None or variables != applied)
+            applied = dict(variables)
         except Exception as error:
-            pipe.send(shipping.Outcome(pack(error), user_traceback(error), 0.0, False))
+            pipe.send(remote.RemoteOutcome.of_setup_error(error))
             continue
-        pipe.send(shipping.carry_out(order, host))
-        del order
+        pipe.send(remote.execute(call, host))
+        del call
 
 
-def die_with(lifeline: Any) -> None:
+def die_with_parent(lifeline: Any) -> None:
     """Have Linux kill this group when the parent goes, even if a task never frees the GIL."""
     if sys.platform == "linux":
         import fcntl
@@ -226,32 +225,32 @@ def die_with(lifeline: Any) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _leave_run(pipe: Connection) -> None:
-    """A task's forked child must neither write to the pipe nor hide that the worker has died."""
+def _detach_forked_child(pipe: Connection) -> None:
+    """Keep a task's forked child from writing to the pipe, or hiding that the worker has died."""
     current.set(None)
     pipe.close()
 
 
-def _listen(pipe: Connection, orders: SimpleQueue[Any]) -> None:
-    host = shipping.RemoteHost(pipe.send)
+def _listen(pipe: Connection, calls: SimpleQueue[Any]) -> None:
+    host = remote.RemoteHost(pipe.send)
     with suppress(EOFError, OSError):
         while True:
             message = pipe.recv()
             if message == _STOP:
                 host.stopping = True
             else:
-                host = shipping.RemoteHost(pipe.send)
-                orders.put((host, *message))
+                host = remote.RemoteHost(pipe.send)
+                calls.put((host, *message))
             del message
     kill_with_children(os.getpid())  # the parent has gone
 
 
-def _adopt(surroundings: Surroundings, environment_differs: bool) -> None:
-    folder, sys.path[:], environment, code = surroundings
+def _apply_environment(environment: Environment, variables_differ: bool) -> None:
+    folder, sys.path[:], variables, code = environment
     os.chdir(folder)
-    if environment_differs:
+    if variables_differ:
         os.environ.clear()
-        os.environ.update(environment, MPLBACKEND="agg")
+        os.environ.update(variables, MPLBACKEND="agg")
     load_same_code(code)
 
 

@@ -15,10 +15,10 @@ from itertools import count
 
 from flownb.lanes.job import PACKAGE, Job
 
-IDLE_SECONDS = 20
+IDLE_TIMEOUT = 20  # seconds
 
 
-class Pool:
+class ThreadPool:
     def __init__(self) -> None:
         self._calls: deque[Callable[[], None]] = deque()
         self._idle: list[threading.Lock] = []
@@ -45,8 +45,8 @@ class Pool:
                 self._waking = False
 
     def _serve(self) -> None:
-        calls, bell = self._calls, threading.Lock()
-        bell.acquire()
+        calls, wakeup = self._calls, threading.Lock()
+        wakeup.acquire()
         while True:
             self._waking = False
             while calls:
@@ -58,17 +58,17 @@ class Pool:
                     self._wake()
                 call()
                 del call
-            self._idle.append(bell)
-            if not bell.acquire(timeout=IDLE_SECONDS):
+            self._idle.append(wakeup)
+            if not wakeup.acquire(timeout=IDLE_TIMEOUT):
                 try:
-                    return self._idle.remove(bell)
-                except ValueError:  # rung just as it gave up
-                    bell.acquire()
+                    return self._idle.remove(wakeup)
+                except ValueError:  # woken just as it gave up
+                    wakeup.acquire()
 
 
-pool = Pool()
+pool = ThreadPool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: Pool.__init__(pool))
+    os.register_at_fork(after_in_child=lambda: ThreadPool.__init__(pool))
 
 
 def submit(job: Job, context: Context) -> None:
@@ -80,7 +80,7 @@ def submit(job: Job, context: Context) -> None:
 
 
 def current_line(job: Job) -> str:
-    """Where in the user's code a job's thread is now, or nothing if it has none."""
+    """Return the line of the user's code that a job's thread is at, or an empty string."""
     library = (os.path.dirname(os.__file__), sys.prefix, PACKAGE)
     for frame in sys._current_frames().values():
         place = None

@@ -145,7 +145,7 @@ class WorkerPool(Work):
         else:
             job.fn = worker.work_async if self._awaits else worker.work
             job.args = (self.config, node.name)
-            job.cargo = lambda: {"handler": self.config.handler}
+            job.payload = lambda: {"handler": self.config.handler}
 
     def finish(self, node: Any, job: Job) -> None:
         """Do nothing, since a worker has recorded everything itself."""

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from flownb.engine.context import Attempt, current
-from flownb.lanes import shipping
+from flownb.lanes import remote
 from flownb.tracing.output import shell
 
 _DOORS = ("get_active", "get_all_fig_managers", "get_fig_manager")  # to every open figure
@@ -94,7 +94,7 @@ def _show_figures() -> None:
     if not hasattr(pyplot, "get_fignums") or not pyplot.get_fignums():
         return
     if shell() is None:
-        shipping.display(*map(pyplot.figure, pyplot.get_fignums()))
+        remote.display(*map(pyplot.figure, pyplot.get_fignums()))
         pyplot.close("all")
     elif "inline" in pyplot.get_backend():
         sys.modules["matplotlib_inline.backend_inline"].flush_figures()

@@ -6,7 +6,7 @@ from heapq import nlargest
 
 from flownb.engine.claims import PROCESSES, WORKERS
 from flownb.flow.progress import Progress, Row
-from flownb.lanes.loop import BLOCKED_THE_LOOP
+from flownb.lanes.coroutines import BLOCKED_THE_LOOP
 from flownb.views.look import duration
 
 NOTICEABLE = 0.05  # seconds

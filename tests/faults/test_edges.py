@@ -33,7 +33,7 @@ def test_an_interrupt_too_late_to_stop_the_run_is_not_lost(monkeypatch):
 
 
 def test_a_starting_worker_survives_an_interrupt_meant_for_its_parent():
-    processes.dismiss_idle()
+    processes.reap_idle()
     flow = flownb.Flow(store=None)
     flow.task(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, []), name="blocked", on="process")
     others = set(processes._workers)

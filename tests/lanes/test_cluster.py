@@ -18,7 +18,7 @@ def sent(client, monkeypatch):
     monkeypatch.setattr(client, "scatter", lambda v, **k: values.append(v) or scatter(v, **k))
     with client.as_current():
         yield values
-    until(lambda: client not in cluster._links)
+    until(lambda: client not in cluster._connections)
 
 
 def test_with_no_client_the_error_shows_how_to_make_one(flow):
@@ -41,7 +41,7 @@ def test_a_scheduler_is_named_by_its_address(flow, client, monkeypatch):
 
 
 def test_an_unreachable_scheduler_is_named(monkeypatch):
-    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(cluster, "CONNECT_TIMEOUT", 0.2)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(flownb.FlowError, match="cannot reach a Dask scheduler at tcp"):

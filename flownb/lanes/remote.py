@@ -1,11 +1,11 @@
-"""A job and its outcome as bytes, for the lanes that run in another process.
+"""Remote calls: a job and its outcome as bytes, for the lanes that run in another process.
 
-A large argument or result may travel as a *piece* of its own, so that a cluster can keep it.
+A large argument or result may travel as a *blob* of its own, so that a cluster can keep it.
 """
 
+import builtins
 import os
 import pickle
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -21,62 +21,74 @@ from flownb.tracing.output import show
 from flownb.tracing.patches import routing
 from flownb.values.pickling import ATOMS, Packed, Packer, pack, unpack
 
-LARGE = 1 << 15  # bytes from which a value is worth a piece
-WIDEST, DEEPEST = 64, 8  # a longer or deeper tuple is data, not a grouping of arguments
+MIN_BLOB_BYTES = 1 << 15  # a smaller value travels inside its call or result
+MAX_TUPLE_LENGTH, MAX_TUPLE_DEPTH = (
+    64,
+    8,
+)  # a longer or deeper tuple is data, not a grouping of arguments
 
 
 @dataclass(slots=True)
-class Slot:
-    """Stands in a call or a result for one of its pieces."""
+class BlobRef:
+    """A placeholder, in a call or a result, for one of its blobs."""
 
     index: int
 
 
-def swap(value: Any, change: Callable[[Any], Any], depth: int = DEEPEST) -> Any:
+def map_nested(value: Any, change: Callable[[Any], Any], depth: int = MAX_TUPLE_DEPTH) -> Any:
     """Apply `change` to each value in a nest of tuples."""
-    if type(value) is tuple and len(value) <= WIDEST and depth:
-        return tuple([swap(part, change, depth - 1) for part in value])
+    if type(value) is tuple and len(value) <= MAX_TUPLE_LENGTH and depth:
+        return tuple([map_nested(part, change, depth - 1) for part in value])
     return change(value)
 
 
-def pack_piece(value: object, known: dict[int, object] | None = None) -> tuple[Packed, list[Any]]:
-    """The piece, and the classes and functions that it carries copies of."""
+def pack_blob(value: object, known: dict[int, object] | None = None) -> tuple[Packed, list[Any]]:
+    """Return the packed value, and the classes and functions that it carries copies of."""
     packer = Packer(known)
     # The list fills while the value is written, and so is complete when its own turn comes.
     return packer.pack((value, packer.copied)), packer.copied
 
 
-def _fill(value: Any, pieces: Sequence[Any]) -> Any:
-    return swap(value, lambda v: pieces[v.index] if type(v) is Slot else v) if pieces else value
+def _resolve_refs(value: Any, blobs: Sequence[Any]) -> Any:
+    return (
+        map_nested(value, lambda v: blobs[v.index] if type(v) is BlobRef else v) if blobs else value
+    )
 
 
 @dataclass(slots=True)
-class Order:
+class RemoteCall:
     task: str
     number: int
     held: frozenset[str]
-    call: Packed
+    packed: Packed
 
 
 @dataclass(slots=True)
-class Outcome:
+class RemoteOutcome:
     result: Packed  # the value, or the error if there is a trace
     trace: str
     cpu: float
     told_to_stop: bool
-    pieces: Sequence[Packed] = ()
+    blobs: Sequence[Packed] = ()
+
+    @classmethod
+    def of_setup_error(cls, error: Exception) -> "RemoteOutcome":
+        return cls(pack(error), user_traceback(error), 0.0, False)
 
 
-def prepare(job: Job, call: object = None) -> tuple[Order, list[Any]]:
-    """The order to send, and its copied definitions. `call` is `(fn, args)` with slots in it."""
+def pack_call(job: Job, with_refs: object = None) -> tuple[RemoteCall, list[Any]]:
+    """Return the call to send, and the definitions that it carries copies of.
+
+    `with_refs` is `(fn, args)` with a `BlobRef` in place of each large value.
+    """
     try:
-        packed, copied = pack_piece(call or (job.fn, job.args))
+        packed, copied = pack_blob(with_refs or (job.fn, job.args))
     except Exception as error:
-        raise cannot_cross(job.task, job.cargo(), error) from None
-    return Order(job.task, job.number, job.held, packed), copied
+        raise transfer_error(job.task, job.payload(), error) from None
+    return RemoteCall(job.task, job.number, job.held, packed), copied
 
 
-def cannot_cross(task: str, values: Any, error: Exception, what: str = "") -> FlowError:
+def transfer_error(task: str, values: Any, error: Exception, what: str = "") -> FlowError:
     what = what or "a value that it uses to"
     for name, value in values.items():
         try:
@@ -90,22 +102,22 @@ def cannot_cross(task: str, values: Any, error: Exception, what: str = "") -> Fl
     )
 
 
-def settle(job: Job, outcome: Outcome, copied: list[Any]) -> list[Any]:
-    """Give the job its outcome, and return the values of its pieces.
+def unpack_outcome(job: Job, outcome: RemoteOutcome, copied: list[Any]) -> list[Any]:
+    """Give the job its outcome, and return the values of its blobs.
 
     Copies of classes and functions turn back into the originals.
     """
     job.cpu, job.told_to_stop, job.trace = outcome.cpu, outcome.told_to_stop, outcome.trace
     try:
-        pieces = [unpack(piece, copied.__getitem__)[0] for piece in outcome.pieces]
-        result = _fill(unpack(outcome.result, copied.__getitem__), pieces)
+        blobs = [unpack(blob, copied.__getitem__)[0] for blob in outcome.blobs]
+        result = _resolve_refs(unpack(outcome.result, copied.__getitem__), blobs)
     except Exception as error:
-        raise cannot_cross(job.task, {}, error, "its result back from") from None
+        raise transfer_error(job.task, {}, error, "its result back from") from None
     if outcome.trace:
         job.error = result
     else:
         job.value = result
-    return pieces
+    return blobs
 
 
 class RemoteHost:
@@ -130,60 +142,64 @@ class RemoteHost:
         self.post(event)
 
     def finished(self, job: Job) -> None:
-        """`carry_out` returns the outcome instead."""
+        """Do nothing, since `execute` returns the outcome."""
 
 
-def carry_out(order: Order, host: RemoteHost, pieces: Sequence[Packed] | None = None) -> Outcome:
-    """Run an order. Given its pieces, even none, it answers in pieces too."""
-    job = Job(host, order.task, order.number)
-    job.held = order.held
+def execute(
+    call: RemoteCall, host: RemoteHost, blobs: Sequence[Packed] | None = None
+) -> RemoteOutcome:
+    """Run a call. If `blobs` is given, even empty, large results are returned as blobs too."""
+    job = Job(host, call.task, call.number)
+    job.held = call.held
     known: dict[int, object] = {}
     routing.acquire()
     try:
         try:
-            parts = [unpack(part) for part in (order.call, *(pieces or ()))]
+            parts = [unpack(part) for part in (call.packed, *(blobs or ()))]
         except Exception as error:
-            raise cannot_cross(job.task, {}, error) from None
-        job.fn, job.args = _fill(parts[0][0], [value for value, _ in parts[1:]])
+            raise transfer_error(job.task, {}, error) from None
+        job.fn, job.args = _resolve_refs(parts[0][0], [value for value, _ in parts[1:]])
         copied = [definition for _, definitions in parts for definition in definitions]
         known = {id(definition): index for index, definition in enumerate(copied)}
-        _route_display()
+        vars(builtins).setdefault("display", display)
         Context().run(job.call)
         if job.error is None:
             try:
-                value, large = (job.value, []) if pieces is None else _split(job.value, known)
-                return Outcome(pack(value, known), "", job.cpu, job.told_to_stop, large)
+                value, large = (
+                    (job.value, []) if blobs is None else _extract_blobs(job.value, known)
+                )
+                return RemoteOutcome(pack(value, known), "", job.cpu, job.told_to_stop, large)
             except Exception as error:
-                raise cannot_cross(job.task, {}, error, "its result back from") from None
+                raise transfer_error(job.task, {}, error, "its result back from") from None
     except Exception as error:
         job.error = error
     finally:
         job.over = True
         routing.release()
     trace = user_traceback(job.error)
-    return Outcome(_pack_error(job.error, known), trace, job.cpu, job.told_to_stop)
+    return RemoteOutcome(_pack_error(job.error, known), trace, job.cpu, job.told_to_stop)
 
 
 def is_small(value: Any) -> bool:
-    """Whether a value is plainly not worth a piece."""
+    """Return whether a value is plainly too small for a blob."""
     if type(value) in (str, bytes):
-        return len(value) < LARGE
+        return len(value) < MIN_BLOB_BYTES
     return type(value) in ATOMS
 
 
-def _split(result: Any, known: dict[int, object]) -> tuple[Any, list[Packed]]:
-    pieces: list[Packed] = []
-    slots: dict[int, Slot] = {}
+def _extract_blobs(result: Any, known: dict[int, object]) -> tuple[Any, list[Packed]]:
+    blobs: list[Packed] = []
+    refs: dict[int, BlobRef] = {}
 
-    def set_aside(value: Any) -> Any:
-        if id(value) not in slots and not is_small(value):
-            piece = pack_piece(value, known)[0]
-            if piece.size >= LARGE:
-                slots[id(value)] = Slot(len(pieces))
-                pieces.append(piece)
-        return slots.get(id(value), value)
+    def to_ref(value: Any) -> Any:
+        if id(value) not in refs and not is_small(value):
+            blob = pack_blob(value, known)[0]
+            if blob.size >= MIN_BLOB_BYTES:
+                refs[id(value)] = BlobRef(len(blobs))
+                blobs.append(blob)
+        return refs.get(id(value), value)
 
-    return swap(result, set_aside), pieces
+    return map_nested(result, to_ref), blobs
 
 
 def _pack_error(error: BaseException, known: dict[int, object]) -> Packed:
@@ -196,7 +212,7 @@ def _pack_error(error: BaseException, known: dict[int, object]) -> Packed:
 
 
 def display(*values: object, metadata: dict[str, Any] | None = None, **options: Any) -> None:
-    """IPython's `display`, for a process that has no shell."""
+    """Show values as IPython's `display` does, in a process that has no shell."""
     with unobserved():
         from IPython.core.formatters import DisplayFormatter
         from IPython.core.pylabtools import print_figure
@@ -207,7 +223,3 @@ def display(*values: object, metadata: dict[str, Any] | None = None, **options: 
         else:
             data, own = DisplayFormatter().format(value)  # type: ignore[no-untyped-call]
             show(data, own | (metadata or {}))
-
-
-def _route_display() -> None:
-    vars(sys.modules["builtins"]).setdefault("display", display)
