@@ -128,8 +128,8 @@ def cost_to_a_run():
 def looking_back():
     import flownb
     from flownb.flow.progress import Progress
-    from flownb.views import render
-    from flownb.views.control_room import Room
+    from flownb.views import markup
+    from flownb.views.control_room import ControlRoom
 
     print("\nA flow of 5 tasks with 1,000 past runs")
     flow = flownb.Flow("past")
@@ -138,8 +138,8 @@ def looking_back():
     for _ in range(1_000):
         flow.run()
     views = {
-        "graph": lambda: render.graph_view(Progress(flow.preview())),
-        "timings": lambda: render.timings(flow.history(-1).progress),
+        "graph": lambda: markup.graph_view(Progress(flow.preview())),
+        "timings": lambda: markup.timings(flow.history(-1).progress),
         "history": lambda: flow.history()._repr_html_(),
     }
     for title, seconds in zip(views, best_of(*views.values()), strict=True):
@@ -149,7 +149,7 @@ def looking_back():
     with flownb.Queue("backlog", fsync=False) as queue:
         queue.add({"number": number} for number in range(1_000_000))
         queue.next().complete()
-        figure("opening it", best_of(Room(queue).saved, rounds=2)[0])
+        figure("opening it", best_of(ControlRoom(queue).saved, rounds=2)[0])
 
 
 def main():

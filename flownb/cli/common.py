@@ -59,7 +59,7 @@ def _json_cells(column: Any) -> Any:
 
 
 def _text_cells(column: Any) -> list[str]:
-    from flownb.views.look import one_line
+    from flownb.views.labels import one_line
 
     kind = column.dtype.kind
     show = "{:.2f}".format if kind == "f" else str

@@ -12,8 +12,8 @@ from flownb.engine.graph import Node
 from flownb.flow.progress import Progress, Row
 from flownb.tracing.output import masked
 from flownb.values.secrets import mask
-from flownb.views import graph, output, render
-from flownb.views.look import LOOKS
+from flownb.views import graph, markup, output
+from flownb.views.labels import STYLES
 
 if TYPE_CHECKING:
     from flownb.cli.execution import Execution
@@ -23,20 +23,20 @@ def write(
     path: Path, progress: Progress, params: dict[str, str], execution: "Execution | None"
 ) -> None:
     rows = _notebook_rows(execution) if execution else progress.tasks()
-    sections, room = [], render.MOST_OUTPUT_BYTES
+    sections, room = [], markup.MAX_OUTPUT_BYTES
     for row in rows:
         if room > 0 or row.state == "failed":
             html = output.html(row)
             room -= len(html)
-            sections += [(row.node.name, LOOKS[row.state], html)] if html else []
+            sections += [(row.node.name, STYLES[row.state], html)] if html else []
     environment = Environment(loader=PackageLoader("flownb.cli", "."), autoescape=True)
     page = environment.get_template("report.html").render(
         title=progress.opened.flow,
         started=time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(progress.opened.clock)),
         params={name: mask(value) for name, value in params.items()},
-        heading=render.heading(progress),
+        heading=markup.heading(progress),
         graph=graph.html(progress),
-        table=render.table(progress),
+        table=markup.table(progress),
         of_notebook=execution is not None,
         sections=sections,
         cut=room <= 0,

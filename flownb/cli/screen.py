@@ -13,7 +13,15 @@ from rich.text import Text
 from flownb.engine import events as ev
 from flownb.flow.progress import LIVE, Progress, Row
 from flownb.views import text
-from flownb.views.look import LOOKS, duration, items, look, one_line, remark, tally
+from flownb.views.labels import (
+    STYLES,
+    count_states,
+    duration,
+    item_counts,
+    one_line,
+    reason_text,
+    style_of,
+)
 
 COUNT_SECONDS = 5.0  # between two lines that count a task's items
 MOST_LIVE_ROWS = 12
@@ -85,9 +93,12 @@ class Screen:
     def _count(self, row: Row) -> None:
         name, now = row.node.name, time.time()
         then, said = self._counted.setdefault(name, (now, ""))
-        if now - then > COUNT_SECONDS and (count := items(row, self.progress, brief=True)) != said:
+        if (
+            now - then > COUNT_SECONDS
+            and (count := item_counts(row, self.progress, brief=True)) != said
+        ):
             self._counted[name] = now, count
-            self.say(f"running {one_line(name)}: {items(row, self.progress)}")
+            self.say(f"running {one_line(name)}: {item_counts(row, self.progress)}")
 
     def _draw(self, live: Live, running: list[Row]) -> None:
         progress = self.progress
@@ -95,16 +106,18 @@ class Screen:
             return
         self._drawn = time.time()
         progress.now = max(progress.now, self._drawn - progress.opened.clock)
-        counts = ", ".join(f"{n} {seen.word}" for seen, n in tally(progress.tasks(), progress))
+        counts = ", ".join(f"{n} {seen.word}" for seen, n in count_states(progress))
         lines = [Text(f"{one_line(progress.opened.flow)}  {duration(progress.now)}  {counts}")]
         if self.executing and not running:
             lines.append(
-                Text.assemble((str(LOOKS["running"]), LOOKS["running"].ink), " ", self.executing)
+                Text.assemble(
+                    (str(STYLES["running"]), STYLES["running"].colour), " ", self.executing
+                )
             )
         for row in running[:MOST_LIVE_ROWS]:
-            seen, took = look(row, progress), duration(progress.wall(row))
-            about = one_line(f" {row.node.name}  {took}  {remark(row, progress)}")
-            lines.append(Text.assemble((str(seen), seen.ink), about))
+            seen, took = style_of(row, progress), duration(progress.wall(row))
+            about = one_line(f" {row.node.name}  {took}  {reason_text(row, progress)}")
+            lines.append(Text.assemble((str(seen), seen.colour), about))
         for line in lines:
             line.truncate(live.console.width - 1, overflow="ellipsis")
         live.start()
@@ -117,8 +130,8 @@ class Screen:
         # Whoever reads this may have gone, which is no reason to abandon the run.
         with self._lock, suppress(OSError):
             if self._live:
-                seen = LOOKS.get(state)
-                mark = (f"{seen.icon} ", seen.ink) if seen else ""
+                seen = STYLES.get(state)
+                mark = (f"{seen.icon} ", seen.colour) if seen else ""
                 self._live.console.print(Text.assemble(mark, lines))
             else:
                 stamp = time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(when))
@@ -164,7 +177,7 @@ def as_data(progress: Progress) -> dict[str, Any]:
     tasks = [
         {
             "task": row.node.name,
-            "state": look(row, progress).word,
+            "state": style_of(row, progress).word,
             "lane": row.node.lane,
             "follows": list(dict.fromkeys(row.upstream)),
             "reason": row.reason,

@@ -68,7 +68,7 @@ def unload_ipython_extension(shell: Any) -> None:
     session.book.space.leave()
     processes.reap_idle()
     hooks.remove()
-    status.withdraw_buttons()
+    status.close_bridge()
     shell.Completer.custom_matchers.remove(matcher)
     for kind, name in (("cell", "task"), ("line", "flow")):
         del shell.magics_manager.magics[kind][name]

@@ -163,7 +163,7 @@ class Session:
             self._doubting = not doubts.keys().isdisjoint(self._shown)
             for cell in list(self._shown):
                 if cell.view and cell.record:
-                    cell.view.doubt(doubts.get(cell, ""))
+                    cell.view.set_stale(doubts.get(cell, ""))
 
     def wait_for_background(self) -> None:
         if work := self.book.active:

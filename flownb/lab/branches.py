@@ -9,7 +9,7 @@ from flownb.engine.errors import FlowError, quoted
 from flownb.flow.progress import Progress, Row
 from flownb.flow.trees import Step, step
 from flownb.lanes.coroutines import BLOCKED_THE_LOOP
-from flownb.views.look import duration
+from flownb.views.labels import duration
 
 KINDS = ("waiting", "computing")
 

@@ -12,9 +12,9 @@ from flownb.flow.trees import Parallel, TreeWork
 from flownb.lab import branches
 from flownb.lab.showing import LAB
 from flownb.lab.trials import serve
-from flownb.views import kernel, output, render
-from flownb.views.look import TASK_INKS
-from flownb.views.templating import PARTS
+from flownb.views import kernel, markup, output
+from flownb.views.labels import TASK_COLOURS
+from flownb.views.macros import frame
 
 LANES = ("sync", "thread", "async", "process")
 MESSAGES = ("apple", "banana", "cherry", "date")
@@ -84,10 +84,10 @@ class Playground(widgets.VBox):  # type: ignore[misc]
             self.last = serve(TreeWork(Parallel(*steps), RunOptions()))
             progress = self.last.progress
             why = list(branches.why(progress)) if progress.state == "done" else []
-            inks = dict(zip(progress.rows, TASK_INKS, strict=False))
-            lines = [(line, inks[line.task]) for line in output.log(progress)[0]]
-            parts = LAB.played(why, lines, render.table(progress))
-            self.result.value = str(PARTS.frame([render.heading(progress), parts]))
+            colours = dict(zip(progress.rows, TASK_COLOURS, strict=False))
+            lines = [(line, colours[line.task]) for line in output.log(progress)[0]]
+            parts = LAB.played(why, lines, markup.table(progress))
+            self.result.value = frame(markup.heading(progress), parts)
         finally:
             self.button.disabled, self.button.description = False, "Run"
 

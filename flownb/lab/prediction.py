@@ -13,8 +13,8 @@ from flownb.flow.progress import Progress, Row
 from flownb.flow.run import Record
 from flownb.lab.showing import LAB, Finding, ended_run
 from flownb.lab.trials import at_least
-from flownb.views.look import duration
-from flownb.views.templating import svg_uri
+from flownb.views.labels import duration
+from flownb.views.macros import svg_uri
 from flownb.views.timeline import Axis
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ from flownb.engine import events as ev
 from flownb.flow.progress import LIVE, Progress
 from flownb.flow.run import Record
 from flownb.lab.showing import LAB, ended_run
-from flownb.views import graph, render
+from flownb.views import graph, markup
+from flownb.views.labels import one_line
 from flownb.views.layout import lay_out, shape_of
-from flownb.views.look import one_line
-from flownb.views.templating import PARTS
+from flownb.views.macros import frame
 
 MILLISECONDS_A_STEP = 700
 
@@ -51,7 +51,7 @@ class Replay(ipywidgets.VBox):  # type: ignore[misc]
         progress = self._progress.catch_up(self._events[: index + 1])
         picture = graph.html(progress, self._layout)
         moment = LAB.moment(progress.now, caption, self.lists())
-        self.picture.value = str(PARTS.frame([moment, picture, render.log(progress)]))
+        self.picture.value = frame(moment, picture, markup.log(progress))
 
     def __repr__(self) -> str:
         return f"<Replay of {len(self._steps)} steps; it needs a running kernel>"

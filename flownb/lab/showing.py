@@ -7,12 +7,10 @@ from jinja2 import ChoiceLoader, PackageLoader
 
 from flownb.engine.errors import FlowError
 from flownb.flow.run import Record
-from flownb.views import templating
+from flownb.views import macros
 
 _loaders = [PackageLoader("flownb.lab"), PackageLoader("flownb.views")]
-LAB: Any = (
-    templating.environment.overlay(loader=ChoiceLoader(_loaders)).get_template("lab.html").module
-)
+LAB: Any = macros.environment.overlay(loader=ChoiceLoader(_loaders)).get_template("lab.html").module
 
 
 class Finding(ABC):
@@ -30,7 +28,7 @@ class Finding(ABC):
         return self.verdict
 
     def _repr_html_(self) -> str:
-        return str(templating.PARTS.frame([self._evidence()]))
+        return macros.frame(self._evidence())
 
 
 def ended_run(run: object) -> Record:

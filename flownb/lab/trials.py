@@ -12,7 +12,7 @@ from flownb.flow.run import Record, Run
 from flownb.flow.work import Work
 from flownb.lanes.job import awaited
 from flownb.values.fingerprint import fingerprint
-from flownb.views.look import one_line
+from flownb.views.labels import one_line
 
 LONGEST_VALUE = 160
 DEADLOCK = "deadlock: "

@@ -1,4 +1,4 @@
-"""A queue on the page: counts, throughput, forecast, items and the operator's buttons.
+"""A queue's control room: counts, throughput, forecast, items and the operator's buttons.
 
 What the notebook saves is plain HTML, kept up to date. While the kernel lives, a script hides that
 and puts the live room in its place. The page asks and the kernel answers, so a room that nobody
@@ -21,27 +21,26 @@ from flownb.queue import forecast, reports
 from flownb.queue.queue import Queue, WorkProgress
 from flownb.queue.schema import STATES
 from flownb.tracing.output import shell
-from flownb.views import kernel, templating
+from flownb.views import kernel, macros
+from flownb.views.dashboard import Widget, asset
 from flownb.views.display import watch
-from flownb.views.live import Widget, asset
-from flownb.views.look import LOOKS
+from flownb.views.labels import STYLES
 
-PAGE, BARS, MOST_EVENTS, MOST_ROOMS = 10, 30, 100, 50
-IDLE_FACTOR = 20  # on a big queue, the page asks less often
-STATE_LOOKS = {
-    state: LOOKS[like]._replace(word=state)
-    for state, like in zip(
-        STATES, ("pending", "retrying", "running", "done", "failed"), strict=True
-    )
+PAGE_SIZE, THROUGHPUT_BARS, MAX_EVENTS, MAX_ROOMS = 10, 30, 100, 50
+POLL_FACTOR = 20  # the page waits this many times as long as the last answer took
+_TASK_STATES = ("pending", "retrying", "running", "done", "failed")  # whose styles items borrow
+STATE_STYLES = {
+    state: STYLES[like]._replace(word=state)
+    for state, like in zip(STATES, _TASK_STATES, strict=True)
 }
-TEMPLATE: Any = templating.environment.get_template("control_room.html").make_module(
+TEMPLATE: Any = macros.environment.get_template("control_room.html").make_module(
     {
-        "STATE_LOOKS": STATE_LOOKS,
+        "STATE_STYLES": STATE_STYLES,
         "clock": lambda moment: forecast.clock(dt.datetime.fromtimestamp(moment, dt.UTC)),
     }
 )
 _SESSION = uuid.uuid4().hex[:12]  # tells this kernel's rooms from those of others on the page
-_rooms: dict[str, "Room"] = {}
+_rooms: dict[str, "ControlRoom"] = {}
 
 
 def display(subject: Queue | WorkProgress) -> None:
@@ -50,9 +49,9 @@ def display(subject: Queue | WorkProgress) -> None:
     elif kernel.running() is None:
         print(_text(subject))
     elif current.get() is not None:  # a task's output is recorded, and cannot be live
-        shell().display_pub.publish(Room(subject).saved())
+        shell().display_pub.publish(ControlRoom(subject).saved())
     else:
-        Room(subject).open()
+        ControlRoom(subject).open()
 
 
 def _text(queue: Queue) -> str:
@@ -60,12 +59,12 @@ def _text(queue: Queue) -> str:
     return f'queue "{queue.name}"{" (paused)" if queue.paused else ""}: {counts}'
 
 
-class Room:
+class ControlRoom:
     def __init__(self, queue: Queue) -> None:
         self.id = _SESSION + uuid.uuid4().hex
         self._queue = queue
         self._storage = queue._storage
-        self._saved_for: object = None
+        self._saved_state: object = None
         self._last_view: object = None
         self._last_top = ""
 
@@ -73,7 +72,7 @@ class Room:
         saved = self.saved()
         _bridge()
         _rooms[self.id] = self
-        if len(_rooms) > MOST_ROOMS:
+        if len(_rooms) > MAX_ROOMS:
             del _rooms[next(iter(_rooms))]
         kernel.publish(saved, self.id, new=True)
         # An output of its own, since replacing the saved one would take the focus from a field.
@@ -86,10 +85,10 @@ class Room:
         return {"text/html": str(html), "text/plain": _text(self._queue)}
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        """Do what was clicked, if anything, then say how the room looks."""
+        """Perform the action that was clicked, if any, and return the room's parts as HTML."""
         view, answer = request["view"], {"message": "", "problem": ""}
         try:
-            answer["message"] = self._obey(request, view)
+            answer["message"] = self._perform(request, view)
         except FlowError as error:
             answer["message"] = str(error)
         parts: dict[str, Any] = {}
@@ -97,7 +96,7 @@ class Room:
             # The forecast reads the whole backlog, which turning a page should not wait for.
             browsing = self._last_view not in (None, view) and not request.get("do")
             self._last_view = view
-            parts["top"] = self._last_top if browsing and self._last_top else self._renew()
+            parts["top"] = self._last_top if browsing and self._last_top else self._refresh_top()
             parts |= {
                 "paused": self._storage.paused,
                 "encrypted": bool(self._storage.encryption.cipher),
@@ -108,15 +107,15 @@ class Room:
             answer["problem"] = str(error)
         return answer | parts
 
-    def _renew(self) -> str:
+    def _refresh_top(self) -> str:
         self._last_top, summary = self._top()
         # Only when something has happened, or the notebook would never stay saved.
-        if (seen := (summary, self._table({}))) != self._saved_for:
-            self._saved_for = seen
+        if (seen := (summary, self._table({}))) != self._saved_state:
+            self._saved_state = seen
             kernel.publish(self.saved(self._last_top), self.id, new=False)
         return self._last_top
 
-    def _obey(self, request: dict[str, Any], view: dict[str, Any]) -> str:
+    def _perform(self, request: dict[str, Any], view: dict[str, Any]) -> str:
         queue = self._queue
         match request.get("do"):
             case "pause":
@@ -165,15 +164,15 @@ class Room:
             return ""
         storage, chosen, reveal = self._storage, view["item"], view["reveal"]
         everything = storage.where(None, None)
-        history = reports.history_table(storage, everything, chosen, MOST_EVENTS, reveal)
+        history = reports.history_table(storage, everything, chosen, MAX_EVENTS, reveal)
         table = reports.item_table(storage, ("id = ?", [chosen]), 1, 0, reveal)
         for item in reports.records(table):
             return str(TEMPLATE.detail(item, reports.records(history)))
         raise storage.no_item(chosen)
 
 
-class RoomBridge(Widget):
-    """Never displayed, so that a reopened notebook has no widget to miss."""
+class ControlRoomBridge(Widget):
+    """The widget behind all rooms. It is never displayed, so a reopened notebook cannot miss it."""
 
     _esm = asset("control_room.js")
     _css = asset("dashboard.css") + asset("control_room.css")
@@ -181,22 +180,23 @@ class RoomBridge(Widget):
 
 
 @cache
-def _bridge() -> RoomBridge:
-    bridge, clerk = RoomBridge(), ThreadPoolExecutor(1, "flownb control room")
+def _bridge() -> ControlRoomBridge:
+    bridge, executor = ControlRoomBridge(), ThreadPoolExecutor(1, "flownb control room")
 
     def reply(request: dict[str, Any]) -> None:
         began, room = time.monotonic(), _rooms.get(request["room"])
         answer: dict[str, Any] = {"gone": True}
         try:
-            answer = room.answer(request) if room else answer
+            if room:
+                answer = room.answer(request)
         finally:
-            wait = max(1.0, IDLE_FACTOR * (time.monotonic() - began))
+            wait = max(1.0, POLL_FACTOR * (time.monotonic() - began))
             bridge.send(answer | {"ticket": request["ticket"], "wait": wait})
 
-    def heard(request: dict[str, Any]) -> None:
+    def on_message(request: dict[str, Any]) -> None:
         # In an empty context, so that its thread is not taken for part of a task.
-        Context().run(clerk.submit, reply, request)
+        Context().run(executor.submit, reply, request)
 
-    bridge.on_msg(lambda _, request, buffers: heard(request))
-    kernel.listen(bridge.model_id, heard)
+    bridge.on_msg(lambda _, request, buffers: on_message(request))
+    kernel.listen(bridge.model_id, on_message)
     return bridge

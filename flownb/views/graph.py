@@ -6,36 +6,44 @@ from typing import NamedTuple
 from flownb.flow.progress import Progress, Row
 from flownb.views import graphviz_process
 from flownb.views.graphviz_process import NotDrawn
+from flownb.views.labels import (
+    StateStyle,
+    duration,
+    fraction_done,
+    item_counts,
+    one_line,
+    reason_text,
+    style_of,
+)
 from flownb.views.layout import FONT, Box, Layout, check_size, label, lay_out, shape_of, to_dot
-from flownb.views.look import Look, duration, items, look, one_line, remark, share_done
-from flownb.views.templating import GRAPH, PARTS, svg_uri
+from flownb.views.macros import GRAPH, PARTS, svg_uri
 
 MARGIN = 4
-SMALLEST_SCALE = 0.7  # a wider graph scrolls, so that it can still be read
+MIN_SCALE = 0.7  # a wider graph scrolls, so that it can still be read
 
 
 class Vertex(NamedTuple):
     name: str
     box: Box
-    look: Look
+    style: StateStyle
     caption: str
-    tip: str
-    share: float
+    tooltip: str
+    fraction: float
 
 
 def svg(progress: Progress, layout: Layout | None = None) -> str:
-    """A complete SVG document. Raises `NotDrawn` past the limits in `layout`."""
+    """Return a complete SVG document. Raise `NotDrawn` past the limits in `layout.py`."""
     layout = layout or lay_out(shape_of(progress))
-    if layout.refusal:
-        raise NotDrawn(layout.refusal)
+    if layout.error:
+        raise NotDrawn(layout.error)
     vertices = [
         Vertex(
             name,
             box,
-            look(row, progress),
+            style_of(row, progress),
             _caption(row, progress),
-            one_line(f"{name}: {remark(row, progress) or look(row, progress).word}"),
-            share_done(row) if row.end is None else 0.0,
+            one_line(f"{name}: {reason_text(row, progress) or style_of(row, progress).word}"),
+            fraction_done(row) if row.end is None else 0.0,
         )
         for name, box in layout.nodes.items()
         if (row := progress.rows.get(name))
@@ -46,36 +54,36 @@ def svg(progress: Progress, layout: Layout | None = None) -> str:
 
 
 def html(progress: Progress, layout: Layout | None = None, *, inline: bool = False) -> str:
-    """The graph in a box that scrolls. Only an image survives saving; inline SVG takes clicks."""
+    """Return the graph in a scrolling box. Only an image is saved; inline SVG takes clicks."""
     layout = layout or lay_out(shape_of(progress))
-    if layout.refusal or not layout.nodes:
-        return str(PARTS.faint(layout.refusal))
+    if layout.error or not layout.nodes:
+        return str(PARTS.muted(layout.error))
     picture, width = svg(progress, layout), layout.width + 2 * MARGIN
     source = "" if inline else svg_uri(picture)
-    return str(PARTS.picture(picture, source, round(width), round(width * SMALLEST_SCALE)))
+    return str(PARTS.picture(picture, source, round(width), round(width * MIN_SCALE)))
 
 
 def dot(progress: Progress) -> str:
-    """DOT source, with each task's state."""
+    """Return the DOT source, with each task's state."""
     return to_dot(shape_of(progress, whole=True), _styles(progress))
 
 
 def png(progress: Progress) -> bytes:
-    """Raises `NotDrawn` past the limits in `layout`."""
+    """Return a PNG image. Raise `NotDrawn` past the limits in `layout.py`."""
     return graphviz_process.draw(to_dot(check_size(shape_of(progress)), _styles(progress)), "png")
 
 
 def _styles(progress: Progress) -> dict[str, dict[str, str]]:
     styles = {}
     for row in progress.tasks():
-        seen = look(row, progress)
+        style = style_of(row, progress)
         caption = _caption(row, progress)
-        styles[row.node.name] = {"caption": caption, "color": seen.ink, "fillcolor": seen.fill}
+        styles[row.node.name] = {"caption": caption, "color": style.colour, "fillcolor": style.fill}
     return styles
 
 
 def _caption(row: Row, progress: Progress) -> str:
-    seen = look(row, progress)
+    style = style_of(row, progress)
     if row.count and row.state == "running":
-        return f"{seen.icon} {items(row, progress, brief=True)}"
-    return str(seen) if row.start is None else f"{seen} {duration(progress.wall(row))}"
+        return f"{style.icon} {item_counts(row, progress, brief=True)}"
+    return str(style) if row.start is None else f"{style} {duration(progress.wall(row))}"

@@ -1,4 +1,4 @@
-"""Runs Graphviz in a lasting helper process.
+"""The long-lived helper process in which Graphviz runs.
 
 In this process it would hold the GIL against running tasks, could not be given up on, and would
 write its font warnings into the cell.
@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from flownb.engine.errors import FlowError
 
-LAYOUT_SECONDS = 10.0
+LAYOUT_TIMEOUT = 10.0  # seconds
 
 _HELPER = """
 import pickle, sys, pygraphviz
@@ -28,17 +28,17 @@ class NotDrawn(FlowError):
     """The graph is past a limit."""
 
 
-class Graphviz:
+class GraphvizProcess:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        atexit.register(self._end)
+        atexit.register(self._kill)
 
     def draw(self, source: str, form: str) -> bytes:
-        """DOT source in one of Graphviz's output formats."""
+        """Convert DOT source to one of Graphviz's output formats."""
         with self._lock:
             if self._process is None or self._process.poll() is not None:
-                self._end()
+                self._kill()
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-c", _HELPER],
                     stdin=subprocess.PIPE,
@@ -48,7 +48,7 @@ class Graphviz:
                 )
             process = self._process
             assert process.stdin and process.stdout
-            timer = threading.Timer(LAYOUT_SECONDS, process.kill)
+            timer = threading.Timer(LAYOUT_TIMEOUT, process.kill)
             timer.daemon = True
             timer.start()
             try:
@@ -56,22 +56,22 @@ class Graphviz:
                 process.stdin.flush()
                 return bytes(pickle.load(process.stdout))
             except (EOFError, OSError, pickle.UnpicklingError):
-                self._end()
+                self._kill()
                 raise NotDrawn(
-                    f"Graphviz failed on this graph, or needed over {LAYOUT_SECONDS:g} s. "
+                    f"Graphviz failed on this graph, or needed over {LAYOUT_TIMEOUT:g} s. "
                     "Name some tasks to see their part of it."
                 ) from None
             except BaseException:
-                self._end()  # or its answer would be taken for that of the next graph
+                self._kill()  # or its answer would be taken for that of the next graph
                 raise
             finally:
                 timer.cancel()
 
-    def _end(self) -> None:
+    def _kill(self) -> None:
         process, self._process = self._process, None
         if process:
             with suppress(BrokenPipeError), process:
                 process.kill()
 
 
-draw = Graphviz().draw
+draw = GraphvizProcess().draw

@@ -1,4 +1,4 @@
-"""All that the views need of ipykernel's private parts.
+"""The views' only access to ipykernel's private parts.
 
 A click does not reach a widget while a cell blocks, because the kernel handles one message at a
 time. So the messages for our own dashboards are picked off the shell socket as they arrive.
@@ -16,7 +16,7 @@ _listeners: dict[str, Callable[[Any], None]] = {}
 
 
 def running() -> Any:
-    """The kernel that we are in, or None in a terminal or a script."""
+    """Return the kernel that we are in, or None in a terminal or a script."""
     return getattr(shell(), "kernel", None)
 
 
@@ -32,22 +32,22 @@ def publish(data: dict[str, Any], display_id: str, metadata: Any = None, *, new:
 
 
 def listen(comm_id: str, handle: Callable[[Any], None]) -> bool:
-    """Pass a widget's custom messages to `handle` at once, on any thread. False if we cannot."""
+    """Pass a widget's custom messages to `handle` at once, on any thread. Return success."""
     stream = getattr(running(), "shell_stream", None)
     receive = getattr(stream, "_recv_callback", None)
     if stream is None or receive is None:
         return False
-    if not isinstance(receive, _Tap):
-        stream._recv_callback = _Tap(receive, running().session)
+    if not isinstance(receive, _Interceptor):
+        stream._recv_callback = _Interceptor(receive, running().session)
     _listeners[comm_id] = handle
     return True
 
 
-def forget(comm_id: str) -> None:
+def unlisten(comm_id: str) -> None:
     _listeners.pop(comm_id, None)
 
 
-class _Tap:
+class _Interceptor:
     def __init__(self, receive: Callable[[Any], Any], session: Any) -> None:
         self._receive = receive
         self._session = session
@@ -67,8 +67,8 @@ class _Tap:
         return self._receive(frames)
 
 
-def pump() -> Callable[[], object]:
-    """What another thread must call now and then, for as long as this one blocks the kernel.
+def message_pump() -> Callable[[], object]:
+    """Return what another thread must call now and then, while this one blocks the kernel.
 
     ipykernel 7 reads the socket on a thread of its own. In 6 nobody does while a cell runs, and
     the run's owner cannot, because it may be inside a sync task.

@@ -1,4 +1,4 @@
-"""Which nodes and edges a graph has, and where Graphviz puts them.
+"""A graph's shape (its nodes and edges), and its layout (where Graphviz puts them).
 
 A layout depends on the shape alone, so a run is laid out once and then only recoloured.
 """
@@ -15,13 +15,13 @@ import graphviz
 
 from flownb.flow.progress import Progress
 from flownb.views import graphviz_process
-from flownb.views.glance import unlisted
 from flownb.views.graphviz_process import NotDrawn
-from flownb.views.look import GREY, one_line
+from flownb.views.labels import GREY, one_line
+from flownb.views.sampled_progress import unlisted
 
-MOST_NODES, MOST_EDGES = 1_000, 3_000
-MOST_LABELLED_EDGES = 200  # labels double the ranks that Graphviz has to order
-LONGEST_LABEL = 32
+MAX_NODES, MAX_EDGES = 1_000, 3_000
+MAX_LABELLED_EDGES = 200  # labels double the ranks that Graphviz has to order
+MAX_LABEL_LENGTH = 32
 FONT = "Helvetica,Arial,sans-serif"
 
 
@@ -62,13 +62,13 @@ class Layout:
     nodes: dict[str, Box] = field(default_factory=dict)
     curves: list[Curve] = field(default_factory=list)
     clusters: list[tuple[str, Box]] = field(default_factory=list)
-    refusal: str = ""  # why there is nothing to draw
+    error: str = ""  # why there is nothing to draw
 
 
 def shape_of(progress: Progress, *, whole: bool = False) -> Shape:
-    """One that is too large to draw is left empty, unless the `whole` of it is asked for."""
+    """Return the graph's shape. One too large to draw is empty, unless `whole` is set."""
     shown = progress.tasks()
-    large = len(shown) > MOST_NODES or bool(unlisted(progress))
+    large = len(shown) > MAX_NODES or bool(unlisted(progress))
     if large and not whole:
         return Shape((), (), too_large=True)
     groups = tuple((row.node.name, row.node.group) for row in shown)
@@ -102,7 +102,7 @@ def shape_of(progress: Progress, *, whole: bool = False) -> Shape:
 
 
 def label(text: str) -> str:
-    return one_line(text, LONGEST_LABEL)
+    return one_line(text, MAX_LABEL_LENGTH)
 
 
 def _quoted(*lines: str) -> Any:
@@ -112,7 +112,7 @@ def _quoted(*lines: str) -> Any:
 
 
 def to_dot(shape: Shape, styles: Mapping[str, Mapping[str, str]] | None = None) -> str:
-    """DOT source. `styles` gives tasks a `caption` and any Graphviz attributes."""
+    """Return the DOT source. `styles` gives tasks a `caption` and any Graphviz attributes."""
     ids = {name: f"n{index}" for index, (name, _) in enumerate(shape.groups)}
     dot = graphviz.Digraph(
         graph_attr={"rankdir": "LR", "nodesep": "0.16", "ranksep": "0.4", "fontname": "Helvetica"},
@@ -120,7 +120,7 @@ def to_dot(shape: Shape, styles: Mapping[str, Mapping[str, str]] | None = None) 
         edge_attr={"fontname": "Helvetica", "fontsize": "11", "arrowsize": "0.7", "color": GREY},
     )
     dot.node_attr.update(fontsize="13", width="1.6", height="0.56", margin="0.16,0.04")
-    if len(shape.edges) > MOST_LABELLED_EDGES:
+    if len(shape.edges) > MAX_LABELLED_EDGES:
         dot.graph_attr.update(nslimit="2", mclimit="0.2")  # less polish, much sooner
     clusters = _clusters(shape)
 
@@ -148,7 +148,7 @@ def to_dot(shape: Shape, styles: Mapping[str, Mapping[str, str]] | None = None) 
     # belongs on top.
     fill(dot, list(reversed(shape.groups)) if clusters else _last_part_first(shape), 0)
     for index, edge in enumerate(shape.edges):
-        labelled = edge.label and len(shape.edges) <= MOST_LABELLED_EDGES
+        labelled = edge.label and len(shape.edges) <= MAX_LABELLED_EDGES
         dot.edge(
             ids[edge.tail],
             ids[edge.head],
@@ -160,7 +160,7 @@ def to_dot(shape: Shape, styles: Mapping[str, Mapping[str, str]] | None = None) 
 
 
 def _last_part_first(shape: Shape) -> list[Member]:
-    """The tasks by connected part, each part in its own order."""
+    """Sort the tasks by connected part, the last part first and each in its own order."""
     neighbours = defaultdict(list)
     for edge in shape.edges:
         neighbours[edge.tail].append(edge.head)
@@ -176,9 +176,9 @@ def _last_part_first(shape: Shape) -> list[Member]:
 
 
 def check_size(shape: Shape) -> Shape:
-    if shape.too_large or len(shape.edges) > MOST_EDGES:
+    if shape.too_large or len(shape.edges) > MAX_EDGES:
         raise NotDrawn(
-            f"A graph of over {MOST_NODES:,} tasks or {MOST_EDGES:,} edges is not drawn. "
+            f"A graph of over {MAX_NODES:,} tasks or {MAX_EDGES:,} edges is not drawn. "
             "Name some tasks to see their part of it."
         )
     return shape
@@ -191,7 +191,7 @@ def lay_out(shape: Shape) -> Layout:
     try:
         drawn = json.loads(graphviz_process.draw(to_dot(check_size(shape)), "json0"))
     except NotDrawn as error:
-        return Layout(refusal=str(error))
+        return Layout(error=str(error))
     _, _, width, height = map(float, drawn["bb"].split(","))
     layout = Layout(width, height)
 
@@ -221,6 +221,6 @@ def lay_out(shape: Shape) -> Layout:
 
 
 def _clusters(shape: Shape) -> dict[tuple[str, ...], str]:
-    """Graphviz's name for each cluster, outer ones first."""
+    """Return Graphviz's name for each cluster, outer ones first."""
     paths = (group[: depth + 1] for _, group in shape.groups for depth in range(len(group)))
     return {path: f"cluster{index}" for index, path in enumerate(dict.fromkeys(paths))}

@@ -1,4 +1,4 @@
-"""Keeps the views of a run up to date from another thread, since the cell's own may be busy."""
+"""The threads that refresh the views of a run, since the cell's own thread may be busy."""
 
 import threading
 import traceback
@@ -6,28 +6,30 @@ from collections.abc import Callable
 from contextvars import Context
 from queue import Empty, SimpleQueue
 
-TICK_SECONDS = 0.1
+REFRESH_INTERVAL = 0.1  # seconds
 
-Step = Callable[[], object]
+Callback = Callable[[], object]
 
-# Threads are used again, because ipykernel keeps a socket for each that has published anything,
+# Threads are reused, because ipykernel keeps a socket for each that has published anything,
 # and many quick runs would use sockets up before it collected them.
-_idle: SimpleQueue[SimpleQueue[Step]] = SimpleQueue()
+_idle: SimpleQueue[SimpleQueue[Callback]] = SimpleQueue()
 
 
-def refresh(closed: threading.Event, steps: list[Step], last: list[Step]) -> threading.Event:
-    """Repeat `steps` until `closed` is set, then take the `last`, then set the returned event."""
+def refresh(
+    closed: threading.Event, callbacks: list[Callback], final: list[Callback]
+) -> threading.Event:
+    """Repeat `callbacks` until `closed` is set, call the `final` ones, then set the result."""
     done = threading.Event()
 
     def follow() -> None:
-        working = steps
-        pause = TICK_SECONDS / 10  # the run's first tasks start before we draw
+        working = callbacks
+        pause = REFRESH_INTERVAL / 10  # the run's first tasks start before we draw
         while not closed.wait(pause):
-            # A step that fails is reported and dropped, and does not take the others with it.
-            working = [step for step in working if _succeeds(step)]
-            pause = TICK_SECONDS
-        for step in last:
-            _succeeds(step)
+            # A callback that fails is reported and dropped, and does not take the others with it.
+            working = [callback for callback in working if _succeeds(callback)]
+            pause = REFRESH_INTERVAL
+        for callback in final:
+            _succeeds(callback)
 
     try:
         inbox = _idle.get_nowait()
@@ -40,17 +42,17 @@ def refresh(closed: threading.Event, steps: list[Step], last: list[Step]) -> thr
     return done
 
 
-def _serve(inbox: SimpleQueue[Step]) -> None:
+def _serve(inbox: SimpleQueue[Callback]) -> None:
     while True:
         inbox.get()()
-        announce = inbox.get()
+        set_done = inbox.get()
         _idle.put(inbox)  # first, so that a run that follows at once finds this thread
-        announce()
+        set_done()
 
 
-def _succeeds(step: Step) -> bool:
+def _succeeds(callback: Callback) -> bool:
     try:
-        step()
+        callback()
     except Exception:
         traceback.print_exc()
         return False

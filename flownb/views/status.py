@@ -1,4 +1,4 @@
-"""What a `%%task` cell shows under itself.
+"""The status line that a `%%task` cell shows under itself.
 
 A status line is plain HTML that is replaced in place, so it is cheap, and whatever it shows can be
 saved. Its Run button is hidden until one widget, shared by all lines, reveals and wires it. A
@@ -19,36 +19,26 @@ from flownb.engine.events import SUCCEEDED, Displayed
 from flownb.flow.progress import LIVE, Progress, Row
 from flownb.flow.run import RunEnded
 from flownb.lanes.job import summary
-from flownb.views import kernel, output
-from flownb.views.live import BYTES_A_SECOND, Widget, asset
-from flownb.views.look import (
-    LOOKS,
-    NOT_RUN,
-    OUT_OF_DATE,
-    Look,
-    duration,
-    look,
-    one_line,
-    remark,
-    share_done,
-)
-from flownb.views.templating import PARTS
+from flownb.views import kernel, labels, output
+from flownb.views.dashboard import MAX_BYTES_PER_SECOND, Widget, asset
+from flownb.views.labels import NOT_RUN, OUT_OF_DATE, STYLES, StateStyle, one_line
+from flownb.views.macros import PARTS
 
-CROWD = 50  # tasks in a run, past which fleeting states are not shown
+MAX_TASKS_SHOWN_LIVE = 50  # in a larger run, transient states are not shown
 
 _lines: dict[str, "StatusLine"] = {}
 
 
-class Bridge(Widget):
+class StatusBridge(Widget):
     _esm = asset("status.js")
     session = traitlets.Unicode().tag(sync=True)  # tells our buttons from another kernel's
 
 
 @cache
-def _bridge() -> Bridge:
+def _bridge() -> StatusBridge:
     pages = count()
 
-    def heard(_: object, message: Any, buffers: object) -> None:
+    def on_message(_: object, message: Any, buffers: object) -> None:
         match message:
             case {"do": "run", "line": str(line)} if line in _lines:
                 kernel.between_cells(_lines[line].run)
@@ -56,31 +46,35 @@ def _bridge() -> Bridge:
                 for each in list(_lines.values()):
                     each.mirror()
 
-    widget = Bridge(session=uuid.uuid4().hex)
-    widget.on_msg(heard)
+    widget = StatusBridge(session=uuid.uuid4().hex)
+    widget.on_msg(on_message)
     return widget
 
 
-def withdraw_buttons() -> None:
+def close_bridge() -> None:
     """Close the widget behind the Run buttons. The next status line makes a new one."""
     if _bridge.cache_info().currsize:
         _bridge().close()
         _bridge.cache_clear()
 
 
-def _fleeting(row: Row, progress: Progress) -> bool:
-    """Whether to spare a long notebook this update. Each one costs the page far more than us."""
-    if len(progress.rows) <= CROWD or progress.opened.preview or row.state not in LIVE:
+def _is_transient(row: Row, progress: Progress) -> bool:
+    """Return whether a long notebook can skip this update, as each one is costly to the page."""
+    if (
+        len(progress.rows) <= MAX_TASKS_SHOWN_LIVE
+        or progress.opened.preview
+        or row.state not in LIVE
+    ):
         return False
     return row.start is None or time.time() - progress.opened.clock - row.start < 1
 
 
-class Face(NamedTuple):
-    look: Look
+class StatusFields(NamedTuple):
+    style: StateStyle
     lane: str
     reason: str = ""
     took: str = ""
-    share: float = 0.0
+    fraction: float = 0.0
     button: bool = True
 
 
@@ -95,8 +89,8 @@ class StatusLine:
         on_run: Callable[[], object],
     ) -> None:
         self.name = name
-        self._face = Face(NOT_RUN, lane)
-        self._doubt = ""
+        self._fields = StatusFields(NOT_RUN, lane)
+        self._stale_reason = ""
         self._notes = [*_sources(inputs), *notes]
         self._on_run = on_run
         self._id = uuid.uuid4().hex
@@ -106,11 +100,11 @@ class StatusLine:
         self._due = 0.0
         self._html = self._output = self._text = ""
         self._mirrored = False
-        self._special: Displayed | None = None
+        self._front_end_output: Displayed | None = None
 
     def show(self) -> None:
         if kernel.running() is None:
-            facts = [f"{self.name}: {NOT_RUN.word}", self._face.lane, *self._notes]
+            facts = [f"{self.name}: {NOT_RUN.word}", self._fields.lane, *self._notes]
             print(one_line(" · ".join(facts), 1_000))
             return
         _lines[self._id] = self
@@ -120,7 +114,7 @@ class StatusLine:
 
     def update(self, row: Row, progress: Progress) -> None:
         """Show the task as it is in this run. May be called from any thread, at any time."""
-        if self._id not in _lines or _fleeting(row, progress):
+        if self._id not in _lines or _is_transient(row, progress):
             return
         live = row.state in LIVE
         counts = row.count and (row.count.total, row.count.done, row.count.failed)
@@ -135,36 +129,36 @@ class StatusLine:
             # As under any cell, the last output stays until there is a new run of it to show.
             if row.output or row.start is not None or row.state not in ("pending", "reused"):
                 self._take_output(row)
-            took = "" if live or row.start is None else duration(progress.wall(row))
-            self._doubt = ""
-            self._face = Face(
-                look(row, progress),
+            took = "" if live or row.start is None else labels.duration(progress.wall(row))
+            self._stale_reason = ""
+            self._fields = StatusFields(
+                labels.style_of(row, progress),
                 row.node.lane,
                 took=took,
-                reason=remark(row, progress),
-                share=share_done(row) if live else 0.0,
+                reason=labels.reason_text(row, progress),
+                fraction=labels.fraction_done(row) if live else 0.0,
                 button=row.state not in SUCCEEDED and (progress.opened.preview or not live),
             )
             self._replace()
-            self._due = time.monotonic() + len(self._html) / BYTES_A_SECOND
+            self._due = time.monotonic() + len(self._html) / MAX_BYTES_PER_SECOND
 
-    def doubt(self, reason: str) -> None:
-        """Say why the result on show is out of date or, given no reason, that it holds again."""
+    def set_stale(self, reason: str) -> None:
+        """Show why the result is out of date or, given no reason, that it is current again."""
         with self._lock:
-            if self._id in _lines and reason != self._doubt:
-                self._doubt = reason
+            if self._id in _lines and reason != self._stale_reason:
+                self._stale_reason = reason
                 self._replace()
 
     def run(self) -> None:
-        """What the Run button does. No cell is running, so the line itself shows a refusal."""
+        """Handle the Run button. No cell is running, so the line itself shows any error."""
         try:
             self._on_run()
         except RunEnded:
             pass  # the lines of the tasks concerned have said so
         except Exception as error:
             with self._lock:
-                self._signature, self._doubt = (), ""
-                self._face = Face(LOOKS["failed"], self._face.lane, summary(error))
+                self._signature, self._stale_reason = (), ""
+                self._fields = StatusFields(STYLES["failed"], self._fields.lane, summary(error))
                 self._replace()
 
     def close(self) -> None:
@@ -172,9 +166,9 @@ class StatusLine:
         _lines.pop(self._id, None)
 
     def mirror(self) -> None:
-        """A page has been loaded since `show`, and such a page ignores updates to older outputs.
+        """Redraw this line through the bridge from now on, although the page will not save that.
 
-        From now on the bridge redraws this line there, although the page will not save that.
+        A page that has been loaded since `show` ignores updates to older outputs.
         """
         self._mirrored = True
         _bridge().send({"line": self._id, "html": self._html})
@@ -187,27 +181,29 @@ class StatusLine:
     def _take_output(self, row: Row) -> None:
         self._output, self._text = output.html(row, own_cell=True), output.plain(row)
         displays = (part for part in reversed(row.output) if isinstance(part, Displayed))
-        special = next((part for part in displays if output.needs_front_end(part.data)), None)
-        if special is not self._special:
-            self._special = special
-            data, metadata = (special.data, special.metadata) if special else ({}, None)
+        latest = next((part for part in displays if output.needs_front_end(part.data)), None)
+        if latest is not self._front_end_output:
+            self._front_end_output = latest
+            data, metadata = (latest.data, latest.metadata) if latest else ({}, None)
             kernel.publish(data, f"{self._id}-special", metadata, new=False)
 
     def _bundle(self) -> dict[str, Any]:
-        seen, lane, reason, took, share, button = self._face
-        if self._doubt:
-            seen, reason, took, button = OUT_OF_DATE, self._doubt, "", True
+        style, lane, reason, took, fraction, button = self._fields
+        if self._stale_reason:
+            style, reason, took, button = OUT_OF_DATE, self._stale_reason, "", True
         facts = [one_line(fact, 1_000) for fact in (took, lane, reason) if fact]
-        first = " · ".join([f"{self.name}: {seen.word}", *facts])
+        first = " · ".join([f"{self.name}: {style.word}", *facts])
         facts += [note for note in self._notes if note not in reason]
-        session, faded = _bridge().session if button else "", bool(self._doubt)
-        html = PARTS.status(self._id, self.name, seen, facts, share, session, self._output, faded)
+        session, faded = _bridge().session if button else "", bool(self._stale_reason)
+        html = PARTS.status(
+            self._id, self.name, style, facts, fraction, session, self._output, faded
+        )
         self._html = str(html)
         return {"text/html": self._html, "text/plain": f"{first}\n{self._text}".rstrip("\n")}
 
 
 def _sources(inputs: Iterable[tuple[str, str]]) -> list[str]:
-    """Where the inputs come from. A variable that is named after its task says so itself."""
+    """Say where the inputs come from. A variable that is named after its task needs no source."""
     by_source: dict[str, list[str]] = {}
     for variable, source in inputs:
         by_source.setdefault("" if variable == source else source, []).append(f"`{variable}`")

@@ -1,4 +1,4 @@
-"""A run as plain text: for terminals, and for front ends that show no HTML."""
+"""A run's views as plain text: for terminals, and for front ends that show no HTML."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -6,60 +6,64 @@ from rich.cells import cell_len
 
 from flownb.engine import events as ev
 from flownb.flow.progress import Progress
-from flownb.views import render
+from flownb.views import markup
 from flownb.views.diagnosis import diagnose
+from flownb.views.labels import STYLES, count_states, duration, one_line, reason_text, style_of
 from flownb.views.layout import shape_of
-from flownb.views.look import LOOKS, duration, look, one_line, remark, tally
 
 TIMES = ("wall", "CPU", "waited", "slack")
 
 
 def heading(progress: Progress) -> str:
-    counts = tally(progress.tasks(), progress)
-    summary = ", ".join(f"{count} {seen.word}" for seen, count in counts) or "no tasks"
-    state = "" if progress.opened.preview else f" {LOOKS[progress.state]}, {duration(progress.now)}"
+    counts = count_states(progress)
+    summary = ", ".join(f"{count} {style.word}" for style, count in counts) or "no tasks"
+    state = (
+        "" if progress.opened.preview else f" {STYLES[progress.state]}, {duration(progress.now)}"
+    )
     first = f"{one_line(progress.opened.flow)}{state}: {summary}"
-    return "\n".join([first, *progress.notes[: render.MOST_NOTES]])
+    return "\n".join([first, *progress.notes[: markup.MAX_NOTES]])
 
 
 def timings(progress: Progress) -> str:
-    """The timing table, with the diagnosis under it."""
-    slack, rows = render.slack_of(progress), render.shown_rows(progress)
+    """Return the timing table, with the diagnosis under it."""
+    slack, rows = markup.slack_of(progress), markup.shown_rows(progress)
     lines = [["task", "state", "lane", *TIMES, "reason"]]
     for row in rows:
         name = row.node.name
         times = (progress.wall(row), row.cpu, progress.waited(row), slack[name])
         shown = ["" if row.start is None else duration(time) for time in times]
-        lines.append([name, str(look(row, progress)), row.node.lane, *shown, remark(row, progress)])
+        lines.append(
+            [name, str(style_of(row, progress)), row.node.lane, *shown, reason_text(row, progress)]
+        )
     hidden = len(progress.tasks()) - len(rows)
     more = [f"… and {hidden:,} more tasks"] if hidden else []
     return "\n".join([heading(progress), *_aligned(lines, range(3, 7)), *more, *diagnose(progress)])
 
 
 def graph(progress: Progress) -> str:
-    """Each task with its state, and the tasks that it follows."""
+    """List each task with its state, and the tasks that it follows."""
     follows: dict[str, list[str]] = {}
     for edge in shape_of(progress).edges:
         follows.setdefault(edge.head, []).append(edge.tail if edge.data else f"after {edge.tail}")
     lines = []
-    for row in render.shown_rows(progress):
+    for row in markup.shown_rows(progress):
         tails = follows.get(row.node.name)
         arrow = f"← {', '.join(tails)}" if tails else ""
-        lines.append([row.node.name, str(look(row, progress)), arrow, row.reason])
+        lines.append([row.node.name, str(style_of(row, progress)), arrow, row.reason])
     return "\n".join([heading(progress), *_aligned(lines)])
 
 
 def side_by_side(runs: Mapping[str, Progress]) -> str:
     totals = [
-        [title, str(LOOKS[progress.state]), duration(progress.now), verdict]
-        for (title, progress), verdict in zip(runs.items(), render.speed_ups(runs), strict=True)
+        [title, str(STYLES[progress.state]), duration(progress.now), verdict]
+        for (title, progress), verdict in zip(runs.items(), markup.speed_ups(runs), strict=True)
     ]
     tables = [f"{title}\n{timings(progress)}" for title, progress in runs.items()]
     return "\n\n".join([*tables, "\n".join(_aligned(totals, [2]))])
 
 
 def printed(events: Iterable[ev.Event]) -> str:
-    """What these events print, display or ask of a person, each line after its task's name."""
+    """Return what these events print, display or ask, each line after its task's name."""
     lines = []
     for event in events:
         match event:

@@ -5,7 +5,7 @@ import pytest
 from flownb import Flow
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
-from flownb.views import render, text
+from flownb.views import markup, text
 from flownb.views.diagnosis import diagnose
 from tests.views.logs import fold, ran
 
@@ -16,7 +16,7 @@ def test_threads_that_shared_one_cpu():
         'The threads of "a" and "b" took turns on the GIL, with 1.97 s of CPU in 2.00 s: '
         "try the process lane."
     ]
-    assert "took turns" in render.timings(progress)
+    assert "took turns" in markup.timings(progress)
     assert "took turns" in text.timings(progress)
 
 

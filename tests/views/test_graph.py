@@ -81,7 +81,7 @@ def test_png():
 
 
 def test_too_large_a_graph_is_refused():
-    progress = fold([f"t{i}" for i in range(layout.MOST_NODES + 1)])
+    progress = fold([f"t{i}" for i in range(layout.MAX_NODES + 1)])
     assert "is not drawn" in graph.html(progress)
     for export in (graph.svg, graph.png):
         with pytest.raises(NotDrawn, match="Name some tasks"):
@@ -91,7 +91,7 @@ def test_too_large_a_graph_is_refused():
 def test_a_slow_layout_is_given_up_and_the_next_one_works(monkeypatch):
     dense = "digraph {" + " ".join(f"{a}->{b}" for b in range(150) for a in range(b)) + "}"
     with monkeypatch.context() as patch:
-        patch.setattr(graphviz_process, "LAYOUT_SECONDS", 0.1)
+        patch.setattr(graphviz_process, "LAYOUT_TIMEOUT", 0.1)
         with pytest.raises(NotDrawn, match=r"over 0\.1 s"):
             graphviz_process.draw(dense, "dot")
     assert b"after" in graphviz_process.draw("digraph { after }", "dot")

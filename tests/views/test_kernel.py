@@ -142,7 +142,7 @@ def test_a_widget_that_a_task_displays_appears_under_its_cell(front):
 def test_runs_leave_nothing_behind(front):
     front.execute("""
 from flownb.views import kernel
-from flownb.views import live
+from flownb.views import dashboard
 from flownb.views import status
 
 def cycle(times):
@@ -153,7 +153,7 @@ def cycle(times):
         watch(a, on="sync", tick=lambda: update(line))
         line.close()
     gc.collect()
-    kinds = (ipywidgets.Widget, flownb.Run, StatusLine, live.Dashboard)
+    kinds = (ipywidgets.Widget, flownb.Run, StatusLine, dashboard.Dashboard)
     alive = sum(issubclass(type(thing), kinds) for thing in gc.get_objects())
     return alive, len(get_ipython().kernel.comm_manager.comms), len(kernel._listeners)
 """)

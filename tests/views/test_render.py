@@ -7,8 +7,8 @@ from flownb.engine import events as ev
 from flownb.engine.graph import Node
 from flownb.flow.options import RunOptions
 from flownb.flow.progress import Progress
-from flownb.views import display, output, render, text, timeline
-from flownb.views.look import LOOKS, remark
+from flownb.views import display, markup, output, text, timeline
+from flownb.views.labels import STYLES, reason_text
 from flownb.views.status import StatusLine
 from tests.views.logs import fold, ran
 
@@ -27,16 +27,16 @@ def test_users_text_is_escaped_wherever_it_appears():
     progress.opened.flow = MARKUP
     preview = fold([MARKUP], ev.Noted(0, MARKUP, MARKUP), preview=True)
     for html in (
-        render.dashboard(progress),
-        render.side_by_side({MARKUP: progress}),
-        render.dashboard(preview),
+        markup.dashboard(progress),
+        markup.side_by_side({MARKUP: progress}),
+        markup.dashboard(preview),
     ):
         assert "<script" not in html
         assert "&lt;script&gt;売上" in html
 
 
 def test_every_state_has_an_icon_and_a_word_of_its_own():
-    assert len({look.icon for look in LOOKS.values()}) == len(LOOKS)
+    assert len({look.icon for look in STYLES.values()}) == len(STYLES)
 
 
 def test_every_prefix_of_a_log_can_be_shown():
@@ -47,7 +47,7 @@ def test_every_prefix_of_a_log_can_be_shown():
     events = flow.start().wait().events
     for length in range(len(events) + 1):
         progress = Progress(events[:length])
-        assert render.dashboard(progress).count("<tr data-task") == len(progress.tasks())
+        assert markup.dashboard(progress).count("<tr data-task") == len(progress.tasks())
         assert len(text.timings(progress).splitlines()) >= 2 + len(progress.tasks())
 
 
@@ -55,13 +55,13 @@ def test_bars_show_waiting_running_and_idling():
     pause = [ev.Idled(4, "a", "ok"), ev.Resumed(8, "a", "ok")]
     progress = fold("a", ran("a", 2, 10), pause)
     bars = timeline.bars(progress.rows["a"], progress, timeline.Axis(10))
-    spans = [(bar.left, bar.width, bool(bar.ink)) for bar in bars]
+    spans = [(bar.left, bar.width, bool(bar.colour)) for bar in bars]
     assert spans == [(0, 20, False), (20, 20, True), (40, 40, False), (80, 20, True)]
 
 
 def test_only_the_critical_path_is_marked():
     nodes = ["a", "b", Node("c", needs=("a", "b"))]
-    html = render.table(fold(nodes, ran("a", 0, 3), ran("b", 0, 1), ran("c", 3, 4)))
+    html = markup.table(fold(nodes, ran("a", 0, 3), ran("b", 0, 1), ran("c", 3, 4)))
     rows = html.split("<tr data-task")[1:]
     assert ["<b>critical" in row for row in rows] == [True, False, True]
 
@@ -70,19 +70,19 @@ def test_thousands_of_items_are_one_row_with_the_time_left():
     items = [Node(f"pages[{i}]", parent="pages") for i in range(5_000)]
     runs = [ran(item.name, i / 100, (i + 1) / 100) for i, item in enumerate(items[:1_000])]
     progress = fold(["pages", *items], ev.Counted(0, "pages", 5_000), *runs, state=None)
-    html = render.dashboard(progress)
+    html = markup.dashboard(progress)
     assert html.count("<tr data-task") == 1
     assert "1,000/5,000 items, 40.0 s left" in html
     assert len(html) < 20_000
 
 
 def test_of_too_many_rows_the_failed_one_is_kept_and_opened():
-    names = [f"t{i}" for i in range(render.MOST_ROWS + 5)]
+    names = [f"t{i}" for i in range(markup.MAX_ROWS + 5)]
     failure = ran(names[-1], 0, 0, state="failed", traceback="the cause")
     progress = fold(names, *(ran(name, 0, 1) for name in names[:-1]), failure)
-    assert f"<b>{names[-1]}</b>" in render.heading(progress)
-    html = render.table(progress)
-    assert html.count("<tr data-task") == render.MOST_ROWS
+    assert f"<b>{names[-1]}</b>" in markup.heading(progress)
+    html = markup.table(progress)
+    assert html.count("<tr data-task") == markup.MAX_ROWS
     assert "5 shorter tasks are left out" in html
     assert "the cause" in html.split("<details open>")[1]
 
@@ -99,7 +99,7 @@ def test_a_flood_is_cut_to_its_end_and_spares_the_figure_before_it():
     progress = fold("a", figure, flood)
     html = output.html(progress.rows["a"])
     assert "base64,AAAA" in html and "999999" in html and "is not shown" in html
-    assert len(render.dashboard(progress)) < 150_000
+    assert len(markup.dashboard(progress)) < 150_000
 
 
 def test_a_progress_bar_shows_its_last_state_without_colour_codes():
@@ -117,11 +117,11 @@ def test_displayed_scripts_run_only_under_their_own_cell():
 
 def test_side_by_side_has_one_scale_and_the_speed_up():
     runs = {"sequential": fold("a", ran("a", 0, 4)), "concurrent": fold("a", ran("a", 0, 1))}
-    html = render.side_by_side(runs)
+    html = markup.side_by_side(runs)
     assert re.findall(r"left:0.0%;width:([\d.]+)%", html) == ["100.0", "25.0"]
     assert "4.0\N{MULTIPLICATION SIGN} as fast as sequential" in html
     runs["concurrent"].state = "failed"
-    assert "as fast" not in render.side_by_side(runs)
+    assert "as fast" not in markup.side_by_side(runs)
 
 
 def opened(flow):
@@ -173,10 +173,10 @@ def test_items_are_counted_once_however_their_task_ended(state, reason, expected
         ran("a[0]", 0, 1),
         ev.Ended(1, "a", state, reason=reason),
     )
-    assert remark(progress.rows["a"], progress) == expected
+    assert reason_text(progress.rows["a"], progress) == expected
 
 
 def test_unrelated_tasks_have_no_critical_path():
     events = ran("a", 0, 1), ran("b", 1, 3)
-    assert "<b>critical" not in render.table(fold("ab", *events))
-    assert "<b>critical" in render.table(fold(["a", Node("b", needs=("a",))], *events))
+    assert "<b>critical" not in markup.table(fold("ab", *events))
+    assert "<b>critical" in markup.table(fold(["a", Node("b", needs=("a",))], *events))

@@ -43,7 +43,7 @@ function mount(place, ask) {
   let page = 0;
   let timer;
 
-  async function look(action = {}) {
+  async function poll(action = {}) {
     clearTimeout(timer);
     const view = { page, item: number("item"), reveal: control("reveal").checked };
     for (const name of ["state", "tags", "status"]) view[name] = control(name).value;
@@ -57,7 +57,7 @@ function mount(place, ask) {
 
   function wait(seconds) {
     clearTimeout(timer);
-    timer = setTimeout(() => (root.offsetParent && !document.hidden ? look() : wait(1)), seconds * 1000);
+    timer = setTimeout(() => (root.offsetParent && !document.hidden ? poll() : wait(1)), seconds * 1000);
   }
 
   function paint(answer, view) {
@@ -80,20 +80,20 @@ function mount(place, ask) {
     if (target.tagName !== "BUTTON") return;
     const step = { previous: -1, next: 1 }[target.name];
     page = Math.max(0, page + (step ?? 0));
-    look(step ? {} : { do: target.name, priority: number("value") });
+    poll(step ? {} : { do: target.name, priority: number("value") });
   });
   // Not "click", which is lost if the table is redrawn while the button is down.
   root.addEventListener("pointerdown", ({ target }) => {
     const row = target.closest("[data-item]");
     if (!row) return;
     control("item").value = row.dataset.item;
-    look();
+    poll();
   });
   root.addEventListener("input", ({ target }) => {
     if (["state", "tags", "status"].includes(target.name)) page = 0;
     wait(0.25);
   });
-  look();
+  poll();
   return () => {
     clearTimeout(timer);
     root.remove();

@@ -38,7 +38,7 @@ function add(parent, tag, properties = {}) {
 }
 
 function addStopButtons(model, parent) {
-  if (!model.get("hears_clicks")) {
+  if (!model.get("receives_clicks")) {
     add(parent, "span", { textContent: "To stop, interrupt the kernel." });
     return;
   }

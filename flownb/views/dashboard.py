@@ -1,4 +1,4 @@
-"""A run in progress, as a widget or as text. When it ends, what is left is static."""
+"""The dashboard of a run in progress, as a widget or as text. It turns static at the end."""
 
 import time
 import uuid
@@ -13,14 +13,14 @@ import traitlets
 
 from flownb.engine.errors import FlowError
 from flownb.flow.run import Run
-from flownb.views import graph, kernel, output, render, text
-from flownb.views.glance import Glance
+from flownb.views import graph, kernel, markup, output, text
 from flownb.views.layout import Layout, lay_out, shape_of
+from flownb.views.sampled_progress import SampledProgress
 
 # Of one core, for drawing each part: a costly one is followed by a long pause.
 CPU_SHARE, CPU_SHARE_WHILE_WAITING = 0.008, 0.04
-BYTES_A_SECOND = 500_000  # of HTML that a page takes in and still answers clicks
-LONGEST_PAUSE = 10.0
+MAX_BYTES_PER_SECOND = 500_000  # of HTML that a page takes in and still answers clicks
+MAX_PAUSE = 10.0
 
 
 def asset(name: str) -> str:
@@ -31,17 +31,17 @@ class Widget(anywidget.AnyWidget):
     layout = None  # by default it is a second widget, which closing this one would leave behind
 
 
-class Terminal:
-    """Printed lines as they come, then the table."""
+class TextDashboard:
+    """The dashboard of a terminal: printed lines as they come, then the table."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._seen = 0
 
     def refresh(self) -> None:
-        news = self._run.events[self._seen :]
-        self._seen += len(news)
-        print(text.printed(news), end="", flush=True)
+        unread = self._run.events[self._seen :]
+        self._seen += len(unread)
+        print(text.printed(unread), end="", flush=True)
 
     def finish(self) -> None:
         self.refresh()
@@ -59,7 +59,7 @@ class DashboardWidget(Widget):
     log = traitlets.Unicode().tag(sync=True)
     outputs: Any = traitlets.List().tag(sync=True)  # (task, HTML) for each row that is open
     bookmarks: Any = traitlets.List().tag(sync=True)  # (name, task)
-    hears_clicks = traitlets.Bool(True).tag(sync=True)
+    receives_clicks = traitlets.Bool(True).tag(sync=True)
 
 
 class Dashboard:
@@ -67,37 +67,37 @@ class Dashboard:
 
     def __init__(self, run: Run, *, blocking: bool) -> None:
         self._run = run
-        self._progress = Glance()
+        self._progress = SampledProgress()
         self._clicks: SimpleQueue[Any] = SimpleQueue()
         self._open: list[str] = []
         self._due: dict[str, float] = {}  # by part
         self._usage = time.monotonic(), time.process_time()  # by every thread but the refresher
         self._layout: Layout | None = None
-        self._laying_out: Future[Layout] | None = None
-        self._helper = ThreadPoolExecutor(1, "flownb layout")
+        self._next_layout: Future[Layout] | None = None
+        self._layout_thread = ThreadPoolExecutor(1, "flownb layout")
         self._id = uuid.uuid4().hex
         widget = self._widget = DashboardWidget()
         widget.on_msg(lambda _, click, buffers: self._clicks.put(click))
-        widget.hears_clicks = kernel.listen(widget.model_id, self._clicks.put) or not blocking
+        widget.receives_clicks = kernel.listen(widget.model_id, self._clicks.put) or not blocking
         view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
         bundle = {"application/vnd.jupyter.widget-view+json": view, "text/plain": "running…"}
         kernel.publish(bundle, self._id, new=True)
 
     def refresh(self) -> None:
         while not self._clicks.empty():
-            self._obey(self._clicks.get())
+            self._on_click(self._clicks.get())
             self._due["heading"] = self._due["outputs"] = 0.0
         progress = self._progress.catch_up(self._run.events)
         progress.now = max(progress.now, self._run.driver.now())
-        if self._layout is None and self._laying_out and self._laying_out.done():
+        if self._layout is None and self._next_layout and self._next_layout.done():
             self._due["graph"] = 0.0
         # Each part at its own pace, so that a long table does not hold back the counts.
         painters: dict[str, Callable[[], object]] = {
-            "heading": lambda: render.heading(progress),
+            "heading": lambda: markup.heading(progress),
             "bookmarks": lambda: [(r.bookmark, n) for n, r in progress.rows.items() if r.bookmark],
             "graph": self._graph,
-            "table": lambda: render.table(progress, live=True),
-            "log": lambda: render.log(progress),
+            "table": lambda: markup.table(progress, live=True),
+            "log": lambda: markup.log(progress),
             "outputs": self._outputs,
         }
         share = CPU_SHARE if self._tasks_compute() else CPU_SHARE_WHILE_WAITING
@@ -111,15 +111,15 @@ class Dashboard:
         value = paint()
         sent = 0 if value == getattr(self._widget, part) else len(str(value))
         setattr(self._widget, part, value)
-        pause = max((time.thread_time() - before) / share, sent / BYTES_A_SECOND)
-        self._due[part] = time.monotonic() + min(pause, LONGEST_PAUSE)
+        pause = max((time.thread_time() - before) / share, sent / MAX_BYTES_PER_SECOND)
+        self._due[part] = time.monotonic() + min(pause, MAX_PAUSE)
 
     def _graph(self) -> str:
         progress = self._progress
-        if self._laying_out and self._laying_out.done():
-            self._layout, self._laying_out = self._laying_out.result(), None
-        if self._laying_out is None and progress.rows:
-            self._laying_out = self._helper.submit(lay_out, shape_of(progress))
+        if self._next_layout and self._next_layout.done():
+            self._layout, self._next_layout = self._next_layout.result(), None
+        if self._next_layout is None and progress.rows:
+            self._next_layout = self._layout_thread.submit(lay_out, shape_of(progress))
         return graph.html(progress, self._layout or Layout(), inline=True)
 
     def _outputs(self) -> list[tuple[str, str]]:
@@ -127,13 +127,13 @@ class Dashboard:
         return [(name, output.html(rows[name])) for name in self._open if name in rows]
 
     def _tasks_compute(self) -> bool:
-        """Whether drawing has lately competed with the run for the GIL or for a core."""
+        """Return whether drawing has lately competed with the run for the GIL or for a core."""
         then, used = self._usage
         self._usage = now, using = time.monotonic(), time.process_time() - time.thread_time()
         elsewhere = (row for row in self._progress.rows.values() if row.node.lane == "process")
         return using - used > 0.1 * (now - then) or any(r.state == "running" for r in elsewhere)
 
-    def _obey(self, click: Any) -> None:
+    def _on_click(self, click: Any) -> None:
         match click:
             case {"do": "stop"}:
                 self._run.request_stop()
@@ -150,11 +150,11 @@ class Dashboard:
     def finish(self) -> None:
         try:
             progress = self._run.progress
-            html, plain = render.dashboard(progress, self._open), text.timings(progress)
+            html, plain = markup.dashboard(progress, self._open), text.timings(progress)
             kernel.publish({"text/html": html, "text/plain": plain}, self._id, new=False)
         finally:
-            self._helper.shutdown(wait=False)
-            kernel.forget(self._widget.model_id)
+            self._layout_thread.shutdown(wait=False)
+            kernel.unlisten(self._widget.model_id)
             # nbclient saves the last state of every widget, closed or not.
             with self._widget.hold_sync():
                 self._widget.graph = self._widget.table = self._widget.log = ""

@@ -1,4 +1,4 @@
-"""A run too large to follow event by event, as the live dashboard sees it.
+"""The live dashboard's `Progress`, which keeps rows for only a sample of a large run's tasks.
 
 Folding every event of many short tasks costs a third as much as running them. So of a large plan
 only the first tasks or items get a row at once. Any other gets one when a frame finds it running,
@@ -14,11 +14,11 @@ from flownb.engine import events as ev
 from flownb.engine.graph import Node
 from flownb.flow.progress import Progress
 
-MOST_ROWS = 1_000  # in a table
+MAX_ROWS = 1_000  # in a table
 FIRST_TASKS = 100
 
 
-class Glance(Progress):
+class SampledProgress(Progress):
     def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()  # of the tasks without a row, by state
@@ -30,14 +30,14 @@ class Glance(Progress):
     def partial(self) -> bool:
         return bool(self._nodes)
 
-    def catch_up(self, events: list[ev.Event]) -> "Glance":
-        news = events[self._read :]
-        self._read += len(news)
+    def catch_up(self, events: list[ev.Event]) -> "SampledProgress":
+        unread = events[self._read :]
+        self._read += len(unread)
         nodes, states, running = self._nodes, list[str](), dict[str, ev.Started]()
-        for event in news:
+        for event in unread:
             node = nodes.get(event.task)
             if node is None:
-                self.apply(self._thinned(event))
+                self.apply(self._filtered(event))
             elif type(event) is ev.Started:
                 running[event.task] = event
             elif type(event) is ev.Ended and event.state != "failed":
@@ -49,41 +49,43 @@ class Glance(Progress):
                     parent.count.done += event.state == "done"
                     parent.cpu += event.cpu
             elif not isinstance(event, ev.Noted | ev.Waiting):
-                self._list(running.pop(event.task, event), event)
+                self._add_row(running.pop(event.task, event), event)
         self.counts.update(states)
         self.counts["pending"] -= len(states)
         for event in running.values():
-            self._list(event, event)
+            self._add_row(event, event)
         return self
 
-    def _thinned(self, event: ev.Event) -> ev.Event:
+    def _filtered(self, event: ev.Event) -> ev.Event:
         if isinstance(event, ev.Waiting) and self._nodes:
             return replace(event, on=tuple(filter(self.rows.__contains__, event.on)))
         if isinstance(event, ev.Planned) and event.nodes:
-            return replace(event, nodes=self._set_aside(event.nodes))
+            return replace(event, nodes=self._sample(event.nodes))
         return event
 
-    def _set_aside(self, nodes: Sequence[Node]) -> list[Node]:
-        """Returns those that get a row now."""
-        if len(self.rows) + len(nodes) > MOST_ROWS:
+    def _sample(self, nodes: Sequence[Node]) -> list[Node]:
+        """Return the nodes that get a row now, and set the others aside."""
+        if len(self.rows) + len(nodes) > MAX_ROWS:
             are_items = bool(nodes[0].parent)
             first = 1 if are_items else FIRST_TASKS
             later = {node.name: node for node in nodes[first:]}
             nodes = [*nodes[:first], *(later.pop(name) for name in self.rows if name in later)]
             self._forget(self._nodes.keys() & later.keys())  # they start over
             self._nodes |= later
-            self.counts["pending"] += 0 if are_items else len(later)
-        return list(map(self._admit, nodes))
+            if not are_items:
+                self.counts["pending"] += len(later)
+        return list(map(self._node_for_row, nodes))
 
-    def _list(self, first: ev.Event, last: ev.Event) -> None:
+    def _add_row(self, first: ev.Event, last: ev.Event) -> None:
         """Give a task its row, from its start or else from the event that calls for one."""
         if node := self._nodes.get(first.task):  # or else a later plan has given it one
-            self.apply(ev.Planned(first.time, "", [self._admit(node)]))
-        for event in (first,) if first is last else (first, last):
-            self.apply(event)
+            self.apply(ev.Planned(first.time, "", [self._node_for_row(node)]))
+        self.apply(first)
+        if last is not first:
+            self.apply(last)
 
-    def _admit(self, node: Node) -> Node:
-        """A node for a row. It loses its edges if they may lead to tasks that have none."""
+    def _node_for_row(self, node: Node) -> Node:
+        """Return the node for a new row, without edges if they may lead to tasks with no row."""
         self._forget([node.name])
         if any(self.counts.values()):
             node = copy(node)
@@ -97,5 +99,5 @@ class Glance(Progress):
 
 
 def unlisted(progress: Progress) -> Counter[str]:
-    """The tasks that have no row, counted by state."""
-    return +progress.counts if isinstance(progress, Glance) else Counter()
+    """Count the tasks that have no row, by state."""
+    return +progress.counts if isinstance(progress, SampledProgress) else Counter()

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from flownb.views import look
+from flownb.views import labels
 
 environment = Environment(
     loader=PackageLoader("flownb.views"),
@@ -14,14 +14,19 @@ environment = Environment(
     lstrip_blocks=True,
     undefined=StrictUndefined,
 )
-environment.filters.update(duration=look.duration, one_line=look.one_line)
-environment.globals.update(GREY=look.GREY, LOOKS=look.LOOKS)
+environment.filters.update(duration=labels.duration, one_line=labels.one_line)
+environment.globals.update(GREY=labels.GREY, STYLES=labels.STYLES)
 
 
 # Compiled now, so that neither a task cell nor a run pays for it.
 GRAPH: Any = environment.get_template("graph.svg").module
 PARTS: Any = environment.get_template("parts.html").module
 RUN: Any = environment.get_template("run.html").module
+
+
+def frame(*parts: str) -> str:
+    """Wrap pieces of HTML in the element that holds every static view."""
+    return str(PARTS.frame(parts))
 
 
 def svg_uri(svg: str) -> str:

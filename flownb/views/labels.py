@@ -1,0 +1,135 @@
+"""The labels that all views share: state styles, durations, counts and reasons."""
+
+import re
+from collections import Counter
+from itertools import cycle
+from typing import NamedTuple
+
+from flownb.cache.results import NEW
+from flownb.engine.claims import PROCESSES, WORKERS
+from flownb.flow.progress import LIVE, Progress, Row
+from flownb.views.sampled_progress import unlisted
+
+
+class StateStyle(NamedTuple):
+    icon: str
+    word: str
+    colour: str  # of middling brightness, because a saved view cannot know the page's theme
+    fill: str  # always under dark text
+
+    def __str__(self) -> str:
+        return f"{self.icon} {self.word}"
+
+
+GREY = "#7d8590"
+STYLES = {
+    "pending": StateStyle("○", "pending", GREY, "#f3f4f6"),
+    "running": StateStyle("►", "running", "#2b7de9", "#d8e8fd"),
+    "retrying": StateStyle("↻", "retrying", "#b57600", "#fdeec8"),
+    "idle": StateStyle("‖", "idle", "#b57600", "#fdeec8"),
+    "done": StateStyle("✓", "done", "#1a9162", "#d7f2e4"),
+    "reused": StateStyle("≡", "reused", "#9165e0", "#eae1fb"),
+    "failed": StateStyle("✗", "failed", "#e2492f", "#fddfd9"),
+    "blocked": StateStyle("⊘", "blocked", "#a8795a", "#efe5dd"),
+    "stopping": StateStyle("□", "stopping", "#b57600", "#fdeec8"),
+    "stopped": StateStyle("■", "stopped", "#b57600", "#fdeec8"),
+    "cancelled": StateStyle("⊖", "cancelled", GREY, "#e3e5e9"),
+}
+NOT_RUN = STYLES["pending"]._replace(word="not run yet")
+OUT_OF_DATE = STYLES["stopped"]._replace(icon="●", word="out of date")
+NOT_KNOWN = STYLES["pending"]._replace(icon="?", word="not known")
+UP_TO_DATE = STYLES["reused"]._replace(word="up to date")
+TASK_COLOURS = (
+    "#2b7de9",
+    "#c96a00",
+    "#1a9162",
+    "#c9559f",
+    "#9165e0",
+    "#0e8fa3",
+    "#8f8400",
+    "#d9534f",
+)
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_REASONS_AFTER_A_RUN = {NEW: "first run", "it is never kept": "runs every time"}
+# A reason's own counts of items, which are those of the moment when it was given.
+_ITEM_COUNTS = re.compile(r"^(\d+ of )?\d+ items?( to run: |(, \d+ \w+)*$)")
+
+
+def style_of(row: Row, progress: Progress) -> StateStyle:
+    if progress.opened.preview and row.state == "pending":
+        if not row.notes:
+            return NOT_RUN
+        return NOT_KNOWN if row.notes[0].startswith(NOT_KNOWN.word) else OUT_OF_DATE
+    if progress.opened.preview and row.state == "reused":
+        return UP_TO_DATE
+    return STYLES[row.state]
+
+
+def ended(progress: Progress) -> bool:
+    return progress.state not in ("running", "stopping")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    """Return text that is safe in XML and on a terminal, and no longer than `limit`."""
+    return _CONTROL.sub(" ", text if len(text) <= limit else text[: limit - 1] + "…")
+
+
+def count_states(progress: Progress) -> list[tuple[StateStyle, int]]:
+    counts = Counter(style_of(row, progress) for row in progress.tasks())
+    counts.update({STYLES[state]: count for state, count in unlisted(progress).items()})
+    order = [*STYLES.values(), UP_TO_DATE, OUT_OF_DATE, NOT_KNOWN, NOT_RUN]
+    return [(each, counts[each]) for each in order if each in counts]
+
+
+def task_colours(progress: Progress) -> dict[str, str]:
+    return {row.node.name: colour for row, colour in zip(progress.tasks(), cycle(TASK_COLOURS))}
+
+
+def fraction_done(row: Row) -> float:
+    """Return the fraction of a task's items that have ended."""
+    count = row.count
+    if count is None or not count.total:
+        return 0.0
+    return min(1.0, (count.done + count.reused + count.failed) / count.total)
+
+
+def item_counts(row: Row, progress: Progress, *, brief: bool = False) -> str:
+    """Count a task's items, as in "40/100 items, 2 failed, 12.0 s left"."""
+    count = row.count
+    if count is None:
+        return ""
+    worked = count.done + count.failed
+    text = f"{worked + count.reused:,}/{count.total:,}"
+    if brief:
+        return text
+    text += " items"
+    for word, number in (("reused", count.reused), ("failed", count.failed)):
+        if number:
+            text += f", {number:,} {word}"
+    left = count.total - worked - count.reused
+    if row.state in LIVE and worked and left > 0:
+        text += f", {duration(progress.wall(row) / worked * left)} left"
+    return text
+
+
+def reason_text(row: Row, progress: Progress) -> str:
+    """Return the text of a task's reason column."""
+    reasons = row.reason.split("; ")
+    if row.count:
+        reasons = [_ITEM_COUNTS.sub("", reason) for reason in reasons]
+    if not progress.opened.preview:  # "done" beside "not run before" reads as a contradiction
+        reasons = [_REASONS_AFTER_A_RUN.get(reason, reason) for reason in reasons]
+    if row.queued_for in (WORKERS, PROCESSES) and progress.waited(row) < 0.005:
+        reasons = [reason for reason in reasons if reason != f"waited for {row.queued_for}"]
+    waiting = f'at bookmark "{row.bookmark}"' if row.bookmark else ""
+    tries = f"an item took {row.attempts} attempts" if row.count else f"attempt {row.attempts}"
+    parts = [item_counts(row, progress), waiting, *reasons, tries if row.attempts > 1 else ""]
+    return "; ".join(filter(None, parts))
