@@ -18,11 +18,11 @@ if TYPE_CHECKING:
         load_ipython_extension,
         unload_ipython_extension,
     )
+    from flownb.lab.exploration import explore
     from flownb.lab.idempotency import check_idempotent
-    from flownb.lab.orders import explore
-    from flownb.lab.playing import playground
+    from flownb.lab.playground import playground
     from flownb.lab.prediction import what_if
-    from flownb.lab.replaying import replay
+    from flownb.lab.replay import replay
     from flownb.queue.errors import BusinessError, LeaseLost
     from flownb.queue.queue import Queue
 
@@ -72,9 +72,9 @@ _LAZY = {
     "Sequence": "flownb.flow.trees",
     "step": "flownb.flow.trees",
     "check_idempotent": "flownb.lab.idempotency",
-    "explore": "flownb.lab.orders",
-    "playground": "flownb.lab.playing",
-    "replay": "flownb.lab.replaying",
+    "explore": "flownb.lab.exploration",
+    "playground": "flownb.lab.playground",
+    "replay": "flownb.lab.replay",
     "what_if": "flownb.lab.prediction",
     "current_flow": "flownb.ipython.extension",
     "load_ipython_extension": "flownb.ipython.extension",

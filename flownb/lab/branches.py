@@ -1,4 +1,4 @@
-"""Branches that print a message a few times, and why their lines came in the order they did."""
+"""The playground's branches, which print a few lines, and the explanation of their order."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ KINDS = ("waiting", "computing")
 def branch(
     message: str, on: str, kind: str = "waiting", times: int = 5, seconds: float = 0.12
 ) -> Step:
-    """A step that waits or computes for `seconds` before each of its lines."""
+    """Make a step that waits or computes for `seconds` before each of its lines."""
     if kind not in KINDS:
         raise FlowError(f"a branch is {' or '.join(KINDS)}, not {kind!r}.")
     if (on, kind) == ("async", "waiting"):
@@ -44,18 +44,18 @@ def compute(seconds: float) -> None:
         sum(number * number for number in range(2000))
 
 
-def why(progress: Progress) -> Iterator[str]:
-    """For each task but the first: what it waited for, or why it did not have to."""
+def explain_order(progress: Progress) -> Iterator[str]:
+    """Say what each task but the first waited for, or why it did not have to wait."""
     rows = [row for row in progress.tasks() if row.start is not None and row.end is not None]
     for place, row in enumerate(rows[1:], 1):
         name, start = quoted([row.node.name]), row.start or 0.0
         over = [other for other in rows[:place] if (other.end or 0.0) <= start]
         beside = [o for o in rows[:place] if o not in over and (o.start or 0.0) < (row.end or 0.0)]
-        if holders := [(other, held) for other in over if (held := _hold(other, row))]:
-            other, held = max(holders, key=lambda found: found[0].end or 0.0)
-            yield f'{name} could not start until "{other.node.name}" had ended: {held}.'
+        if blockers := [(other, cause) for other in over if (cause := _why_blocked(other, row))]:
+            other, cause = max(blockers, key=lambda found: found[0].end or 0.0)
+            yield f'{name} could not start until "{other.node.name}" had ended: {cause}.'
         elif beside:
-            reasons = "; ".join(f'"{other.node.name}" {_room(other, row)}' for other in beside)
+            reasons = "; ".join(f'"{other.node.name}" {_why_free(other, row)}' for other in beside)
             others = quoted(other.node.name for other in beside)
             yield f"{name} overlapped with {others}: {reasons}."
         elif row.node.lane != "process" and any(o.node.lane == "process" for o in rows[:place]):
@@ -64,19 +64,19 @@ def why(progress: Progress) -> Iterator[str]:
             yield f"{name} was free to overlap, but a new process takes a while to start."
 
 
-def _hold(earlier: Row, later: Row) -> str:
+def _why_blocked(earlier: Row, later: Row) -> str:
     if earlier.node.lane == "sync":
         return "a sync branch keeps the scheduler's thread, even while it waits"
-    if earlier.node.lane == later.node.lane == "async" and _blocked(earlier):
+    if earlier.node.lane == later.node.lane == "async" and _blocked_the_loop(earlier):
         return "both are on the one event loop, and a coroutine that never awaits keeps it"
     if later.queued_for and earlier.node.lane == later.node.lane:
         return f"it had to wait for {later.queued_for}"
     return ""
 
 
-def _room(row: Row, later: Row) -> str:
+def _why_free(row: Row, later: Row) -> str:
     if row.node.lane == "async":
-        if _blocked(row):
+        if _blocked_the_loop(row):
             return "kept the event loop, but that is another thread"
         return "gave way at each `await`"
     handed = f"was handed to another {row.node.lane}, which left the scheduler free"
@@ -85,5 +85,5 @@ def _room(row: Row, later: Row) -> str:
     return handed
 
 
-def _blocked(row: Row) -> bool:
+def _blocked_the_loop(row: Row) -> bool:
     return any(note.startswith(BLOCKED_THE_LOOP) for note in row.notes)

@@ -1,4 +1,4 @@
-"""What the lessons need beside flownb itself: a marker, a slow server and a few measures."""
+"""The lessons' helpers: an exercise checker, a slow server and a few measures."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ from flownb.flow.options import RunOptions
 from flownb.flow.run import Record
 from flownb.flow.trees import Parallel, TreeWork, step
 from flownb.lab.branches import compute
-from flownb.lab.trials import serve
+from flownb.lab.trials import run_quietly
 
 __all__ = ["check", "compute", "interleaved", "overlap", "printed", "report_cpus", "slow_server"]
 
@@ -24,19 +24,19 @@ def check(passed: object, hint: str) -> None:
 
 
 def printed(run: Record) -> list[str]:
-    """The lines of all tasks, in the order in which they were printed."""
+    """Return the lines of all tasks, in the order in which they were printed."""
     texts = (event.text for event in run.events if isinstance(event, ev.Printed))
     return [line for text in texts for line in text.splitlines()]
 
 
 def interleaved(run: Record) -> bool:
-    """Whether a task printed between two lines of another."""
+    """Return whether a task printed between two lines of another."""
     turns = [task for task, _ in groupby(e.task for e in run.events if isinstance(e, ev.Printed))]
     return len(turns) > len(set(turns))
 
 
 def overlap(run: Record, one: str, other: str) -> bool:
-    """Whether two tasks were under way at the same moment."""
+    """Return whether two tasks were under way at the same moment."""
     times = run.timings.set_index("task").loc[[one, other]]
     return bool(times["start"].max(skipna=False) < times["end"].min(skipna=False))
 
@@ -47,8 +47,8 @@ def report_cpus() -> None:
     It is measured, because a container may show many CPUs and be allowed the time of one.
     """
     pair = Parallel(*[step(compute, on="process", needs="seconds")] * 2)
-    serve(TreeWork(pair, RunOptions({"seconds": 0.0})))  # starts the processes
-    run = serve(TreeWork(pair, RunOptions({"seconds": 0.5}))).check()
+    run_quietly(TreeWork(pair, RunOptions({"seconds": 0.0})))  # starts the processes
+    run = run_quietly(TreeWork(pair, RunOptions({"seconds": 0.5}))).check()
     cpus = run.timings["cpu"].sum() / run.progress.now
     if cpus > 1.4:
         print(f"Two processes got {cpus:.1f} CPUs between them, so you can see them gain.")
@@ -59,7 +59,7 @@ def report_cpus() -> None:
         )
 
 
-class _Slow(BaseHTTPRequestHandler):
+class _SlowHandler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         time.sleep(SERVER_SECONDS)
         self.send_response(200)
@@ -68,12 +68,12 @@ class _Slow(BaseHTTPRequestHandler):
         self.wfile.write(f"page {self.path[1:]}".encode())
 
     def log_message(self, format: str, *args: object) -> None:
-        """It would print into the lesson."""
+        """Log nothing, since it would print into the lesson."""
 
 
 @cache
 def slow_server() -> str:
-    """The host and port of a server on this machine that takes 0.4 s to answer each request."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), _Slow)
+    """Return the host and port of a local server that takes 0.4 s to answer each request."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), _SlowHandler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return f"127.0.0.1:{server.server_port}"

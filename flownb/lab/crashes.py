@@ -1,6 +1,5 @@
-"""Runs a workflow or a queue handler from the top, cutting it off at one chosen point."""
+"""Simulated crashes, which cut a workflow or a queue handler off at one chosen point."""
 
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +8,8 @@ from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.flow.work import Work
 from flownb.lab.subjects import Subject
-from flownb.lab.trials import problem_of, serve
-from flownb.lanes.job import Job, awaited
+from flownb.lab.trials import call_to_end, problem_of, run_quietly
+from flownb.lanes.job import Job
 from flownb.queue.item import Item
 from flownb.queue.pool import WorkerPool, WorkOptions
 from flownb.queue.queue import Queue
@@ -19,114 +18,113 @@ from flownb.queue.transitions import Change
 BEFORE, AFTER = "before it starts", "after its effect, before it is recorded"
 
 
-class Point(NamedTuple):
+class CrashPoint(NamedTuple):
     task: str  # or a queue's item, or a step of one
     moment: str
     owner: str  # the code to blame: the task itself, or the task or handler that has this item
 
 
-class Crash(BaseException):
-    """Not an `Exception`, because a real crash gives the code no chance to clean up."""
+class SimulatedCrash(BaseException):
+    """A crash. It is not an `Exception`, as a real one gives the code no chance to clean up."""
 
 
-class Fuse:
-    """Records the points that are passed, and blows the first time it meets the chosen one."""
+class CrashInjector:
+    """A recorder of the points passed, which crashes the first time it meets the chosen one."""
 
-    def __init__(self, at: Point | None) -> None:
+    def __init__(self, at: CrashPoint | None) -> None:
         self._at = at
-        self.blown = False
-        self.passed: list[Point] = []
+        self.crashed = False
+        self.passed: list[CrashPoint] = []
 
-    def blows(self, point: Point) -> bool:
+    def crashes_at(self, point: CrashPoint) -> bool:
         self.passed.append(point)
-        if self.blown or point != self._at:
+        if self.crashed or point != self._at:
             return False
-        self.blown = True
+        self.crashed = True
         return True
 
-    def repeated(self) -> list[Point]:
-        """What had its effect and was then done again, whether or not that succeeded."""
-        done: dict[str, Point] = {}
+    def repeated(self) -> list[CrashPoint]:
+        """Return what had its effect and was then done again, whether or not that succeeded."""
+        done: dict[str, CrashPoint] = {}
         again = []
         for point in self.passed:
             if point.task in done:
                 again.append(done[point.task])
             elif point.moment == AFTER:
                 done[point.task] = point
-        if self.blown and self._at and self._at.moment == AFTER:
+        if self.crashed and self._at and self._at.moment == AFTER:
             again.append(self._at)
         return list(dict.fromkeys(again))
 
 
-def run_workflow(subject: Subject, fuse: Fuse, store: Path) -> str:
-    """Run it, and once more if it crashed. Returns what went wrong, if anything did."""
-    run = serve(_fused(subject.work(store), fuse))
-    if fuse.blown:  # it resumes even if midnight has just passed
-        run = serve(_fused(subject.work(store, resume=True), fuse))
+def run_workflow(subject: Subject, injector: CrashInjector, store: Path) -> str:
+    """Run the workflow, and once more if it crashed. Return what went wrong, if anything."""
+    run = run_quietly(_instrument(subject.work(store), injector))
+    if injector.crashed:  # it resumes even if midnight has just passed
+        run = run_quietly(_instrument(subject.work(store, resume=True), injector))
     if run.state == "stopped":  # not by us
         run.check()
     return problem_of(run)
 
 
-def _fused(work: Work, fuse: Fuse) -> Work:
-    """From the moment the fuse blows, nothing more starts and nothing more is recorded."""
-    begin, finish, spent = work.begin, work.finish, fuse.blown
+def _instrument(work: Work, injector: CrashInjector) -> Work:
+    """Add crash points to the work. After the crash, nothing starts and nothing is recorded."""
+    begin, finish, already_crashed = work.begin, work.finish, injector.crashed
 
-    def dead(node: Any, moment: str) -> bool:
-        if fuse.blows(Point(node.name, moment, node.parent or node.name)):
+    def is_down(node: Any, moment: str) -> bool:
+        if injector.crashes_at(CrashPoint(node.name, moment, node.parent or node.name)):
             work.driver.stop(now=True)
-        return fuse.blown and not spent
+        return injector.crashed and not already_crashed
 
-    def fused_begin(node: Any, job: Job) -> ev.Event | list[ev.Event] | None:
-        verdict = begin(node, job)
-        if verdict is None and dead(node, BEFORE):
+    def begin_or_crash(node: Any, job: Job) -> ev.Event | list[ev.Event] | None:
+        ending = begin(node, job)
+        if ending is None and is_down(node, BEFORE):
             return ev.Ended(work.driver.now(), node.name, "stopped")
-        return verdict
+        return ending
 
-    def fused_finish(node: Any, job: Job) -> None:
-        if dead(node, AFTER):
+    def finish_or_crash(node: Any, job: Job) -> None:
+        if is_down(node, AFTER):
             raise FlowError("crashed")
         finish(node, job)
 
-    vars(work).update(begin=fused_begin, finish=fused_finish)
+    vars(work).update(begin=begin_or_crash, finish=finish_or_crash)
     return work
 
 
-def run_handler(handler: Any, rows: Any, key: Any, fuse: Fuse, store: Path) -> str:
+def run_handler(handler: Any, rows: Any, key: Any, injector: CrashInjector, store: Path) -> str:
     """Work a new queue. An item whose worker crashed comes back, as its next attempt."""
     with Queue("crash test", key=key, backoff=0, store=store, fsync=False) as queue:
         queue.add(rows)
         pool = WorkerPool(queue._storage, handler, WorkOptions(on="sync", stop_after=None))
-        pool.config.handler = _fused_handler(handler, fuse)
-        pool.result(serve(pool))
+        pool.config.handler = _instrument_handler(handler, injector)
+        pool.result(run_quietly(pool))
         failed = map(queue.get, map(int, queue.items("failed")["id"]))
         return "; ".join(f"item {item.id} failed: {item.error}" for item in failed)
 
 
-def _fused_handler(handler: Any, fuse: Fuse) -> Callable[[Item], Any]:
+def _instrument_handler(handler: Any, injector: CrashInjector) -> Callable[[Item], Any]:
     name = getattr(handler, "__name__", "handler")
 
-    def reach(item: Item, moment: str, step: str = "") -> None:
+    def crash_point(item: Item, moment: str, step: str = "") -> None:
         part = f", step {step}" if step else ""
-        if fuse.blows(Point(f"item {item.id}{part}", moment, name + part)):
-            raise Crash
+        if injector.crashes_at(CrashPoint(f"item {item.id}{part}", moment, name + part)):
+            raise SimulatedCrash
 
-    class FusedItem(Item):
-        """A handler that records its progress has a crash point before each record."""
+    class InstrumentedItem(Item):
+        """An item with a crash point before each change that the handler records."""
 
         __slots__ = ()
 
         def _apply(self, change: Change) -> None:
-            reach(self, AFTER, change.columns.get("status") or change.kind)
+            crash_point(self, AFTER, change.columns.get("status") or change.kind)
             super()._apply(change)
 
-    def fused(item: Item) -> Any:
-        item.__class__ = FusedItem
-        reach(item, BEFORE)
-        result = handler(item)
-        result = awaited(result) if inspect.iscoroutine(result) else result
+    def instrumented(item: Item) -> Any:
+        item.__class__ = InstrumentedItem
+        crash_point(item, BEFORE)
+        result = call_to_end(handler, item)
         if item.state == "locked":
-            reach(item, AFTER)
+            crash_point(item, AFTER)
         return result
 
-    return fused
+    return instrumented

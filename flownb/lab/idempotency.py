@@ -1,4 +1,4 @@
-"""The crash test: is it safe to run this again from the top, wherever it was cut off?"""
+"""The crash test, which checks that a workflow can be run again wherever it was cut off."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,30 +6,29 @@ from functools import partial
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flownb.engine.errors import FlowError, quoted
 from flownb.flow.options import RunOptions
-from flownb.lab.crashes import Fuse, Point, run_handler, run_workflow
-from flownb.lab.showing import LAB, Finding
+from flownb.lab.crashes import CrashInjector, CrashPoint, run_handler, run_workflow
+from flownb.lab.reports import LAB, LabReport
 from flownb.lab.subjects import subject_of
-from flownb.lab.trials import Bench, Result, at_least
-
-if TYPE_CHECKING:
-    import pandas as pd
+from flownb.lab.trials import Fixture, Observation, require_positive
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    point: Point
-    repeated: list[Point]
-    result: Result
+    point: CrashPoint
+    repeated: list[CrashPoint]
+    result: Observation
     safe: bool
 
 
 @dataclass(repr=False)
-class CrashTest(Finding):
-    clean: Result
+class CrashTest(LabReport):
+    _COLUMNS = ("task", "crash", "repeated", "safe", "saw", "problem")
+
+    clean: Observation
     trials: list[Trial]
     points: int  # how many there are; `trials` may be a sample
 
@@ -47,7 +46,8 @@ class CrashTest(Finding):
         Where nothing is stored a crash repeats many, so a trial is set against the one that
         repeated most of the same. If the two differ, the rest are to blame.
         """
-        known = [(set[Point](), self.clean), *((set(t.repeated), t.result) for t in self.trials)]
+        known = [(set[CrashPoint](), self.clean)]
+        known += [(set(trial.repeated), trial.result) for trial in self.trials]
         blamed: list[str] = []
         for trial in self.trials:
             repeated = set(trial.repeated)
@@ -69,18 +69,14 @@ class CrashTest(Finding):
         who = f"Unsafe to repeat: {quoted(unsafe)}." if unsafe else "Not safe to run again."
         return f"{who} The result differs from the clean run's at {wrong} of {tried}."
 
-    @property
-    def table(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        rows = [
+    def _rows(self) -> list[tuple[object, ...]]:
+        return [
             (
                 *(t.point.task, t.point.moment, [point.task for point in t.repeated]),
                 *(t.safe, t.result.value, t.result.problem),
             )
             for t in self.trials
         ]
-        return pd.DataFrame(rows, columns=["task", "crash", "repeated", "safe", "saw", "problem"])
 
     def _evidence(self) -> str:
         return str(LAB.crash_test(self))
@@ -104,7 +100,7 @@ def check_idempotent(
     `Queue.add`, `workflow` is a queue handler, and `key` is the queue's. Of more than `most`
     crash points, a seeded sample is tried. The tasks' effects are real; only the store is scratch.
     """
-    bench, most = Bench(observe, reset), at_least("most", most, 1)
+    fixture, most = Fixture(observe, reset), require_positive("most", most)
     subject = subject_of(workflow, RunOptions.parse({"params": params, "workers": workers}))
     if items is not None:
         rows = list(items) if hasattr(items, "__next__") else items
@@ -114,22 +110,22 @@ def check_idempotent(
     else:
         attempt = partial(run_workflow, subject)
 
-    def trial(at: Point | None) -> tuple[Fuse, Result]:
-        fuse = Fuse(at)
+    def trial(at: CrashPoint | None) -> tuple[CrashInjector, Observation]:
+        injector = CrashInjector(at)
         folder = TemporaryDirectory(prefix="flownb-", ignore_cleanup_errors=True)
         with folder as scratch, subject.trial():
-            bench.clear()
-            return fuse, bench.look(attempt(fuse, Path(scratch)))
+            fixture.reset()
+            return injector, fixture.observe(attempt(injector, Path(scratch)))
 
-    fuse, clean = trial(None)
+    injector, clean = trial(None)
     if clean.problem and items is None:  # a handler may well reject some of its items
         raise FlowError(f"the crash test needs a run that succeeds, but {clean.problem}")
-    points = list(dict.fromkeys(fuse.passed))
-    anyway = set(fuse.repeated())
+    points = list(dict.fromkeys(injector.passed))
+    always_repeated = set(injector.repeated())
     trials = []
     for index in sorted(Random(seed).sample(range(len(points)), min(most, len(points)))):
-        fuse, result = trial(points[index])
-        repeated = [point for point in fuse.repeated() if point not in anyway]
+        injector, result = trial(points[index])
+        repeated = [point for point in injector.repeated() if point not in always_repeated]
         trials.append(Trial(points[index], repeated, result, result == clean))
     test = CrashTest(clean, trials, len(points))
     if not test.safe and (again := trial(None)[1]) != clean:

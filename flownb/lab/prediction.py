@@ -1,9 +1,8 @@
-"""What-if: the real scheduler on a simulated clock, fed the times that a run measured."""
+"""The what-if prediction: the real scheduler on a simulated clock, fed a run's measured times."""
 
 from dataclasses import dataclass, replace
 from heapq import heappop, heappush
 from itertools import count
-from typing import TYPE_CHECKING
 
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
@@ -11,21 +10,20 @@ from flownb.engine.graph import Node
 from flownb.engine.scheduler import Scheduler, Start, Wake
 from flownb.flow.progress import Progress, Row
 from flownb.flow.run import Record
-from flownb.lab.showing import LAB, Finding, ended_run
-from flownb.lab.trials import at_least
+from flownb.lab.reports import LAB, LabReport, require_ended
+from flownb.lab.trials import require_positive
 from flownb.views.labels import duration
 from flownb.views.macros import svg_uri
 from flownb.views.timeline import Axis
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-MOST_WORKERS = 64
-NEARLY = 1.02  # a total within this factor of the best is as good
+MAX_WORKERS = 64
+TOLERANCE = 1.02  # a total within this factor of the best is as good
 
 
 @dataclass(repr=False)
-class Prediction(Finding):
+class WhatIf(LabReport):
+    _COLUMNS = ("workers", "predicted", "speed_up", "bound")
+
     totals: dict[int, float]  # seconds, by the number of workers
     bound: float  # the length of the critical path
     measured: float
@@ -38,7 +36,7 @@ class Prediction(Finding):
     def enough(self) -> int:
         """The fewest workers that do as well as any number that was tried."""
         best = min(self.totals.values())
-        return next(n for n, total in self.totals.items() if total <= best * NEARLY)
+        return next(n for n, total in self.totals.items() if total <= best * TOLERANCE)
 
     @property
     def verdict(self) -> str:
@@ -49,35 +47,34 @@ class Prediction(Finding):
             text += f", and no less with {len(self.totals)}"
         return f"{text}. No number of workers beats the critical path, {duration(self.bound)}."
 
-    @property
-    def table(self) -> "pd.DataFrame":
-        import pandas as pd
-
-        rows = [(n, total, self[1] / total, self.bound) for n, total in self.totals.items()]
-        return pd.DataFrame(rows, columns=["workers", "predicted", "speed_up", "bound"])
+    def _rows(self) -> list[tuple[object, ...]]:
+        return [(n, total, self[1] / total, self.bound) for n, total in self.totals.items()]
 
     def _evidence(self) -> str:
         plot = LAB.prediction_plot(self, Axis(max(self.totals.values()), growing=False))
         return str(LAB.prediction(self, svg_uri(str(plot))))
 
 
-def what_if(run: Record, workers: int = 8) -> Prediction:
+def what_if(run: Record, workers: int = 8) -> WhatIf:
     """Predict a run's total time with 1 to `workers` workers, if each task takes as long again."""
-    progress = ended_run(run).progress
-    if at_least("workers", workers, 1) > MOST_WORKERS:
-        raise FlowError(f"`what_if` tries at most {MOST_WORKERS} workers, not {workers}.")
-    nodes, seconds = _measured(progress)
+    progress = require_ended(run).progress
+    if require_positive("workers", workers) > MAX_WORKERS:
+        raise FlowError(f"`what_if` tries at most {MAX_WORKERS} workers, not {workers}.")
+    nodes, seconds = _static_graph(progress)
     if not any(seconds.values()):
         raise FlowError("no task ran, so there are no times to go by. Run with `force` first.")
     finish: dict[str, float] = {}
     for node in nodes:
         finish[node.name] = seconds[node.name] + max(map(finish.__getitem__, node.after), default=0)
     totals = {n: _simulate(nodes, seconds, n) for n in range(1, workers + 1)}
-    return Prediction(totals, max(finish.values()), progress.now, _caveats(progress))
+    return WhatIf(totals, max(finish.values()), progress.now, _caveats(progress))
 
 
-def _measured(progress: Progress) -> tuple[list[Node], dict[str, float]]:
-    """A graph that needs no replanning: items follow what their task did, and it follows them."""
+def _static_graph(progress: Progress) -> tuple[list[Node], dict[str, float]]:
+    """Return a graph that needs no replanning, and the seconds that each of its nodes took.
+
+    Items follow whatever their task followed, and the task follows its items.
+    """
     rows = progress.rows
     items: dict[str, list[str]] = {}
     for name, row in rows.items():

@@ -1,4 +1,4 @@
-"""What an experiment runs many times, apart from the user's store and the notebook's results."""
+"""The subjects of experiments: workflows, isolated from the user's store and notebook results."""
 
 import copy
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Subject:
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """Encloses `reset()`, the runs of one trial, and `observe()`."""
+        """Enclose `reset()`, the runs of one trial, and `observe()`."""
         yield
 
     def work(self, store: Path | None = None, *, resume: bool | None = None) -> Work:

@@ -1,4 +1,4 @@
-"""What the experiments that run a workflow many times have in common."""
+"""The parts of a trial, which is one of an experiment's many runs of a workflow."""
 
 import copy
 import inspect
@@ -14,50 +14,48 @@ from flownb.lanes.job import awaited
 from flownb.values.fingerprint import fingerprint
 from flownb.views.labels import one_line
 
-LONGEST_VALUE = 160
+MAX_VALUE_LENGTH = 160
 DEADLOCK = "deadlock: "
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Result:
-    """How a trial ended: what `observe()` saw, and what went wrong if anything did."""
+class Observation:
+    """The end of a trial: what `observe()` saw, and what went wrong if anything did."""
 
     value: Any
     problem: str = ""
 
     def __eq__(self, other: object) -> bool:
         return (
-            isinstance(other, Result)
+            isinstance(other, Observation)
             and self.problem == other.problem
             and _same(self.value, other.value)
         )
 
     def __str__(self) -> str:
-        return self.problem or one_line(repr(self.value), LONGEST_VALUE)
+        return self.problem or one_line(repr(self.value), MAX_VALUE_LENGTH)
 
 
-@dataclass(frozen=True, slots=True)
-class Bench:
-    """The user's two functions: one looks at the world, and the other puts it back."""
+class Fixture:
+    """The user's two functions: one observes the world, and the other resets it."""
 
-    observe: Callable[[], object]
-    reset: Callable[[], object]
-
-    def __post_init__(self) -> None:
-        for name, given in (("observe", self.observe), ("reset", self.reset)):
+    def __init__(self, observe: Callable[[], object], reset: Callable[[], object]) -> None:
+        for name, given in (("observe", observe), ("reset", reset)):
             if not callable(given):
                 raise FlowError(f"`{name}` is a function that takes no arguments, not {given!r}.")
+        self._observe, self._reset = observe, reset
 
-    def look(self, problem: str = "") -> Result:
-        seen = _call(self.observe)
-        return Result(copy.deepcopy(seen), problem)  # `reset` may empty that very object
+    def observe(self, problem: str) -> Observation:
+        value = call_to_end(self._observe)
+        return Observation(copy.deepcopy(value), problem)  # `reset` may empty that very object
 
-    def clear(self) -> None:
-        _call(self.reset)
+    def reset(self) -> None:
+        call_to_end(self._reset)
 
 
-def _call(fn: Callable[[], object]) -> object:
-    value = fn()
+def call_to_end(fn: Callable[..., object], *args: object) -> object:
+    """Call a function, and await its result if that is a coroutine."""
+    value = fn(*args)
     return awaited(value) if inspect.iscoroutine(value) else value
 
 
@@ -68,8 +66,8 @@ def _same(one: Any, other: Any) -> bool:
     return fingerprint(one, by_value=True).digest == fingerprint(other, by_value=True).digest
 
 
-def serve(work: Work) -> Run:
-    """Run it here, with its output kept to itself. A failure is not raised."""
+def run_quietly(work: Work) -> Run:
+    """Run the work on this thread, without echoing its output or raising its failure."""
     run = Run(work)
     with run.driver.interruptible():
         run.driver.open()
@@ -90,7 +88,7 @@ def problem_of(run: Record) -> str:
     return "; ".join([f"the run ended as {run.state}", *run.progress.notes])
 
 
-def at_least(name: str, value: object, least: int) -> int:
-    if not isinstance(value, int) or value < least:
-        raise FlowError(f"`{name}` must be a whole number, {least} or more, not {value!r}.")
+def require_positive(name: str, value: object) -> int:
+    if not isinstance(value, int) or value < 1:
+        raise FlowError(f"`{name}` must be a whole number, 1 or more, not {value!r}.")
     return value

@@ -8,7 +8,7 @@ import pytest
 
 import flownb
 from flownb import FlowError, Parallel, Sequence, explore, step
-from flownb.lab import stepping
+from flownb.lab import stepper
 
 
 def walker(name, awaits, log):
@@ -162,8 +162,8 @@ def test_failures_are_outcomes():
 
 
 def test_what_cannot_be_ordered_is_refused_and_the_loop_survives(monkeypatch):
-    monkeypatch.setattr(stepping, "PATIENCE", 0.05)
-    monkeypatch.setattr(stepping, "MOST_STEPS", 50)
+    monkeypatch.setattr(stepper, "STEP_TIMEOUT", 0.05)
+    monkeypatch.setattr(stepper, "MAX_STEPS", 50)
     release, calls = threading.Event(), []
 
     async def spawns():

@@ -59,7 +59,7 @@ def test_the_playground_explains_what_happened(first, kind, second, why):
     shown.branches[0].kind.value = kind
     shown.branches[1].message.value = "<i>"
     shown.button.click()
-    (sentence,) = branches.why(shown.last.progress)
+    (sentence,) = branches.explain_order(shown.last.progress)
     assert why in sentence
     assert shown.last.output("<i>") == "<i> 1\n<i> 2\n"
     assert "&lt;i&gt; 2" in shown.result.value and "<i>" not in shown.result.value

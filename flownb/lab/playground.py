@@ -1,4 +1,4 @@
-"""The playground: choose a few branches, run them, and see why their lines came as they did."""
+"""The playground: a widget that runs a few branches and explains the order of their lines."""
 
 from functools import partial
 from typing import Any
@@ -10,18 +10,18 @@ from flownb.flow.options import RunOptions
 from flownb.flow.run import Run
 from flownb.flow.trees import Parallel, TreeWork
 from flownb.lab import branches
-from flownb.lab.showing import LAB
-from flownb.lab.trials import serve
+from flownb.lab.reports import LAB
+from flownb.lab.trials import run_quietly
 from flownb.views import kernel, markup, output
-from flownb.views.labels import TASK_COLOURS
+from flownb.views.labels import task_colours
 from flownb.views.macros import frame
 
 LANES = ("sync", "thread", "async", "process")
 MESSAGES = ("apple", "banana", "cherry", "date")
-MOST_TIMES = 12
+MAX_TIMES = 12
 
 
-class Branch(widgets.HBox):  # type: ignore[misc]
+class BranchRow(widgets.HBox):  # type: ignore[misc]
     def __init__(self, message: str, lane: str) -> None:
         narrow = {"width": "130px"}
         self.message = widgets.Text(message, layout=narrow)
@@ -38,13 +38,13 @@ class Playground(widgets.VBox):  # type: ignore[misc]
     def __init__(self, lanes: tuple[str, ...], times: int) -> None:
         self.last: Run | None = None
         padded = (*lanes, "sync", "sync")
-        self.branches = [Branch(*pair) for pair in zip(MESSAGES, padded, strict=False)]
+        self.branches = [BranchRow(*pair) for pair in zip(MESSAGES, padded, strict=False)]
         narrow = {"width": "160px"}
         self.count = widgets.Dropdown(
             options=(2, 3, 4), value=len(lanes), description="Branches", layout=narrow
         )
         self.times = widgets.BoundedIntText(
-            times, min=1, max=MOST_TIMES, description="Lines each", layout=narrow
+            times, min=1, max=MAX_TIMES, description="Lines each", layout=narrow
         )
         self.button = widgets.Button(description="Run", button_style="primary")
         self.result = widgets.HTML()
@@ -63,7 +63,7 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         for place, each in enumerate(self.branches):
             each.earlier.disabled = not place
 
-    def _move_up(self, moved: Branch, button: Any) -> None:
+    def _move_up(self, moved: BranchRow, button: Any) -> None:
         place = self.branches.index(moved)
         self.branches.insert(max(place - 1, 0), self.branches.pop(place))
         self._arrange()
@@ -72,7 +72,7 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         kernel.between_cells(self.run)
 
     def run(self) -> None:
-        """What the button does. `last` is then the run, for `replay` or `what_if`."""
+        """Run the branches, as the button does. `last` is the run, for `replay` or `what_if`."""
         steps = [
             branches.branch(
                 b.message.value or "branch", b.lane.value, b.kind.value, self.times.value
@@ -81,12 +81,12 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         ]
         self.button.disabled, self.button.description = True, "Running…"
         try:
-            self.last = serve(TreeWork(Parallel(*steps), RunOptions()))
+            self.last = run_quietly(TreeWork(Parallel(*steps), RunOptions()))
             progress = self.last.progress
-            why = list(branches.why(progress)) if progress.state == "done" else []
-            colours = dict(zip(progress.rows, TASK_COLOURS, strict=False))
+            why = list(branches.explain_order(progress)) if progress.state == "done" else []
+            colours = task_colours(progress)
             lines = [(line, colours[line.task]) for line in output.log(progress)[0]]
-            parts = LAB.played(why, lines, markup.table(progress))
+            parts = LAB.playground(why, lines, markup.table(progress))
             self.result.value = frame(markup.heading(progress), parts)
         finally:
             self.button.disabled, self.button.description = False, "Run"
@@ -96,10 +96,10 @@ class Playground(widgets.VBox):  # type: ignore[misc]
 
 
 def playground(*lanes: str, times: int = 5) -> Playground:
-    """Two to four branches that each print a message `times` times, at first in these lanes."""
+    """Show two to four branches that each print `times` lines, at first in these lanes."""
     lanes = lanes or ("sync", "sync")
     if not (2 <= len(lanes) <= len(MESSAGES) and all(lane in LANES for lane in lanes)):
         raise FlowError(f"give two to four lanes out of {', '.join(LANES)}, not {lanes!r}.")
-    if times not in range(1, MOST_TIMES + 1):
-        raise FlowError(f"`times` must be from 1 to {MOST_TIMES}, not {times!r}.")
+    if times not in range(1, MAX_TIMES + 1):
+        raise FlowError(f"`times` must be from 1 to {MAX_TIMES}, not {times!r}.")
     return Playground(lanes, times)

@@ -1,4 +1,4 @@
-"""A recorded run, one event at a time."""
+"""The replay widget, which shows a recorded run one event at a time."""
 
 from typing import Any
 
@@ -7,13 +7,13 @@ import ipywidgets
 from flownb.engine import events as ev
 from flownb.flow.progress import LIVE, Progress
 from flownb.flow.run import Record
-from flownb.lab.showing import LAB, ended_run
+from flownb.lab.reports import LAB, require_ended
 from flownb.views import graph, markup
 from flownb.views.labels import one_line
 from flownb.views.layout import lay_out, shape_of
 from flownb.views.macros import frame
 
-MILLISECONDS_A_STEP = 700
+STEP_MILLISECONDS = 700
 
 
 class Replay(ipywidgets.VBox):  # type: ignore[misc]
@@ -23,7 +23,7 @@ class Replay(ipywidgets.VBox):  # type: ignore[misc]
         self._layout = lay_out(shape_of(run.progress))
         self._progress = Progress()
         last = len(self._steps) - 1
-        self.play = ipywidgets.Play(max=last, interval=MILLISECONDS_A_STEP, show_repeat=False)
+        self.play = ipywidgets.Play(max=last, interval=STEP_MILLISECONDS, show_repeat=False)
         self.slider = ipywidgets.IntSlider(max=last, layout={"flex": "1"})
         self.picture = ipywidgets.HTML()
         ipywidgets.jslink((self.play, "value"), (self.slider, "value"))
@@ -33,7 +33,7 @@ class Replay(ipywidgets.VBox):  # type: ignore[misc]
         self.add_class("flownb-replay")
 
     def lists(self) -> dict[str, list[str]]:
-        """The tasks that are ready, running and idle at the slider's step."""
+        """Return the tasks that are ready, running and idle at the slider's step."""
         rows = self._progress.rows
         found: dict[str, list[str]] = {"ready": [], "running": [], "idle": []}
         for row in sorted(rows.values(), key=lambda row: row.node.position):
@@ -58,12 +58,12 @@ class Replay(ipywidgets.VBox):  # type: ignore[misc]
 
 
 def replay(run: Record) -> Replay:
-    """A slider and a play button that step through a run that has ended."""
-    return Replay(ended_run(run))
+    """Show a slider and a play button that step through a run that has ended."""
+    return Replay(require_ended(run))
 
 
 def _caption(event: ev.Event) -> str:
-    """What happens, or nothing if the event is no step."""
+    """Describe an event, or return an empty string if it is not a step of the replay."""
     task = f'"{event.task}"'
     match event:
         case ev.Planned():

@@ -1,4 +1,4 @@
-"""Runs async tasks under every order of their steps, and groups the outcomes."""
+"""The exploration of every order in which async tasks can interleave, grouped by outcome."""
 
 from collections import deque
 from collections.abc import Callable
@@ -13,34 +13,32 @@ from flownb.flow.flow import Flow
 from flownb.flow.options import RunOptions
 from flownb.flow.run import Record
 from flownb.flow.trees import Step, Tree
-from flownb.lab.showing import LAB, Finding
-from flownb.lab.stepping import Stepper
+from flownb.lab.reports import LAB, LabReport
+from flownb.lab.stepper import Stepper
 from flownb.lab.subjects import Subject, subject_of
-from flownb.lab.trials import DEADLOCK, Bench, Result, at_least, problem_of
+from flownb.lab.trials import DEADLOCK, Fixture, Observation, problem_of, require_positive
 
 if TYPE_CHECKING:
-    import pandas as pd
-
-    from flownb.lab.replaying import Replay
+    from flownb.lab.replay import Replay
 
 Choices = tuple[tuple[int, int], ...]  # at each step: which was taken, and of how many
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class Interleaving:
     steps: tuple[str, ...]  # the task that took each
-    result: Result
+    result: Observation
     choices: Choices
 
     @property
     def serial(self) -> bool:
-        """Whether each task, once begun, ran to its end before another took a step."""
+        """True if each task, once begun, ran to its end before another took a step."""
         return len(list(groupby(self.steps))) == len(set(self.steps))
 
 
 @dataclass(slots=True)
 class Outcome:
-    result: Result
+    result: Observation
     orders: list[int] = field(default_factory=list)  # their numbers
     serial: bool = False  # whether one of them is
 
@@ -49,14 +47,16 @@ class Outcome:
         return self.result.value
 
 
-Play = Callable[[Choices, Callable[[int], int]], tuple[Order, Record]]
+RunOrder = Callable[[Choices, Callable[[int], int]], tuple[Interleaving, Record]]
 
 
-class Exploration(Finding):
-    """`complete` says whether `orders` are all that there are, or a sample."""
+class Exploration(LabReport):
+    """The report of `explore`. `complete` says whether `orders` are all there are, or a sample."""
 
-    def __init__(self, play: Play, orders: list[Order], *, complete: bool) -> None:
-        self._play, self.orders, self.complete = play, orders, complete
+    _COLUMNS = ("steps", "serial", "saw", "problem")
+
+    def __init__(self, run_order: RunOrder, orders: list[Interleaving], *, complete: bool) -> None:
+        self._run_order, self.orders, self.complete = run_order, orders, complete
         self.outcomes: list[Outcome] = []
         for number, order in enumerate(orders):
             outcome = next((o for o in self.outcomes if o.result == order.result), None)
@@ -68,7 +68,7 @@ class Exploration(Finding):
 
     @property
     def deadlocks(self) -> list[int]:
-        """The numbers of the orders that end in one."""
+        """The numbers of the orders that end in deadlock."""
         return [n for n, o in enumerate(self.orders) if o.result.problem.startswith(DEADLOCK)]
 
     @property
@@ -79,8 +79,8 @@ class Exploration(Finding):
         """
         if not (self.complete and any(outcome.serial for outcome in self.outcomes)):
             return []
-        odd = (o for o in self.outcomes if not (o.serial or o.result.problem))
-        return sorted(number for outcome in odd for number in outcome.orders)
+        unexplained = (o for o in self.outcomes if not (o.serial or o.result.problem))
+        return sorted(number for outcome in unexplained for number in outcome.orders)
 
     @property
     def verdict(self) -> str:
@@ -88,43 +88,38 @@ class Exploration(Finding):
         of = f"of {total:,} orders"
         failed = sum(bool(order.result.problem) for order in self.orders) - len(self.deadlocks)
         results = [outcome for outcome in self.outcomes if not outcome.result.problem]
-        said = []
+        parts = []
         if not self.complete:
-            said.append(f"There are too many orders to try all, so this is a sample of {total:,}.")
+            parts.append(f"There are too many orders to try all, so this is a sample of {total:,}.")
         if self.deadlocks:
-            said.append(f"{len(self.deadlocks):,} {of} end in deadlock.")
+            parts.append(f"{len(self.deadlocks):,} {of} end in deadlock.")
         if failed:
-            said.append(f"{failed:,} {of} fail.")
+            parts.append(f"{failed:,} {of} fail.")
         if self.races:
-            said.append(
+            parts.append(
                 f"{len(self.races):,} {of} give a result that running the tasks one at a time "
                 "never gives: a race, such as a lost update."
             )
         elif len(results) > 1:
-            said.append(f"The order matters: there are {len(results):,} different results.")
+            parts.append(f"The order matters: there are {len(results):,} different results.")
         elif results:
-            said.append(f"In {len(results[0].orders):,} {of} the result is {results[0].result}.")
-        return " ".join(said)
+            parts.append(f"In {len(results[0].orders):,} {of} the result is {results[0].result}.")
+        return " ".join(parts)
 
-    @property
-    def table(self) -> "pd.DataFrame":
-        """One row for each order, by its number."""
-        import pandas as pd
-
-        rows = [
+    def _rows(self) -> list[tuple[object, ...]]:
+        return [
             (" ".join(o.steps), o.serial, o.result.value, o.result.problem) for o in self.orders
         ]
-        return pd.DataFrame(rows, columns=["steps", "serial", "saw", "problem"])
 
     def run(self, order: int) -> Record:
         """Reset, and run the order with this number once more."""
         if not isinstance(order, int) or not 0 <= order < len(self.orders):
             raise FlowError(f"the orders are numbered 0 to {len(self.orders) - 1}, not {order!r}.")
-        return self._play(self.orders[order].choices, _first)[1]
+        return self._run_order(self.orders[order].choices, _first)[1]
 
     def replay(self, order: int) -> "Replay":
-        """As `run`, shown step by step."""
-        from flownb.lab.replaying import replay
+        """Run an order as `run` does, and show it step by step."""
+        from flownb.lab.replay import replay
 
         return replay(self.run(order))
 
@@ -149,55 +144,55 @@ def explore(
     if not isinstance(workflow, Flow | Tree | Step):
         raise FlowError(f"cannot explore {workflow!r}. Give a flow, or a tree: `Parallel(a, b)`.")
     options = RunOptions.parse({"params": params, "reuse": False})
-    play = partial(_play, subject_of(workflow, options), Bench(observe, reset))
-    if orders := _every_order(play, at_least("most", most, 1)):
-        return Exploration(play, orders, complete=True)
+    run_order = partial(_run_order, subject_of(workflow, options), Fixture(observe, reset))
+    if orders := _every_order(run_order, require_positive("most", most)):
+        return Exploration(run_order, orders, complete=True)
     random = Random(seed)
-    drawn = (play((), random.randrange)[0] for _ in range(most))
-    return Exploration(play, list({o.choices: o for o in drawn}.values()), complete=False)
+    drawn = (run_order((), random.randrange)[0] for _ in range(most))
+    return Exploration(run_order, list({o.choices: o for o in drawn}.values()), complete=False)
 
 
 def _first(options: int) -> int:
     return 0  # the step that has waited longest, so that a task that polls starves nobody
 
 
-def _every_order(play: Play, most: int) -> list[Order]:
-    """Each order shows the turnings that it did not take. Nothing, if there are too many."""
-    orders: list[Order] = []
-    untried: deque[tuple[Choices, int, int]] = deque([((), 0, 0)])  # an order, a step, a turning
+def _every_order(run_order: RunOrder, most: int) -> list[Interleaving]:
+    """Search breadth first through the choices not yet taken. Return none if over `most`."""
+    orders: list[Interleaving] = []
+    untried: deque[tuple[Choices, int, int]] = deque([((), 0, 0)])  # an order, a step, a choice
     while untried:
         if len(orders) + len(untried) > most:
             return []
-        earlier, place, turning = untried.popleft()
-        start = (*earlier[:place], (turning, earlier[place][1])) if earlier else ()
-        orders.append(play(start, _first)[0])
+        earlier, place, choice = untried.popleft()
+        prefix = (*earlier[:place], (choice, earlier[place][1])) if earlier else ()
+        orders.append(run_order(prefix, _first)[0])
         choices = orders[-1].choices
-        for place in range(len(start), len(choices)):
+        for place in range(len(prefix), len(choices)):
             untried += [(choices, place, other) for other in range(1, choices[place][1])]
     return sorted(orders, key=lambda order: order.steps)
 
 
-def _play(
-    subject: Subject, bench: Bench, start: Choices, then: Callable[[int], int]
-) -> tuple[Order, Record]:
+def _run_order(
+    subject: Subject, fixture: Fixture, prefix: Choices, then: Callable[[int], int]
+) -> tuple[Interleaving, Record]:
     made: list[tuple[int, int]] = []
 
     def choose(count: int) -> int:
-        choice, expected = start[len(made)] if len(made) < len(start) else (then(count), count)
+        choice, expected = prefix[len(made)] if len(made) < len(prefix) else (then(count), count)
         if count != expected:
             raise _unrepeatable()
         made.append((choice, count))
         return choice
 
     with subject.trial():
-        bench.clear()
+        fixture.reset()
         stepper = Stepper(subject.work(), choose)
-        stepper.play()
-        if len(made) < len(start):
+        stepper.run()
+        if len(made) < len(prefix):
             raise _unrepeatable()
         run = Record(stepper.log)
-        result = bench.look(stepper.deadlock or problem_of(run))
-    return Order(tuple(stepper.steps), result, tuple(made)), run
+        result = fixture.observe(stepper.deadlock or problem_of(run))
+    return Interleaving(tuple(stepper.steps), result, tuple(made)), run
 
 
 def _unrepeatable() -> FlowError:

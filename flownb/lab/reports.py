@@ -1,7 +1,7 @@
-"""How the results of experiments are shown, in the look of the other views."""
+"""The base of the experiments' reports, which look like the other views."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import ChoiceLoader, PackageLoader
 
@@ -9,20 +9,35 @@ from flownb.engine.errors import FlowError
 from flownb.flow.run import Record
 from flownb.views import macros
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _loaders = [PackageLoader("flownb.lab"), PackageLoader("flownb.views")]
 LAB: Any = macros.environment.overlay(loader=ChoiceLoader(_loaders)).get_template("lab.html").module
 
 
-class Finding(ABC):
-    """Prints as its verdict, and displays as that with the evidence."""
+class LabReport(ABC):
+    """An experiment's result. It prints as its verdict, and displays with the evidence too."""
+
+    _COLUMNS: tuple[str, ...]
 
     @property
     @abstractmethod
     def verdict(self) -> str: ...
 
     @abstractmethod
+    def _rows(self) -> list[tuple[object, ...]]: ...
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """The evidence as data: a row for each crash point, order or number of workers."""
+        import pandas as pd
+
+        return pd.DataFrame(self._rows(), columns=list(self._COLUMNS))
+
+    @abstractmethod
     def _evidence(self) -> str:
-        """As HTML."""
+        """Return the verdict and its evidence as HTML."""
 
     def __repr__(self) -> str:
         return self.verdict
@@ -31,7 +46,7 @@ class Finding(ABC):
         return macros.frame(self._evidence())
 
 
-def ended_run(run: object) -> Record:
+def require_ended(run: object) -> Record:
     if not isinstance(run, Record):
         raise FlowError(
             f"{run!r} is not a run. Give what `flownb.run(…)`, `flow.history(-1)` or "

@@ -1,4 +1,4 @@
-"""One run in which we, and not the event loop, decide which task takes the next step.
+"""The stepper: a driver that decides, in the event loop's stead, which task takes the next step.
 
 A *step* is what a coroutine does between two awaits that suspend it, or the whole of a task in
 another lane. The run is a real one on the async lane's own loop, since locks and queues belong to
@@ -30,18 +30,22 @@ from flownb.lanes.coroutines import AsyncLane
 from flownb.lanes.job import Job
 from flownb.lanes.loop import on_shared_loop, shared_loop
 
-MOST_STEPS = 10_000
-PATIENCE = 10.0  # seconds, for a task that is not async
-_ENDS_A_SLEEP = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
+MAX_STEPS = 10_000
+STEP_TIMEOUT = 10.0  # seconds, for a task that is not async
+_SLEEP_CALLBACK = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
 
 
-class Step(NamedTuple):
+class ReadyStep(NamedTuple):
     take: Callable[[], object]
     context: Context  # its task's, which says whose step it is once that task has begun
 
 
 class Stepper(Driver):
-    """`choose` is given the number of steps that could be next, longest waiting first."""
+    """A driver that asks `choose` for each next step.
+
+    `choose` is given the number of steps that are ready, and returns an index among them.
+    The first is the one that has waited longest.
+    """
 
     def __init__(self, work: Work, choose: Callable[[int], int]) -> None:
         super().__init__(work, echo=False)
@@ -49,21 +53,21 @@ class Stepper(Driver):
         self.deadlock = ""
         self._choose = choose
         self._loop = shared_loop()
-        self._ready: list[Step] = []
+        self._ready: list[ReadyStep] = []
         self._calls: deque[Callable[[], object]] = deque()  # all else, which is done between steps
         self._timers: list[tuple[float, int, asyncio.Handle]] = []
         self._serials = count()
         self._clock = 0.0  # when the last timer fell due
         self._polling: list[tuple[str, asyncio.Handle]] = []  # tasks in `async with uses()`
-        self._refusal: FlowError | None = None
+        self._unsupported: FlowError | None = None
         # With a fixed seed, so that retries come back in the same order every time.
         self.scheduler = Scheduler(work.options.workers, fail_fast=work.options.fail_fast)
         self.wake_owner = lambda call: self._calls.append(call) if call else None
         self.lanes = {"async": AsyncLane(self._loop).submit}
-        self.lanes |= dict.fromkeys(("sync", "thread"), self._submit_whole)
+        self.lanes |= dict.fromkeys(("sync", "thread"), self._submit_as_one_step)
         self.lanes |= {lane: partial(self._submit_remote, lane) for lane in REMOTE}
 
-    def play(self) -> None:
+    def run(self) -> None:
         if on_shared_loop():
             raise FlowError("`explore` needs the event loop to itself. Call it outside any task.")
         done: Future[None] = Future()
@@ -78,7 +82,7 @@ class Stepper(Driver):
             ours = threading.get_ident() == here or getattr(current.get(), "host", None) is self
             return (self._call_soon if ours else threadsafe)(*args, **options)
 
-        usual = dict(vars(loop))
+        originals = dict(vars(loop))
         ours: dict[str, Any] = {
             "call_soon": self._call_soon,
             "call_soon_threadsafe": call_from_anywhere,
@@ -86,26 +90,32 @@ class Stepper(Driver):
             "run_in_executor": self._run_in_executor,
         }
         for name in ("create_connection", "getaddrinfo", "subprocess_exec", "subprocess_shell"):
-            ours[name] = partial(self._refuse, "waits for the network or a subprocess")
-        ours["run_until_complete"] = partial(self._refuse, "runs an event loop of its own")
+            ours[name] = partial(self._reject, "waits for the network or a subprocess")
+        ours["run_until_complete"] = partial(self._reject, "runs an event loop of its own")
         vars(loop).update(ours)
         try:
             self.open()
-            self._play()
-            outcome: BaseException | None = self._refusal
+            self._take_steps()
+            outcome: BaseException | None = self._unsupported
         except BaseException as error:
             outcome = error
         for name in ours:
-            setattr(loop, name, usual[name]) if name in usual else delattr(loop, name)
-        done.set_exception(outcome) if outcome else done.set_result(None)
+            if name in originals:
+                setattr(loop, name, originals[name])
+            else:
+                delattr(loop, name)
+        if outcome:
+            done.set_exception(outcome)
+        else:
+            done.set_result(None)
 
-    def _play(self) -> None:
+    def _take_steps(self) -> None:
         try:
             # Once a failure has halted the run, the order of the cleaning up is of no interest.
-            while self._can_go_on() and not (self._refusal or self.scheduler.halted):
-                if len(self.steps) >= MOST_STEPS:
+            while self._advance() and not (self._unsupported or self.scheduler.halted):
+                if len(self.steps) >= MAX_STEPS:
                     raise FlowError(
-                        f"one order took more than {MOST_STEPS:,} steps. Make the example smaller."
+                        f"one order took more than {MAX_STEPS:,} steps. Make the example smaller."
                     )
                 self._take(self._ready.pop(self._choose(len(self._ready))))
             if self.state == "running" and not self.scheduler.halted:
@@ -115,13 +125,16 @@ class Stepper(Driver):
                 self.note("", self.deadlock)
         finally:
             self.stop(now=True)
-            for _ in range(MOST_STEPS):  # cancelled tasks clean up, and release their locks
-                if not self._can_go_on():
+            for _ in range(MAX_STEPS):  # cancelled tasks clean up, and release their locks
+                if not self._advance():
                     break
                 self._ready.pop(0).take()
 
-    def _can_go_on(self) -> bool:
-        """Do all that is not a step. Time passes only when no step can be taken."""
+    def _advance(self) -> bool:
+        """Do all that is not a step, and return whether a step is ready.
+
+        Time passes only when no step can be taken.
+        """
         while True:
             while self._calls:
                 self._calls.popleft()()
@@ -132,7 +145,7 @@ class Stepper(Driver):
             self._clock, _, handle = heappop(self._timers)
             _run(handle)
 
-    def _take(self, step: Step) -> None:
+    def _take(self, step: ReadyStep) -> None:
         if job := step.context.get(current):
             self.log.append(ev.Resumed(self.now(), job.task, ""))
         step.take()
@@ -142,7 +155,7 @@ class Stepper(Driver):
             self.log.append(ev.Idled(self.now(), job.task, ""))
 
     def _wake_pollers(self) -> bool:
-        """Asking for a resource that is still taken is no step, or orders would be endless."""
+        """Wake the tasks whose resource is free. Were each poll a step, orders would be endless."""
         resources, polling, self._polling = self.scheduler.resources, self._polling, []
         for task, handle in polling:
             resource, slots = resources.wants.get(task, ("", 1))
@@ -159,14 +172,14 @@ class Stepper(Driver):
         if isinstance(getattr(callback, "__self__", None), asyncio.Task) and (
             getattr(callback, "__name__", "") != "cancel"
         ):
-            self._ready.append(Step(partial(_run, handle), context))
+            self._ready.append(ReadyStep(partial(_run, handle), context))
         else:
             self._calls.append(partial(_run, handle))
         return handle
 
     def _call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
         handle, job = asyncio.TimerHandle(when, callback, args, self._loop, context), current.get()
-        if callback is not _ENDS_A_SLEEP:
+        if callback is not _SLEEP_CALLBACK:
             delay = round(when - self._loop.time(), 2)  # so that equal time-outs keep their order
             heappush(self._timers, (self._clock + delay, next(self._serials), handle))
         elif job and job.task in self.scheduler.resources.wants:
@@ -178,21 +191,21 @@ class Stepper(Driver):
     def _run_in_executor(self, executor: object, fn: Any, *args: Any) -> "asyncio.Future[Any]":
         future = self._loop.create_future()
         try:
-            settle = partial(future.set_result, self._briefly(partial(fn, *args)))
+            settle = partial(future.set_result, self._call_with_timeout(partial(fn, *args)))
         except Exception as error:
             settle = partial(future.set_exception, error)
         self._calls.append(lambda: future.done() or settle())
         return future
 
-    def _submit_whole(self, job: Job, context: Context) -> None:
+    def _submit_as_one_step(self, job: Job, context: Context) -> None:
         def take() -> None:
-            self._briefly(partial(context.run, job.call))
+            self._call_with_timeout(partial(context.run, job.call))
             self.finished(job)
 
-        self._ready.append(Step(take, context))
+        self._ready.append(ReadyStep(take, context))
 
-    def _briefly(self, call: Callable[[], Any]) -> Any:
-        """On another thread, so that a call that never returns cannot take the loop with it."""
+    def _call_with_timeout(self, call: Callable[[], Any]) -> Any:
+        """Call on another thread, so that a call that never returns cannot hang the loop."""
         future: Future[Any] = Future()
 
         def run() -> None:
@@ -202,27 +215,27 @@ class Stepper(Driver):
                 future.set_exception(error)
 
         threads.pool.submit(run)
-        if wait([future], PATIENCE).done:
+        if wait([future], STEP_TIMEOUT).done:
             return future.result()
-        self._refusal = FlowError(
-            f"a call that is not async took more than {PATIENCE:g} s. `explore` runs such a call "
-            "as one step, so it cannot wait for another task: write it with `async def`."
+        self._unsupported = FlowError(
+            f"a call that is not async took more than {STEP_TIMEOUT:g} s. `explore` runs such a "
+            "call as one step, so it cannot wait for another task: write it with `async def`."
         )
         return None
 
     def _submit_remote(self, lane: str, job: Job, context: Context) -> None:
         try:
-            self._refuse(f"runs in the {lane} lane")
-        except FlowError as refusal:
-            job.error = refusal
+            self._reject(f"runs in the {lane} lane")
+        except FlowError as error:
+            job.error = error
         self.finished(job)
 
-    def _refuse(self, what: str, *args: Any, **options: Any) -> NoReturn:
-        self._refusal = FlowError(
+    def _reject(self, what: str, *args: Any, **options: Any) -> NoReturn:
+        self._unsupported = FlowError(
             f"`explore` cannot order a task that {what}. Stand in for the slow part with "
             "`await asyncio.sleep(…)`."
         )
-        raise self._refusal
+        raise self._unsupported
 
     def wake_at(self, at: float) -> None:
         def tick() -> None:
