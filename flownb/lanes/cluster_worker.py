@@ -96,7 +96,7 @@ def run_request(pickled: bytes, blobs: list[Blob | None]) -> ClusterReply:
         outcome = _execute(request, host, blobs)
     finally:
         _running.discard(host)
-    kept = [Blob(packed) for packed in (outcome.blobs if outcome else ())]
+    kept = [Blob(packed) for packed in outcome.blobs] if outcome else []
     _kept.update({f"{host.execution} {index}": blob for index, blob in enumerate(kept)})
     return ClusterReply(host.report(0), host.worker.address, outcome, kept)
 

@@ -13,11 +13,7 @@ MIN_DELAY = 0.05  # seconds
 MIN_CPU = 0.01  # seconds: two turns at the GIL
 MAX_PER_RULE = 3
 MAX_NAMES = 4
-_FORCED_SYNC = (
-    "moved to sync: ",
-    "runs alone: ",
-    "kept in the kernel: ",
-)  # as a cell's note begins
+_FORCED_SYNC = ("moved to sync: ", "runs alone: ", "kept in the kernel: ")  # how such notes begin
 
 
 def diagnose(progress: Progress) -> list[str]:

@@ -4,17 +4,9 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from flownb.flow.progress import Progress, Row
-from flownb.views import graphviz_process
+from flownb.views import graphviz_process, labels
 from flownb.views.graphviz_process import NotDrawn
-from flownb.views.labels import (
-    StateStyle,
-    duration,
-    fraction_done,
-    item_counts,
-    one_line,
-    reason_text,
-    style_of,
-)
+from flownb.views.labels import StateStyle, duration, one_line, style_of
 from flownb.views.layout import FONT, Box, Layout, check_size, label, lay_out, shape_of, to_dot
 from flownb.views.macros import GRAPH, PARTS, svg_uri
 
@@ -36,18 +28,8 @@ def svg(progress: Progress, layout: Layout | None = None) -> str:
     layout = layout or lay_out(shape_of(progress))
     if layout.error:
         raise NotDrawn(layout.error)
-    vertices = [
-        Vertex(
-            name,
-            box,
-            style_of(row, progress),
-            _caption(row, progress),
-            one_line(f"{name}: {reason_text(row, progress) or style_of(row, progress).word}"),
-            fraction_done(row) if row.end is None else 0.0,
-        )
-        for name, box in layout.nodes.items()
-        if (row := progress.rows.get(name))
-    ]
+    rows = progress.rows
+    vertices = [_vertex(rows[n], box, progress) for n, box in layout.nodes.items() if n in rows]
     path = progress.critical_path()
     critical = dict(zip_longest(path, path[1:]))  # each task on it, and the next
     return str(GRAPH.graph(layout, vertices, critical, label, FONT, MARGIN))
@@ -73,6 +55,13 @@ def png(progress: Progress) -> bytes:
     return graphviz_process.draw(to_dot(check_size(shape_of(progress)), _styles(progress)), "png")
 
 
+def _vertex(row: Row, box: Box, progress: Progress) -> Vertex:
+    name, style = row.node.name, style_of(row, progress)
+    tooltip = one_line(f"{name}: {labels.reason_text(row, progress) or style.word}")
+    fraction = labels.fraction_done(row) if row.end is None else 0.0
+    return Vertex(name, box, style, _caption(row, progress), tooltip, fraction)
+
+
 def _styles(progress: Progress) -> dict[str, dict[str, str]]:
     styles = {}
     for row in progress.tasks():
@@ -85,5 +74,5 @@ def _styles(progress: Progress) -> dict[str, dict[str, str]]:
 def _caption(row: Row, progress: Progress) -> str:
     style = style_of(row, progress)
     if row.count and row.state == "running":
-        return f"{style.icon} {item_counts(row, progress, brief=True)}"
+        return f"{style.icon} {labels.item_counts(row, progress, brief=True)}"
     return str(style) if row.start is None else f"{style} {duration(progress.wall(row))}"

@@ -39,16 +39,7 @@ NOT_RUN = STYLES["pending"]._replace(word="not run yet")
 OUT_OF_DATE = STYLES["stopped"]._replace(icon="●", word="out of date")
 NOT_KNOWN = STYLES["pending"]._replace(icon="?", word="not known")
 UP_TO_DATE = STYLES["reused"]._replace(word="up to date")
-TASK_COLOURS = (
-    "#2b7de9",
-    "#c96a00",
-    "#1a9162",
-    "#c9559f",
-    "#9165e0",
-    "#0e8fa3",
-    "#8f8400",
-    "#d9534f",
-)
+TASK_COLOURS = "#2b7de9 #c96a00 #1a9162 #c9559f #9165e0 #0e8fa3 #8f8400 #d9534f".split()
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _REASONS_AFTER_A_RUN = {NEW: "first run", "it is never kept": "runs every time"}

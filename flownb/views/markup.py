@@ -91,9 +91,8 @@ def heading(progress: Progress) -> str:
     rows = shown_rows(progress)
     if len(rows) > VISIBLE_ROWS:
         failed = [row for row in rows if row.state == "failed"][:MAX_FAILURES]
-        html += str(
-            RUN.overview([(row.node.name, style_of(row, progress)) for row in rows], failed)
-        )
+        styles = [(row.node.name, style_of(row, progress)) for row in rows]
+        html += str(RUN.overview(styles, failed))
     return html
 
 
@@ -107,11 +106,9 @@ def table(progress: Progress, *, live: bool = False, opened: Collection[str] = (
     if not rows:
         return ""
     hidden = len(progress.tasks()) - len(rows) + unlisted(progress).total()
-    complete = not (
-        isinstance(progress, SampledProgress) and progress.partial
-    )  # these two need every item
-    threads = timeline.by_thread(progress, axis) if complete else {}
-    diagnosis = diagnose(progress) if complete else []
+    sampled = isinstance(progress, SampledProgress) and progress.partial
+    threads = {} if sampled else timeline.by_thread(progress, axis)  # these two need every item
+    diagnosis = [] if sampled else diagnose(progress)
     rows = [each._replace(open=True) if each.row.node.name in opened else each for each in rows]
     return str(RUN.table(rows, axis, hidden, diagnosis, threads, live))
 
@@ -121,10 +118,8 @@ def log(progress: Progress) -> str:
     lines, cut = output.log(progress)
     if not lines:
         return ""
-    colours = labels.task_colours(progress)
-    coloured = [
-        (line, colours[progress.rows[line.task].node.parent or line.task]) for line in lines
-    ]
+    colours, rows = labels.task_colours(progress), progress.rows
+    coloured = [(line, colours[rows[line.task].node.parent or line.task]) for line in lines]
     return str(RUN.log(coloured, cut))
 
 

@@ -21,7 +21,7 @@ MAX_DISPLAY_BYTES = 8_000_000
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")
 
 
-class OutputBlock(NamedTuple):
+class Chunk(NamedTuple):
     kind: str  # stdout, stderr, html, math or image
     content: str
     width: object = None
@@ -78,8 +78,8 @@ def html(row: Row, *, own_cell: bool = False) -> str:
 
     Only its `own_cell` runs the scripts in displayed HTML, which expect to be in a page once.
     """
-    parts, cut = _latest(row, lambda event: _rich(event, own_cell))
-    return str(PARTS.output(row.node.name, parts, cut)) if parts or cut else ""
+    chunks, cut = _latest(row, lambda event: _rich(event, own_cell))
+    return str(PARTS.output(row.node.name, chunks, cut)) if chunks or cut else ""
 
 
 def plain(row: Row) -> str:
@@ -87,32 +87,30 @@ def plain(row: Row) -> str:
     return "\n".join(part.content for part in _latest(row, _plain)[0])
 
 
-def _latest(
-    row: Row, convert: Callable[[Displayed], OutputBlock]
-) -> tuple[list[OutputBlock], bool]:
-    parts: list[OutputBlock] = []
+def _latest(row: Row, convert: Callable[[Displayed], Chunk]) -> tuple[list[Chunk], bool]:
+    chunks: list[Chunk] = []
     lines, displays, budget, cut = MAX_LINES, MAX_DISPLAYS, MAX_DISPLAY_BYTES, False
     for event in _visible_backwards(row):
         if isinstance(event, Printed) and lines > 0:
             shown = last_lines(event.text, lines + 1)
             text = "\n".join(shown[-lines:])
             lines -= len(shown)
-            if parts and parts[-1].kind == event.stream:
-                text += "\n" + parts.pop().content
-            parts.append(OutputBlock(event.stream, text))
+            if chunks and chunks[-1].kind == event.stream:
+                text += "\n" + chunks.pop().content
+            chunks.append(Chunk(event.stream, text))
         elif (
             isinstance(event, Displayed)
             and displays > 0
             and len((part := convert(event)).content) <= budget
         ):
-            parts.append(part)
+            chunks.append(part)
             displays, budget = displays - 1, budget - len(part.content)
         else:
             cut = True
-    parts.reverse()
+    chunks.reverse()
     if row.traceback:
-        parts.append(OutputBlock("stderr", "\n".join(last_lines(row.traceback, MAX_LINES))))
-    return parts, cut or lines < 0
+        chunks.append(Chunk("stderr", "\n".join(last_lines(row.traceback, MAX_LINES))))
+    return chunks, cut or lines < 0
 
 
 def needs_front_end(data: dict[str, Any]) -> bool:
@@ -122,25 +120,25 @@ def needs_front_end(data: dict[str, Any]) -> bool:
     )
 
 
-def _rich(event: Displayed, own_cell: bool) -> OutputBlock:
+def _rich(event: Displayed, own_cell: bool) -> Chunk:
     data = event.data
     if own_cell and needs_front_end(data):
-        return OutputBlock("html", "")  # the status line shows it apart
+        return Chunk("html", "")  # the status line shows it apart
     if "text/html" in data and (own_cell or "<script" not in data["text/html"].lower()):
-        return OutputBlock("html", data["text/html"])
+        return Chunk("html", data["text/html"])
     if "text/markdown" in data:
         markdown = MarkdownIt("js-default")  # tables, and no raw HTML
-        return OutputBlock("html", markdown.render(data["text/markdown"]))
+        return Chunk("html", markdown.render(data["text/markdown"]))
     if "text/latex" in data:
-        return OutputBlock("math", data["text/latex"])
+        return Chunk("math", data["text/latex"])
     if "image/svg+xml" in data:
-        return OutputBlock("image", svg_uri(data["image/svg+xml"]))
+        return Chunk("image", svg_uri(data["image/svg+xml"]))
     for kind in ("image/png", "image/jpeg", "image/gif", "image/webp"):
         if kind in data:
             width = event.metadata.get(kind, {}).get("width")
-            return OutputBlock("image", f"data:{kind};base64,{data[kind].strip()}", width)
+            return Chunk("image", f"data:{kind};base64,{data[kind].strip()}", width)
     return _plain(event)
 
 
-def _plain(event: Displayed) -> OutputBlock:
-    return OutputBlock("stdout", "\n".join(last_lines(event.data.get("text/plain", ""), MAX_LINES)))
+def _plain(event: Displayed) -> Chunk:
+    return Chunk("stdout", "\n".join(last_lines(event.data.get("text/plain", ""), MAX_LINES)))

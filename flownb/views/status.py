@@ -24,7 +24,7 @@ from flownb.views.dashboard import MAX_BYTES_PER_SECOND, Widget, asset
 from flownb.views.labels import NOT_RUN, OUT_OF_DATE, STYLES, StateStyle, one_line
 from flownb.views.macros import PARTS
 
-MAX_TASKS_SHOWN_LIVE = 50  # in a larger run, transient states are not shown
+MAX_LIVE_TASKS = 50  # in a larger run, transient states are not shown
 
 _lines: dict[str, "StatusLine"] = {}
 
@@ -60,11 +60,7 @@ def close_bridge() -> None:
 
 def _is_transient(row: Row, progress: Progress) -> bool:
     """Return whether a long notebook can skip this update, as each one is costly to the page."""
-    if (
-        len(progress.rows) <= MAX_TASKS_SHOWN_LIVE
-        or progress.opened.preview
-        or row.state not in LIVE
-    ):
+    if len(progress.rows) <= MAX_LIVE_TASKS or progress.opened.preview or row.state not in LIVE:
         return False
     return row.start is None or time.time() - progress.opened.clock - row.start < 1
 

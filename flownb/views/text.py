@@ -17,11 +17,10 @@ TIMES = ("wall", "CPU", "waited", "slack")
 def heading(progress: Progress) -> str:
     counts = count_states(progress)
     summary = ", ".join(f"{count} {style.word}" for style, count in counts) or "no tasks"
-    state = (
-        "" if progress.opened.preview else f" {STYLES[progress.state]}, {duration(progress.now)}"
-    )
-    first = f"{one_line(progress.opened.flow)}{state}: {summary}"
-    return "\n".join([first, *progress.notes[: markup.MAX_NOTES]])
+    first = one_line(progress.opened.flow)
+    if not progress.opened.preview:
+        first += f" {STYLES[progress.state]}, {duration(progress.now)}"
+    return "\n".join([f"{first}: {summary}", *progress.notes[: markup.MAX_NOTES]])
 
 
 def timings(progress: Progress) -> str:
@@ -29,12 +28,10 @@ def timings(progress: Progress) -> str:
     slack, rows = markup.slack_of(progress), markup.shown_rows(progress)
     lines = [["task", "state", "lane", *TIMES, "reason"]]
     for row in rows:
-        name = row.node.name
+        name, state = row.node.name, str(style_of(row, progress))
         times = (progress.wall(row), row.cpu, progress.waited(row), slack[name])
         shown = ["" if row.start is None else duration(time) for time in times]
-        lines.append(
-            [name, str(style_of(row, progress)), row.node.lane, *shown, reason_text(row, progress)]
-        )
+        lines.append([name, state, row.node.lane, *shown, reason_text(row, progress)])
     hidden = len(progress.tasks()) - len(rows)
     more = [f"… and {hidden:,} more tasks"] if hidden else []
     return "\n".join([heading(progress), *_aligned(lines, range(3, 7)), *more, *diagnose(progress)])
