@@ -53,7 +53,8 @@ def _digest(name: str) -> str:
         if key.isupper() and isinstance(value, int | float | str):
             found.append((key, repr(value)))
         elif getattr(value, "__module__", None) == name:
-            for member in vars(value).values() if isinstance(value, type) else [value]:
+            members = vars(value).values() if isinstance(value, type) else [value]
+            for member in members:
                 if isinstance(member, FunctionType):
                     found.append((key, bytecode.read(member.__code__).digest))
     return digest_of(found)
