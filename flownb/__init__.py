@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from flownb.engine.context import attempt, stop_requested
 from flownb.engine.errors import FlowError
 from flownb.flow.flow import Flow
-from flownb.flow.run import Run, RunFailed, RunStopped, Shown
+from flownb.flow.run import Displayable, Run, RunFailed, RunStopped
 from flownb.flow.waits import bookmark, uses
 
 if TYPE_CHECKING:
@@ -97,4 +97,4 @@ def _view(subject: object) -> None:
     import_module(f"flownb.views.{'control_room' if of_a_queue else 'display'}").display(subject)
 
 
-Shown.viewer = _view
+Displayable.viewer = _view

@@ -49,7 +49,7 @@ class Notebook:
         if not self.plain:
             self.execute("%load_ext flownb")
             session = sys.modules["flownb.ipython.extension"].current_session()
-            self.book, run = session.book, session.run
+            self.book, run = session.notebook, session.run
 
             def remembering(*args, **options):
                 self.runs.append(run(*args, **options))

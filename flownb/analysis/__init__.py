@@ -1,1 +1,1 @@
-"""What code reads, writes and touches; fingerprints of code and data."""
+"""What source may do: the names that it uses, its summary, and a prediction of its effects."""

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 
-class Variable(NamedTuple):
+class Placeholder(NamedTuple):
     name: str
 
 
-Template = tuple[str | Variable, ...]
+Template = tuple[str | Placeholder, ...]
 ANYTHING: Template = ("*",)
 NOT_A_FILE = "\0"
 
@@ -40,7 +40,7 @@ def template(node: ast.AST | None, local: Mapping[str, Template]) -> Template:
         case ast.Constant(value=value):
             return (str(value),)
         case ast.Name(id=name):
-            return local.get(name, (Variable(name),))
+            return local.get(name, (Placeholder(name),))
         case ast.JoinedStr(values=parts):
             return tuple(piece for part in parts for piece in template(part, local))
         case ast.FormattedValue(value=value, format_spec=None, conversion=-1):
@@ -62,14 +62,14 @@ def template(node: ast.AST | None, local: Mapping[str, Template]) -> Template:
 
 
 def fill(text: Template, value_of: Callable[[str], object]) -> str:
-    values = (value_of(part.name) if isinstance(part, Variable) else part for part in text)
+    values = (value_of(part.name) if isinstance(part, Placeholder) else part for part in text)
     return "".join(str(v) if isinstance(v, str | int | os.PathLike) else "*" for v in values)
 
 
 def file_uses(
     name: str, library: str, text: Callable[[int | str], str | None]
 ) -> list[tuple[str, str]]:
-    """What a call does to files, as ("read", "write" or "mkdir", pattern). -1 is its receiver."""
+    """Return what a call does to files, as ("read", "write" or "mkdir", pattern)."""
     first = next((t for key in (0, *_PATH_WORDS) if (t := text(key)) is not None), None)
     subject = first if library else text(-1)
     uses: list[tuple[str, str | None]] = []
@@ -91,16 +91,3 @@ def file_uses(
         uses = [("read" if _READS.fullmatch(name) else "write", first)]
         uses += [("read", first)] if text("mode") == "a" else []
     return [(how, p) for how, p in uses if p and NOT_A_FILE not in p and "://" not in p]
-
-
-def may_meet(one: str, other: str) -> bool:
-    """Whether two patterns may name one file. Only last parts count: folders have aliases."""
-    (*above_a, a), (*above_b, b) = (re.split(r"[/\\]", pattern) for pattern in (one, other))
-    if a in above_b or b in above_a:
-        return True
-    parts_a, parts_b = (re.split(r"[*?]|\[.*?\]", name) for name in (a, b))
-    if len(parts_a) == 1 or len(parts_b) == 1:
-        plain, parts = (a, parts_b) if len(parts_a) == 1 else (b, parts_a)
-        return re.fullmatch(".*".join(map(re.escape, parts)), plain, re.DOTALL) is not None
-    starts = parts_a[0].startswith(parts_b[0]) or parts_b[0].startswith(parts_a[0])
-    return starts and (parts_a[-1].endswith(parts_b[-1]) or parts_b[-1].endswith(parts_a[-1]))

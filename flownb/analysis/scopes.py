@@ -35,7 +35,7 @@ def names_of(body: Sequence[ast.stmt]) -> Names:
 
 
 def inner_globals(node: ast.AST) -> tuple[set[str], set[str]]:
-    """The globals that the scopes inside `node` read, and those that they assign."""
+    """Return the globals that the scopes inside `node` read, and those that they assign."""
     # Inside a coroutine, so that `await` is legal; the tables below its own are those of `node`.
     source = "\n".join(f" {line}" for line in ast.unparse(node).split("\n"))
     (outer,) = [
@@ -56,8 +56,9 @@ def inner_globals(node: ast.AST) -> tuple[set[str], set[str]]:
                     writes.add(name)
             elif table.get_type() == "class" and symbol.is_referenced():
                 reads.add(name)  # `x = x` in a class body reads the global
-        hidden = () if table.get_type() == "class" else table.get_symbols()
-        inside = visible - {s.get_name() for s in hidden if s.is_local()}
+        inside = visible
+        if table.get_type() != "class":
+            inside = visible - {s.get_name() for s in table.get_symbols() if s.is_local()}
         tables += [(child, inside) for child in table.get_children()]
     return reads, writes
 

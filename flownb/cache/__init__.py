@@ -1,1 +1,1 @@
-"""Keys, reasons to run again, stored results and the run journal."""
+"""Keys, the rules for reuse, the store of results, the journal and the history."""

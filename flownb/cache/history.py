@@ -5,7 +5,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -14,12 +14,13 @@ from flownb.cache.store import Store, encode
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
+from flownb.engine.reasons import Reason
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SAVE_SECONDS = 2.0
-MOST_CHARACTERS = 1_000_000  # of one task's output; figures and tables are kept as their text
+MAX_CHARACTERS = 1_000_000  # of one task's output; figures and tables are kept as their text
 
 
 def _getter(kind: Any, layout: dict[str, list[str]], names: Iterable[str] = ()) -> Any:
@@ -28,7 +29,7 @@ def _getter(kind: Any, layout: dict[str, list[str]], names: Iterable[str] = ()) 
 
 
 def _fields_in_use(nodes: list[Node]) -> list[str]:
-    """Most are left at an empty default by every task of a run."""
+    """Return the fields that some node sets. Most are left at an empty default."""
     always = ("name", "position", "lane")
     return [f.name for f in fields(Node) if f.name in always or any(map(attrgetter(f.name), nodes))]
 
@@ -39,8 +40,7 @@ class Recorder:
     def __init__(
         self, store: Store, flow: str, log: list[ev.Event], summary: Callable[[], str]
     ) -> None:
-        self._store, self._log, self._summary = store, log, summary
-        self._saved = 0
+        self._store, self._unsaved, self._summary = store, ev.Cursor(log), summary
         self._saved_at = time.monotonic()
         self._characters: Counter[str] = Counter()
         self._id = store.sql(
@@ -50,12 +50,12 @@ class Recorder:
         )[0][0]
 
     def save_if_due(self) -> None:
-        if time.monotonic() - self._saved_at > SAVE_SECONDS:
-            self._save(self._log[self._saved :])
-            self._update("unfinished", self._log[-1].time)
+        if time.monotonic() - self._saved_at > SAVE_SECONDS and (events := self._unsaved.read()):
+            self._save(events)
+            self._update("unfinished", events[-1].time)
 
     def close(self, closed: ev.Closed) -> None:
-        self._save([*self._log[self._saved :], closed])
+        self._save([*self._unsaved.read(), closed])
         self._update(closed.state, closed.time)
 
     def _update(self, state: str, seconds: float) -> None:
@@ -63,7 +63,6 @@ class Recorder:
         self._store.sql(statement, state, seconds, self._summary(), self._id)
 
     def _save(self, events: list[ev.Event]) -> None:
-        self._saved += len(events)
         self._saved_at = time.monotonic()
         # The names of the fields go with the log, so that any later release can read it.
         layout: dict[str, list[str]] = {}
@@ -75,6 +74,11 @@ class Recorder:
             kind = type(event)
             if kind is ev.Planned:
                 rows.append(("Planned", (event.time, "", list(map(node_values, event.nodes)))))  # type: ignore[attr-defined]
+            elif kind is ev.Noted and type(text := event.text) is Reason:  # type: ignore[attr-defined]
+                rows.append(("Noted", (event.time, event.task, {"reason": text.to_json()})))
+            elif kind is ev.Ended and type(text := event.reason) is Reason:  # type: ignore[attr-defined]
+                coded = replace(event, reason={"reason": text.to_json()})  # type: ignore[call-arg]
+                rows.append(("Ended", getters[kind](coded)))
             elif kind is not ev.Printed and kind is not ev.Displayed:
                 rows.append((kind.__name__, getters[kind](event)))
             elif printed := self._as_text(event):
@@ -84,14 +88,14 @@ class Recorder:
 
     def _as_text(self, event: Any) -> ev.Printed | None:
         text = event.text if type(event) is ev.Printed else event.data.get("text/plain", "") + "\n"
-        room = MOST_CHARACTERS - self._characters[event.task]
+        room = MAX_CHARACTERS - self._characters[event.task]
         self._characters[event.task] += len(text)
         stream = getattr(event, "stream", "stdout")
         return ev.Printed(event.time, event.task, text[:room], stream) if room > 0 else None
 
 
 def table(store: Store, flow: str | None) -> "pd.DataFrame":
-    """The runs of a flow, or of all flows, oldest first. A killed or live one is "unfinished"."""
+    """List the runs of a flow, or of all, oldest first. A killed or live one is "unfinished"."""
     import pandas as pd
 
     rows = store.sql(
@@ -104,7 +108,7 @@ def table(store: Store, flow: str | None) -> "pd.DataFrame":
 
 
 def events(store: Store, flow: str | None, run: int) -> list[ev.Event]:
-    """The log of one run. A negative number counts back from the last."""
+    """Return the log of one run. A negative number counts back from the last."""
     ids = [n for (n,) in store.sql("select id from runs where flow = coalesce(?, flow)", flow)]
     if run not in ids and not -len(ids) <= run < 0:
         raise FlowError(f"there is no run {run} in the history, which has {len(ids)} runs.")
@@ -123,8 +127,10 @@ def events(store: Store, flow: str | None, run: int) -> list[ev.Event]:
 
 
 def _make(kind: Any, layout: dict[str, list[str]], values: list[Any]) -> Any:
-    return kind(**dict(zip(layout[kind.__name__], map(_tuples, values), strict=True)))
+    return kind(**dict(zip(layout[kind.__name__], map(_decode, values), strict=True)))
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def _decode(value: Any) -> Any:
+    if isinstance(value, dict) and isinstance(value.get("reason"), list):
+        return Reason.from_json(value["reason"])
+    return tuple(map(_decode, value)) if isinstance(value, list) else value

@@ -14,6 +14,7 @@ import apsw
 from flownb.cache.store import Store, encode
 from flownb.db import sqlite
 from flownb.engine.errors import FlowError
+from flownb.engine.reasons import Code, Reason
 from flownb.values.fingerprint import digest_of
 
 
@@ -24,7 +25,7 @@ class Journal:
         self._store = store
         self._id = (flow, params)
         self._lock: Any = None
-        self.note = ""
+        self.note: Reason | None = None
         self.since: float | None = None  # results from this time on belong to the resumed run
         self._left_at = time.time()
         self._outstanding: set[str] = set()
@@ -35,15 +36,9 @@ class Journal:
             if resume or (resume is None and when.date() == date.today()):
                 self.since, self._left_at = since, left_at
                 self._outstanding, self._whole = set(json.loads(tasks)), whole
-                self.note = (
-                    f"Resuming the run left unfinished at {when:%H:%M} on {when:%Y-%m-%d}. "
-                    "What it fetched is kept; --fresh would fetch it again."
-                )
+                self.note = Code.RESUMING(f"{when:%H:%M}", f"{when:%Y-%m-%d}")
             elif resume is None:
-                self.note = (
-                    f"Starting afresh. A run was left unfinished on {when:%Y-%m-%d}; "
-                    "--resume would have continued it."
-                )
+                self.note = Code.NOT_RESUMING(f"{when:%Y-%m-%d}")
 
     @property
     def whole_since(self) -> float | None:
@@ -86,16 +81,19 @@ class Journal:
 
     def close(
         self,
-        unfinished: set[str],
+        unfinished: set[str] | None,
         settled: set[str],
         incomplete: set[str],
         declared: Collection[str] | None,
     ) -> None:
-        """`incomplete` tasks have failed items. One that is no longer `declared` is let go."""
+        """Record how the run ended: `unfinished` is None if it succeeded.
+
+        `incomplete` tasks have failed items. One that is no longer `declared` is let go.
+        """
         try:
             earlier = self._outstanding if declared is None else self._outstanding & {*declared}
-            left = (earlier - settled) | unfinished
-            if unfinished or (left and self._whole):
+            left = (earlier - settled) | (unfinished or set())
+            if unfinished is not None or (left and self._whole):
                 self._write(self._start, left | incomplete, whole=True)
             elif left or incomplete:
                 self._write(self.since or self._start, left | incomplete, whole=False)

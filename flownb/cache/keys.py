@@ -1,20 +1,51 @@
-"""What a result is filed under. The parts of a key are kept apart, so that "why?" is a diff."""
+"""What a result is stored under. The parts of a key are kept apart, so that "why?" is a diff.
+
+Everything that is hashed here is part of the store's format. A change makes users compute their
+results again, so `tests/cache/test_keys.py` pins the digests.
+"""
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from types import FunctionType
 from typing import Any
 
 import xxhash
 
+from flownb.engine.access import Kind, Resource
+from flownb.engine.reasons import Code, Reason
 from flownb.values import libraries
 from flownb.values.fingerprint import Fingerprint, Global, fingerprint
 from flownb.values.info import kind_of
 from flownb.values.pickling import DEFINITIONS
 
-CODE = "its code"
+MAX_PARTS_NAMED = 3
+
+
+class Part(StrEnum):
+    """The kinds of part. The first four have a name as well, as in "input:orders"."""
+
+    INPUT = auto()
+    VARIABLE = auto()
+    FUNCTION = auto()
+    CLASS = auto()
+    CODE = auto()
+    ARGUMENTS = auto()
+    ITEM = auto()
+    ALIASES = auto()
+    SETTINGS = auto()
+
+    def of(self, name: str) -> str:
+        return f"{self!s}:{name}"
+
+
+def part_for(name: str, value: object) -> str:
+    """Return the part that stands for a global variable."""
+    if isinstance(value, type):
+        return Part.CLASS.of(name)
+    return (Part.FUNCTION if isinstance(value, DEFINITIONS) else Part.VARIABLE).of(name)
 
 
 @dataclass(slots=True)
@@ -29,21 +60,19 @@ class Key:
 
     @property
     def digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(
-            "\0".join(sorted(map("=".join, self.parts.items()))).encode()
-        )
+        return _digest(self.parts.items())
 
     def copy(self) -> "Key":
-        """One with parts of its own."""
+        """Return one with parts of its own."""
         shared = (self.sources, self.libraries, self.definitions, self.traits)
         return Key(dict(self.parts), *shared, self.modules, self.variables)
 
-    def add(self, label: str, found: Fingerprint, value: object = None) -> None:
-        self.parts[label] = found.digest
+    def add(self, part: str, found: Fingerprint, value: object = None) -> None:
+        self.parts[part] = found.digest
         self.libraries |= found.libraries
         self.definitions += found.definitions
         self.traits |= found.traits
-        if isinstance(value, (*DEFINITIONS, str)) and (found.definitions or label == CODE):
+        if isinstance(value, (*DEFINITIONS, str)) and (found.definitions or part == Part.CODE):
             self.sources[found.digest] = value
 
     def follow(
@@ -66,31 +95,46 @@ class Key:
                 found = known[id(value)] = find(value)
                 todo += found.reads
             qualified = name if module == "__main__" else f"{module}.{name}"
-            self.add(label(qualified, value), found, value)
+            self.add(part_for(qualified, value), found, value)
             if kind_of(value) not in ("module", "definition"):
                 self.variables.append((space, name))
 
-    def snapshot_cause(self) -> str:
-        """What, among the things it reaches, makes its result a snapshot."""
+    def snapshot_cause(self) -> Reason | None:
+        """Return what, among the things that it reaches, makes its result a snapshot."""
         for trait in ("client", "signal"):
-            if trait in self.traits:
-                name = self.traits[trait]
-                return f"uses {'an' if name[0] in 'AEIO' else 'a'} {name}"
+            if name := self.traits.get(trait):
+                return Code.USES_OBJECT("an" if name[0] in "AEIO" else "a", name)
         if "unsteady" in self.traits:
-            return f"may call {self.traits['unsteady']}"
+            return Code.MAY_CALL(self.traits["unsteady"])
         unknown = sorted(name for name in self.libraries if not libraries.is_self_contained(name))
-        return f"uses {unknown[0]}, which may reach outside" if unknown else ""
+        return Code.USES_LIBRARY(unknown[0]) if unknown else None
 
 
-def label(name: str, value: object) -> str:
-    kind = (
-        "class "
-        if isinstance(value, type)
-        else "function "
-        if isinstance(value, DEFINITIONS)
-        else ""
-    )
-    return f"{kind}`{name}`"
+# How the digest of a value spells the parts that it reaches. It is the same in every format, since
+# such a digest is an input of other keys, which a migration could not translate.
+_IN_VALUE = {
+    "input": "parameter {}",
+    "variable": "`{}`",
+    "function": "function `{}`",
+    "class": "class `{}`",
+}
+
+
+def value_digest(key: Key) -> str:
+    """Return the digest of a value that holds code, from the key of all that the code reaches."""
+    named = ((part.split(":", 1), digest) for part, digest in key.parts.items())
+    return _digest((_IN_VALUE[kind].format(name), digest) for (kind, name), digest in named)
+
+
+def hashed_name(resource: Resource) -> str:
+    """Return how a digest spells a resource. This too is the same in every format."""
+    if resource.kind is Kind.SETTING:
+        return f"<{resource.owner}:{resource.name}>"
+    return resource.name if resource.is_variable else f"<{resource}>"
+
+
+def _digest(parts: Iterable[tuple[str, str]]) -> str:
+    return xxhash.xxh3_128_hexdigest("\0".join(sorted(map("=".join, parts))).encode())
 
 
 def source_of(definition: Any) -> str:
@@ -111,3 +155,11 @@ def changed_parts(old: dict[str, str], new: dict[str, str]) -> list[str]:
     changed = [part for part in {**new, **old} if old.get(part) != new.get(part)]
     # Parts that come or go are the doing of one that changed.
     return [part for part in changed if part in old and part in new] or changed
+
+
+def change_of(parts: Sequence[str]) -> Reason:
+    """Return the reason that these parts have changed."""
+    pairs = (part.partition(":") for part in parts[:MAX_PARTS_NAMED])
+    named = [Code[f"PART_{kind.upper()}"](name) for kind, _, name in pairs]
+    more = len(parts) - len(named)
+    return Code.MANY_CHANGED(*named, more) if more else Code.CHANGED(*named)

@@ -1,96 +1,107 @@
-"""The reasons to run a task again. Each is one small rule, and the same rules answer "why?"."""
+"""The reasons to run a task again although its code and inputs are unchanged.
+
+Each is one small function in `RULES`. They judge a result in the store and one in a kernel's
+memory alike, and they also answer "why?".
+"""
 
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from datetime import date
-from typing import Any
+from typing import Protocol
 
+from flownb.engine.reasons import Code, Reason
 from flownb.tracing import files
-from flownb.tracing.trace import Effects
+from flownb.tracing.trace import Trace
 from flownb.values import libraries
 
 
-@dataclass(slots=True)
-class Past:
+class Recorded(Protocol):
     """What is known of an earlier result."""
 
-    created: float
-    effects: Effects
-    versions: dict[str, str]
-    conditions: dict[str, Any]  # what only the task's own run could show that it depends on
+    @property
+    def created(self) -> float: ...
+    @property
+    def trace(self) -> Trace: ...
+    @property
+    def packages(self) -> dict[str, str]: ...
 
 
 @dataclass(slots=True)
-class Terms:
-    """On which a task may reuse a result now."""
+class ReusePolicy:
+    """The conditions under which a task may reuse a result in this run."""
 
     keep: str | float | None = None
     resumed_since: float | None = None
+    forced: bool = False
     held_since: float | None = None  # a kernel holds what was taken since the cell's execution
     not_before: float = 0.0  # when the last of the tasks that it follows had its effect
-    excused: Container[str] = ()  # files that the caller vouches for
+    excused: Container[str] = ()  # files whose state on disk says nothing about this task
     # Whether a file is as a later task of the flow left it.
     overwritten: Callable[[str], bool] = lambda path: False
-    unmet: Callable[[Past], str] = lambda past: ""  # the caller's own objection
+
+    def refusal(self) -> Reason | None:
+        """Return why no result at all will do."""
+        if self.keep == "never":
+            return Code.NEVER_KEPT()
+        return Code.FORCED() if self.forced else None
 
 
-def objection(past: Past, terms: Terms) -> str:
-    """Why the result will not do, or nothing."""
-    if past.effects is NO_EFFECTS:  # as most are, and few of the rules apply to them
-        return package_changed(past, terms) or terms.unmet(past) or too_old(past, terms)
-    return next(filter(None, (rule(past, terms) for rule in RULES)), "")
+def stale_reason(result: Recorded, policy: ReusePolicy) -> Reason | None:
+    trace = result.trace
+    for rule in RULES:
+        if reason := rule(result, trace, policy):
+            return reason
+    return None
 
 
-def uses_a_queue(past: Past, terms: Terms) -> str:
-    return "it uses a queue" if past.effects.every_run else ""
+def uses_a_queue(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
+    return Code.EVERY_RUN() if trace.every_run else None
 
 
-def package_changed(past: Past, terms: Terms) -> str:
-    if terms.keep != "forever":
-        for name, version in past.versions.items():
+def package_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
+    if policy.keep != "forever":
+        for name, version in result.packages.items():
             if version != (now := libraries.version(name)):
-                return f"{name} changed from {version} to {now}"
-    return ""
+                return Code.PACKAGE_CHANGED(name, version, now)
+    return None
 
 
-def input_changed(past: Past, terms: Terms) -> str:
-    return terms.unmet(past) or past.effects.changed_input(terms.excused)
+def input_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
+    return trace.changed_input(policy.excused)
 
 
-def output_changed(past: Past, terms: Terms) -> str:
-    for path, state in past.effects.writes.items():
-        if path in past.effects.appends or path in terms.excused:
+def output_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
+    for path, state in trace.writes.items():
+        if path in trace.appends or path in policy.excused:
             continue
         now = files.content(path, state)
-        if not files.same(now, state) and not terms.overwritten(path):
-            what = "is missing" if now == files.MISSING else "changed"
-            return f"its file {files.shown(path)} {what}"
-    return ""
+        if not files.same(now, state) and not policy.overwritten(path):
+            code = Code.OUTPUT_MISSING if now == files.MISSING else Code.OUTPUT_CHANGED
+            return code(files.shown(path))
+    return None
 
 
-def too_old(past: Past, terms: Terms) -> str:
-    keep = terms.keep
-    if keep == "forever" or _is_held(past, terms, terms.resumed_since):
-        return ""
+def too_old(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
+    keep, created = policy.keep, result.created
+    if keep == "forever" or _is_held(created, policy, policy.resumed_since):
+        return None
     if keep is None:
-        if past.effects.snapshot and not _is_held(past, terms, terms.held_since):
-            return f"{SNAPSHOT}: it {past.effects.snapshot}"
+        if trace.snapshot and not _is_held(created, policy, policy.held_since):
+            return Code.SNAPSHOT_EXPIRED(trace.snapshot)
     elif keep == "today":
-        if date.fromtimestamp(past.created) != date.today():
-            return "its result is not from today"
-    elif isinstance(keep, str) or time.time() - past.created > keep:
-        return f"its result is {age(past.created)} old, which is longer than it is kept"
-    return ""
+        if date.fromtimestamp(created) != date.today():
+            return Code.NOT_FROM_TODAY()
+    elif isinstance(keep, str) or time.time() - created > keep:
+        return Code.TOO_OLD(age(created))
+    return None
 
 
-def _is_held(past: Past, terms: Terms, since: float | None) -> bool:
-    return since is not None and past.created >= max(since, terms.not_before)
-
-
-SNAPSHOT = "a snapshot, taken afresh"
 RULES = (uses_a_queue, package_changed, input_changed, output_changed, too_old)
-NO_EFFECTS = Effects()  # of the many results that touched nothing
+
+
+def _is_held(created: float, policy: ReusePolicy, since: float | None) -> bool:
+    return since is not None and created >= max(since, policy.not_before)
 
 
 def age(created: float) -> str:

@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -20,6 +19,8 @@ from typing import Any
 
 import xxhash
 
+from flownb.cache import format_1
+from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import source_of
 from flownb.db import sqlite
 from flownb.db.cipher import Cipher, Tampered
@@ -52,10 +53,11 @@ MIGRATIONS = (
     create table salt(salt blob not null);
     insert into salt values (randomblob(16));
     """,
+    format_1.MIGRATION,
 )
 DEFAULT_CAP = "10GB"
 GROUP_SECONDS = 0.25  # items' names are hashes, so each commit rewrites much of the index
-LARGEST_INLINE = 1 << 15
+MAX_INLINE_BYTES = 1 << 15
 _ORPHAN_SECONDS = 3600  # a younger file without a row may be about to get one
 _COLUMNS = "id, key, created, sealed, checksum, info, inline"
 _KEEP_SOURCE = "insert or ignore into sources values (?, ?, ?)"
@@ -68,20 +70,6 @@ encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=s
 
 class Damaged(Exception):
     """A stored value is gone, or is not what was written."""
-
-
-@dataclass(slots=True)
-class Entry:
-    id: int
-    key: str
-    created: float
-    info: dict[str, Any]
-    inline: bytes = b""
-    sealed: bool = False
-
-    def size_of(self, value: int) -> int:
-        place = self.info["values"][value]
-        return int(sum(place[2]) if len(place) == 3 else place[1])
 
 
 class Store:
@@ -100,6 +88,26 @@ class Store:
         self._last_id = 0
         self._sources: set[str] = set()
         self._cipher = Cipher(secret, self.sql("select salt from salt")[0][0]) if secret else None
+        if self.sql("select 1 from format_1_results limit 1"):
+            self._migrate_results()
+
+    def _migrate_results(self) -> None:
+        """Translate the rows of format 1. Encrypted ones wait until their secret is given."""
+        waiting = "select id from format_1_results where sealed <= ?"
+        update = "update results set key = ?, info = ?, checksum = ? where id = ?"
+        with self.lock, sqlite.translate_errors(self.path), sqlite.transaction(self._db):
+            for (id_,) in self.sql(waiting, self.sealing):
+                for row in self.sql(f"select {_COLUMNS} from results where id = ?", id_):
+                    try:
+                        entries = list(self.entries([row]))
+                    except StoreError:  # it has another secret
+                        break
+                    for entry in entries:  # none, if it is damaged
+                        key, info = format_1.translate(entry.key, entry.info)
+                        text = self.seal(encode(info).encode()) if row[3] else encode(info).encode()
+                        self.sql(update, key, text, xxhash.xxh3_128_hexdigest(text + row[6]), id_)
+                else:
+                    self.sql("delete from format_1_results where id = ?", id_)
 
     def sql(self, statement: str, *values: Any) -> list[Any]:
         try:
@@ -155,15 +163,15 @@ class Store:
     def sealing(self) -> bool:
         return self._cipher is not None
 
-    def find(self, flow: str, task: str, key: str) -> Iterator[Entry]:
-        """The results under one key, newest first. They differ in the files that they read."""
+    def find(self, flow: str, task: str, key: str) -> Iterator[CacheEntry]:
+        """Return the results under one key, newest first. They differ in the files they read."""
         where = "flow = ? and task = ? and key = ? order by id desc"
         return self.entries(
             self.sql(f"select {_COLUMNS} from results where {where}", flow, task, key)
         )
 
     def find_all(self, flow: str, most: int) -> dict[tuple[str, str], list[Any]] | None:
-        """A flow's rows by task and key, in one query, unless it has more than `most`."""
+        """Return a flow's rows by task and key, in one query, unless it has more than `most`."""
         query = f"""select task, {_COLUMNS} from results where flow = ?
             order by task desc, key desc, id desc limit ?"""
         rows = self.sql(query, flow, most + 1)
@@ -174,23 +182,23 @@ class Store:
             found.setdefault((row[0], row[2]), []).append(row[1:])
         return found
 
-    def latest(self, flow: str, task: str) -> Entry | None:
-        """A `task` that ends with "[" stands for all the items of one."""
+    def latest(self, flow: str, task: str) -> CacheEntry | None:
+        """Return the result last used. A `task` that ends with "[" stands for all its items."""
         last = f"{task}~" if task.endswith("[") else task
         newest = """select id from results where flow = ? and task between ? and ?
             order by used desc limit 1"""
         rows = self.sql(f"select {_COLUMNS} from results where id = ({newest})", flow, task, last)
         return next(self.entries(rows), None)
 
-    def entries(self, rows: list[Any]) -> Iterator[Entry]:
+    def entries(self, rows: list[Any]) -> Iterator[CacheEntry]:
         for id_, key, created, sealed, checksum, info, inline in rows:
             if checksum == xxhash.xxh3_128_hexdigest(info + inline):
                 if sealed:
                     info, inline = self.unseal(info, True), self.unseal(inline, True)
-                yield Entry(id_, key, created, _decode(info.decode())[0], inline, sealed)
+                yield CacheEntry(id_, key, created, _decode(info.decode())[0], inline, sealed)
 
     def other_with(self, key: str, flow: str, task: str) -> tuple[str, str] | None:
-        """The flow and name of another task that has items under this key."""
+        """Return the flow and name of another task that has items under this key."""
         query = """select flow, substr(task, 1, instr(task, '[') - 1) as name from results
             where key = ? and name != '' and (flow, name) != (?, ?) order by id desc limit 1"""
         return next(iter(self.sql(query, key, flow, task)), None)
@@ -204,13 +212,13 @@ class Store:
         values: Sequence[Packed],
         pin: bool,
         created: float | None = None,
-    ) -> Entry:
-        """To be followed by `commit` or `commit_soon`."""
+    ) -> CacheEntry:
+        """Add a result. It is to be followed by `commit` or `commit_soon`."""
         inline, names, size = b"", [], 0
         places = info["values"] = []
         try:
             for value in values:
-                if value.buffers or len(value.data) > LARGEST_INLINE:
+                if value.buffers or len(value.data) > MAX_INLINE_BYTES:
                     names.append(os.urandom(16).hex())
                     places.append(self._write_file(names[-1], value))
                     size += value.size
@@ -229,7 +237,7 @@ class Store:
             id_ = max(time.time_ns() // 1024 * 1024 + os.getpid() % 1024, self._last_id + 1024)
             self._last_id = id_
             self._rows.append((id_, *about, *content))
-        return Entry(id_, key, created or now, info, inline, self.sealing)
+        return CacheEntry(id_, key, created or now, info, inline, self.sealing)
 
     def _write_file(self, name: str, value: Packed) -> list[Any]:
         # No row names the file until it is whole, which is what makes the write atomic.
@@ -245,8 +253,8 @@ class Store:
                     checksum.update(part)
         return [name, checksum.hexdigest(), lengths]
 
-    def is_whole(self, entry: Entry) -> bool:
-        """A quick look at the sizes of its files. Their content is checked when it is loaded."""
+    def is_whole(self, entry: CacheEntry) -> bool:
+        """Whether its files have the right sizes. Their content is checked when it is loaded."""
         try:
             for place in entry.info["values"]:
                 if len(place) == 3 and self._file(place[0]).stat().st_size != sum(place[2]):
@@ -258,7 +266,7 @@ class Store:
     def _file(self, name: str) -> Path:
         return self.folder / "values" / name
 
-    def load(self, entry: Entry, index: int) -> Packed:
+    def load(self, entry: CacheEntry, index: int) -> Packed:
         place = entry.info["values"][index]
         if len(place) == 2:
             return Packed(entry.inline[place[0] : place[0] + place[1]])
@@ -279,7 +287,7 @@ class Store:
         return Packed(bytes(parts[0]), parts[1:])
 
     def keep_sources(self, sources: dict[str, Any]) -> None:
-        """They are committed with the next result."""
+        """Keep code for diffs. It is committed with the next result."""
         for digest in sources.keys() - self._sources:
             text = self.seal(mask(source_of(sources[digest])).encode(errors="replace"))
             with self.lock:
@@ -297,7 +305,7 @@ class Store:
         )
 
     def delete(self, ids: Iterable[int]) -> int:
-        """Returns the bytes that were freed."""
+        """Delete results, and return the bytes that were freed."""
         chosen, listed = "results where id in (select value from json_each(?))", encode(list(ids))
         self._commit_quietly()
         rows = self.sql(f"select files, size from {chosen}", listed)
@@ -366,7 +374,7 @@ def cap() -> float:
 
 
 def open_store(folder: Path) -> Store:
-    """The store in this folder. Opening costs more than a small run, so a few are kept open."""
+    """Return the store in a folder. Opening costs more than a small run, so a few stay open."""
     arguments = (folder, os.environ.get("FLOWNB_SECRET", ""), os.getpid())
     if not _opened(*arguments).is_current():  # its folder was deleted meanwhile
         _opened.cache_clear()

@@ -1,16 +1,62 @@
-"""One cell of the notebook, plain or task."""
+"""One cell of the notebook, plain or task: its state, and the result that it last left."""
 
+import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from enum import Enum, auto
+from typing import Any
 
+from flownb.analysis.effects import Prediction
+from flownb.cache.keys import hashed_name
 from flownb.cells.source import Source
-from flownb.cells.versions import Record
+from flownb.engine.access import Resource
+from flownb.engine.events import Output
+from flownb.engine.reasons import Code, Reason, code_of
 from flownb.flow.functions import NO_OPTIONS
 from flownb.flow.options import Options
+from flownb.flow.version import Lost, Version
+from flownb.tracing.trace import Trace
+from flownb.values.fingerprint import digest_of
 
-if TYPE_CHECKING:
-    from flownb.cells.reach import Reach
-    from flownb.engine.events import Ended
+
+class State(Enum):
+    DECLARED = auto()  # it has no result, or has been executed since its result was checked
+    STALE = auto()  # a run has found a reason against its result
+    RUNNING = auto()
+    FRESH = auto()  # it has a result, and no reason against that is known
+    FAILED = auto()
+
+
+class CellEvent(Enum):
+    EXECUTED = auto()  # by the user
+    STARTED = auto()
+    COMMITTED = auto()
+    VERIFIED = auto()  # an earlier result will do
+    INVALIDATED = auto()
+    FAILED = auto()
+    DISCARDED = auto()  # its result has been dropped
+
+
+_NEXT_STATE = {
+    CellEvent.EXECUTED: State.DECLARED,
+    CellEvent.STARTED: State.RUNNING,
+    CellEvent.COMMITTED: State.FRESH,
+    CellEvent.VERIFIED: State.FRESH,
+    CellEvent.INVALIDATED: State.STALE,
+    CellEvent.FAILED: State.FAILED,
+    CellEvent.DISCARDED: State.DECLARED,
+}
+# After any other reason, an earlier result may turn out to do after all.
+_MUST_RUN = {
+    Code.VALUE_NEEDED,
+    Code.VALUE_NEEDED_BY_PLAIN_CELL,
+    Code.FILE_NEEDED,
+    Code.OUTPUT_CHANGED,
+    Code.CHANGE_UNDONE,
+    Code.CHANGED_WHILE_USED,
+    Code.WRITE_TOO_SOON,
+    Code.DAMAGED,
+    Code.LEFT_OUT,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +76,69 @@ class Each:
     collection: Source
 
 
+@dataclass
+class CellPrediction(Prediction):
+    """All that a cell may read, write and touch, as judged from its place in the notebook."""
+
+    inputs: dict[Resource, None] = field(default_factory=dict)  # its variables, in a steady order
+    item_inputs: set[Resource] = field(default_factory=set)  # those of an `--each` cell's body
+    outputs: set[Resource] = field(default_factory=set)  # of which it may leave a new version
+    mutates: set[Resource] = field(default_factory=set)  # variables and process state, in place
+    namespace: set[str] = field(default_factory=set)  # must be in the real one while it runs
+    consulted: set[Resource] = field(default_factory=set)  # the prediction rests on their values
+    open_files: set[str] = field(default_factory=set)  # that it may write through an input
+    alone: Reason | None = None  # why nothing may overlap it
+    sees_all: bool = False  # it may use any name at all
+    only_binds: bool = False  # it can affect other cells through names alone
+    private: bool = False  # it can run with a namespace of its own
+
+
+@dataclass(slots=True, eq=False)
+class Result:
+    """What one execution of a cell read, and the new version of all that it bound or changed."""
+
+    cell: "Cell"
+    source: Source | None = None
+    code: str = ""  # a plain cell's is worked out only if it is needed
+    inputs: dict[Resource, "CellVersion | None"] = field(default_factory=dict)
+    outputs: dict[Resource, "CellVersion"] = field(default_factory=dict)
+    mutated: frozenset[Resource] = frozenset()  # the outputs that are inputs, changed in place
+    trace: Trace = field(default_factory=Trace)
+    packages: dict[str, str] = field(default_factory=dict)
+    modules: str = ""  # a digest of the local modules that it reached
+    settings: str = ""  # a digest of those that it ran under
+    started: float = 0.0
+    created: float = 0.0  # perhaps in another kernel
+    finished: float = 0.0  # if it ran in this kernel
+    in_order: bool = False  # every cell above it had ended when it started
+    incomplete: bool = False  # some of its items failed
+    output: Output = field(default_factory=list)
+    from_task: bool = False  # it is a task's, or was made from a task's value
+    pulled: bool = False  # made for a plain cell, and not yet reported by a `%flow run`
+    remade: bool = False  # for a cell that could not get the earlier one
+    last: Any = None  # the value of its last expression
+
+    def identify(self, version: Version[Any]) -> str:
+        """Return a digest of the code and the inputs that built a value."""
+        code, used = getattr(self.source, "digest", ""), self.inputs
+        # Only for a client can the rest of its cell be left aside: it is not made of what they do.
+        if (
+            self.source
+            and "client" in version.fingerprint.traits
+            and not version.in_memory_database
+        ):
+            code, names = self.source.statements_for(version.name)
+            used = {r: v for r, v in used.items() if r.is_variable and r.name in names}
+        try:
+            inputs = sorted((hashed_name(r), v and v.digest) for r, v in used.items())
+        except (Lost, RecursionError):
+            return os.urandom(16).hex()
+        return digest_of(code, inputs, self.trace.inputs, self.trace.environ)
+
+
+CellVersion = Version[Result]
+
+
 @dataclass(eq=False)
 class Cell:
     id: str
@@ -44,20 +153,35 @@ class Cell:
     written: Source | None = None  # as it was before parameters were put in
     function: bool = False  # it stands for a function task
 
-    record: Record | None = None
-    pending: bool = False  # executed since its record was made or last checked
+    state: State = State.DECLARED  # changed only by `apply`, as is the next
+    reason: str = ""  # why it is stale, or how it failed
+    result: Result | None = None
+    failure: Result | None = None  # what its failed attempt read
+    prediction: CellPrediction | None = None
+    seen_mutating: set[Resource] = field(default_factory=set)  # though no source shows it
+    follows: dict["Cell", Reason] = field(default_factory=dict)  # order found at run time
     executed_at: float = 0.0
-    must_run: str = ""  # why, whatever its record says
-    failure: "tuple[Record, Ended] | None" = None
-    reach: "Reach | None" = None
-    changes_found: set[str] = field(default_factory=set)  # at run time, though no source shows them
-    follows: dict["Cell", str] = field(default_factory=dict)  # order found at run time, and why
     holds_since: float = 0.0  # the kernel keeps the snapshots that were taken from then on
     executions: int = 0
     failed_item: int = 0
     cut_short: bool = False  # its last run did not succeed, and it has not been executed since
-    calm: bool = False  # it, and all that it rests on, was up to date when last looked at
     view: Any = None  # its status line
+
+    def apply(self, event: CellEvent, reason: str = "") -> None:
+        """Change its state. Only the notebook calls this, as the cells below depend on it."""
+        if event is CellEvent.COMMITTED and self.state is not State.RUNNING:
+            return  # it was executed again while it ran, so its result has yet to be checked
+        self.state, self.reason = _NEXT_STATE[event], reason
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.state is State.FRESH
+
+    @property
+    def must_run(self) -> Reason | None:
+        """Why no earlier result of it will do."""
+        is_due = self.state is State.STALE and code_of(self.reason) in _MUST_RUN
+        return self.reason if is_due and isinstance(self.reason, Reason) else None
 
     @property
     def label(self) -> str:
@@ -70,9 +194,19 @@ class Cell:
         return self.source.digest + self.each.target.digest + self.each.collection.digest
 
     @property
-    def summary(self) -> str:
+    def bound_names(self) -> list[str]:
+        if self.each:
+            return [self.name]
+        return [name for name in self.source.names.binds if name not in self.options.shared]
+
+    @property
+    def first_line(self) -> str:
         line = self.source.text.strip().partition("\n")[0]
         return line if len(line) <= 40 else f"{line[:39]}…"
+
+    def shares(self, resource: Resource) -> bool:
+        """Whether it has this variable as `--shared`."""
+        return resource.name in self.options.shared and resource.is_variable
 
     def __repr__(self) -> str:
         return f"<Cell {self.label}>"

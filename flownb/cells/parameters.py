@@ -7,9 +7,10 @@ from datetime import date, datetime
 from pathlib import PurePath
 from typing import Any
 
-from flownb.cells.book import Book
 from flownb.cells.cell import Cell
+from flownb.cells.notebook import Notebook
 from flownb.cells.source import Source
+from flownb.engine.access import variable
 from flownb.engine.errors import FlowError, suggest
 from flownb.values.fingerprint import fingerprint
 
@@ -53,12 +54,12 @@ def convert(name: str, given: object, default: object) -> Any:
 
 
 def value(name: str, digest: str, default: object) -> Any:
-    """Called by the rewritten cell."""
+    """Return a parameter's value. Rewritten cells call this, so its name is in their keys."""
     return convert(name, _given[digest], default)
 
 
 def assigned(statements: list[ast.stmt]) -> dict[str, ast.Assign | ast.AnnAssign]:
-    """The first plain assignment of each name."""
+    """Return the first plain assignment of each name."""
     found: dict[str, ast.Assign | ast.AnnAssign] = {}
     for statement in statements:
         if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
@@ -68,22 +69,28 @@ def assigned(statements: list[ast.stmt]) -> dict[str, ast.Assign | ast.AnnAssign
     return found
 
 
-def owner(name: str, book: Book) -> Cell | None:
-    """The cell whose assignment a parameter replaces: the tagged one, else the first."""
-    cells = [c for c in book.binders(name) if name in assigned((c.written or c.source).body)]
-    return min(cells, key=lambda c: (c.id not in book.saved.tagged, c.position), default=None)
+def owner(name: str, notebook: Notebook) -> Cell | None:
+    """Return the cell whose assignment a parameter replaces: the tagged one, else the first."""
+    cells = [
+        c for c in notebook.index.binders(name) if name in assigned((c.written or c.source).body)
+    ]
+    return min(cells, key=lambda c: (c.id not in notebook.saved.tagged, c.position), default=None)
 
 
-def apply(cell: Cell, book: Book) -> None:
-    """Make the cell's source follow `book.params`."""
+def apply(cell: Cell, notebook: Notebook) -> None:
+    """Make the cell's source follow `notebook.params`."""
     written = cell.written or cell.source
     names = [
-        name for name in book.params if name in written.names.binds and owner(name, book) is cell
+        name
+        for name in notebook.params
+        if name in written.names.binds and owner(name, notebook) is cell
     ]
-    source = _rewritten(written, {name: book.params[name] for name in names}) if names else written
+    source = (
+        _rewritten(written, {name: notebook.params[name] for name in names}) if names else written
+    )
     if source is not cell.source and source.digest != cell.source.digest:
         cell.written = written
-        book.rewrite(cell, source)
+        notebook.rewrite(cell, source)
 
 
 def _rewritten(source: Source, params: Mapping[str, object]) -> Source:
@@ -102,20 +109,22 @@ def _rewritten(source: Source, params: Mapping[str, object]) -> Source:
     return source.with_body(body)
 
 
-def use(params: Mapping[str, object], book: Book) -> None:
+def use(params: Mapping[str, object], notebook: Notebook) -> None:
     """Have the notebook follow these parameters, until it is given others."""
-    owners = {name: owner(name, book) for name in params}
+    owners = {name: owner(name, notebook) for name in params}
     for name, cell in owners.items():
-        if cell is None and not any(name in task.source.names.reads for task in book.tasks):
-            known = (n for c in book.cells for n in assigned((c.written or c.source).body))
+        if cell is None and not any(name in task.source.names.reads for task in notebook.tasks):
+            known = (n for c in notebook.cells for n in assigned((c.written or c.source).body))
             raise FlowError(f"no cell assigns a parameter `{name}`.{suggest(name, known)}")
         default = assigned((cell.written or cell.source).body)[name].value if cell else None
         if isinstance(default, ast.Constant):
             convert(name, params[name], default.value)  # refused now, before anything changes
-    book.params = dict(params)
+    notebook.params = dict(params)
     for name, cell in owners.items():
         if cell is None:
-            book.add_output(book.base, name, convert(name, params[name], None))
-    for cell in list(book.cells):
+            notebook.add_output(
+                notebook.index.base, variable(name), convert(name, params[name], None)
+            )
+    for cell in list(notebook.cells):
         if cell.written or cell in owners.values():
-            apply(cell, book)
+            apply(cell, notebook)

@@ -2,257 +2,255 @@
 
 import ast
 import re
-import time
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from flownb.cells import ambient, currency, local_code, surprises
-from flownb.cells.book import Book
-from flownb.cells.cell import Cell
-from flownb.cells.holding import Holding
-from flownb.cells.order import EFFECT, VALUE, Wait, waits
-from flownb.cells.planning import needed
-from flownb.cells.reach import is_unsettled, reach_of
-from flownb.cells.source import Source
-from flownb.cells.turn import claims_of, clashing, note_handles
-from flownb.cells.versions import Bundle, Record, Unavailable
+from flownb.cells import keys, process_state
+from flownb.cells.attempt import WRITING, mutated_in_use, pinned_by_both, pins_of
+from flownb.cells.cell import Cell, CellEvent, CellVersion
+from flownb.cells.dependencies import Dependency, Need, dependencies, needed
+from flownb.cells.input_guard import InputGuard
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import predict
+from flownb.cells.staleness import has_same_code, outside_effect, stale_reason
+from flownb.cells.work import CellWork
+from flownb.engine.access import QUEUE, Resource, variable
 from flownb.engine.events import SUCCEEDED
+from flownb.engine.reasons import Code
 from flownb.engine.scheduler import OPEN
-from flownb.tracing.trace import Effects
+from flownb.flow.version import Lost, Version
+from flownb.tracing.trace import Trace
 from flownb.values.info import NOTHING
 
-if TYPE_CHECKING:
-    from flownb.cells.work import CellWork
-
 _RUNS_THE_FLOW = re.compile(r"('flow', '|%flow +)(run|compare)")
+_GIVES_WORK = ("add", "add_once", "retry", "resume")  # a queue's methods
 
 
 def exposed_part(cell: Cell) -> Cell | None:
-    """As much of a cell as tasks can affect. What follows a `%flow run` is that run's business."""
+    """Return as much of a cell as tasks can affect. What follows a `%flow run` is that run's."""
     source = cell.source
     if not cell.name and "%flow" in source.text:
         running = (n for n, s in enumerate(source.body) if _RUNS_THE_FLOW.search(ast.unparse(s)))
         source = source.with_body(source.body[: next(running, None)])
-        cell = replace(cell, source=source, reach=None)
-    inert = not (source.names.reads or source.actions.calls or source.actions.imports)
-    return None if inert and not source.names.binds and not cell.name else cell
+        cell = replace(cell, source=source, prediction=None)
+    return cell if source.uses_anything or source.names.binds or cell.name else None
 
 
-def to_pull(cell: Cell, book: Book) -> list[Cell]:
-    """The cells that must have their turn before a plain one executes, or none if all is ready."""
-    if not book.has_tasks():
+def to_pull(cell: Cell, notebook: Notebook) -> list[Cell]:
+    """Return the cells that must have their turn before a plain one executes."""
+    if not any(other.name for other in reversed(notebook.cells)):
         return []
-    roots = [
-        w.cell
-        for w in waits(cell, book, lambda c: not c.calm)
-        if _is_ours(w.cell) and (w.kind == VALUE or (is_unsettled(w.cell) and not _was_put_off(w)))
-    ]
-    roots = [root for root in roots if root.name or not surprises.outside_effect(root, book)]
+    edges = dependencies(cell, notebook, lambda other: other not in notebook.verified)
+    roots = [edge.cell for edge in edges if _is_pulled(edge, notebook)]
     if roots:
-        book.link()
-    above = needed(roots, book, lambda other: other.calm)
-    if any(other.pending or currency.staleness(other, book) for other in above):
+        notebook.index.link()
+    above = needed(roots, notebook, notebook.verified.__contains__)
+    if any(not other.is_fresh or stale_reason(other, notebook) for other in above):
         return roots
-    for other in above:
-        other.calm = True
-    for name in _inputs(cell, book):
-        bundle = _version_for(name, cell, book)
+    notebook.verified.update(above)
+    for resource in _inputs(cell, notebook):
+        version = _version_for(resource, cell, notebook)
+        if version is None or version.is_deleted:
+            continue
         try:
-            if bundle and not bundle.is_deleted(name):
-                bundle.get(name)
-        except Unavailable as lack:
-            maker = lack.bundle.record.cell
-            if not lack.bundle.is_current():
-                return [bundle.record.cell]  # type: ignore[union-attr]
-            if maker.name or (
-                maker is not book.base
-                and (lack.bundle.spoiled_by_task or bundle.record.from_task)  # type: ignore[union-attr]
-                and not surprises.outside_effect(maker, book)
-            ):
-                maker.must_run = f"a plain cell needs `{name}` as this cell left it"
-                return [maker, bundle.record.cell]  # type: ignore[union-attr]
+            version.get()
+        except Lost as lost:
+            lacking = version if lost.version.retired else lost.version
+            maker = lacking.origin.cell
+            by_tasks = lacking.consumed_by_task or version.origin.from_task
+            is_ours = by_tasks and lacking.origin is not notebook.index.base and maker.result
+            if maker.name or (is_ours and not outside_effect(maker, notebook)):
+                reason = Code.VALUE_NEEDED_BY_PLAIN_CELL(resource.name)
+                notebook.apply(maker, CellEvent.INVALIDATED, reason)
+                return [maker, version.origin.cell]
     return []
 
 
-def lacking(cell: Cell, work: "CellWork") -> list[Cell]:
-    """The cells that a plain cell cannot do without, and that did not succeed in a run."""
-    book = work.book
+def _is_pulled(edge: Dependency, notebook: Notebook) -> bool:
+    other = edge.cell
+    # Looking at a queue or a database after a stop must not set its work going again.
+    was_put_off = other.cut_short and not edge.carries
+    if edge.need is not Need.VALUE and (other.is_fresh or was_put_off):
+        return False
+    if other.name:
+        return True
+    follows_tasks = other.written or (other.result and other.result.from_task)
+    return bool(follows_tasks) and not (other.result and outside_effect(other, notebook))
+
+
+def lacking(cell: Cell, work: CellWork) -> list[Cell]:
+    """Return the cells that a plain cell cannot do without, and that did not succeed in a run."""
     # A magic, such as `%debug` or `!pip install`, may be just what mends a failure.
-    heeded = (VALUE,) if reach_of(cell, book).alone else (VALUE, EFFECT)
-    found = waits(cell, book, lambda other: work.state(other) not in ("", *SUCCEEDED))
+    least = Need.VALUE if predict(cell, work.notebook).alone else Need.EFFECT
+    edges = dependencies(cell, work.notebook, lambda c: work.state(c) not in ("", *SUCCEEDED))
     return [
-        wait.cell
-        for wait in found
-        if wait.kind in heeded
-        and not wait.caution
-        and (wait.kind == VALUE or not wait.cell.options.optional)
+        edge.cell
+        for edge in edges
+        if edge.need >= least
+        and not edge.caution
+        and (edge.need is Need.VALUE or not edge.cell.options.optional)
     ]
 
 
-def in_flight(cell: Cell, book: Book) -> list[Cell]:
-    """The unfinished cells of a background run that a plain cell must not overlap."""
-    work = book.active
-    if work is None:
-        return []
-    reach = reach_of(cell, book)
-    mine = claims_of(cell, reach, book)
+def in_flight(cell: Cell, work: CellWork) -> list[Cell]:
+    """Return the unfinished cells of a background run that a plain cell must not overlap."""
+    notebook = work.notebook
+    prediction, mine = predict(cell, notebook), pins_of(cell, notebook)
     # A plain cell lives in the real namespace with all its names.
-    mine |= {name: book.version(name, cell) for name in reach.reads} | dict.fromkeys(
-        reach.writes, object()
-    )
-    found = {wait.cell: None for wait in waits(cell, book, lambda other: work.state(other) in OPEN)}
+    mine |= {resource: notebook.index.version(resource, cell) for resource in prediction.inputs}
+    mine |= dict.fromkeys(prediction.outputs, WRITING)
+    edges = dependencies(cell, notebook, lambda other: work.state(other) in OPEN)
+    found = {edge.cell: None for edge in edges}
     for other in list(work.nodes.of):
-        if other.id != cell.id and work.state(other) in OPEN:
-            theirs = reach_of(other, book)
-            claims = (
-                work.turns[other].claims if other in work.turns else claims_of(other, theirs, book)
-            )
-            shared = {*other.options.shared}
-            if (
-                clashing(claims, mine)
-                or clashing(mine, claims)
-                or (reach.conduct.draws and theirs.conduct.draws)
-                or surprises.contested(cell, reach, other, theirs, book) not in (None, *shared)
-            ):
-                found[other] = None
+        if other.id == cell.id or work.state(other) not in OPEN:
+            continue
+        attempt = work.run.running.get(other)
+        mutated = mutated_in_use(cell, other, notebook) or mutated_in_use(other, cell, notebook)
+        if (
+            pinned_by_both(mine, attempt.pins if attempt else pins_of(other, notebook))
+            or (prediction.plots and predict(other, notebook).plots)
+            or (mutated and not other.shares(mutated))
+        ):
+            found[other] = None
     return list(found)
 
 
-def _gives_work(source: Source) -> bool:
-    return any(call.name in ("add", "add_once", "retry", "resume") for call in source.actions.calls)
+def _inputs(cell: Cell, notebook: Notebook) -> list[Resource]:
+    prediction, index = predict(cell, notebook), notebook.index
+    resources = dict(prediction.inputs)
+    if prediction.sees_all:
+        resources |= dict.fromkeys(
+            v for v in index.variables() if v.name not in notebook.namespace.values
+        )
+    if any(resource.is_variable for resource in prediction.mutates):
+        index.link()
+        resources |= dict.fromkeys(index.relatives(prediction.mutates, cell))
+    return list(resources)
 
 
-def _was_put_off(wait: Wait) -> bool:
-    """Looking at a queue or a database after a stop must not set its work going again."""
-    return wait.cell.cut_short and not wait.carries
-
-
-def _is_ours(cell: Cell) -> bool:
-    return bool(cell.name or (cell.record and cell.record.from_task) or cell.written)
-
-
-def _inputs(cell: Cell, book: Book) -> list[str]:
-    reach = reach_of(cell, book)
-    names = dict.fromkeys(reach.reads)
-    if reach.sees_all:
-        names |= dict.fromkeys(n for n in book.names() if n[0] != "<" and n not in book.namespace)
-    if any(name[0] != "<" for name in reach.changes):
-        book.link()
-        names |= dict.fromkeys(book.relatives(reach.changes, cell))
-    return list(names)
-
-
-def _version_for(name: str, cell: Cell, book: Book) -> Bundle | None:
+def _version_for(resource: Resource, cell: Cell, notebook: Notebook) -> CellVersion | None:
     """What only plain cells have touched is read as it stands, as in any notebook."""
-    version, shown = book.version(name, cell), book.space.published.get(name)
-    if version and (
-        shown is None or shown.objects is None or version.record.from_task or shown.record.from_task
-    ):
-        return version
-    return shown or version
+    version = notebook.index.version(resource, cell)
+    shown = notebook.namespace.published.get(resource.name)
+    if version is None or shown is None:
+        return version or shown
+    is_a_tasks = version.origin.from_task or shown.origin.from_task
+    return version if is_a_tasks or not shown.is_live else shown
 
 
-class PlainTurn(Holding):
-    def __init__(self, cell: Cell, book: Book) -> None:
-        super().__init__(cell, reach_of(cell, book), book)
-        namespace, names = book.namespace, cell.source.names
-        for name in _inputs(cell, book):
-            if name in namespace:
-                book.space.notice(name, namespace[name])
-            self._take(name)
-        key = local_code.local_modules(cell, self.inputs, book, importing=False)
-        self.watch = ambient.Watch(cell, self.reach, local_code.variables(key), book)
+class PlainAttempt(InputGuard):
+    def __init__(self, cell: Cell, notebook: Notebook, trace: Trace) -> None:
+        super().__init__(cell, notebook)
+        prediction, real = self.prediction, notebook.namespace.values
+        for resource in _inputs(cell, notebook):
+            notebook.adopt(resource.name)
+            self._take(resource)
+        key = keys.modules_key(cell, self.inputs.values(), notebook, importing=False)
+        self._state = process_state.StateGuard(cell, keys.globals_in(key), notebook)
         # What only plain cells have set stays as it is, as in any notebook.
-        follows_tasks = book.active is None and (book.has_run or cell in book.setters)
+        follows_tasks = notebook.active is None and (
+            notebook.has_run or cell in notebook.index.setters
+        )
         if follows_tasks:
-            ambient.install_in_kernel(cell, book)
-        self.watch.start(cell, install_versions=follows_tasks)
-        self.effects = Effects(largest=ambient.PLAIN_LARGEST)
-        for path in self.reach.open_files:
-            self.effects.wrote(path)
-        book.space.busy = self.reach.reads.keys() | self.reach.writes
-        self._before_all = dict(namespace) if self.reach.alone else None
-        # Taken out for a moment, so that assigning the very same object still shows.
-        unsure = self.reach.writes - self.reach.reads.keys() if not self.reach.alone else ()
-        self._set_aside = {
-            name: namespace.pop(name)
-            for name in unsure
-            if name in namespace and name not in names.deletes
-        }
-        self._found = {name: namespace.get(name, NOTHING) for name in self.reach.writes}
+            process_state.install_in_kernel(cell, notebook)
+        self._state.start(install=follows_tasks)
+        self.start_trace(trace)
+        reads = {resource.name for resource in prediction.inputs}
+        writes = {resource.name for resource in prediction.outputs if resource.is_variable}
+        notebook.namespace.busy = reads | writes
+        self._set_aside: dict[str, Any] = {}
+        if not prediction.alone:
+            # Taken out for a moment, so that assigning the very same object still shows.
+            unread = (writes - reads - cell.source.names.deletes) & real.keys()
+            self._set_aside = {name: real.pop(name) for name in unread}
+        self._found = dict(real) if prediction.alone else {n: real.get(n, NOTHING) for n in writes}
 
-    def _take(self, name: str) -> None:
-        book = self.book
-        bundle = _version_for(name, self.cell, book)
+    def _take(self, resource: Resource) -> None:
+        space = self.notebook.namespace
+        version = _version_for(resource, self.cell, self.notebook)
         try:
-            if bundle and (book.space.published.get(name) is not bundle or bundle.record.from_task):
-                book.space.show(name, bundle)
-            self.take(name, bundle, watch=False)
-        except Unavailable:  # so it reads what is there, and its record says that it did
-            shown = book.space.published.get(name)
-            stray = Bundle(Record(book.base), {name: book.namespace.get(name, NOTHING)})
-            self.take(name, shown if shown and shown.objects else stray, watch=False)
+            if version and (
+                space.published.get(version.name) is not version or version.origin.from_task
+            ):
+                space.show(version)
+            self.take(resource, version, watch=False)
+        except Lost:  # so it reads what is there, and its result says that it did
+            shown = space.published.get(resource.name)
+            if not (shown and shown.is_live):
+                shown = Version(
+                    resource, self.notebook.index.base, space.values.get(resource.name, NOTHING)
+                )
+                shown.retired = True
+            self.take(resource, shown, watch=False)
 
     def conclude(self, succeeded: bool, last: Any) -> None:
-        cell, book, namespace = self.cell, self.book, self.book.namespace
-        self.effects.close()
-        before = self._before_all or self._found
-        candidates = [*namespace, *before] if self._before_all else list(before)
-        sure = self.reach.sure if succeeded else set()
-        if succeeded and self.reach.alone and cell.record and currency.same_code(cell.record, cell):
-            sure = sure | cell.record.outputs.keys()  # it may have assigned the very same objects
-        bound = {
-            name: namespace.get(name, NOTHING)
-            for name in [*self.source.names.binds, *candidates]
-            if name[0] != "<"
-            and not book.space.is_ours(name)
-            and (namespace.get(name, NOTHING) is not before.get(name, NOTHING) or name in sure)
-            and not self._is_published_by_a_run(name)
-        }
+        cell, notebook, index = self.cell, self.notebook, self.notebook.index
+        space = notebook.namespace
+        self.trace.close()
+        bound = self._bound(succeeded) | notebook.extra_outputs
+        notebook.extra_outputs = {}
         for name, value in self._set_aside.items():
-            namespace.setdefault(name, value)
-        changed = {n for n in self.changed() if (b := self.inputs[n]) and b.objects is not None}
-        if changed:
-            book.link()
-        written, _ = self.use_up(changed)
-        moved = self.watch.moved()
-        states = self.watch.outputs(moved, None)
-        record = Record(cell, "", self.source, changed=frozenset(written), effects=self.effects)
+            space.values.setdefault(name, value)
+        mutated = {r for r in self.mutated() if (version := self.inputs[r]) and version.is_live}
+        if mutated:
+            index.link()
+        written, _ = self.consume(mutated)
+        moved = self._state.moved()
+        result = self.new_result(written)
         # A name that no cell above defines is taken as given.
-        record.inputs = {n: b if book.version(n, cell) else None for n, b in self.inputs.items()}
-        record.inputs |= {
-            n: self.watch.inputs[n] for n in moved if n not in self.reach.conduct.seeds
-        }
-        record.started, record.created, record.finished = self.started, time.time(), time.time()
-        record.from_task = any(b and b.record.from_task for b in self.inputs.values())
-        record.linked, record.last = False, last
-        bound |= book.extra_outputs
-        book.extra_outputs = {}
-        present = {name: value for name, value in written.items() if value is not NOTHING}
-        for name, value in {**present, **bound, **states}.items():
-            record.outputs[name] = Bundle(record, {name: value})
-        note_handles(record, self.reach)
-        record.modules = local_code.modules_digest(record, book)
-        cell.must_run = ""
-        book.set_record(cell, record)
-        if "a queue" in self.reach.conduct.uses and _gives_work(self.source):
-            for task in book.tasks:  # what it did for a plain cell no longer stands for a run
-                if task.record and task.record.effects.every_run:
-                    task.record.pulled = False
-        for name, bundle in record.outputs.items():
-            if name[0] == "<":
-                book.installed[name] = bundle
-            elif name in bound or namespace.get(name) is present[name]:
-                book.space.show(name, bundle)
-        book.space.busy = set()
-        book.let_go(bound)
+        result.inputs = {r: v if index.version(r, cell) else None for r, v in self.inputs.items()}
+        result.inputs |= {r: v for r, v in self._state.read(moved).items() if r in moved}
+        result.last, result.in_order = last, False
+        values = {resource: value for resource, value in written.items() if value is not NOTHING}
+        values |= {variable(name): value for name, value in bound.items()}
+        for resource, value in (values | self._state.outputs(moved, None)).items():
+            result.outputs[resource] = Version(resource, result, value)
+        self.mark_handles(result)
+        result.modules = keys.modules_digest(result, notebook)
+        notebook.set_result(cell, result)
+        notebook.apply(cell, CellEvent.VERIFIED)
+        index.link_later(result)
+        notebook.edits += 1
+        self._wake_queue_tasks()
+        for resource, version in result.outputs.items():
+            if not resource.is_variable:
+                notebook.installed[resource] = version
+            elif resource.name in bound or space.values.get(resource.name) is version.get():
+                space.show(version)
+        space.busy = set()
+        notebook.release_unused(map(variable, bound))
 
-    def _is_published_by_a_run(self, name: str) -> bool:
+    def _bound(self, succeeded: bool) -> dict[str, Any]:
+        """Return the names that the cell assigned or deleted, with what they hold now."""
+        space, before, names = self.notebook.namespace, self._found, self.source.names
+        earlier, alone = self.cell.result, self.prediction.alone
+        sure = names.sure if succeeded else set()
+        if succeeded and alone and earlier and has_same_code(earlier):
+            # It may have assigned the very same objects.
+            sure = sure | {resource.name for resource in earlier.outputs if resource.is_variable}
+        found = {}
+        for name in [*names.binds, *(space.values if alone else ()), *before]:
+            value = space.values.get(name, NOTHING)
+            is_assigned = value is not before.get(name, NOTHING) or name in sure
+            if is_assigned and not (space.is_the_shells(name) or self._was_published(name, value)):
+                found[name] = value
+        return found
+
+    def _was_published(self, name: str, value: object) -> bool:
         """The cell may have run the flow, which fills the namespace with the tasks' values."""
-        shown = self.book.space.published.get(name)
-        if shown is None or name in self.source.names.binds or name in self.reach.conduct.binds:
+        shown = self.notebook.namespace.published.get(name)
+        if (
+            shown is None
+            or name in self.source.names.binds
+            or name in self.prediction.globals_bound
+        ):
             return False
-        value = self.book.namespace.get(name, NOTHING)
-        return value is (shown.objects or {}).get(name, NOTHING) or (
-            value is NOTHING and shown.record.from_task
-        )
+        return value is shown.peek() or (value is NOTHING and shown.origin.from_task)
+
+    def _wake_queue_tasks(self) -> None:
+        """What a task did with a queue for a plain cell no longer stands once it has more work."""
+        calls = self.source.summary.calls
+        if QUEUE in self.prediction.access.writes and any(c.name in _GIVES_WORK for c in calls):
+            for task in self.notebook.tasks:
+                if task.result and task.result.trace.every_run:
+                    task.result.pulled = False

@@ -3,18 +3,14 @@
 import builtins
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from flownb.cells.cell import Cell
-
-if TYPE_CHECKING:
-    from flownb.cells.book import Book
-
+from flownb.cells.index import VersionIndex
 
 _BUILTINS = frozenset(dir(builtins))
 
 
-class Saved:
+class SavedNotebook:
     """What the notebook's file says about its cells."""
 
     def __init__(self, path: Path | None) -> None:
@@ -54,43 +50,40 @@ class Saved:
         self._known |= self.places.keys()
         return True
 
-
-def belongs_last(cell: Cell, book: "Book") -> bool:
-    """Whether a new cell can simply go at the end, as nearly all do."""
-    places, others = book.saved.places, book.cells[:-1]
-    if cell.id in places:
-        before = next((places[c.id] for c in reversed(others) if c.id in places), -1)
-        if before > places[cell.id]:
-            return False
-    return book.awaited.isdisjoint(cell.source.names.binds)
+    def allows_last(self, cells: list[Cell]) -> bool:
+        """Whether the last of these cells, which is new, can stay at the end, as nearly all do."""
+        places, new = self.places, cells[-1]
+        before = (places[cell.id] for cell in reversed(cells[:-1]) if cell.id in places)
+        return new.id not in places or next(before, -1) <= places[new.id]
 
 
-def in_order(book: "Book") -> list[Cell]:
-    places = book.saved.places
+def in_order(cells: dict[str, Cell], saved: SavedNotebook, index: VersionIndex) -> list[Cell]:
+    """Sort cells that are given by id, in the order of their first execution."""
+    places = saved.places
     keys: dict[Cell, tuple[int, ...]] = {}
     furthest = -1
-    for number, cell in enumerate(book.by_id.values()):
+    for number, cell in enumerate(cells.values()):
         # An unsaved cell follows all that had been executed before it.
-        host = book.by_id.get(cell.id.partition("\0")[0], cell) if cell.function else cell
+        host = cells.get(cell.id.partition("\0")[0], cell) if cell.function else cell
         furthest = max(furthest, places.get(cell.id, -1))
         own = (places[cell.id], 0) if cell.id in places else (furthest, number + 1)
         keys[cell] = (*keys[host], number) if host in keys else own
-    return _with_definitions_first(sorted(keys, key=keys.__getitem__), book)
+    return _with_definitions_first(sorted(keys, key=keys.__getitem__), places, index)
 
 
-def _with_definitions_first(cells: list[Cell], book: "Book") -> list[Cell]:
+def _with_definitions_first(
+    cells: list[Cell], places: dict[str, int], index: VersionIndex
+) -> list[Cell]:
     """Where order is only guessed, a task follows the first cell that defines a name it needs."""
-    places = book.saved.places
     number = {cell: n for n, cell in enumerate(cells)}
-    assert book.base.record is not None
-    defined = set(book.base.record.outputs)
+    defined = {resource.name for resource in index.base.outputs if resource.is_variable}
     done: dict[Cell, None] = {}
     for first in cells:
         stack = [first] if first not in done and first.name else []
         while stack:
             cell = stack[-1]
             missing = (name for name in needs(cell) if name not in defined)
-            writers = (min(book.binders(n), key=number.__getitem__, default=cell) for n in missing)
+            writers = (min(index.binders(n), key=number.__getitem__, default=cell) for n in missing)
             guessed = (
                 w for w in writers if cell.id not in places or w.id not in places or cell.function
             )

@@ -11,11 +11,12 @@ from inspect import CO_COROUTINE
 from types import CodeType
 from typing import Any
 
-from flownb.analysis.actions import Actions, actions_of
 from flownb.analysis.scopes import Names, names_of
+from flownb.analysis.summary import Summary, summarize
+from flownb.engine.reasons import Code
 from flownb.values.fingerprint import digest_of
 
-LAST = "__flownb_last__"
+LAST, ITEM = "__flownb_last__", "__flownb_item__"
 _HISTORY = re.compile(r"In|Out|_{2,3}|_i{1,3}|_i?\d+|_[iod]h")
 # They change nothing that a cell could depend on, or are flownb's own.
 _HARMLESS_MAGICS = frozenset("flow load_ext reload_ext unload_ext debug tb pinfo pinfo2".split())
@@ -28,12 +29,12 @@ class Source:
         self.filename = filename
         self.flags = flags  # the `__future__` imports in force
         self._untimed = analysed = body
-        self.actions: Actions = actions_of(body)
-        if "get_ipython" in self.actions.mentions:
+        self.summary: Summary = summarize(body)
+        if "get_ipython" in self.summary.mentions:
             module = _Untimed().visit(ast.Module(copy.deepcopy(body), []))
             self._untimed = module.body
             analysed = _WithoutHarmlessMagics().visit(copy.deepcopy(module)).body
-            self.actions = actions_of(analysed)
+            self.summary = summarize(analysed)
         self.names: Names = names_of(analysed)
         last = self._untimed[-1] if body else None
         self.has_value = isinstance(last, ast.Expr)
@@ -41,7 +42,7 @@ class Source:
 
     @classmethod
     def parse(cls, text: str, python: str, title: str, flags: int = 0) -> "Source":
-        """`python` is `text` with IPython's syntax replaced, line for line."""
+        """Parse a cell. `python` is `text` with IPython's syntax replaced, line for line."""
         filename = f"<cell {title} {digest_of(text)[:4]}>"
         linecache.cache[filename] = (len(text), None, text.splitlines(True), filename)
         source = cls(text, ast.parse(python, filename).body, filename, flags)
@@ -64,10 +65,10 @@ class Source:
         items = (n for s in self.body for n in ast.walk(s) if isinstance(n, ast.withitem))
         return {item.optional_vars.id for item in items if isinstance(item.optional_vars, ast.Name)}
 
-    def making_of(self, name: str) -> tuple[str, set[str]]:
-        """A digest of just the statements that bear on a name, and all the names in them."""
+    def statements_for(self, name: str) -> tuple[str, set[str]]:
+        """Return a digest of just the statements that bear on a name, and all the names in them."""
         imports = (ast.Import, ast.ImportFrom)
-        own = self.names.binds.keys() - self.actions.imports.keys()
+        own = self.names.binds.keys() - self.summary.imports.keys()
         left = {
             s: {*names_of([s]).reads, *names_of([s]).binds}
             for s in self.body
@@ -82,18 +83,25 @@ class Source:
         return digest_of(statements), names
 
     @property
+    def uses_anything(self) -> bool:
+        return bool(self.names.reads or self.summary.calls or self.summary.modules)
+
+    def calls(self, name: str) -> bool:
+        return any(call.chain == (name,) for call in self.summary.calls)
+
+    @property
     def awaits(self) -> bool:
         return bool(self.compile(()).co_flags & CO_COROUTINE)
 
     @cached_property
-    def unreadable(self) -> str:
+    def opaque(self) -> str:
         """What, by its syntax alone, keeps the cell from being analysed."""
-        if "get_ipython" in self.actions.mentions:
-            return "a magic or shell command"
+        if "get_ipython" in self.summary.mentions:
+            return Code.MAGIC()
         return next((f"`{name}`" for name in self.names.reads if _HISTORY.fullmatch(name)), "")
 
     def compile(self, shared: Collection[str]) -> CodeType:
-        """The `shared` names are globals; the value of the last expression is left in `LAST`."""
+        """Compile it with the `shared` names as globals, and its last value left in `LAST`."""
         key = frozenset(shared)
         if key not in self._compiled:
             body = list(self._untimed)
@@ -119,7 +127,7 @@ class Source:
         return Source(self.text, body, self.filename, self.flags)
 
     def giving_last(self) -> "Source":
-        """The same cell, but leaving its value in `_` as IPython would."""
+        """Return the same cell, but leaving its value in `_` as IPython would."""
         last = self._untimed[-1]
         assert isinstance(last, ast.Expr)
         keep = ast.Assign([ast.Name(LAST, ast.Store())], last.value)

@@ -1,380 +1,461 @@
-"""One run of a notebook's cells.
+"""One run of a notebook's cells, as the driver sees it.
 
-When its turn comes a cell waits for what may still affect it, then keeps its record, takes one from
-the store, or runs. What it did is then checked against what was expected. When all cells have
-ended, any whose record no longer follows from those above it gets another turn.
+When its turn comes a cell waits for what may still affect it, and then goes through the executor.
 """
 
-import copy
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
-from functools import wraps
-from typing import Any
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
-from flownb.cache.keys import Key
-from flownb.cache.results import Stale
-from flownb.cells import ambient, currency, surprises
-from flownb.cells.book import Book
-from flownb.cells.cell import Cell
-from flownb.cells.each import EachTurn
-from flownb.cells.local_code import local_modules
-from flownb.cells.order import Wait
-from flownb.cells.planning import Nodes, needed
-from flownb.cells.reach import is_unsettled, provide_last_value, reach_of
-from flownb.cells.reusing import Reusing
+from flownb.cache.cache import Stale
+from flownb.cells import process_state
+from flownb.cells.attempt import CellAttempt, pins_of
+from flownb.cells.barrier import WriteBarrier
+from flownb.cells.cell import Cell, CellEvent, Result, State
+from flownb.cells.declarations import provide_last_value
+from flownb.cells.dependencies import Dependency, Need, needed
+from flownb.cells.keys import modules_key
+from flownb.cells.nodes import Nodes
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import predict
+from flownb.cells.runnable import CellRunnable, ConflictError, Goal, RunState
+from flownb.cells.sequencer import Sequencer
 from flownb.cells.source import LAST, Source
-from flownb.cells.turn import Turn, claims_of
-from flownb.cells.versions import Bundle, Record, Unavailable
-from flownb.cells.waiting import Verdict, Waiting
+from flownb.cells.staleness import is_repeatable, loose_ends, lost_files, outdated, outside_effect
 from flownb.engine import events as ev
-from flownb.engine.errors import FlowError
+from flownb.engine.access import variable
+from flownb.engine.errors import FlowError, TaskError
 from flownb.engine.graph import Node
-from flownb.flow.items import Item
+from flownb.engine.reasons import Code, Reason
+from flownb.flow.executor import Executor
+from flownb.flow.functions import REMOTE
+from flownb.flow.item_runnable import CachedBatch
+from flownb.flow.items import ItemNode
 from flownb.flow.options import RunOptions
-from flownb.flow.work import Work
+from flownb.flow.run_store import RunStore
+from flownb.flow.version import Lost
+from flownb.flow.work import Verdict, Work
 from flownb.lanes.job import Job
-from flownb.tracing import files
-from flownb.tracing.audit import watcher
+from flownb.tracing import files, patches
 
-# How often one cell may run in one run, retries aside: until nothing overlaps, and at all.
-TANGLED_TURNS, MOST_TURNS = 4, 25
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _locked(method: Any) -> Any:
+def _locked(method: Method) -> Method:
     @wraps(method)
     def locked(self: "CellWork", *args: Any) -> Any:
-        with self.book.lock:
+        with self.notebook.lock:
             return method(self, *args)
 
-    return locked
+    return cast(Method, locked)
 
 
 class CellWork(Work):
-    def __init__(
-        self,
-        book: Book,
-        flow: str,
-        options: RunOptions,
-        roots: Sequence[Cell],
-        named: Collection[str] = (),
-        pull_for: Cell | None = None,
-    ) -> None:
+    def __init__(self, notebook: Notebook, flow: str, options: RunOptions, goal: Goal) -> None:
         super().__init__(flow, options)
-        self.book, self.roots, self.pull_for = book, list(roots), pull_for
-        self.partial = pull_for is not None  # it serves a plain cell, and looks at nothing outside
-        self.background = False
+        self.notebook = notebook
         self.shown = False  # whether the status lines follow it
-        self.until: Source | None = None
+        self.nodes = self.make_nodes()
+        store = RunStore(self, notebook.folder, options.params) if options.reuse else None
+        self.run = RunState(notebook, goal, store)
+        self.executor = Executor(self, store)
+        self.sequencer = Sequencer(self, self.nodes, self.run)
+        self.state = self.sequencer.state
+        self._barrier = WriteBarrier(self.run, self.sequencer)
+        self._runnables: dict[Cell, CellRunnable] = {}  # of the cells that are running
+        self._last_writer: dict[str, Cell] = {}  # of each file, in time
+        self._shown_results: set[Result] = set()  # whose output is in the log
+        self._tidied: set[Cell] = set()  # were run again only to leave things as they should be
+        self._edits = notebook.edits
         self._satisfied = self._learned = False
-        self.nodes = Nodes(book, flow, options.on)
-        self.reusing = Reusing(self, named)
-        self._waiting = Waiting(self)
-        self.turns: dict[Cell, Turn] = {}  # running now
-        self.ran: dict[Cell, Turn] = {}  # each cell's last attempt in this run
-        self._turns_taken: Counter[Cell] = Counter()
+
+    @staticmethod
+    def active_in(notebook: Notebook) -> "CellWork | None":
+        return cast("CellWork | None", notebook.active)
+
+    @property
+    def goal(self) -> Goal:
+        return self.run.goal
+
+    def make_nodes(self) -> Nodes:
+        return Nodes(self.notebook, self.flow, self.options.on)
+
+    # Planning.
 
     @_locked
     def plan(self) -> Sequence[Node]:
-        book = self.book
-        if book.active is not None:
+        notebook, store = self.notebook, self.run.store
+        if notebook.active is not None:
             raise FlowError("this notebook's tasks are already running. Wait, or use `%flow stop`.")
         nodes = self.nodes.plan(self.needed())
-        self.reusing.open([node.name for node in nodes if not node.plain])
-        watcher.acquire()
-        book.active = self
+        if store:
+            # Snapshots that the kernel holds belong to this run too, should it have to resume.
+            results = (cell.result for cell in notebook.tasks if cell.is_fresh and cell.result)
+            since = min(
+                (result.created for result in results if result.trace.snapshot), default=None
+            )
+            store.enter(self.flow, [node.name for node in nodes if not node.plain], since)
+            if not notebook.has_run or self.options.resume is False:
+                notebook.resumed_since = store.resumed_since()
+        patches.TRACING.acquire()
+        notebook.active, notebook.has_run = self, True
+        self._edits, self._satisfied = notebook.edits, False
         return nodes
 
-    def needed(self) -> dict[Cell, list[Wait]]:
-        self.book.space.take_stock()
-        for cell in self.book.tasks:
-            provide_last_value(cell, self.book)
-        self.book.link()
-        roots = [cell for cell in self.roots if cell.id in self.book.by_id]
-        if not self.partial:
-            roots += surprises.loose_ends(self.book, self.flow)
-        return needed(roots, self.book, (lambda cell: cell.calm) if self.partial else None)
+    def needed(self) -> dict[Cell, list[Dependency]]:
+        notebook, goal = self.notebook, self.goal
+        notebook.adopt_strays()
+        for cell in notebook.tasks:
+            provide_last_value(cell, notebook)
+        notebook.index.link()
+        roots = [cell for cell in goal.roots if cell in notebook]
+        if goal.partial:
+            return needed(roots, notebook, notebook.verified.__contains__)
+        for cell, reason in loose_ends(notebook, self.flow, self._was_only_reused):
+            roots.append(cell)
+            if reason and cell not in self._tidied:
+                self._tidied.add(cell)
+                notebook.apply(cell, CellEvent.INVALIDATED, reason)
+        return needed(roots, notebook)
+
+    def _was_only_reused(self, cell: Cell) -> bool:
+        return cell in self.run.checked and cell not in self.run.ran
 
     @_locked
     def extend(self, cells: Sequence[Cell]) -> None:
-        """Take more cells into a run that is under way. To be called through `driver.call`."""
-        self.roots += cells
-        self.driver.post(ev.Planned(self.driver.now(), "", self._waiting.reopen(cells)))
+        """Take more cells into a run that is under way. Call it through `driver.call`."""
+        self.goal.roots += cells
+        self.driver.post(ev.Planned(self.driver.now(), "", self.sequencer.reopen(cells)))
+
+    @_locked
+    def more(self) -> ev.Event | None:
+        notebook, state = self.notebook, self.state
+        if self._satisfied:
+            return None
+        if self._edits != notebook.edits:  # the user has executed cells meanwhile
+            self._edits, self._learned = notebook.edits, True
+            if conflict := self.sequencer.revalidate(-1):
+                return conflict
+        if not self._learned:
+            return None
+        self._learned = False  # new results may show that more cells bear on the wanted ones
+        due = [
+            c
+            for c in self.needed()
+            if not state(c) or (state(c) in ev.SUCCEEDED and not c.is_fresh)
+        ]
+        return ev.Planned(self.driver.now(), "", self.sequencer.reopen(due)) if due else None
 
     def has_task(self, flow: str, task: str) -> bool:
-        book = self.book
-        if any(cell.section.flow == flow for cell in book.cells):
-            return any((cell.section.flow, cell.name) == (flow, task) for cell in book.tasks)
-        return not flow.endswith(".ipynb") or (book.folder.parent / flow).exists()
+        notebook = self.notebook
+        if any(cell.section.flow == flow for cell in notebook.cells):
+            return any((cell.section.flow, cell.name) == (flow, task) for cell in notebook.tasks)
+        return not flow.endswith(".ipynb") or (notebook.folder.parent / flow).exists()
 
-    def held(self) -> set[Bundle]:
-        return {bundle for turn in self.turns.values() for bundle in turn.inputs.values() if bundle}
-
-    def state(self, cell: Cell) -> str:
-        """Nothing, if it is no part of this run."""
-        node = self.nodes.of.get(cell)
-        task = node and self.driver.scheduler.tasks.get(node.name)
-        return task.state if task else ""
+    # A cell's turn.
 
     @_locked
     def begin(self, node: Any, job: Job) -> Verdict:
-        if type(node) is Item:
-            self._each(node.parent).begin_item(node, job)
+        if type(node) is ItemNode:
+            self.executor.call(self._batch(node.parent).pending[node.index], job)
             return None
-        cell = self.nodes.cells[node.name]
+        cell, sequencer = self.nodes.cells[node.name], self.sequencer
+        if cell in sequencer.barred:
+            return replace(sequencer.barred[cell], time=self.driver.now())
         if self._satisfied:
-            return self.end(cell, "cancelled", "the --until condition came true")
-        if cell in self.turns:
+            return sequencer.end(cell, "cancelled", Code.CONDITION_MET())
+        if cell in self._runnables:
             return self._gather(cell)
-        if self.book.by_id.get(cell.id) is not cell:
-            return self.end(cell, "cancelled", "its cell was removed")
-        if cell.pending and cell.source.actions.imports:
-            # A cell above may have made a module, or put it on the path. Load it, to judge it.
-            local_modules(cell, {}, self.book)
-            cell.reach = None
+        if cell not in self.notebook:
+            return sequencer.end(cell, "cancelled", Code.CELL_REMOVED())
+        if cell.state is State.DECLARED and cell.source.summary.modules:
+            # A cell above may have made a module, or put it on the path. Load it, to read it.
+            modules_key(cell, (), self.notebook)
+            cell.prediction = None
         try:
-            return self._waiting.for_cells_above(cell) or self._reuse_or_run(cell, job)
-        except Unavailable as lack:
-            return self._waiting.for_version(cell, lack.bundle)
-
-    def end(self, cell: Cell, state: str, reason: str = "") -> ev.Ended:
-        return ev.Ended(self.driver.now(), self.nodes.name(cell), state, 0.0, reason)
-
-    def ask(self, cell: Cell, request: str) -> list[ev.Event]:
-        """Stop the cell, since going on is for a person to decide."""
-        return [ev.Noted(self.driver.now(), "", request), self.end(cell, "stopped", request)]
+            return sequencer.wait_for_dependencies(cell) or self._reuse_or_run(cell, job)
+        except Lost as lost:
+            return sequencer.wait_for_version(cell, lost.version)
 
     def _reuse_or_run(self, cell: Cell, job: Job) -> Verdict:
-        book, reach = self.book, reach_of(cell, self.book)
-        if verdict := self._waiting.for_room(cell, claims_of(cell, reach, book), to_run=False):
+        notebook, sequencer = self.notebook, self.sequencer
+        if verdict := sequencer.wait_for_room(cell, pins_of(cell, notebook), to_run=False):
             return verdict
-        thread_settings = ambient.install_settings(cell, book)
-        found = self.reusing.find(cell, reach)
-        if isinstance(found, ev.Ended):
-            return found
-        key, stale = found
-        if cell.failure and self.partial and not currency.outdated(cell.failure[0], book):
-            return self.end(cell, "failed", cell.failure[1].reason)  # only `%flow run` tries again
-        if not cell.name and cell.record and (outside := surprises.outside_effect(cell, book)):
-            return self.ask(
-                cell,
-                f"{cell.label} (`{cell.summary}`) is needed again, as {stale.reason}, "
-                f"but it {outside}. "
-                "Run that cell yourself if that is safe, or make it a task.",
+        thread_settings = process_state.install_settings(cell, notebook)
+        runnable, before = CellRunnable(cell, self.nodes.of[cell], self.run), cell.result
+        if (stale := self.executor.look_up(runnable)) is None:
+            return self._reuse(runnable, before)
+        runnable.stale = stale
+        earlier = self.run.ran.get(cell)
+        if earlier and (job.number > 1 or earlier.started < cell.executed_at):
+            earlier = None  # a retry, or the user's own wish
+        verdict = self._refuse(cell, stale.reason, earlier) or self._prepare_files(
+            cell, stale, earlier
+        )
+        verdict = verdict or (sequencer.wait_for_all_above(cell) if earlier else None)
+        return verdict or self._run(runnable, job, thread_settings, in_order=earlier is not None)
+
+    def _reuse(self, runnable: CellRunnable, before: Result | None) -> list[ev.Event]:
+        cell, result, remark = runnable.cell, runnable.cell.result, ""
+        assert result is not None
+        self.notebook.apply(cell, CellEvent.VERIFIED)
+        if result.pulled and not self.goal.partial:
+            result.pulled, remark = False, Code.ALREADY_RUN()
+        end = self.executor.reuse(runnable, replay=result not in self._shown_results, remark=remark)
+        end.reason = end.reason if cell.name else ""
+        conflict = self._succeeded(cell, before)
+        return [conflict, end] if conflict else [end]
+
+    def _refuse(self, cell: Cell, reason: Reason, earlier: CellAttempt | None) -> Verdict:
+        """Return, or raise, why a cell that has to run is not run without the user."""
+        notebook, sequencer = self.notebook, self.sequencer
+        is_failed = cell.state is State.FAILED and cell.failure and self.goal.partial
+        if is_failed and cell.failure and not outdated(cell.failure, notebook):
+            return sequencer.end(cell, "failed", cell.reason)  # only `%flow run` tries again
+        if not cell.name and cell.result and (effect := outside_effect(cell, notebook)):
+            return sequencer.ask(
+                cell, Code.ASK_TO_EXECUTE(cell.label, cell.first_line, reason, effect)
             )
-        surprises.refuse_repeat(cell, self.ran.get(cell), job.number, stale.reason, book)
-        earlier = cell.record.effects if cell.record else self.reusing.effects_of(stale)
-        lost = currency.overwritten_input(cell, book, earlier)
-        if lost and self._turns_taken[lost[0]] < MOST_TURNS:
-            lost[0].must_run = f'"{cell.label}" needs {files.shown(lost[1])} as this cell left it'
-            return self._waiting.on(cell, [lost[0]])
-        return self._run(cell, job, key, stale, thread_settings)
+        if earlier and not is_repeatable(earlier.trace, cell, notebook.index):
+            raise _out_of_order(earlier, cell.reason or reason)
+        return None
 
-    def _run(self, cell: Cell, job: Job, key: Key, stale: Stale, thread_settings: Any) -> Verdict:
-        book, node, reach = self.book, self.nodes.of[cell], reach_of(cell, self.book)
-        moved = self.nodes.of[cell] = copy.copy(node)
-        where = self.nodes.place(cell)
-        if (moved.lane, moved.uses) != (node.lane, node.uses):
-            return ev.Planned(self.driver.now(), "", [moved])
-        self.nodes.of[cell] = node
-        if self.background and reach.conduct.bound:
-            return self.ask(
-                cell,
-                f'task "{cell.label}" needs the kernel\'s own thread. Run it in the foreground.',
-            )
-        turn = (EachTurn if cell.each else Turn)(cell, reach, key, node.lane, book)
-        if verdict := self._waiting.for_room(cell, turn.claims, to_run=True):
-            return verdict
-        turn.hold(self)
-        self._turns_taken[cell] += job.number == 1
-        self._waiting.is_tangled |= self._turns_taken[cell] > TANGLED_TURNS
-        if self._turns_taken[cell] > MOST_TURNS:
-            raise FlowError(f'task "{cell.label}" keeps going out of date: {stale.reason}.')
-        turn.stale = stale
-        turn.prepare(job, thread_settings)
-        verdict = None
-        if isinstance(turn, EachTurn):
-            verdict = turn.launch(self, node)
-            if isinstance(verdict[-1], ev.Ended):
-                return verdict
-        else:
-            self.driver.note(
-                node.name, stale.reason if cell.name else f"executed again: {stale.reason}"
-            )
-        if where.why:
-            self.driver.note(node.name, where.why)
-        for other in self.turns.values():
-            other.overlapped.append(turn)
-            turn.overlapped.append(other)
-        self.turns[cell] = self.ran[cell] = turn
-        return verdict
-
-    def _each(self, name: str) -> EachTurn:
-        turn = self.turns[self.nodes.cells[name]]
-        assert isinstance(turn, EachTurn)
-        return turn
-
-    def _gather(self, cell: Cell) -> ev.Ended:
-        turn = self._each(self.nodes.name(cell))
-        del self.turns[cell]
-        end, record = turn.gather(self.driver.now())
-        if record:
-            self.accept(cell, record, turn)
-        return end
-
-    @_locked
-    def finish(self, node: Any, job: Job) -> None:
-        if type(node) is Item:
-            return self._each(node.parent).finish_item(node, job)
-        cell = self.nodes.cells[node.name]
-        turn = self.turns.pop(cell)
-        result, effects = job.value
-        job.args = ()  # they hold its namespace, and its thread may keep the job a moment longer
-        written, moved = surprises.settle(turn, self.turns.values())
-        if turn.disturbed:
-            cell.must_run = surprises.redo_or_fail(turn, effects)
-            return None
-        surprises.check_files(turn, effects, self.ran.values())
-        record = turn.conclude(result, self.reusing.localised(turn, effects, moved), written, moved)
-        surprises.share(turn)
-        self.reusing.save(record, turn, node.name)
-        return self.accept(cell, record, turn)
-
-    def accept(self, cell: Cell, record: Record, turn: Turn | None = None) -> None:
-        book = self.book
-        if book.by_id.get(cell.id) is cell:
-            if turn is None or turn.started >= cell.executed_at:
-                cell.pending = False
-            record.called_back |= bool(cell.must_run)
-            cell.must_run, cell.failure = "", None
-            if record is not cell.record:
-                record.pulled = self.partial and turn is not None
-                self._learned |= any(b.links or b.parents for b in record.outputs.values()) or bool(
-                    record.changed or record.effects.writes or cell.record
+    def _prepare_files(self, cell: Cell, stale: Stale, earlier: CellAttempt | None) -> Verdict:
+        known = earlier or cell.result or stale.earlier
+        for maker, path in lost_files(cell, known.trace if known else None, self.notebook):
+            if self._last_writer.get(path) is not maker:  # or running it again would not help
+                return self.sequencer.rewind(
+                    cell, maker, Code.FILE_NEEDED(cell.label, files.shown(path))
                 )
-                book.set_record(cell, record)
-                self._waiting.got_new_record(cell)
-        if turn:
-            for bundle in record.outputs.values():
-                bundle.verified = self  # it was hashed a moment ago
-            turn.let_go()
-            book.let_go([*record.inputs, *record.outputs])
+        return None
+
+    def _run(
+        self, runnable: CellRunnable, job: Job, thread_settings: Any, *, in_order: bool
+    ) -> Verdict:
+        cell, sequencer, node = runnable.cell, self.sequencer, runnable.node
+        moved, placed = self.nodes.moved(cell)
+        if moved:
+            return ev.Planned(self.driver.now(), "", [moved])
+        if self.goal.background and predict(cell, self.notebook).thread_bound:
+            return sequencer.ask(cell, Code.ASK_FOR_FOREGROUND(cell.label))
+        if ahead := self._barrier.before_start(cell, node):
+            return sequencer.wait(cell, ahead)
+        attempt = runnable.start()
+        if verdict := sequencer.wait_for_room(cell, attempt.pins, to_run=True):
+            return verdict
+        attempt.load_inputs(self.run)
+        attempt.set_up(thread_settings)
+        attempt.in_order, events = in_order, None
+        if cell.each:
+            adopt = self.options.adopt and (cell.name in self.goal.named or not self.goal.named)
+            events = self.executor.launch(self.executor.split(runnable, adopt=adopt))
+            if isinstance(events[-1], ev.Ended):
+                return events
+        else:
+            if node.lane not in REMOTE:
+                attempt.trace.barrier = partial(self._barrier.hold, attempt, node, job)
+            self.executor.call(runnable, job)
+        if placed:
+            self.driver.note(node.name, placed)
+        self._enter(runnable)
+        return events
+
+    def _enter(self, runnable: CellRunnable) -> None:
+        cell, attempt, run = runnable.cell, runnable.attempt, self.run
+        for other in run.running.values():
+            other.others_draw |= attempt.prediction.mutates
+            attempt.others_draw |= other.prediction.mutates
+        run.running[cell] = run.ran[cell] = attempt
+        run.forced.add(cell)
+        self._runnables[cell], self.notebook.in_use[cell] = runnable, attempt.inputs.values()
+        self.notebook.apply(cell, CellEvent.STARTED)
+
+    def _leave(self, cell: Cell) -> CellRunnable:
+        attempt = self.run.running.pop(cell)
+        self._last_writer |= dict.fromkeys(attempt.trace.writes, cell)
+        del self.notebook.in_use[cell]
+        return self._runnables.pop(cell)
+
+    def _batch(self, name: str) -> CachedBatch:
+        return cast(CachedBatch, self.batches[name])
+
+    # After its call.
 
     @_locked
-    def discard(self, node: Any, job: Job) -> None:
+    def finish(self, node: Any, job: Job) -> ev.Conflicted | None:
+        if type(node) is ItemNode:
+            self.executor.finish(self._batch(node.parent).pending[node.index], *job.value)
+            return None
+        cell = self.nodes.cells[node.name]
+        runnable, before = self._leave(cell), cell.result
+        job.args = ()  # they hold its namespace, and its thread may keep the job a moment longer
+        try:
+            self.executor.finish(runnable, *job.value)
+        except ConflictError as conflict:
+            return self.sequencer.start_over(cell, conflict.reason, job.cpu)
+        finally:
+            self._last_writer |= dict.fromkeys(runnable.attempt.trace.writes, cell)
+            runnable.attempt.release()
+        return self._succeeded(cell, before)
+
+    def _gather(self, cell: Cell) -> Verdict:
+        before, batch = cell.result, self._batch(self._leave(cell).name)
+        cell.failed_item = min(batch.errors, default=0)
+        self._last_writer |= dict.fromkeys(batch.trace.writes, cell)
+        try:
+            end = self.executor.gather(batch, self.driver.now())
+        except ConflictError as error:
+            return self.sequencer.start_over(cell, error.reason, 0.0)
+        conflict = self._succeeded(cell, before) if end.state in ev.SUCCEEDED else None
+        return [conflict, end] if conflict else end
+
+    def _succeeded(self, cell: Cell, before: Result | None) -> ev.Conflicted | None:
+        result = cell.result
+        self.run.checked.add(cell)
+        if result is None:  # its cell has been removed
+            return None
+        self._shown_results.add(result)
+        self._learned |= bool(result.trace.writes) or not cell.is_fresh
+        if result is before:
+            return None
+        shares = any(version.links or version.parents for version in result.outputs.values())
+        self._learned |= bool(before or result.mutated or shares)
+        return self.sequencer.revalidate(cell.position)
+
+    @_locked
+    def discard(self, node: Any, job: Job) -> ev.Conflicted | None:
         cell = self.nodes.cells.get(node.name)
-        turn = self.turns.get(cell) if cell and type(node) is not Item else None
-        if cell and turn:
-            del self.turns[cell]
-            surprises.settle(turn, self.turns.values())
-            surprises.share(turn)
-            if isinstance(job.error, NameError) and job.error.name in turn.reach.reads:
-                job.error.args = (turn.missing(str(job.error.name)),)
-            turn.let_go()
+        if cell is None or cell not in self._runnables:
+            return None
+        attempt, error = self._leave(cell).attempt, job.error
+        attempt.observe(self.run.running.values())
+        attempt.release()
+        if isinstance(error, NameError) and variable(error.name or "") in attempt.prediction.inputs:
+            error.args = (attempt.undefined(str(error.name)),)
+        if (
+            job.over
+            or job.told_to_stop
+            or isinstance(error, KeyboardInterrupt)
+            or attempt.trace.external
+        ):
+            return None
+        # The failure may come only of having run too soon.
+        reason = attempt.conflict
+        if attempt.overtaken:
+            reason = reason or outdated(attempt.result(), self.notebook)
+        return self.sequencer.start_over(cell, reason, job.cpu) if reason else None
 
     @_locked
     def ended(self, event: ev.Ended) -> None:
         super().ended(event)
-        self.reusing.save_log()
-        cell = self.nodes.cells.get(event.task)
-        if cell:
-            cell.cut_short = event.state not in ev.SUCCEEDED
-        if cell is None or event.state in ev.SUCCEEDED:
-            if self.until and cell and cell.name and not self._satisfied:
-                self._check_condition(self.until)
+        if self.run.store:
+            self.run.store.save_log_if_due()
+        if (cell := self.nodes.cells.get(event.task)) is None:
             return
-        turn = self.turns.get(cell)
-        if turn:  # abandoned, or stopped amid its items: what it may still change is lost
-            self.turns.pop(cell)
-            surprises.abandon(turn)
-        if cell in self.ran and cell.name:
-            # Its old record must not pass for the outcome of this attempt.
-            self.book.set_record(cell, None)
-            if event.state == "failed":
-                turn = self.ran[cell]
-                cell.failure = (turn.new_record(turn.effects, frozenset(), ()), event)
+        cell.cut_short = event.state not in ev.SUCCEEDED
+        if cell.cut_short:
+            self._cut_short(cell, event)
+        elif self.goal.until and cell.name and not self._satisfied:
+            self._check_condition(self.goal.until)
+
+    def _cut_short(self, cell: Cell, event: ev.Ended) -> None:
+        notebook = self.notebook
+        if cell in self._runnables:  # abandoned, or stopped amid its items
+            self._leave(cell).attempt.abandon()
+        if cell not in self.run.ran:
+            return
+        if not cell.name:
+            notebook.apply(cell, CellEvent.INVALIDATED, Code.INPUT_LOST())
+            return
+        had_result, is_edited = cell.result is not None, cell.state is State.DECLARED
+        notebook.set_result(cell, None)  # which must not pass for the outcome of this attempt
+        if event.state == "failed" and not is_edited:
+            cell.failure = self.run.ran[cell].result()
+            notebook.apply(cell, CellEvent.FAILED, event.reason)
+        if had_result and (conflict := self.sequencer.revalidate(cell.position)):
+            self.driver.post(conflict)
 
     def _check_condition(self, until: Source) -> None:
-        book, space = self.book, {}
-        for name in until.names.reads:
-            settled = [c for c in book.writers(name) if self.state(c) in ("", *ev.SUCCEEDED)]
-            writer = max(settled, key=lambda cell: cell.position, default=book.base)
-            if writer.record and name in writer.record.outputs:
-                space[name] = writer.record.outputs[name].get(name)
+        index, space = self.notebook.index, {}
+        for resource in map(variable, until.names.reads):
+            settled = [c for c in index.writers(resource) if self.state(c) in ("", *ev.SUCCEEDED)]
+            result = max(settled, key=lambda cell: cell.position, default=index.base.cell).result
+            if result and resource in result.outputs:
+                space[resource.name] = result.outputs[resource].get()
         with suppress(NameError):  # no task has assigned it yet
             exec(until.compile(()), space)
             self._satisfied = bool(space[LAST])
         if self._satisfied:
             tasks = tuple(self.driver.scheduler.tasks)
-            self.driver.post(
-                ev.Cancelling(self.driver.now(), "", tasks, "the --until condition came true")
-            )
+            self.driver.post(ev.Cancelling(self.driver.now(), "", tasks, Code.CONDITION_MET()))
+
+    # The end.
 
     @_locked
-    def replan(self) -> Sequence[Node]:
-        book = self.book
-        if self._satisfied:
-            return ()
-        for cell in sorted(self.nodes.of, key=lambda cell: cell.position):
-            state = self.state(cell)
-            if book.by_id.get(cell.id) is not cell:
-                continue
-            if state in ev.SUCCEEDED and (cell.pending or self.reusing.second_thoughts(cell)):
-                break
-            if state == "failed" and surprises.failed_too_soon(cell, self.ran.get(cell), book):
-                break
-        else:
-            if not self._learned:
-                return ()
-            self._learned = False  # new records may show that more cells bear on the wanted ones
-            more = [
-                c
-                for c in self.needed()
-                if not self.state(c) or (c.must_run and self.state(c) in ev.SUCCEEDED)
-            ]
-            return self._waiting.reopen(more)
-        # From the first doubtful cell on, each gets another look, which for most is all it takes.
-        lower = [
-            c for c in self.nodes.of if c.position > cell.position and self.state(c) != "failed"
-        ]
-        nodes = self._waiting.reopen([cell, *lower])
-        return sorted(nodes, key=lambda node: node.position)
+    def settle(self, state: str) -> None:
+        notebook, goal = self.notebook, self.goal
+        notebook.active, notebook.finished = None, self
+        patches.TRACING.release()
+        for cell in list(self._runnables):  # only a fault of ours leaves one behind
+            self._leave(cell).attempt.abandon()
+        if state == "done" and not self._satisfied:
+            notebook.verified.update(c for c in self.nodes.of if c.is_fresh and not c.cut_short)
+        notebook.publish(goal.pull_for, notebook.namespace.busy if goal.background else ())
+        self.run.ran.clear()
+        self._tidied.clear()
 
     @_locked
     def close(self, state: str) -> None:
-        book = self.book
-        book.active, book.finished = None, self
-        watcher.release()
-        try:
-            self.reusing.close(state)
-        finally:
-            for cell in self.nodes.of:
-                cell.calm = (
-                    self.state(cell) in ev.SUCCEEDED and state == "done" and not is_unsettled(cell)
-                )
-            book.space.publish(self.pull_for, book.space.busy if self.background else ())
-            self.ran.clear()
+        notebook = self.notebook
+        if self.run.store:
+            more_to_come = self.goal.partial or notebook.saved.tasks - notebook.by_id.keys()
+            self.run.store.close(state, None if more_to_come else [c.name for c in notebook.tasks])
 
     @_locked
     def value(self, task: str) -> Any:
-        """The variable of the task's own name, else its last value, else its last variable."""
+        """Return the variable of the task's name, else its last value, else its last variable."""
         cell = self.nodes.cells[task]
-        record = cell.record
-        if record is None:
-            raise FlowError(f'task "{task}" has been removed.')
-        names = [name for name in cell.source.names.binds if name in record.outputs]
-        if cell.name not in record.outputs and (record.last is not None or not names):
-            return record.last
-        name = cell.name if cell.name in record.outputs else names[-1]
+        if (result := cell.result) is None:
+            raise TaskError(f'task "{task}" has been removed.')
+        names = [name for name in cell.source.names.binds if variable(name) in result.outputs]
+        version = result.outputs.get(variable(cell.name))
+        if version is None and (result.last is not None or not names):
+            return result.last
         try:
-            return record.outputs[name].get(name)
-        except Unavailable:
+            return (version or result.outputs[variable(names[-1])]).get()
+        except Lost:
             raise FlowError(
                 f'the value of task "{task}" has been used up, and is not stored.'
             ) from None
 
+    @_locked
     def preview(self) -> list[ev.Event]:
-        from flownb.cells.preview import preview
+        edges = self.needed()
 
-        with self.book.lock:
-            return preview(self)
+        def runnable_for(node: Node, stale: Container[str]) -> CellRunnable:
+            cell, name = self.nodes.cells[node.name], self.nodes.name
+            ahead = [e for e in edges[cell] if e.need is Need.VALUE and name(e.cell) in stale]
+            runnable = CellRunnable(cell, node, self.run)
+            runnable.is_cached &= self.notebook.active is None  # or it would take up results
+            runnable.waiting_for = [name(edge.cell) for edge in ahead]
+            runnable.unknown = {resource for edge in ahead for resource in edge.carries}
+            runnable.stale = Stale(Code.NEW())
+            return runnable
+
+        return self.executor.preview(self.nodes.plan(edges, all_edges=True), runnable_for)
+
+
+def _out_of_order(earlier: CellAttempt, reason: str) -> TaskError:
+    """Within one run, an outside effect happens once, unless a retry or the user asks for more."""
+    cell, index = earlier.cell, earlier.notebook.index
+    now = ((index.version(resource, cell), seen) for resource, seen in earlier.inputs.items())
+    writers = [version.origin.cell for version, seen in now if version and version is not seen]
+    if culprit := next(iter([*writers, *cell.follows]), None):
+        reason = Code.CAUSED_BY(reason, culprit.label)
+    return TaskError(
+        f'task "{cell.label}" ran out of order: {reason}. It is not done over by itself, because '
+        f"it {earlier.trace.external}. The order is known now, so run again if that is safe; "
+        "--after makes it last."
+    )

@@ -16,8 +16,8 @@ from nbclient import NotebookClient
 from nbformat import from_dict
 
 from flownb import __version__
-from flownb.cli.notebooks import Notebook
-from flownb.cli.outcome import Misuse
+from flownb.cli.notebook_file import NotebookFile
+from flownb.cli.request import UsageError
 from flownb.engine.errors import FlowError
 
 _SESSION = "__import__('flownb.ipython.extension', fromlist='_').current_session()"
@@ -28,7 +28,7 @@ __import__({module!r}, fromlist='_').{kind}.connect({address!r}, {key!r})
 """
 
 
-class Client(NotebookClient):
+class StreamingClient(NotebookClient):
     """Tells of what a cell prints as it comes."""
 
     on_print: Callable[[str], None]
@@ -40,20 +40,20 @@ class Client(NotebookClient):
 
 
 class Kernel:
-    def __init__(self, notebook: Notebook, name: str | None) -> None:
+    def __init__(self, notebook: NotebookFile, name: str | None) -> None:
         self._notebook = notebook
         self._name = name or (notebook.node.metadata.get("kernelspec") or {}).get("name", "python3")
         specs = KernelSpecManager()
         try:
             language = specs.get_kernel_spec(self._name).language
         except NoSuchKernel:
-            raise Misuse(
+            raise UsageError(
                 f'the kernel "{self._name}" is not installed. Install it, or choose one of these '
                 f"with --kernel: {', '.join(sorted(specs.find_kernel_specs()))}."
             ) from None
         if language.lower() != "python":
-            raise Misuse(f'the kernel "{self._name}" is for {language}, not for Python.')
-        self._client = Client(
+            raise UsageError(f'the kernel "{self._name}" is for {language}, not for Python.')
+        self._client = StreamingClient(
             notebook.node,
             kernel_name=self._name,
             allow_errors=True,
@@ -63,7 +63,7 @@ class Kernel:
         self._client.on_print = lambda text: self.on_print(text)
         self.on_print: Callable[[str], None] = lambda text: None
         self.on_warning: Callable[[str], None] = lambda text: None
-        self.on_events: Callable[..., None] = lambda events, homes: None
+        self.on_events: Callable[..., None] = lambda events, names: None
         self._replies: SimpleQueue[tuple[str, Any]] = SimpleQueue()
         self._pipes: list[Any] = []
         self._cell_id: str | None = None
@@ -72,7 +72,7 @@ class Kernel:
 
     @asynccontextmanager
     async def running(self, module: str, kind: str) -> AsyncIterator[None]:
-        """`kind` is the class, in `module`, of the session that answers in the kernel."""
+        """Start the kernel. `kind` is the class, in `module`, of the session that answers in it."""
         client, notebook = self._client, self._notebook
         manager = client.km = client.create_kernel_manager()
         names = {"JPY_SESSION_NAME": str(notebook.path), "FLOWNB_STORE": str(notebook.store)}
@@ -87,7 +87,7 @@ class Kernel:
                 except (OSError, RuntimeError) as error:
                     noise.seek(0)
                     said = noise.read().decode(errors="replace").strip().rpartition("\n")[2]
-                    raise Misuse(
+                    raise UsageError(
                         f'the kernel "{self._name}" did not start: {said or error}'
                     ) from None
                 channels.execute = self._send_request
@@ -101,7 +101,7 @@ class Kernel:
                     client.kc.stop_channels()
 
     def _send_request(self, code: str, **_: Any) -> str:
-        """As JupyterLab does, and nbclient does not: with the cell's id."""
+        """Send a request with the cell's id, as JupyterLab does and nbclient does not."""
         channels: Any = self._client.kc
         ours = self._cell_id is None
         content = {"code": code, "silent": ours, "store_history": not ours, "allow_stdin": False}
@@ -121,7 +121,7 @@ class Kernel:
             version=__version__, module=module, kind=kind, address=listener.address, key=key
         )
         if error := await self._execute_ours(code):
-            raise Misuse(
+            raise UsageError(
                 f'the kernel "{self._name}" cannot load flownb {__version__}: {error["evalue"]}. '
                 "Install it there, or choose another with --kernel."
             )
@@ -168,18 +168,18 @@ class Kernel:
         kind, value = await asyncio.to_thread(self._replies.get)
         if kind == "lost":
             raise FlowError("the connection to the kernel was lost.")
-        if kind == "refusal":
-            raise (Misuse if request == "begin" or "no task" in value else FlowError)(value)
+        if kind != "reply":
+            raise (UsageError if kind == "usage error" else FlowError)(value)
         return value
 
-    def tell_to_stop(self, now: bool) -> None:
+    def stop(self, *, now: bool) -> None:
         with suppress(OSError):
             self._pipes[0].send(now)
 
-    async def interrupt(self, patience: float) -> None:
+    async def interrupt(self, timeout: float) -> None:
         """End whatever it is executing, by force if an interrupt does not."""
         manager: Any = self._client.km
         with suppress(RuntimeError):  # it has gone already
             await manager.interrupt_kernel()
-            await asyncio.sleep(patience)
+            await asyncio.sleep(timeout)
             await manager.provisioner.kill()

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from flownb import __version__
-from flownb.cache import history as past
+from flownb.cache import history as run_history
 from flownb.cache.store import open_store
-from flownb.cli import notebooks
+from flownb.cli import notebook_file
 from flownb.cli.common import JSON, SCHEDULER, print_json, print_table, tell, use_scheduler
-from flownb.cli.outcome import STATUS, Misuse, Request
 from flownb.cli.queues import queue
-from flownb.cli.stopping import Stop
-from flownb.cli.subject import Subject
+from flownb.cli.request import STATUS, Request, UsageError
+from flownb.cli.source_file import SourceFile
+from flownb.cli.stopping import StopListener
 from flownb.db.folder import store_folder
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import LANES
@@ -37,8 +37,8 @@ _CONNECT = click.option(
 )
 
 
-def _choosing(command: Callable[..., Any]) -> Any:
-    """The arguments that say which flow is meant, and which of its tasks."""
+def _flow_arguments(command: Callable[..., Any]) -> Any:
+    """Add the arguments that say which flow is meant, and which of its tasks."""
     for decorator in (
         click.option("--kernel", metavar="NAME", help="Use this kernel, not the notebook's own."),
         click.option("--every-cell", is_flag=True, help="Treat each code cell as a task."),
@@ -50,17 +50,17 @@ def _choosing(command: Callable[..., Any]) -> Any:
     return command
 
 
-def _request(file: str, params: tuple[str, ...], **rest: Any) -> tuple[Subject, Request]:
-    subject, request = Subject(file), Request(**rest)
+def _request(file: str, params: tuple[str, ...], **rest: Any) -> tuple[SourceFile, Request]:
+    source_file, request = SourceFile(file), Request(**rest)
     for text in params:
         name, equals, value = text.partition("=")
         if not equals or not name.isidentifier():
-            raise Misuse(f"-p takes NAME=VALUE, not {text!r}.")
+            raise UsageError(f"-p takes NAME=VALUE, not {text!r}.")
         request.params[name] = value
-    for name in ("every_cell", "until", "kernel", "connect") if subject.is_script else ():
+    for name in ("every_cell", "until", "kernel", "connect") if source_file.is_script else ():
         if getattr(request, name):
-            raise Misuse(f"--{name.replace('_', '-')} applies to notebooks only.")
-    return subject, request
+            raise UsageError(f"--{name.replace('_', '-')} applies to notebooks only.")
+    return source_file, request
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -73,7 +73,7 @@ def cli() -> None:
 
 
 @cli.command()
-@_choosing
+@_flow_arguments
 @click.option("--output", type=_NEW_FILE, help="Write the executed notebook, even on a failure.")
 @click.option("--report", type=_NEW_FILE, help="Write graph, timeline and outputs as one page.")
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Threads at most (32).")
@@ -93,16 +93,22 @@ def run(output: Path | None, report: Path | None, quiet: bool, as_json: bool, **
     from flownb.cli.screen import Screen, as_data
 
     scheduler, options = given.pop("scheduler"), _run_options(given)
-    subject, request = _request(**given, options=options)
-    if output and subject.is_script:
-        raise Misuse("--output applies to notebooks only.")
-    subject.check_destinations(output, report)
-    screen, stop = Screen(sys.stderr if as_json else sys.stdout, quiet=quiet), Stop()
-    source = subject.flow() if subject.is_script else notebooks.Notebook(subject.path)
+    source_file, request = _request(**given, options=options)
+    if output and source_file.is_script:
+        raise UsageError("--output applies to notebooks only.")
+    source_file.check_destinations(output, report)
+    screen, stop = Screen(sys.stderr if as_json else sys.stdout, quiet=quiet), StopListener()
+    source = (
+        source_file.flow()
+        if source_file.is_script
+        else notebook_file.NotebookFile(source_file.path)
+    )
     use_scheduler(scheduler)
-    with stop.heard(subject.mail_store(), notebooks.locate(subject.path), screen.refresh):
+    with stop.listening(
+        source_file.stop_file_store(), notebook_file.locate(source_file.path), screen.refresh
+    ):
         with closing(screen):
-            execution = _carry_out(source, request, screen, stop)
+            execution = _execute(source, request, screen, stop)
         screen.sum_up()
         if output:
             source.write(output)
@@ -115,8 +121,10 @@ def run(output: Path | None, report: Path | None, quiet: bool, as_json: bool, **
     return STATUS[screen.progress.state]
 
 
-def _carry_out(source: Any, request: Request, screen: "Screen", stop: Stop) -> "Execution | None":
-    if isinstance(source, notebooks.Notebook):
+def _execute(
+    source: Any, request: Request, screen: "Screen", stop: StopListener
+) -> "Execution | None":
+    if isinstance(source, notebook_file.NotebookFile):
         from flownb.cli.execution import Execution
 
         execution = Execution(source, request)
@@ -131,10 +139,10 @@ def _carry_out(source: Any, request: Request, screen: "Screen", stop: Stop) -> "
 
 
 def _run_options(given: dict[str, Any]) -> dict[str, Any]:
-    """Takes them out of `given`."""
+    """Take the options of a run out of `given`."""
     for one, other in (("sequential", "workers"), ("resume", "fresh")):
         if given[one] and given[other]:
-            raise Misuse(f"give --{one} or --{other}, not both.")
+            raise UsageError(f"give --{one} or --{other}, not both.")
     names = ("workers", "force", "adopt", "fail_fast", "resume", "on")
     taken = {name: given.pop(name) for name in names}
     options = {name: value for name, value in taken.items() if value}
@@ -143,15 +151,15 @@ def _run_options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 @cli.command()
-@_choosing
+@_flow_arguments
 @_CONNECT
 @JSON
 def why(as_json: bool, **given: Any) -> None:
     """Say what a run would do, and why. No task runs."""
     from flownb.cli.screen import as_data
 
-    subject, request = _request(**given)
-    events = subject.preview(request)
+    source_file, request = _request(**given)
+    events = source_file.preview(request)
     if as_json:
         print_json(as_data(Progress(events)))
     else:
@@ -159,7 +167,7 @@ def why(as_json: bool, **given: Any) -> None:
 
 
 @cli.command()
-@_choosing
+@_flow_arguments
 @_CONNECT
 @click.option("-o", "--output", type=_NEW_FILE, help="A file that ends in .svg, .png or .dot.")
 @click.option("--format", "kind", type=click.Choice(["text", "svg", "png", "dot"]))
@@ -176,12 +184,12 @@ def graph(output: Path | None, kind: str | None, as_json: bool, **given: Any) ->
         "png": drawing.png,
         "dot": drawing.dot,
     }
-    subject, request = _request(**given)
+    source_file, request = _request(**given)
     kind = kind or (output.suffix[1:].lower() if output else "text")
     if kind not in ways:
-        raise Misuse(f"cannot tell a format from {output}. End it in .svg, .png or .dot.")
-    subject.check_destinations(output)
-    progress = Progress(subject.preview(request))
+        raise UsageError(f"cannot tell a format from {output}. End it in .svg, .png or .dot.")
+    source_file.check_destinations(output)
+    progress = Progress(source_file.preview(request))
     if output or not as_json:
         try:
             drawn = ways[kind](progress)
@@ -193,8 +201,8 @@ def graph(output: Path | None, kind: str | None, as_json: bool, **given: Any) ->
         print_json(as_data(progress))
 
 
-def _whereabouts(file: str | None) -> tuple[Any, list[Any]]:
-    folder, flows = Subject(file).whereabouts() if file else (store_folder(), [None])
+def _store_and_flows(file: str | None) -> tuple[Any, list[Any]]:
+    folder, flows = SourceFile(file).store_and_flows() if file else (store_folder(), [None])
     return open_store(folder) if folder.is_dir() else None, flows
 
 
@@ -209,14 +217,16 @@ def history(file: str | None, number: int | None, as_json: bool) -> None:
     from flownb.cli.screen import as_data
     from flownb.views import text
 
-    store, flows = _whereabouts(file)
-    tables = [past.table(store, flow) for flow in flows] if store else [pd.DataFrame()]
+    store, flows = _store_and_flows(file)
+    tables = [run_history.table(store, flow) for flow in flows] if store else [pd.DataFrame()]
     runs = pd.concat(tables).sort_index()
     if number is None:
         return print_table(runs.reset_index(), as_json, "No runs yet.")
     if number not in runs.index and not -len(runs) <= number < 0:
-        raise Misuse(f"there is no run {number}. Leave out --run to see the runs' numbers.")
-    progress = Progress(past.events(store, None, int(runs.index[number]) if number < 0 else number))
+        raise UsageError(f"there is no run {number}. Leave out --run to see the runs' numbers.")
+    progress = Progress(
+        run_history.events(store, None, int(runs.index[number]) if number < 0 else number)
+    )
     return print_json(as_data(progress)) if as_json else print(text.timings(progress))
 
 
@@ -226,7 +236,7 @@ def history(file: str | None, number: int | None, as_json: bool) -> None:
 @JSON
 def clean(file: str | None, tasks: tuple[str, ...], as_json: bool) -> None:
     """Free the stored results of a file's flow, or all in this folder's store."""
-    store, flows = _whereabouts(file)
+    store, flows = _store_and_flows(file)
     freed = [store.clean(flow, tasks) for flow in flows] if store else []
     count, size = sum(count for count, _ in freed), sum(size for _, size in freed)
     said = f"Freed {count:,} stored results ({size / 1e6:,.1f} MB)."
@@ -240,13 +250,13 @@ def clean(file: str | None, tasks: tuple[str, ...], as_json: bool) -> None:
 @JSON
 def stop(file: str | None, now: bool, wait: bool, as_json: bool) -> None:
     """Stop a file's run, or every run and queue worker that uses this folder's store."""
-    subject = Subject(file) if file else None
-    store = subject.mail_store() if subject else store_folder()
+    source_file = SourceFile(file) if file else None
+    store = source_file.stop_file_store() if source_file else store_folder()
     runs = {
         box: card
         for box, card in stop_file.listening(store).items()
-        if subject is None
-        or notebooks.locate(Path(card["subject"])) == notebooks.locate(subject.path)
+        if source_file is None
+        or notebook_file.locate(Path(card["subject"])) == notebook_file.locate(source_file.path)
     }
     for box in runs:
         stop_file.ask_to_stop(box, now=now)
@@ -277,7 +287,7 @@ def main() -> None:
     except click.Abort:
         status = _complain("interrupted.", "stopped")
     except (FlowError, OSError) as error:
-        status = _complain(error, "misused" if isinstance(error, Misuse) else "failed")
+        status = _complain(error, "misused" if isinstance(error, UsageError) else "failed")
     sys.exit(status)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from flownb.cli.common import JSON, SCHEDULER, print_table, tell, use_scheduler
-from flownb.cli.outcome import STATUS, Misuse
+from flownb.cli.request import STATUS, UsageError
 from flownb.db.folder import store_folder
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.graph import LANES
@@ -34,7 +34,7 @@ def queue() -> None:
 
 
 def _of_a_queue(command: Callable[..., Any]) -> Any:
-    """Makes a command of a function whose first argument is the open queue."""
+    """Make a command of a function whose first argument is the open queue."""
 
     @wraps(command)
     def with_queue(name: str, store: str | None, url: str | None, **options: Any) -> Any:
@@ -44,7 +44,7 @@ def _of_a_queue(command: Callable[..., Any]) -> Any:
             with _existing(name, store, url) as opened:
                 return command(opened, **options)
         except QueueError as error:
-            raise Misuse(str(error)) if type(error) is QueueError else error from None
+            raise UsageError(str(error)) if type(error) is QueueError else error from None
 
     return queue.command()(click.argument("name")(_STORE(_URL(JSON(with_queue)))))
 
@@ -57,7 +57,7 @@ def _existing(name: str, store: str | None, url: str | None) -> "Queue":
     if database_name(name) not in Location.of(url, store).database_names():
         known = Queue.list_all(url=url, store=store)["name"]
         where = "that database" if url else store_folder(store)
-        raise Misuse(f'there is no queue "{name}" in {where}.{suggest(name, known)}')
+        raise UsageError(f'there is no queue "{name}" in {where}.{suggest(name, known)}')
     return Queue(name, url=url, store=store)
 
 
@@ -160,19 +160,22 @@ def purge(opened: "Queue", older_than: str, as_json: bool) -> None:
 def work(opened: "Queue", as_json: bool, handler: str, **orders: Any) -> int:
     """Call a function with each item, and wait for more until stopped."""
     from flownb.cli.screen import Screen
-    from flownb.cli.stopping import Stop
+    from flownb.cli.stopping import StopListener
     from flownb.queue.errors import log
     from flownb.queue.pool import MONITOR_TASK, WorkerPool, WorkOptions
 
     use_scheduler(orders.pop("scheduler"))
     orders |= {"wait": not orders.pop("until_empty"), "stop_after": orders["stop_after"] or None}
-    screen, stop = Screen(sys.stderr if as_json else sys.stdout, unnamed=MONITOR_TASK), Stop()
+    screen, stop = (
+        Screen(sys.stderr if as_json else sys.stdout, unnamed=MONITOR_TASK),
+        StopListener(),
+    )
     log.setLevel(logging.INFO)  # which tells of each item that fails
     log.addHandler(to_screen := logging.Handler())
     to_screen.emit = lambda record: screen.say(record.getMessage())  # type: ignore[method-assign]
     pool = WorkerPool(opened._storage, _find(handler), WorkOptions.parse(orders))
     run, store = Run(pool), store_folder(click.get_current_context().params["store"])
-    with stop.heard(store, f'the workers of queue "{opened.name}"', screen.refresh):
+    with stop.listening(store, f'the workers of queue "{opened.name}"', screen.refresh):
         stop.serve(run, screen)
         screen.close()
     try:
@@ -190,4 +193,4 @@ def _find(handler: str) -> Any:
     try:
         return pkgutil.resolve_name(handler.replace(".py:", ":"))
     except Exception as error:
-        raise Misuse(f"cannot load the handler {handler}: {summary(error)}.") from None
+        raise UsageError(f"cannot load the handler {handler}: {summary(error)}.") from None

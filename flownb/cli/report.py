@@ -57,7 +57,7 @@ def _notebook_rows(execution: "Execution") -> Iterator[Row]:
             trace = row.traceback or row.error if row and failed else ""
             state = "failed" if failed else "done"
             yield Row(Node(f"cell [{number}]"), state, output=shown, traceback=trace)
-    functions = (row for row in execution.log.progress.tasks() if not row.node.plain)
+    functions = (row for row in execution.progress.tasks() if not row.node.plain)
     yield from (row for row in functions if row.node.name not in in_cells)
 
 

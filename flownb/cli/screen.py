@@ -24,8 +24,8 @@ from flownb.views.labels import (
 )
 
 COUNT_SECONDS = 5.0  # between two lines that count a task's items
-MOST_LIVE_ROWS = 12
-MOST_NAMES = 20
+MAX_LIVE_ROWS = 12
+MAX_NAMES = 20
 _COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
@@ -38,6 +38,7 @@ class Screen:
         self._stream, self._quiet, self._unnamed = stream, quiet, unnamed
         self._lock = threading.RLock()
         self._counted: dict[str, tuple[float, str]] = {}
+        self._ended: dict[str, str] = {}
         self._live: Live | None = None
         self._drawn = 0.0
         if stream.isatty() and not quiet:
@@ -58,14 +59,17 @@ class Screen:
             running = [row for row in self.progress.tasks() if row.state in LIVE[1:]]
             if self._live:
                 self._draw(self._live, running)
-            for row in running if not self._live else ():
-                self._count(row)
+            else:
+                for row in running:
+                    self._count(row)
 
     def _tell(self, event: ev.Event) -> None:
         row = self.progress.rows.get(event.task)
         name, when = one_line(event.task), self.progress.opened.clock + event.time
         is_item = row is not None and bool(row.node.parent)
         match event:
+            case ev.Idled(bookmark=""):
+                pass
             case ev.Printed() | ev.Displayed() | ev.Idled():
                 self.say(text.printed([event]), when)
             case ev.Noted(task=""):
@@ -85,10 +89,15 @@ class Screen:
                 detail = f"\n{event.traceback}" if event.traceback else ""
                 self.say(f"failed {name}: {event.reason}{detail}", when, "failed")
             case ev.Ended() if row and not is_item and (row.attempts or not row.node.plain):
-                if event.state == row.state:
+                if event.state == row.state and (event.state == "done" or self._is_news(event)):
                     took = f" in {duration(self.progress.wall(row))}" * (row.state == "done")
                     why = f": {event.reason}" if event.reason else ""
                     self.say(f"{event.state} {name}{took}{why}", when, event.state)
+
+    def _is_news(self, event: ev.Ended) -> bool:
+        """A task may be looked at several times in one run."""
+        before, self._ended[event.task] = self._ended.get(event.task), event.state
+        return before != event.state
 
     def _count(self, row: Row) -> None:
         name, now = row.node.name, time.time()
@@ -114,7 +123,7 @@ class Screen:
                     (str(STYLES["running"]), STYLES["running"].colour), " ", self.executing
                 )
             )
-        for row in running[:MOST_LIVE_ROWS]:
+        for row in running[:MAX_LIVE_ROWS]:
             seen, took = style_of(row, progress), duration(progress.wall(row))
             about = one_line(f" {row.node.name}  {took}  {reason_text(row, progress)}")
             lines.append(Text.assemble((str(seen), seen.colour), about))
@@ -148,14 +157,14 @@ class Screen:
             self._live.stop()
 
     def sum_up(self) -> None:
-        """The timing table, then the tasks by how they ended."""
+        """Print the timing table, then the tasks by how they ended."""
         progress = self.progress
         if self._quiet and progress.state == "done":
             return
         lines = ["", (text.timings if progress.tasks() else text.heading)(progress), ""]
         for state, names in by_state(progress).items():
-            more = f" and {len(names) - MOST_NAMES:,} more" * (len(names) > MOST_NAMES)
-            listed = ", ".join(map(one_line, names[:MOST_NAMES]))
+            more = f" and {len(names) - MAX_NAMES:,} more" * (len(names) > MAX_NAMES)
+            listed = ", ".join(map(one_line, names[:MAX_NAMES]))
             lines += [f"{state} ({len(names):,}): {listed}{more}"] if names else []
         with suppress(OSError):
             print("\n".join(lines).rstrip(), file=self._stream, flush=True)
@@ -173,7 +182,7 @@ def by_state(progress: Progress) -> dict[str, list[str]]:
 
 
 def as_data(progress: Progress) -> dict[str, Any]:
-    """A run or a preview, for `--json`."""
+    """Return a run or a preview, for `--json`."""
     tasks = [
         {
             "task": row.node.name,

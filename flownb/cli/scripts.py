@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Any
 
 from flownb.cells.parameters import Text, convert
-from flownb.cli.outcome import Misuse, Request
+from flownb.cli.request import Request, UsageError
 from flownb.db.folder import StoreError
+from flownb.engine.context import run_guard
 from flownb.engine.errors import FlowError, suggest
-from flownb.flow.driver import Driver
 from flownb.flow.flow import Flow
 from flownb.flow.options import RunOptions
 from flownb.flow.work import Work
@@ -27,31 +27,31 @@ _EXAMPLES = {
 
 
 def load(path: Path, name: str) -> Flow:
-    """The flow of this variable, else the only one, else `flow`."""
+    """Return the flow of this variable, else the only one, else `flow`."""
     flows = {key: value for key, value in _execute(path).items() if isinstance(value, Flow)}
     if not flows:
-        raise Misuse(f"{path} has no `flownb.Flow` among its top-level variables.")
+        raise UsageError(f"{path} has no `flownb.Flow` among its top-level variables.")
     if not name and len(set(flows.values())) == 1:
         return next(iter(flows.values()))
     if (name or "flow") not in flows:
         choices = ", ".join(f"{path}:{key}" for key in flows)
-        raise Misuse(f"say which flow is meant: {choices}.")
+        raise UsageError(f"say which flow is meant: {choices}.")
     return flows[name or "flow"]
 
 
 def _execute(path: Path) -> dict[str, Any]:
-    """As `__main__`, so that results are shared with `python FILE`, but without its main block."""
+    """Execute it as `__main__`, to share results with `python FILE`, but without its main block."""
 
-    def refuse(driver: Driver) -> None:
-        raise Misuse(
+    def refuse() -> None:
+        raise UsageError(
             f'{path} starts a run as it is loaded. Put that under `if __name__ == "__main__":`.'
         )
 
-    module, real = ModuleType("__main__"), Driver.open
+    module = ModuleType("__main__")
     module.__file__ = str(path.absolute())
     sys.modules["__main__"], sys.argv = module, [str(path)]
     sys.path.insert(0, str(path.resolve().parent))
-    Driver.open = refuse  # type: ignore[method-assign,assignment]
+    guard = run_guard.set(refuse)
     try:
         tree = ast.parse(path.read_bytes(), module.__file__)
         for statement in tree.body:
@@ -63,7 +63,7 @@ def _execute(path: Path) -> dict[str, Any]:
     except Exception as error:
         raise FlowError(f"cannot load {path}:\n{user_traceback(error).rstrip()}") from None
     finally:
-        Driver.open = real  # type: ignore[method-assign]
+        run_guard.reset(guard)
     return vars(module)
 
 
@@ -80,12 +80,12 @@ def work_for(flow: Flow, request: Request) -> Work:
     except StoreError:
         raise
     except FlowError as error:
-        raise Misuse(str(error)) from None
+        raise UsageError(str(error)) from None
     return work
 
 
 def _default(flow: Flow, name: str) -> object:
-    """The parameter's default in a task that takes it, else a value of its annotated type."""
+    """Return the parameter's default in some task, else a value of its annotated type."""
     for task in flow.tasks.values():
         if name in task.defaults or name in task.inputs:
             with suppress(ValueError, KeyError):

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flownb.engine.context import current
+from flownb.engine.context import CancelScope, current
 from flownb.flow.run import Run
-from flownb.flow.stop_file import Mailbox
+from flownb.flow.stop_file import StopFile
 
 if TYPE_CHECKING:
     from flownb.cli.screen import Screen
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 TICK_SECONDS = 0.05
 
 
-class Stop:
+class StopListener:
     def __init__(self) -> None:
         self.asked = False
         self.now = False
-        self.obey: Callable[[bool], None] = lambda now: None  # called on each tick once asked
+        self.scope = CancelScope()  # follows on the next tick, as a signal handler can do little
 
     def _on_signal(self, number: int, frame: object) -> None:
         # `timeout` sends its SIGTERM twice, so only an interrupt makes a stop immediate.
@@ -32,29 +32,29 @@ class Stop:
             raise KeyboardInterrupt
 
     @contextmanager
-    def heard(self, store: Path, subject: object, tick: Callable[[], None]) -> Iterator[None]:
-        mailbox, over = Mailbox(store, subject), threading.Event()
+    def listening(self, store: Path, subject: object, tick: Callable[[], None]) -> Iterator[None]:
+        stop_file, over = StopFile(store, subject), threading.Event()
 
         def watch() -> None:
             while not over.wait(TICK_SECONDS):
-                if (now := mailbox.read()) is not None:
+                if (now := stop_file.read()) is not None:
                     self.asked = True
                     if now and not self.now:
                         _interrupt_main_thread()
                 if self.asked:
-                    self.obey(self.now)
+                    self.scope.cancel(now=self.now)
                 tick()
 
         before = {n: signal.signal(n, self._on_signal) for n in (signal.SIGINT, signal.SIGTERM)}
         watcher = threading.Thread(target=watch, name="flownb command", daemon=True)
-        mailbox.open()
+        stop_file.open()
         watcher.start()
         try:
             yield
         finally:
             over.set()
             watcher.join()
-            mailbox.close()
+            stop_file.close()
             for number, handler in before.items():
                 signal.signal(number, handler)
 
@@ -62,16 +62,9 @@ class Stop:
         """Carry out a run in this process."""
         run.driver.open()
         screen.events = run.events
-        told: set[bool] = set()
-
-        def obey(now: bool) -> None:
-            if now not in told:
-                told.add(now)
-                run.driver.stop(now=now)
-
-        self.obey = obey
+        self.scope.subscribe(run.driver.stop)
         if self.asked:
-            obey(self.now)
+            self.scope.cancel(now=self.now)
         run.driver.serve()
 
 

@@ -28,3 +28,9 @@ def prepare(folder: Path) -> Path:
             "Set FLOWNB_STORE to a folder that you can write to."
         ) from None
     return folder
+
+
+def flow_name(notebook: Path, store: Path) -> str:
+    """Return the name of a notebook's flow: its path, from the folder that holds the store."""
+    is_inside = notebook.is_relative_to(store.parent)
+    return (notebook.relative_to(store.parent) if is_inside else notebook).as_posix()

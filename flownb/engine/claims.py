@@ -24,7 +24,7 @@ class Line:
     stalled_on: str = ""
 
 
-class Resources:
+class Claims:
     def __init__(self, workers: int | None, cpus: int) -> None:
         threads: tuple[Claim, ...] = ((WORKERS, workers or DEFAULT_WORKERS),)
         self._by_lane = {"thread": threads, "process": ((PROCESSES, workers or cpus),)}
@@ -54,7 +54,7 @@ class Resources:
         heappush(line.ready, (node.position, node.name))
 
     def next_line(self, now: float) -> Line | None:
-        """The line of the lowest-placed task that can have all it claims."""
+        """Return the line of the lowest-placed task that can have all it claims."""
         best = None
         for line in self.busy:
             for resource, cap in line.claims:
@@ -94,18 +94,18 @@ class Resources:
         if not holders:
             self._borrowed.discard(resource)
 
-    def deadlock(self, first: str) -> str:
-        """Who waits for what, if nobody that this task waits for can ever go on."""
+    def deadlock(self, first: str) -> list[str]:
+        """Return who waits for what, if nobody that this task waits for can ever go on."""
         story, involved = [], [first]
         for name in involved:  # grows
             if name not in self.wants:
-                return ""
+                return []
             resource, slots = self.wants[name]
             # One that declared the resource is counted as a holder even while it waits for it.
             counted = self.holders.get(resource, ())
             holders = sorted(n for n in counted if self.wants.get(n, ("",))[0] != resource)
             if len(holders) < slots:
-                return ""
+                return []
             story.append(f'"{name}" waits for `{resource}`, held by {quoted(holders)}')
             involved += [n for n in holders if n not in involved]
-        return "; ".join(story)
+        return story

@@ -1,5 +1,6 @@
 """What running task code can find out about itself, in any lane."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -34,11 +35,38 @@ class Attempt:
 current: ContextVar[Attempt | None] = ContextVar("flownb.attempt", default=None)
 observer: ContextVar[Any] = ContextVar("flownb.observer", default=None)
 """Collects what the running code touches. Like `current`, it follows a task into its threads."""
+run_guard: ContextVar[Callable[[], None] | None] = ContextVar("flownb.run_guard", default=None)
+"""Called before a run opens. Whoever only looks at a file sets it, to refuse runs."""
+
+
+class CancelScope:
+    """A stop, passed on to all that subscribe: first as a request, and perhaps then for now."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self.now = False
+        self._lock = threading.RLock()
+        self._subscribers: list[Callable[..., None]] = []
+
+    def cancel(self, *, now: bool) -> None:
+        with self._lock:
+            if self.requested and self.now >= now:
+                return
+            self.requested, self.now = True, now
+            for stop in self._subscribers:
+                stop(now=now)
+
+    def subscribe(self, stop: Callable[..., None]) -> None:
+        """Have `stop(now=…)` called once for each stage, also for one that has passed."""
+        with self._lock:
+            self._subscribers.append(stop)
+            if self.requested:
+                stop(now=self.now)
 
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """What flownb does for itself inside a task is not the task's doing."""
+    """Keep what flownb does for itself inside a task out of the task's trace."""
     token = observer.set(None)
     try:
         yield
@@ -59,6 +87,6 @@ def stop_requested() -> bool:
 
 
 def attempt() -> int:
-    """Which try this is, counting from 1."""
+    """Return which try this is, counting from 1."""
     running = current.get()
     return running.number if running else 1

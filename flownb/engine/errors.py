@@ -5,7 +5,11 @@ from difflib import get_close_matches
 
 
 class FlowError(Exception):
-    """Says what happened, where, and what to do."""
+    """An error whose message says what happened, where, and what to do."""
+
+
+class TaskError(FlowError):
+    """An error whose message begins with the task that it is about."""
 
 
 def quoted(names: Iterable[str]) -> str:
@@ -13,6 +17,6 @@ def quoted(names: Iterable[str]) -> str:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence offering the known name nearest to `name`, or nothing."""
+    """Return a sentence offering the known name nearest to `name`, or nothing."""
     near = get_close_matches(name, list(known), n=1)
     return f" Did you mean `{near[0]}`?" if near else ""

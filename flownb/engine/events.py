@@ -65,6 +65,18 @@ class Retrying(Event):
 
 
 @dataclass(slots=True)
+class Conflicted(Event):
+    """These tasks went ahead of one that affects them, and each starts over.
+
+    `task` is set if one of them has just returned from its lane. The others had ended.
+    """
+
+    tasks: tuple[str, ...]
+    reason: str = ""  # of the first
+    cpu: float = 0.0
+
+
+@dataclass(slots=True)
 class Printed(Event):
     text: str  # whole lines, except for a task's last words
     stream: str = "stdout"
@@ -139,13 +151,36 @@ class Tick(Event):
 
 
 @dataclass(slots=True)
+class Settled(Event):
+    """Every task so far has ended, but the run stays open for more."""
+
+    state: str  # of the tasks since the last such event
+
+
+@dataclass(slots=True)
 class Closed(Event):
     """The last event."""
 
     state: str  # done, failed or stopped
 
 
-def add_output(output: list[Printed | Displayed], event: Printed | Displayed | Cleared) -> None:
+Output = list[Printed | Displayed]
+
+
+class Cursor:
+    """Reads a log that may still be growing, and gives each event once."""
+
+    def __init__(self, log: list[Event]) -> None:
+        self._log = log
+        self._position = 0
+
+    def read(self) -> list[Event]:
+        news = self._log[self._position :]
+        self._position += len(news)
+        return news
+
+
+def add_output(output: Output, event: Printed | Displayed | Cleared) -> None:
     """Change a task's output as this event would change a cell's."""
     if isinstance(event, Cleared):
         output.clear()

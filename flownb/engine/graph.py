@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from flownb.engine.errors import FlowError, suggest
+from flownb.engine.errors import FlowError, TaskError, suggest
 
 LANES = ("sync", "thread", "async", "process", "dask")
 
@@ -65,7 +65,7 @@ def _descend(nodes: Mapping[str, N], start: N, done: dict[str, N]) -> None:
             cycle = [*stack[stack.index(name) :], name]
             raise FlowError(f"these tasks wait for each other: {' → '.join(reversed(cycle))}")
         elif name not in nodes:
-            raise FlowError(
+            raise TaskError(
                 f'task "{stack[-1]}" needs `{name}`, but no task or parameter has that name.'
                 + suggest(name, nodes)
             )

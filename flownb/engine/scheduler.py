@@ -2,15 +2,16 @@
 
 A task is *pending* until everything it waits for has ended, then *ready* in a line, then *active*
 from its `Start` until its lane answers with `Ended` or `Waiting`. A failed attempt with retries
-left is pending again until its back-off has passed. Any other state is final.
+left is pending again until its back-off has passed. Any other state is final, unless the task is
+`Planned` again or is `Conflicted`, which also takes back an attempt without counting it.
 
-A cancelled attempt *lingers*: the task's fate is settled at once, but the attempt keeps its
+A cancelled attempt is *abandoned*: the task's fate is settled at once, but the attempt keeps its
 resources, and bars the next one, until its lane reports that it has really gone.
 
 The commands are `Start`, `Cancel`, `Wake`, and events, which are to be logged.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
@@ -18,12 +19,15 @@ from random import Random
 from typing import Any
 
 from flownb.engine import events as ev
-from flownb.engine.claims import WORKERS, Line, Resources
+from flownb.engine.claims import WORKERS, Claims, Line
 from flownb.engine.errors import quoted
 from flownb.engine.graph import Claim, Node
+from flownb.engine.reasons import Code
 
-FIRST_BACKOFF, LONGEST_BACKOFF = 0.2, 30.0
-PATIENCE = 10.0  # seconds that a run with nothing else to do waits for a lingering attempt
+FIRST_BACKOFF, MAX_BACKOFF = 0.2, 30.0
+ABANDONED_TIMEOUT = (
+    10.0  # seconds that a run with nothing else to do waits for an abandoned attempt
+)
 OPEN = ("pending", "ready", "active")
 
 
@@ -50,14 +54,14 @@ Command = Start | Cancel | Wake | ev.Event
 
 
 @dataclass(slots=True, eq=False)
-class Task:
+class TaskState:
     node: Node
     line: Line
-    followers: list["Task"]  # blocked if this one does not succeed
+    followers: list["TaskState"]  # blocked if this one does not succeed
     state: str = "pending"
     unmet: int = 0
     attempts: int = 0
-    watchers: list["Task"] | None = None  # only want it out of the way
+    watchers: list["TaskState"] | None = None  # only want it out of the way
     excused: bool = False  # cancelled on purpose, so what follows may go on
 
 
@@ -65,18 +69,20 @@ class Scheduler:
     def __init__(
         self, workers: int | None = None, cpus: int = 1, fail_fast: bool = False, seed: int = 0
     ) -> None:
-        self.tasks: dict[str, Task] = {}
-        self.resources = Resources(workers, cpus)
+        self.tasks: dict[str, TaskState] = {}
+        self.resources = Claims(workers, cpus)
         self.unfinished = 0
         self.halted = ""  # once set, nothing starts, and what has not started ends in this state
-        self.lingering: dict[str, tuple[Claim, ...]] = {}
+        self.abandoned: dict[str, tuple[Claim, ...]] = {}
         self._fail_fast = fail_fast
         self._seed = seed
-        self._active: dict[str, Task] = {}
+        self._active: dict[str, TaskState] = {}
         self._idle: dict[str, str] = {}  # task → bookmark
         self._resuming: dict[str, list[str]] = {}  # answered, but queueing for its worker
         self._sync = ""  # the task that occupies the scheduler's thread
-        self._timers: list[tuple[float, int, Task, int, str]] = []  # when, serial, _, attempt, kind
+        self._timers: list[
+            tuple[float, int, TaskState, int, str]
+        ] = []  # when, serial, _, attempt, kind
         self._serials = count()
         self._wake = float("inf")
         self._give_up: float | None = None
@@ -95,15 +101,23 @@ class Scheduler:
         return out
 
     def inherit(self, task: str, claims: tuple[Claim, ...]) -> None:
-        """Take over an attempt that lingers from an earlier run."""
-        self.lingering[task] = claims
+        """Take over an attempt that an earlier run abandoned."""
+        self.abandoned[task] = claims
         for resource, _ in claims:
             self.resources.holders.setdefault(resource, set()).add(task)
 
-    def outcome(self) -> str:
+    def restart(self, workers: int | None, cpus: int, fail_fast: bool) -> None:
+        """Go on under other options, now that every task has ended."""
+        self.resources, self.halted, self._fail_fast = Claims(workers, cpus), "", fail_fast
+        for name, claims in self.abandoned.items():
+            self.inherit(name, claims)
+
+    def outcome(self, names: Iterable[str] | None = None) -> str:
+        """Return how a run of these tasks, or of all, has ended."""
+        tasks = self.tasks.values() if names is None else map(self.tasks.__getitem__, names)
         ends = {
             task.state
-            for task in self.tasks.values()
+            for task in tasks
             if task.state != "done" and not (task.node.optional and task.state == "failed")
         }
         return "failed" if "failed" in ends else "stopped" if "stopped" in ends else "done"
@@ -113,8 +127,27 @@ class Scheduler:
 
     def _planned(self, event: ev.Planned) -> None:
         self._out.append(event)
+        self._add(event.nodes)
+
+    def _conflicted(self, event: ev.Conflicted) -> None:
+        if event.task and event.task not in self._active:  # cancelled in the same breath
+            return self._ended(ev.Ended(event.time, event.task, "cancelled"))
+        self._out.append(event)
+        tasks = [self.tasks[name] for name in event.tasks]
+        if task := self._active.get(event.task):
+            self._take_back(task)
+            watchers, task.watchers = task.watchers or [], None
+            for watcher in watchers:  # one may only have wanted this attempt out of the way
+                if watcher.state == "pending":
+                    self._meet(watcher)
+            self._make_ready(task)
+        return self._add(
+            [t.node for t in tasks if t.state not in OPEN and t.node.name != event.task]
+        )
+
+    def _add(self, nodes: Iterable[Node]) -> None:
         tasks, line_for = self.tasks, self.resources.line_for
-        for node in event.nodes:
+        for node in nodes:
             old = tasks.get(node.name)
             if old is not None and old.state in OPEN:
                 if old.state == "active" and old.node is not node:  # it belongs in another line
@@ -122,7 +155,7 @@ class Scheduler:
                     old.node, old.line = node, line_for(node)
                     self._make_ready(old)
                 continue
-            task = tasks[node.name] = Task(node, line_for(node), [])
+            task = tasks[node.name] = TaskState(node, line_for(node), [])
             self.unfinished += 1
             for name in node.needs + node.after:
                 upstream = tasks[name]
@@ -161,8 +194,8 @@ class Scheduler:
             self._deactivate(task)
             self.resources.free(task.line.claims, event.task)
             self._settle(task, event)
-        elif event.task in self.lingering:
-            self.resources.free(self.lingering.pop(event.task), event.task)
+        elif event.task in self.abandoned:
+            self.resources.free(self.abandoned.pop(event.task), event.task)
             task = self.tasks.get(event.task)
             if task and task.state == "pending" and not task.unmet:
                 self._make_ready(task)
@@ -177,13 +210,13 @@ class Scheduler:
                 task.unmet = 0
                 self._make_ready(task)
             elif kind == "timeout" and task.state == "active":
-                self._abort(task, "failed", f"timed out after {task.node.timeout:g} s")
+                self._abort(task, "failed", Code.TIMED_OUT(task.node.timeout or 0))
         if self._timers:
             self._wake_at(self._timers[0][0])
 
     def _stopping(self, event: ev.Stopping) -> None:
         self._out.append(event)
-        self._halt("stopped", "stopped immediately" if event.now else "")
+        self._halt("stopped", Code.STOPPED_NOW() if event.now else "")
 
     def _cancelling(self, event: ev.Cancelling) -> None:
         tasks = [t for t in map(self.tasks.__getitem__, event.tasks) if t.state in OPEN]
@@ -218,18 +251,18 @@ class Scheduler:
         resources.wants.pop(name, None)
         if event.action == "frees":
             resources.give_back(event.resource, name)
-        elif event.action == "holds" and (name in self._active or name in self.lingering):
+        elif event.action == "holds" and (name in self._active or name in self.abandoned):
             resources.borrow(event.resource, name)
         elif name in self._active:
             resources.wants[name] = (event.resource, event.slots)
             if story := resources.deadlock(name):
-                self._abort(self.tasks[name], "failed", f"deadlock: {story}")
+                self._abort(self.tasks[name], "failed", Code.DEADLOCK(*story))
 
-    def _make_ready(self, task: Task) -> None:
+    def _make_ready(self, task: TaskState) -> None:
         name = task.node.name
         if self.halted:
             self._finish(task, ev.Ended(self._now, name, self.halted, 0.0, self._halt_reason()))
-        elif name not in self.lingering:
+        elif name not in self.abandoned:
             task.state = "ready"
             self.resources.enqueue(task.line, task.node)
 
@@ -260,7 +293,7 @@ class Scheduler:
                 resources.take(line.claims, name)
                 self._out += [ev.Resumed(now, name, mark) for mark in self._resuming.pop(name)]
 
-    def _deactivate(self, task: Task) -> None:
+    def _deactivate(self, task: TaskState) -> None:
         name = task.node.name
         del self._active[name]
         task.state = "pending"
@@ -270,39 +303,39 @@ class Scheduler:
             for waits in (self._idle, self._resuming, self.resources.wants):
                 waits.pop(name, None)
 
-    def _take_back(self, task: Task) -> None:
-        """Undo a `Start` after which nothing ran."""
+    def _take_back(self, task: TaskState) -> None:
+        """Undo a `Start` that does not count as an attempt."""
         self._deactivate(task)
         self.resources.free(task.line.claims, task.node.name)
         task.attempts -= 1
 
-    def _abort(self, task: Task, state: str, reason: str) -> None:
+    def _abort(self, task: TaskState, state: str, reason: str) -> None:
         name = task.node.name
         if task.state == "active":
             self._deactivate(task)
-            self.lingering[name] = task.line.claims
+            self.abandoned[name] = task.line.claims
             self._out.append(Cancel(name))
         if task.state in OPEN:
             self._settle(task, ev.Ended(self._now, name, state, 0.0, reason))
 
-    def _settle(self, task: Task, end: ev.Ended) -> None:
+    def _settle(self, task: TaskState, end: ev.Ended) -> None:
         if end.state != "failed":
             self._finish(task, end)
         elif task.attempts <= task.node.retries and not self.halted:
-            longest = min(FIRST_BACKOFF * 2 ** min(task.attempts - 1, 16), LONGEST_BACKOFF)
+            longest = min(FIRST_BACKOFF * 2 ** min(task.attempts - 1, 16), MAX_BACKOFF)
             jitter = Random(f"{self._seed} {end.task} {task.attempts}").uniform(0.5, 1.0)
             task.unmet = 1  # the back-off
             self._out.append(ev.Retrying(end.time, end.task, longest * jitter, end.cpu, end.reason))
             self._set_timer(self._now + longest * jitter, task, "retry")
         elif task.attempts <= task.node.retries and task.node.parent and self.halted == "stopped":
-            reason = f"stopped before its retry, after {end.reason}"
+            reason = Code.STOPPED_BEFORE_RETRY(end.reason)
             self._finish(task, ev.Ended(end.time, end.task, "stopped", end.cpu, reason))
         else:
             self._finish(task, end)
             if self._fail_fast and not task.node.optional:
-                self._halt("cancelled", f'"{end.task}" failed')
+                self._halt("cancelled", Code.UPSTREAM_FAILED(end.task))
 
-    def _finish(self, task: Task, end: ev.Ended) -> None:
+    def _finish(self, task: TaskState, end: ev.Ended) -> None:
         task.state = end.state
         ending = [(task, end)]
         for task, end in ending:  # grows as a failure spreads
@@ -324,21 +357,23 @@ class Scheduler:
                     if self.halted and not watcher.unmet and watcher.node.name == task.node.parent:
                         self._make_ready(watcher)  # which ends it
 
-    def _meet(self, task: Task) -> None:
+    def _meet(self, task: TaskState) -> None:
         task.unmet -= 1
         if not task.unmet and not self.halted and not task.excused:
             self._make_ready(task)
 
-    def _blocks(self, upstream: Task, task: Task) -> bool:
+    def _blocks(self, upstream: TaskState, task: TaskState) -> bool:
         if upstream.state in ev.SUCCEEDED:
             return False
         tolerated = upstream.excused or (upstream.node.optional and upstream.state == "failed")
         return not tolerated or upstream.node.name in task.node.needs
 
-    def _held_back(self, task: Task, upstream: Task) -> ev.Ended:
+    def _held_back(self, task: TaskState, upstream: TaskState) -> ev.Ended:
         state = "blocked" if upstream.state in ("failed", "blocked") else upstream.state
-        was = "" if upstream.state == "failed" else "was "
-        reason = f'"{upstream.node.name}" {was}{upstream.state}'
+        name, ended = upstream.node.name, upstream.state
+        reason = (
+            Code.UPSTREAM_FAILED(name) if ended == "failed" else Code.UPSTREAM_ENDED(name, ended)
+        )
         return ev.Ended(self._now, task.node.name, state, 0.0, reason)
 
     def _halt(self, state: str, abort_because: str) -> None:
@@ -355,9 +390,9 @@ class Scheduler:
                 self._abort(task, self.halted, self._halt_reason())
 
     def _halt_reason(self) -> str:
-        return "the run was stopped" if self.halted == "stopped" else "another task failed"
+        return Code.RUN_STOPPED() if self.halted == "stopped" else Code.OTHER_TASK_FAILED()
 
-    def _set_timer(self, at: float, task: Task, kind: str) -> None:
+    def _set_timer(self, at: float, task: TaskState, kind: str) -> None:
         heappush(self._timers, (at, next(self._serials), task, task.attempts, kind))
         self._wake_at(at)
 
@@ -372,19 +407,19 @@ class Scheduler:
             kind == "retry" and task.state == "pending" for _, _, task, _, kind in self._timers
         ):
             return
-        if self.lingering:
-            self._give_up = self._give_up or self._now + PATIENCE
+        if self.abandoned:
+            self._give_up = self._give_up or self._now + ABANDONED_TIMEOUT
             if self._now < self._give_up:
                 self._wake_at(self._give_up)
                 return
         stuck = [t for t in self.tasks.values() if t.state in OPEN]
         for task in sorted(stuck, key=lambda t: t.unmet > 0):
             if task.state in OPEN:
-                reason = f"can make no progress: it waits for {self._obstacle(task)}"
+                reason = Code.STALLED(self._obstacle(task))
                 self._finish(task, ev.Ended(self._now, task.node.name, "failed", 0.0, reason))
 
-    def _obstacle(self, task: Task) -> str:
-        if task.node.name in self.lingering:
+    def _obstacle(self, task: TaskState) -> str:
+        if task.node.name in self.abandoned:
             return "its own abandoned attempt, which is still running"
         if task.state == "ready":
             resource = task.line.stalled_on
@@ -395,6 +430,7 @@ class Scheduler:
 
 _HANDLERS: dict[type[ev.Event], Callable[[Scheduler, Any], None]] = {
     ev.Planned: Scheduler._planned,
+    ev.Conflicted: Scheduler._conflicted,
     ev.Waiting: Scheduler._waiting,
     ev.Started: Scheduler._started,
     ev.Ended: Scheduler._ended,

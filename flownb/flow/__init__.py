@@ -1,1 +1,1 @@
-"""`Flow`, `Run`, targets, trees, and the driver that joins scheduler, lanes and store."""
+"""`Flow`, `Run`, the executor, and the driver that joins scheduler, lanes and cache."""

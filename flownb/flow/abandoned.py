@@ -4,18 +4,15 @@ A later run inherits them: they keep their resources there too, and bar their ow
 """
 
 import threading
-from typing import TYPE_CHECKING
 
 from flownb.engine.events import Ended
 from flownb.engine.graph import Node
+from flownb.flow.work import WorkHost
 from flownb.lanes.job import Job
-
-if TYPE_CHECKING:
-    from flownb.flow.driver import Driver
 
 _lock = threading.Lock()
 abandoned: dict[Job, tuple[str, Node]] = {}  # with its flow and task
-_heirs: dict[Job, dict["Driver", str]] = {}  # the later runs, and what each calls the attempt
+_heirs: dict[Job, dict[WorkHost, str]] = {}  # the later runs, and what each calls the attempt
 
 
 def add(job: Job, flow: str, node: Node) -> None:
@@ -23,17 +20,17 @@ def add(job: Job, flow: str, node: Node) -> None:
         abandoned[job], _heirs[job] = (flow, node), {}
 
 
-def bequeath(heir: "Driver") -> None:
+def inherit(heir: WorkHost, heirs_flow: str) -> None:
     with _lock:
         for job, (flow, node) in abandoned.items():
-            name = node.name if flow == heir.work.flow else f"{flow}/{node.name}"
-            if name not in heir.scheduler.lingering:
+            name = node.name if flow == heirs_flow else f"{flow}/{node.name}"
+            if name not in heir.scheduler.abandoned:
                 _heirs[job][heir] = name
                 heir.scheduler.inherit(name, node.uses)
 
 
-def disown(heir: "Driver") -> None:
-    """A thread that never ends must not keep every later run in memory."""
+def disown(heir: WorkHost) -> None:
+    """Forget a run, as a thread that never ends must not keep every later run in memory."""
     with _lock:
         for heirs in _heirs.values():
             heirs.pop(heir, None)

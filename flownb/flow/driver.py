@@ -4,6 +4,9 @@ There is no scheduling thread. Whoever has news puts it in the inbox and, if nob
 so, drains the inbox: it steps the scheduler and carries out its commands. The thread that ends a
 task thus starts the next, and nobody ever waits for a lock. Only `sync` tasks go to one particular
 thread, the run's *owner*.
+
+A run that is *kept open* does not close when its tasks have ended. It settles, and may be opened
+again for more tasks, with the same scheduler and the same log, until `close` is called.
 """
 
 import contextvars
@@ -22,22 +25,25 @@ from typing import Any
 
 from flownb.db.folder import StoreError
 from flownb.engine import events as ev
-from flownb.engine.context import current, observer
+from flownb.engine.context import CancelScope, current, observer, run_guard
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
+from flownb.engine.reasons import Code
 from flownb.engine.scheduler import SCHEDULED, Cancel, Scheduler, Start, Wake
-from flownb.flow import abandoned, collector, interrupts, waits
+from flownb.flow import abandoned, interrupts, waits
 from flownb.flow.work import Work
 from flownb.lanes import threads
 from flownb.lanes.job import Job, Stopped, summary
+from flownb.tracing import patches
 from flownb.tracing.output import echo, masked
-from flownb.tracing.patches import routing
 from flownb.values.secrets import mask
 
 Submit = Callable[[Job, contextvars.Context], None]
-GRACE = 2.0  # seconds for a cancelled coroutine or a killed process to go, before the run ends
+CANCEL_TIMEOUT = (
+    2.0  # seconds for a cancelled coroutine or a killed process to go, before the run ends
+)
 POLL_SECONDS = 0.05
-DEEPEST = 100  # runs within tasks within runs
+MAX_RUN_DEPTH = 100  # runs within tasks within runs
 _REMOTE_LANES = {"process": "flownb.lanes.processes", "dask": "flownb.lanes.cluster"}
 
 
@@ -51,13 +57,10 @@ class Driver:
         self.stopping = False
         self.closed = threading.Event()
         self.bookmarks = waits.Bookmarks(self)
-        self.lanes: dict[str, Submit] = {"thread": threads.submit, "sync": self._to_owner}
         self.owner_queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self.wake_owner: Callable[[Callable[[], None] | None], None] = self.owner_queue.put
+        self.kept_open_by: CancelScope | None = None
         self.scheduler = Scheduler(options.workers, _cpus(), options.fail_fast, time.time_ns())
-        self._echo = echo
         self._display_ids: set[str] = set()
-        self._context = contextvars.copy_context()  # tasks see the caller's context variables
         self._private = contextvars.Context()
         self._inbox: deque[Any] = deque()
         self._draining = threading.Lock()
@@ -65,25 +68,61 @@ class Driver:
         self._jobs: dict[str, tuple[Node, Job]] = {}
         self._outer = current.get()  # the task that started this run, if one did
         self.depth: int = getattr(self._outer and self._outer.host, "depth", 0) + 1
-        self._interrupted = False
+        self._interrupted = self._routing = False
+        self._planned: set[str] = set()  # since it last settled
         self._timer: threading.Timer | None = None
         self._closing_at: float | None = None
         self._zero = perf_counter()
         self.clock = time.time()
         work.driver = self
+        self.take_over(echo=echo)
+
+    def take_over(self, *, echo: bool) -> None:
+        """Make the calling thread the owner. Tasks see its context variables."""
+        self._echo, self._context = echo, contextvars.copy_context()
+        self.lanes: dict[str, Submit] = {"thread": threads.submit, "sync": self._to_owner}
+        self.wake_owner: Callable[[Callable[[], None] | None], None] = self.owner_queue.put
+
+    def keep_open(self, scope: CancelScope) -> None:
+        """Begin a run that has no tasks yet. Only a stop from `scope` outlasts its settling."""
+        self.kept_open_by, self.state = scope, "done"
+        self._log_opening()
+        self.closed.set()
+        self._draining.release()
+        scope.subscribe(self.stop)
 
     def open(self) -> None:
         """Plan the run. Nothing starts until the owner serves it."""
-        if self.depth > DEEPEST:
-            raise FlowError(f"runs are nested {DEEPEST} deep. Does a task run its own flow?")
-        self.log.append(ev.Opened(0.0, "", self.work.flow, self.work.options.workers, self.clock))
-        nodes = self.work.plan()
-        collector.ease(self, len(nodes))
-        self._inbox.append(ev.Planned(0.0, "", nodes))
-        abandoned.bequeath(self)
-        routing.acquire()
+        if guard := run_guard.get():
+            guard()
+        if self.depth > MAX_RUN_DEPTH:
+            raise FlowError(f"runs are nested {MAX_RUN_DEPTH} deep. Does a task run its own flow?")
+        if self.kept_open_by:
+            nodes = self.work.plan()
+            self._draining.acquire()
+            self._restart(self.kept_open_by)
+        else:
+            self._log_opening()
+            nodes = self.work.plan()
+            abandoned.inherit(self, self.work.flow)
+        self._inbox.append(ev.Planned(self.now() if self.kept_open_by else 0.0, "", nodes))
+        self._route(True)
         self._draining.release()
         self.wake_owner(self._drain)
+
+    def _log_opening(self) -> None:
+        self.log.append(ev.Opened(0.0, "", self.work.flow, self.work.options.workers, self.clock))
+
+    def _restart(self, scope: CancelScope) -> None:
+        self.state, self.closed, self._closing_at = "running", threading.Event(), None
+        if not scope.requested:
+            self.stopping = self._interrupted = False
+            self.scheduler.restart(self.work.options.workers, _cpus(), self.work.options.fail_fast)
+
+    def _route(self, on: bool) -> None:
+        if on != self._routing:
+            self._routing = on
+            (patches.OUTPUT.acquire if on else patches.OUTPUT.release)()
 
     def serve(self) -> None:
         """Be the run's owner until it closes."""
@@ -109,20 +148,20 @@ class Driver:
                 call()
             except Empty:
                 pass
-            if self._outer:
-                self._follow_outer()
+            if self._outer and current.get() is self._outer:
+                self.follow_outer()
 
-    def _follow_outer(self) -> None:
-        """A run that a task waits for stops when that task should."""
+    def follow_outer(self) -> None:
+        """Stop if the task that waits for this run should."""
         outer = self._outer
-        if outer is None or current.get() is not outer or self._interrupted:
+        if outer is None or self._interrupted:
             return
         if outer.over or (outer.host.stopping and not self.stopping):
             outer.told_to_stop, self._interrupted = True, outer.over
             self.stop(now=outer.over)
 
     def interruptible(self) -> AbstractContextManager[None]:
-        """Make an interrupt an immediate stop, instead of an error in the midst of our books."""
+        """Make an interrupt an immediate stop, instead of an error in the midst of bookkeeping."""
         return interrupts.caught(self._interrupt, lambda: self.state == "done")
 
     def _interrupt(self) -> None:
@@ -190,7 +229,7 @@ class Driver:
             try:
                 if type(news) is Job:
                     news = self._conclude(news)
-                if self.state != "running":
+                if self.state != "running" and not self.kept_open_by:
                     continue
                 if not isinstance(news, ev.Event):
                     news()
@@ -204,12 +243,12 @@ class Driver:
                             work.ended(command)  # type: ignore[arg-type]
                         else:
                             self._obey(command)
-                if not scheduler.unfinished and not inbox:
+                if not scheduler.unfinished and not inbox and self.state == "running":
                     self._wind_up()
             except BaseException as error:  # a fault of ours must not leave the owner waiting
                 self.errors[""] = error
                 self.note("", summary(error))
-                self._close("failed")
+                self._settle("failed")
 
     def _obey(self, command: object) -> None:
         if isinstance(command, Cancel):
@@ -221,8 +260,8 @@ class Driver:
             self.log.append(command)
             if isinstance(command, ev.Resumed):
                 self.bookmarks.release(command.bookmark)
-            elif isinstance(command, ev.Planned):  # such as a task's items
-                collector.ease(self, len(command.nodes))
+            elif self.kept_open_by and isinstance(command, ev.Planned):
+                self._planned.update(node.name for node in command.nodes)
 
     def _start(self, start: Start) -> None:
         node = start.node
@@ -274,7 +313,7 @@ class Driver:
         self.wake_owner(run)
 
     def _let_earlier_jobs_begin(self, sync: Job) -> None:
-        """Tasks start in order of position, even when one thread is slower to wake."""
+        """Keep tasks starting in order of position, even when one thread is slower to wake."""
         deadline = self.now() + 1
         for node, job in list(self._jobs.values()):
             while node.lane in ("thread", "async") and not (job.began or job.over):
@@ -294,22 +333,27 @@ class Driver:
         job.over = True
         if error is None and not cancelled and not job.told_to_stop:
             try:
-                self.work.finish(node, job)
-                return ev.Ended(perf_counter() - self._zero, job.task, "done", job.cpu)
+                conflict = self.work.finish(node, job)
             except StoreError as raised:
                 return self._give_up(job, raised)
             except Exception as raised:
                 return self._failure(job, raised)
-        self.work.discard(node, job)
+            end = ev.Ended(perf_counter() - self._zero, job.task, "done", job.cpu)
+            if conflict and not conflict.task:  # others must start over, before anything follows
+                self._inbox.appendleft(end)
+            return conflict or end
+        conflict = self.work.discard(node, job)
         if cancelled:
             self._release(job)
+        elif conflict:
+            return conflict
         elif isinstance(error, KeyboardInterrupt):
             self.stop(now=True)
         elif isinstance(error, Stopped) and not job.told_to_stop:
             return ev.Ended(self.now(), job.task, "stopped", job.cpu, mask(str(error)))
         elif error is not None and not job.told_to_stop:
             return self._failure(job, error)
-        reason = "interrupted" if error and not job.told_to_stop else "left at a safe point"
+        reason = Code.INTERRUPTED() if error and not job.told_to_stop else Code.LEFT_AT_SAFE_POINT()
         return ev.Ended(self.now(), job.task, "stopped", job.cpu, reason)
 
     def _give_up(self, job: Job, error: StoreError) -> ev.Event:
@@ -321,10 +365,10 @@ class Driver:
         return ev.Stopping(self.now(), "")
 
     def _release(self, job: Job) -> None:
-        """A cancelled attempt has gone at last."""
+        """Note that a cancelled attempt has gone at last."""
         abandoned.gone(job)
         if self.state != "running" and not self._jobs:
-            routing.release()
+            self._route(False)
 
     def _failure(self, job: Job, error: BaseException) -> ev.Ended:
         self.errors[job.task] = error
@@ -343,15 +387,16 @@ class Driver:
     def _wind_up(self) -> None:
         if any(node.lane != "thread" for node, _ in self._jobs.values()):
             if self._closing_at is None:
-                self._closing_at = self.now() + GRACE
+                self._closing_at = self.now() + CANCEL_TIMEOUT
             if self.now() < self._closing_at:
                 return self.wake_at(self._closing_at)
-        if not self.scheduler.halted and (again := self.work.replan()):
+        if not self.scheduler.halted and (more := self.work.more()):
             self._closing_at = None
-            return self._inbox.append(ev.Planned(self.now(), "", again))
-        return self._close("failed" if "" in self.errors else self.scheduler.outcome())
+            return self._inbox.append(more)
+        outcome = self.scheduler.outcome(self._planned if self.kept_open_by else None)
+        return self._settle("failed" if "" in self.errors else outcome)
 
-    def _close(self, state: str) -> None:
+    def _settle(self, state: str) -> None:
         if self._timer:
             self._timer.cancel()
         if self.state != "running":
@@ -359,20 +404,33 @@ class Driver:
         for node, job in list(self._jobs.values()):
             if not job.over:
                 self._cancel(node, job)
+        state = self._tell_work(self.work.settle, state)
+        if self.kept_open_by:
+            self._planned = set()
+            self.log.append(ev.Settled(self.now(), "", state))
+            self.state = state
+        else:
+            self.close(state)
+        if not self._jobs:
+            self._route(False)
+        self.closed.set()
+        self.wake_owner(None)
+
+    def close(self, state: str) -> None:
+        """End the run. The driver does so itself, unless the run is kept open."""
+        state = self._tell_work(self.work.close, state)
+        self.log.append(ev.Closed(self.now(), "", state))
+        self.state, self.kept_open_by = state, None
+        abandoned.disown(self)
+
+    def _tell_work(self, method: Callable[[str], None], state: str) -> str:
         try:
-            self.work.close(state)
+            method(state)
         except Exception as error:
             self.errors.setdefault("", error)
             self.note("", str(error))
-            state = "failed"
-        self.log.append(ev.Closed(self.now(), "", state))
-        self.state = state
-        abandoned.disown(self)
-        collector.restore(self)
-        if not self._jobs:
-            routing.release()
-        self.closed.set()
-        self.wake_owner(None)
+            return "failed"
+        return state
 
 
 def _cpus() -> int:

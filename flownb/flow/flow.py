@@ -13,10 +13,10 @@ from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.flow import interrupts
 from flownb.flow import run as runs
+from flownb.flow.cached_work import CachedWork
 from flownb.flow.functions import NO_OPTIONS, FunctionTask, FunctionWork, declare
 from flownb.flow.options import Options, RunOptions, parse_keep, task_name
-from flownb.flow.run import Run, Shown
-from flownb.flow.stored import StoredWork
+from flownb.flow.run import Displayable, Run
 from flownb.flow.why import Why, explain
 from flownb.flow.work import Work
 from flownb.tracing.output import shell
@@ -24,7 +24,7 @@ from flownb.tracing.output import shell
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Flow(Shown):
+class Flow(Displayable):
     """A workflow. `store=None` keeps and checks nothing; `keep` is its tasks' default."""
 
     def __init__(
@@ -97,15 +97,15 @@ class Flow(Shown):
         return runs.run_here(self._work(tasks, options))
 
     def start(self, *tasks: object, **options: Any) -> Run:
-        """As `run`, but in the background: returns at once."""
+        """Start a run in the background, and return it at once."""
         return runs.run_in_background(self._work(tasks, options))
 
     async def run_async(self, *tasks: object, **options: Any) -> Run:
-        """As `run`, with async tasks on the caller's event loop."""
+        """Run as `run` does, with async tasks on the caller's event loop."""
         return await runs.run_on_loop(self._work(tasks, options))
 
     def preview(self, *tasks: object, **options: Any) -> list[ev.Event]:
-        """The plan as events, with what is up to date and why the rest would run."""
+        """Return the plan as events, with what is up to date and why the rest would run."""
         return self._work(tasks, options).preview()
 
     def _work(self, tasks: Sequence[object], options: dict[str, Any]) -> Work:
@@ -115,18 +115,18 @@ class Flow(Shown):
     def work(self, wanted: Sequence[str], options: RunOptions) -> Work:
         if self.store is None or not options.reuse:
             return FunctionWork(self.name, options, self.tasks, wanted)
-        return StoredWork(self.name, options, self.tasks, wanted, self.folder, self.keep)
+        return CachedWork(self.name, options, self.tasks, wanted, self.folder, self.keep)
 
     def why(self, *tasks: object, **options: Any) -> Why:
-        """What a run would do, each task with the chain to its root cause. Nothing runs."""
+        """Say what a run would do, each task with the chain to its root cause. Nothing runs."""
         return explain(self.preview(*tasks, **options), [task_name(task) for task in tasks])
 
     def history(self, run: int | None = None) -> Any:
-        """A table of earlier runs, or one of them by its number; -1 is the last."""
+        """Return a table of earlier runs, or one of them by its number; -1 is the last."""
         store = open_store(self.folder)
         if run is None:
             return history.table(store, self.name)
-        return runs.Record(history.events(store, self.name, run))
+        return runs.RunRecord(history.events(store, self.name, run))
 
     def clean(self, *tasks: object) -> tuple[int, int]:
         """Free stored results. Returns how many went, and their size in bytes."""

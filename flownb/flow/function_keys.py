@@ -1,43 +1,48 @@
 """What can be told of a function task before it runs: its key, and what it may touch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from flownb.analysis.conduct import Conduct
-from flownb.cache.keys import CODE, Key
-from flownb.flow import keeping
+from flownb.analysis.effects import Prediction
+from flownb.analysis.predictor import Arguments
+from flownb.cache.keys import Key, Part
+from flownb.engine.access import Kind, of_kind
+from flownb.engine.reasons import Code
 from flownb.flow.functions import FunctionTask
-from flownb.flow.values import Value
-from flownb.tracing.trace import Effects
+from flownb.flow.runnable import expected_trace
+from flownb.flow.version import Version
+from flownb.tracing.trace import Trace
 from flownb.values import bytecode
 from flownb.values.fingerprint import SLOW_TO_HASH, Fingerprint, fingerprint
-from flownb.values.info import NOTHING, UNKNOWN, Known, is_fixed
-
-Arguments = dict[int | str, tuple[str, Known]]
-"""By position or keyword: the name of the input, and what is known of its value."""
-CHANGES_A_GLOBAL = "changes the global"
+from flownb.values.info import NOTHING, UNKNOWN, is_fixed
 
 
-class Keys:
-    """For one run, whose `results` fill up as it goes."""
+class FunctionVersion(Version[None]):
+    """A function task's result, or a parameter."""
 
-    def __init__(
-        self, results: Mapping[str, Value], judge: Callable[[FunctionTask, Arguments], Conduct]
-    ) -> None:
-        self.definitions: dict[str, list[Any]] = {}  # by task: those that its value may refer to
-        self._results, self._judge = results, judge
+    created = 0.0
+    readers: tuple[str, ...] = ()  # the running tasks that were given this very object
+    traits: dict[str, str]
+    definitions: list[Any]  # those that its stored form may refer to
+
+
+class FunctionKeys:
+    """Works out keys and predictions for one run, whose `versions` fill up as it goes."""
+
+    def __init__(self) -> None:
+        self.versions: dict[str, FunctionVersion] = {}
         self._code: dict[int, Key] = {}  # by function, where nothing in it can change
-        self._foreseen: dict[int, tuple[Conduct, Effects]] = {}  # the same
+        self._predicted: dict[int, tuple[Prediction, Trace]] = {}  # the same
         self._slow: dict[int, tuple[object, Fingerprint]] = {}
 
-    def reach(self, label: str, value: object) -> Key:
+    def reach(self, part: str, value: object) -> Key:
         key, found = Key(), self.fingerprint(value)
-        key.add(label, found, value)
+        key.add(part, found, value)
         key.follow(found.reads, find=self.fingerprint)
         return key
 
     def fingerprint(self, value: object) -> Fingerprint:
-        """A large global is hashed once, until `forget_globals`."""
+        """Hash a value. A large global is hashed once, until `forget_globals`."""
         if id(value) in self._slow:
             return self._slow[id(value)][1]
         found = fingerprint(value)
@@ -48,54 +53,54 @@ class Keys:
     def forget_globals(self) -> None:
         self._slow.clear()
 
-    def of(self, task: FunctionTask) -> Key:
-        """With the inputs that are known so far: in a preview, some are not."""
+    def key(self, task: FunctionTask) -> Key:
+        """Return a task's key, with the inputs that are known: in a preview, some are not."""
         code = self._code.get(id(task.fn))
         if code is None:
-            code = self.reach(CODE, task.fn)
+            code = self.reach(Part.CODE, task.fn)
             if _is_steady(task.fn, code):
                 self._code[id(task.fn)] = code
         key = code.copy()
         inherited: list[Any] = []
         for number, name in enumerate(task.inputs):
-            inherited += self.definitions.get(name, ())
-            value = self._results.get(name)
-            if value is None or (task.options.each and not number):
+            if (version := self.versions.get(name)) is None:
                 continue
-            key.parts[input_label(name)] = "shared" if name in task.options.shared else value.digest
-            if value.traits:
-                key.traits = key.traits | value.traits
+            inherited += version.definitions
+            if task.options.each and not number:
+                continue
+            digest = "shared" if name in task.options.shared else version.digest
+            key.parts[Part.INPUT.of(name)] = digest
+            if version.traits:
+                key.traits = key.traits | version.traits
         if inherited or task.keywords or len(task.inputs) > 1:
-            key.parts["its arguments"] = " ".join((*task.inputs, *task.keywords))
+            key.parts[Part.ARGUMENTS] = " ".join((*task.inputs, *task.keywords))
             key.definitions = list({id(d): d for d in key.definitions + inherited}.values())
-        self.definitions[task.name] = key.definitions
         return key
 
-    def foresee(self, task: FunctionTask, key: Key) -> tuple[Conduct, Effects]:
-        """What the task may do, and the effects that are known already. Loads its inputs."""
-        values = [self._results[name] for name in task.inputs]
-        # Numbers cannot be changed and rarely name files, so most tasks share one judgement.
-        plain = id(task.fn) in self._code and all(type(v.get()) in (int, float) for v in values)
-        if plain and (known := self._foreseen.get(id(task.fn))):
-            return known[0], known[1].fresh()
-        places: list[int | str] = [*range(len(values) - len(task.keywords)), *task.keywords]
-        arguments = {p: (n, v.known) for p, n, v in zip(places, task.inputs, values, strict=True)}
-        key.libraries = key.libraries.union(*(value.known.libraries for value in values))
+    def predict(
+        self, task: FunctionTask, key: Key, predict: Callable[[Arguments], Prediction]
+    ) -> tuple[Prediction, Trace]:
+        """Return what the task may do, and the effects that are known already. Loads its inputs."""
+        inputs = [self.versions[name] for name in task.inputs]
+        # Numbers cannot be changed and rarely name files, so most tasks share one prediction.
+        plain = id(task.fn) in self._code and all(type(v.get()) in (int, float) for v in inputs)
+        if plain and (known := self._predicted.get(id(task.fn))):
+            return known[0], known[1].copy()
+        for version in inputs:
+            key.libraries = key.libraries | version.fingerprint.libraries
+        places: list[int | str] = [*range(len(inputs) - len(task.keywords)), *task.keywords]
+        arguments = {p: (v.name, v.info) for p, v in zip(places, inputs, strict=True)}
         if task.options.each:
             arguments[0] = (task.inputs[0], UNKNOWN)
-        conduct = self._judge(task, arguments)
-        expected = keeping.expected_effects(key, conduct)
-        if conduct.generators - conduct.seeds:
-            expected.outside(keeping.UNSEEDED, external=False)
-        if shared := [name for name in conduct.changes if name[0] == "<"] or _assigned(key):
-            expected.outside(f"{CHANGES_A_GLOBAL} `{shared[0].strip('<>')}`", external=False)
-        if plain and not conduct.files_in_c:
-            self._foreseen[id(task.fn)] = (conduct, expected.fresh())
-        return conduct, expected
-
-
-def input_label(name: str) -> str:
-    return f"input `{name}`"
+        prediction = predict(arguments)
+        trace = expected_trace(key, prediction)
+        if {*prediction.generators} - {*prediction.seeds}:
+            trace.outside(Code.UNSEEDED(), external=False)
+        if changed := of_kind(Kind.GLOBAL, prediction.access.changes) or _assigned(key):
+            trace.outside(Code.CHANGES_GLOBAL(str(changed[0])), external=False)
+        if plain and not (prediction.native.reads or prediction.native.writes):
+            self._predicted[id(task.fn)] = (prediction, trace.copy())
+        return prediction, trace
 
 
 def _is_steady(fn: Callable[..., Any], key: Key) -> bool:

@@ -7,11 +7,11 @@ from types import FunctionType
 from typing import Any
 
 from flownb.engine import events as ev
-from flownb.engine.errors import FlowError, suggest
+from flownb.engine.errors import FlowError, TaskError, suggest
 from flownb.engine.graph import Node, select
-from flownb.flow.items import Batch, Item
+from flownb.flow.items import Batch, ItemNode
 from flownb.flow.options import Options, RunOptions
-from flownb.flow.work import Work
+from flownb.flow.work import Verdict, Work
 from flownb.lanes.job import Job
 from flownb.values import bytecode
 
@@ -21,7 +21,7 @@ REMOTE = ("process", "dask")
 
 @dataclass(slots=True, eq=False)
 class FunctionTask(Node):
-    """Until a run binds it, `needs` may name parameters as well as tasks."""
+    """A function as a node. Until a run binds it, `needs` may name parameters as well as tasks."""
 
     fn: Callable[..., Any] = print
     options: Options = NO_OPTIONS
@@ -69,11 +69,11 @@ def _read_signature(task: FunctionTask, options: Options) -> tuple[str, ...]:
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except ValueError:
-        raise FlowError(f'task "{task.name}" has no signature to read. Give it `needs`.') from None
+        raise TaskError(f'task "{task.name}" has no signature to read. Give it `needs`.') from None
     first: tuple[str, ...] = ()
     if options.each:
         if not parameters:
-            raise FlowError(f'task "{task.name}" has `each`, so it must take the item.')
+            raise TaskError(f'task "{task.name}" has `each`, so it must take the item.')
         first, parameters = (options.each,), parameters[1:]
     parameters = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = [p for p in parameters if p.default is p.empty]
@@ -85,7 +85,7 @@ def _read_signature(task: FunctionTask, options: Options) -> tuple[str, ...]:
 
 
 def bind(tasks: Mapping[str, FunctionTask], options: RunOptions) -> dict[str, FunctionTask]:
-    """The tasks as one run sees them: parameters are no edges, and may override defaults."""
+    """Return the tasks as one run sees them: parameters are no edges, and may override defaults."""
     params, bound = options.params, dict(tasks)
     for name, task in tasks.items():
         if task.defaults or options.on or (params and not params.keys().isdisjoint(task.inputs)):
@@ -113,6 +113,14 @@ def call_with_keywords(fn: Callable[..., Any], keywords: Sequence[str], *values:
     return fn(*values[:split], **dict(zip(keywords, values[split:], strict=True)))
 
 
+def load_call(task: FunctionTask, job: Job, arguments: tuple[Any, ...]) -> None:
+    job.fn, job.args = task.fn, arguments
+    if task.keywords:
+        job.fn, job.args = call_with_keywords, (task.fn, task.keywords, *arguments)
+    if task.lane in REMOTE:
+        job.payload = lambda: dict(zip(task.inputs, arguments, strict=True)) | _held(task.fn)
+
+
 class FunctionWork(Work):
     def __init__(
         self,
@@ -129,27 +137,17 @@ class FunctionWork(Work):
     def plan(self) -> Sequence[FunctionTask]:
         return select(self.tasks, self.wanted or self.tasks)
 
-    def begin(self, node: Any, job: Job) -> ev.Event | list[ev.Event] | None:
+    def begin(self, node: Any, job: Job) -> Verdict:
         values = self.values
-        if type(node) is Item:
+        if type(node) is ItemNode:
             task = self.tasks[node.parent]
             item = self.batches[node.parent].values[node.index]
-            self.load(task, job, (item, *[values[name] for name in task.inputs[1:]]))
+            load_call(task, job, (item, *[values[name] for name in task.inputs[1:]]))
         elif node.options.each:
             return self._each(node)
         else:
-            self.load(node, job, tuple([values[name] for name in node.inputs]))
+            load_call(node, job, tuple([values[name] for name in node.inputs]))
         return None
-
-    def load(self, task: FunctionTask, job: Job, arguments: tuple[Any, ...]) -> None:
-        job.fn, job.args = task.fn, arguments
-        if task.keywords:
-            job.fn, job.args = call_with_keywords, (task.fn, task.keywords, *arguments)
-        if task.lane in REMOTE:
-            job.payload = lambda: {
-                **dict(zip(task.inputs, arguments, strict=True)),
-                **_held(task.fn),
-            }
 
     def _each(self, task: FunctionTask) -> ev.Event | list[ev.Event]:
         batch = self.batches.get(task.name)
@@ -160,7 +158,7 @@ class FunctionWork(Work):
         return batch.verdict(self.driver.now())
 
     def finish(self, node: Any, job: Job) -> None:
-        if type(node) is Item:
+        if type(node) is ItemNode:
             self.batches[node.parent].results[node.index] = job.value
         else:
             self.values[node.name] = job.value
@@ -170,7 +168,7 @@ class FunctionWork(Work):
 
 
 def _held(fn: Callable[..., Any]) -> dict[str, object]:
-    """The globals and closure variables that travel with a function."""
+    """Return the globals and closure variables that travel with a function."""
     if not isinstance(fn, FunctionType):
         return {}
     names = (name for name in bytecode.read(fn.__code__).reads if name in fn.__globals__)

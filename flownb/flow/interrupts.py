@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C from raising `KeyboardInterrupt` in the midst of flownb's books.
+"""Keeps Ctrl-C from raising `KeyboardInterrupt` in the midst of flownb's bookkeeping.
 
 While the main thread waits for runs, an interrupt stops them all, and is raised only in a sync
 task. During other bookkeeping it is held until that is done. A program's own handler is left alone.
@@ -31,7 +31,7 @@ _shielded: set[CodeType] = set()
 
 
 def shielded(function: F) -> F:
-    """Marks a function that is never cut short, even when a sync task calls it."""
+    """Mark a function that is never cut short, even when a sync task calls it."""
     _shielded.add(function.__code__)
     return function
 
@@ -62,7 +62,7 @@ def held() -> Iterator[None]:
 
 @contextmanager
 def allowed() -> Iterator[None]:
-    """For the user's own code, or a long wait, within `held`."""
+    """Let an interrupt through, for the user's own code or a long wait within `held`."""
     guard = _hold()
     if guard is None:
         yield

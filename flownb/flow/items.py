@@ -9,8 +9,9 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from flownb.engine import events as ev
-from flownb.engine.errors import FlowError
+from flownb.engine.errors import TaskError
 from flownb.engine.graph import Node
+from flownb.engine.reasons import Code, joined
 from flownb.flow.options import Options
 from flownb.flow.progress import Progress
 from flownb.flow.waits import LIMIT
@@ -19,11 +20,11 @@ from flownb.values.fingerprint import fingerprint
 if TYPE_CHECKING:
     import pandas as pd
 
-MOST_ITEMS = 5_000_000
+MAX_ITEMS = 5_000_000
 
 
 @dataclass(slots=True, eq=False)
-class Item(Node):
+class ItemNode(Node):
     index: int = 0
 
 
@@ -32,14 +33,14 @@ class Batch:
         self.node = node
         self._options = options
         self._collection = collection
-        self.values = _split(node.name, collection)
+        self.values = split(node.name, collection)
         self.results: list[Any] = [None] * len(self.values)
         self.states = ["pending"] * len(self.values)
         self.errors: dict[int, str] = {}
         self._traces: dict[int, str] = {}
 
     def keys(self, *, reads_labels: bool) -> list[str]:
-        """Each item's value and occurrence number: never its position, nor its neighbours."""
+        """Return each item's digest and occurrence number: never its position."""
         seen: Counter[str] = Counter()
         keys = []
         for value in self.values:
@@ -52,15 +53,12 @@ class Batch:
             keys.append(f"{digest} {seen[digest]}")
         return keys
 
-    def reuse(self, index: int, result: object) -> None:
-        self.results[index], self.states[index] = result, "reused"
-
     def launch(self, now: float) -> list[ev.Event]:
-        """The events that start the outstanding items, and make their task wait for them."""
+        """Return the events that start the outstanding items, and make their task wait for them."""
         node, options, total = self.node, self._options, len(self.states)
         limit = ((LIMIT + node.name, options.limit),) if options.limit else ()
         items = [
-            Item(
+            ItemNode(
                 f"{node.name}[{index}]",
                 node.position + index / total,
                 node.lane,
@@ -81,30 +79,29 @@ class Batch:
             ev.Waiting(now, node.name, tuple(item.name for item in items)),
         ]
 
-    def ended(self, item: Item, event: ev.Ended) -> None:
+    def ended(self, item: ItemNode, event: ev.Ended) -> None:
         self.states[item.index] = event.state
         if event.state == "failed":
             self.errors[item.index], self._traces[item.index] = event.reason, event.traceback
 
     def verdict(self, now: float) -> ev.Ended:
-        """How the task ends, now that all its items have."""
+        """Return how the task ends, now that all its items have."""
         name, total = self.node.name, len(self.states)
         counts = Counter(self.states)
-        reason = f"{total} item{'s' * (total != 1)}" + "".join(
-            f", {n} {state}" for state, n in counts.items()
-        )
+        whole = Code.ONE_ITEM() if total == 1 else Code.ITEMS(total)
+        reason: str = Code.ITEM_COUNTS(whole, *(f"{n} {state}" for state, n in counts.items()))
         if len(self.errors) > self._options.tolerated(total):
             first = min(self.errors)
             value = self.values[first]
             item = repr(value)[:60] if isinstance(value, str | int | float) else f"number {first}"
-            reason += f"; item {item}: {self.errors[first]}"
+            reason = joined(reason, Code.ITEM_FAILED(item, self.errors[first]))
             return ev.Ended(now, name, "failed", 0.0, reason, self._traces[first])
         if counts["stopped"] or counts["cancelled"]:
             return ev.Ended(now, name, "stopped", 0.0, reason)
         return ev.Ended(now, name, "reused" if counts["reused"] == total > 0 else "done", 0, reason)
 
     def gather(self) -> Any:
-        """The results, in the shape of the collection."""
+        """Return the results, in the shape of the collection."""
         if isinstance(self._collection, Mapping):
             return dict(zip(self._collection, self.results, strict=True))
         pandas = sys.modules.get("pandas")
@@ -126,9 +123,9 @@ class Batch:
         )
 
 
-def _split(task: str, collection: Any) -> list[Any]:
+def split(task: str, collection: Any) -> list[Any]:
     if isinstance(collection, str | bytes) or not isinstance(collection, Iterable):
-        raise FlowError(
+        raise TaskError(
             f'task "{task}" runs for each item of a collection, but was given one '
             f"{type(collection).__name__}. Give it a list, a dict or a DataFrame."
         )
@@ -138,7 +135,7 @@ def _split(task: str, collection: Any) -> list[Any]:
         collection = (row for _, row in collection.astype(object).iterrows())
     elif isinstance(collection, Mapping):
         collection = collection.values()
-    values = list(islice(collection, MOST_ITEMS + 1))
-    if len(values) > MOST_ITEMS:
-        raise FlowError(f'task "{task}" has more than {MOST_ITEMS:,} items. Put them in batches.')
+    values = list(islice(collection, MAX_ITEMS + 1))
+    if len(values) > MAX_ITEMS:
+        raise TaskError(f'task "{task}" has more than {MAX_ITEMS:,} items. Put them in batches.')
     return values

@@ -8,6 +8,7 @@ from flownb.engine.errors import FlowError
 from flownb.flow import run as runs
 from flownb.flow.flow import Flow
 from flownb.flow.options import RunOptions
+from flownb.flow.target_work import TargetWork
 from flownb.flow.targets import Task
 from flownb.flow.trees import Sequence, Step, Tree, TreeWork
 from flownb.flow.work import Work
@@ -19,12 +20,12 @@ def run(workflow: object, **options: Any) -> runs.Run:
 
 
 def start(workflow: object, **options: Any) -> runs.Run:
-    """As `run`, but in the background: returns at once."""
+    """Start a run in the background, and return it at once."""
     return runs.run_in_background(work_for(workflow, RunOptions.parse(options)))
 
 
 def work_for(workflow: object, options: RunOptions, folder: Path | None = None) -> Work:
-    """`folder` is the store for targets, which name none of their own."""
+    """Return the work for a workflow. `folder` is the store for targets, which name none."""
     if isinstance(workflow, Flow):
         return workflow.work([], options)
     if isinstance(workflow, Tree | Step):
@@ -35,6 +36,4 @@ def work_for(workflow: object, options: RunOptions, folder: Path | None = None) 
             f"cannot run {workflow!r}. Give a flow, a tree such as `Sequence(a, b)`, "
             "or a task such as `Report()`."
         )
-    from flownb.flow.target_work import TargetWork
-
     return TargetWork(roots, options, store_folder(folder))

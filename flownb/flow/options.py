@@ -44,7 +44,7 @@ class Options:
         return cls(**parsed)
 
     def tolerated(self, items: int) -> int:
-        """How many of this many items may fail."""
+        """Return how many of this many items may fail."""
         if isinstance(self.allow_failures, int):
             return self.allow_failures
         return math.floor(float(self.allow_failures[:-1]) * items / 100)
@@ -78,7 +78,7 @@ class RunOptions:
 
 
 def seconds(value: object) -> float:
-    """A positive duration, given in seconds, as a `timedelta`, or as text such as "90s" or "2h"."""
+    """Parse a positive duration: seconds, a `timedelta`, or text such as "90s" or "2h"."""
     if hasattr(value, "total_seconds"):
         value = value.total_seconds()
     elif isinstance(value, str) and (match := re.fullmatch(r"\s*(.+?)\s*([a-z]+)\s*", value)):
@@ -123,7 +123,7 @@ def _lane(value: str) -> str:
 
 
 def task_name(task: object) -> str:
-    """A task may be given by its name or as its function."""
+    """Return the name of a task that is given by its name or as its function."""
     name = task if isinstance(task, str) else getattr(task, "__name__", None)
     if not isinstance(name, str):
         raise FlowError(f"{task!r} is not a task. Give a task's name or its function.")

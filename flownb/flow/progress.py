@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
+from flownb.engine.reasons import Code, clauses, code_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
 COLUMNS = "task lane state start end wall cpu waited slack attempts reason".split()
-_USUAL = ("not run before", "reuse is off", "it is never kept")
+_USUAL = (Code.NEW, Code.REUSE_OFF, Code.NEVER_KEPT)
 LIVE = ("pending", "running", "retrying", "idle")
 
 
@@ -40,7 +41,7 @@ class Row:
     waits_on: tuple[str, ...] = ()  # order that was found during the run
     queued_for: str = ""
     bookmark: str = ""
-    output: list[ev.Printed | ev.Displayed] = field(default_factory=list)
+    output: ev.Output = field(default_factory=list)
     edits: int = 0  # how often its output has changed
     superseded: bool = False  # it is planned once more, and only the last time's output counts
     count: ev.Counted | None = None
@@ -50,14 +51,21 @@ class Row:
         return self.node.needs + self.node.after + self.waits_on
 
     @property
-    def reason(self) -> str:
-        queued = [f"waited for {self.queued_for}"] if self.queued_for else []
+    def remarks(self) -> list[str]:
+        queued = [Code.WAITED_FOR(self.queued_for)] if self.queued_for else []
+        said = (clause for text in (self.error, *self.notes, *queued) for clause in clauses(text))
         # What nearly every task says goes last, where a narrow column can do without it.
-        remarks = sorted([self.error, *self.notes, *queued], key=_USUAL.__contains__)
-        return "; ".join(filter(None, remarks))
+        return sorted(dict.fromkeys(said), key=lambda clause: code_of(clause) in _USUAL)
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(self.remarks)
+
+    def start_over(self) -> None:
+        self.state, self.end, self.error, self.superseded = "pending", None, "", bool(self.output)
 
     def text(self) -> str:
-        """All that it printed and displayed, as plain text."""
+        """Return all that it printed and displayed, as plain text."""
         return "".join(
             part.text if isinstance(part, ev.Printed) else part.data.get("text/plain", "") + "\n"
             for part in self.output
@@ -85,7 +93,7 @@ class Progress:
         return self
 
     def tasks(self) -> list[Row]:
-        """The rows to show, by position: no items, and plain cells only if they had to run."""
+        """Return the rows to show, by position: no items, and only plain cells that had to run."""
         plans, rows = self._sorted
         if plans != self._plans:
             plans, rows = self._plans, sorted(self._tasks.values(), key=lambda r: r.node.position)
@@ -95,10 +103,12 @@ class Progress:
     def apply(self, event: ev.Event) -> None:
         self.seen += 1
         self.now = max(self.now, event.time)
+        if isinstance(event, ev.Conflicted):
+            return self._start_over(event)
         if event.task:
             if row := self.rows.get(event.task):
                 self._apply_to(row, event)
-            return
+            return None
         match event:
             case ev.Opened():
                 self.opened = event
@@ -106,17 +116,37 @@ class Progress:
                 for node in event.nodes:
                     row = self.rows.get(node.name) or Row(node, planned=event.time)
                     self.rows[node.name] = row
-                    row.node, row.state, row.end, row.error = node, "pending", None, ""
-                    row.superseded = bool(row.output)
+                    row.node = node
+                    row.start_over()
                     if not node.parent:
                         self._tasks[node.name] = row
                 self._plans += 1
+                self.state = self.state if self.state == "stopping" else "running"
             case ev.Noted():
                 self.notes.append(event.text)
             case ev.Stopping():
                 self.state = "stopping"
+            case ev.Settled() if self.state != "stopping":
+                self.state = event.state
             case ev.Closed():
                 self.state = event.state
+                self._end_the_rest(event)
+        return None
+
+    def _start_over(self, event: ev.Conflicted) -> None:
+        for name in event.tasks:
+            self._pause(self.rows[name], event.time, event.cpu if name == event.task else 0.0)
+            self.rows[name].start_over()
+        if event.reason:
+            self.rows[event.tasks[0]].notes.append(event.reason)
+
+    def _end_the_rest(self, closed: ev.Closed) -> None:
+        """Give a final state to the tasks that never ended, as their process was killed."""
+        for row in self.rows.values():
+            if row.state in LIVE and closed.state != "done":
+                never_began = closed.state == "failed" and row.state == "pending"
+                row.state, row.end = "blocked" if never_began else closed.state, closed.time
+                self._pause(row, closed.time, 0.0)
 
     def _apply_to(self, row: Row, event: ev.Event) -> None:
         parent = self.rows.get(row.node.parent)
@@ -188,7 +218,7 @@ class Progress:
         return (self.now if row.end is None else row.end) - row.start
 
     def waited(self, row: Row) -> float:
-        """How long it was ready but not started: held by workers, resources or a sync task."""
+        """Return how long it was ready, but held back by workers, resources or a sync task."""
         if row.start is None:
             return 0.0
         ends = (self.rows[name].end for name in row.upstream)
@@ -196,7 +226,7 @@ class Progress:
         return max(0.0, row.start - max(ready, row.planned))
 
     def slack(self) -> dict[str, float]:
-        """How much longer each task could have taken without lengthening the critical path."""
+        """Return how much longer each task could have taken without lengthening the run."""
         order = self._in_order()
         finish: dict[str, float] = {}
         for row in order:
@@ -211,11 +241,11 @@ class Progress:
         return {name: max(0.0, round(latest[name] - finish[name], 9)) for name in finish}
 
     def _length(self, row: Row) -> float:
-        """A cancelled task lasted only because others did."""
+        # A cancelled task lasted only because others did.
         return 0.0 if row.state == "cancelled" else self.wall(row)
 
     def critical_path(self) -> list[str]:
-        """The tasks that ran and had no slack, in order. Unrelated tasks have no such path."""
+        """Return the tasks that ran and had no slack, in order. Unrelated tasks give none."""
         if not any(row.upstream for row in self._tasks.values()):
             return []
         slack = self.slack()

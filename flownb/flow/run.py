@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from flownb.engine import events as ev
-from flownb.engine.errors import FlowError, suggest
+from flownb.engine.errors import FlowError, TaskError, suggest
+from flownb.engine.reasons import Code, code_of
 from flownb.flow.driver import Driver
 from flownb.flow.options import task_name
 from flownb.flow.progress import Progress, Row
@@ -17,19 +18,20 @@ from flownb.tracing.output import shell
 if TYPE_CHECKING:
     import pandas as pd
 
-MOST_FAILURES_LISTED = 10
+MAX_FAILURES_LISTED = 10
+_REQUESTS = (Code.TASK_ASKS, Code.ASK_TO_DEFINE, Code.ASK_TO_EXECUTE, Code.ASK_FOR_FOREGROUND)
 
 
-class Shown:
+class Displayable:
     """Displays itself in a notebook. The views are a layer above, and are plugged in here."""
 
     viewer: ClassVar[Callable[[Any], None]]
 
     def _ipython_display_(self) -> None:
-        Shown.viewer(self)
+        Displayable.viewer(self)
 
 
-class Record(Shown):
+class RunRecord(Displayable):
     """What can be read of any run, live or from the history."""
 
     def __init__(self, events: list[ev.Event]) -> None:
@@ -54,7 +56,7 @@ class Record(Shown):
         return self.progress.table()
 
     def output(self, task: object) -> str:
-        """The plain text of all that a task printed and displayed."""
+        """Return the plain text of all that a task printed and displayed."""
         return self._row(task).text()
 
     def _row(self, task: object) -> Row:
@@ -64,7 +66,7 @@ class Record(Shown):
         return rows[name]
 
     def summary(self) -> str:
-        """The tasks counted by state, such as "2 done, 1 reused"."""
+        """Return the tasks counted by state, such as "2 done, 1 reused"."""
         states = [row.state for row in self.progress.tasks()]
         return ", ".join(f"{states.count(s)} {s}" for s in dict.fromkeys(states)) or "no tasks"
 
@@ -72,9 +74,11 @@ class Record(Shown):
         return f"<Run of {self.progress.opened.flow!r}, {self.state}: {self.summary()}>"
 
 
-class Run(Record):
+class Run(RunRecord):
     def __init__(self, work: Work, *, echo: bool = False) -> None:
-        self.driver = Driver(work, echo=echo)
+        driver = getattr(work, "driver", None)
+        self.driver = driver if isinstance(driver, Driver) else Driver(work, echo=echo)
+        self.driver.take_over(echo=echo)  # one that is kept open serves many a `Run`
         super().__init__(self.driver.log)
 
     @property
@@ -91,7 +95,7 @@ class Run(Record):
         return self.driver.work.value(name)
 
     def items(self, task: object) -> "pd.DataFrame":
-        """One row for each item of a task that has `each`."""
+        """Return one row for each item of a task that has `each`."""
         name = self._row(task).node.name
         return self.driver.work.batch(name).table(self.progress)
 
@@ -116,20 +120,18 @@ class Run(Record):
         """Raise `RunFailed` or `RunStopped` unless the run is done."""
         if self.state == "stopped":
             # A task that stops by itself, before it starts, says what it asks of the user.
-            asks = {row.error for row in self.progress.rows.values() if row.state == "stopped"}
-            notes = [note for note in self.progress.notes if any(a and a in note for a in asks)]
+            notes = [note for note in self.progress.notes if code_of(note) in _REQUESTS]
             raise RunStopped("\n".join([*notes, f"the run was stopped: {self.summary()}."]), self)
         if self.state == "failed":
-            rows = self.progress.tasks()
+            rows, errors = self.progress.tasks(), self.driver.errors
             failed = [r for r in rows if r.state == "failed" and not r.node.optional]
             lines = [
                 row.error
-                if row.error.startswith("task ")
+                if isinstance(errors.get(row.node.name), TaskError)
                 else f'task "{row.node.name}" failed: {row.error}'
-                for row in failed[:MOST_FAILURES_LISTED]
+                for row in failed[:MAX_FAILURES_LISTED]
             ]
-            errors = self.driver.errors
-            if "" in errors and not any(str(errors[""]) in line for line in lines):
+            if "" in errors and all(errors.get(row.node.name) is not errors[""] for row in failed):
                 lines.insert(0, str(errors[""]))
             cause = errors.get("") or errors.get(failed[0].node.name if failed else "")
             error = RunFailed("\n".join([*lines, f"({self.summary()})"]), self)
@@ -149,7 +151,7 @@ class RunEnded(Exception):
         self.run = run
 
     def _render_traceback_(self) -> list[str]:
-        """What IPython shows: the task's own lines, and none of ours."""
+        """Return what IPython shows: the task's own lines, and none of ours."""
         traces = [row.traceback for row in self.run.progress.tasks() if row.state == "failed"]
         return [*filter(None, traces[:1]), f"{type(self).__name__}: {self}"]
 

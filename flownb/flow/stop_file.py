@@ -14,12 +14,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from flownb.db.folder import StoreError, prepare
-from flownb.flow.driver import Driver
+from flownb.flow.work import WorkHost
 
 _PARTS = (".json", ".stop", ".now", ".lock")
 
 
-class Mailbox:
+class StopFile:
     def __init__(self, store: Path, subject: object) -> None:
         """`subject` is what `flownb stop` calls the run: its file, or its queue."""
         self._store, self._subject = store, str(subject)
@@ -33,7 +33,7 @@ class Mailbox:
         self._path.with_suffix(".json").write_text(json.dumps(card))
 
     def read(self) -> bool | None:
-        """None unless a stop has been asked for, and then whether it is to be immediate."""
+        """Return whether a stop is to be immediate, or None if none has been asked for."""
         if self._path.with_suffix(".now").exists():
             return True
         return False if self._path.with_suffix(".stop").exists() else None
@@ -43,8 +43,8 @@ class Mailbox:
             self._lock.release()
             _remove(self._path)
 
-    def relay(self, driver: Driver) -> None:
-        """To be called now and then during a run, and once after it. A short run costs nothing."""
+    def relay(self, driver: WorkHost) -> None:
+        """Pass a stop on. Call it now and then during a run, and once after it."""
         if driver.closed.is_set():
             self.close()
         elif not self._lock.is_locked:
@@ -56,7 +56,7 @@ class Mailbox:
 
 
 def listening(store: Path) -> dict[Path, dict[str, Any]]:
-    """The runs that are under way, by their mailbox."""
+    """Return the runs that are under way, by their stop file."""
     found = {}
     for path in sorted(store.glob("running/*.json")):
         if is_open(path):

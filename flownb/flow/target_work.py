@@ -8,30 +8,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flownb.analysis.conduct import Conduct
-from flownb.analysis.judge import judge_call
-from flownb.cache.keys import Key
-from flownb.cache.results import Stale
-from flownb.cache.rules import Terms
-from flownb.cache.store import Entry
+from flownb.analysis.effects import Prediction
+from flownb.analysis.predictor import Arguments, predict_call
+from flownb.cache.cache import Stale
+from flownb.cache.entry import CacheEntry
 from flownb.engine import events as ev
-from flownb.engine.errors import FlowError
+from flownb.engine.errors import FlowError, TaskError
+from flownb.engine.reasons import Code
+from flownb.flow.cached_work import CachedWork
+from flownb.flow.function_runnable import FunctionRunnable
 from flownb.flow.functions import FunctionTask, declare
 from flownb.flow.options import Options, RunOptions, task_name
-from flownb.flow.stored import StoredWork, Turn
 from flownb.flow.targets import LocalFileTarget, Target, Task
+from flownb.flow.work import Verdict
 from flownb.lanes.job import Job
 from flownb.tracing import files
-from flownb.tracing.trace import Effects
-from flownb.values.fingerprint import Fingerprint, digest_of, fingerprint
-from flownb.values.info import know
+from flownb.tracing.trace import Trace
+from flownb.values.fingerprint import digest_of, fingerprint
+from flownb.values.info import describe
 
 FLOW = "targets"
-MOST_TASKS = 1_000_000
+MAX_TASKS = 1_000_000
 _BEGUN = "begun"
 
 
-class TargetWork(StoredWork):
+class TargetWork(CachedWork):
     def __init__(self, roots: list[Task], options: RunOptions, folder: Path) -> None:
         self._names: dict[str, str] = {}  # by identity
         self._outputs: dict[str, Any] = {}
@@ -59,8 +60,8 @@ class TargetWork(StoredWork):
                     raise FlowError(f"{name}.output() must give targets, not {target!r}.")
                 if (other := makers.setdefault(_place(target), name)) != name:
                     raise FlowError(f'tasks "{other}" and "{name}" both make {_place(target)}.')
-            if len(found) > MOST_TASKS:
-                raise FlowError(f"requires() leads to more than {MOST_TASKS:,} tasks.")
+            if len(found) > MAX_TASKS:
+                raise FlowError(f"requires() leads to more than {MAX_TASKS:,} tasks.")
         tasks = {}
         for position, (name, (task, required)) in enumerate(found.items()):
             given = _mirror(required, lambda other: self._outputs[self.name_of(other)])
@@ -77,68 +78,72 @@ class TargetWork(StoredWork):
     def value(self, task: str) -> Any:
         return self._outputs[task]
 
-    def terms(self, task: FunctionTask) -> Terms:
-        terms = super().terms(task)
-        if _leaves(self._outputs[task.name]):
-            terms.held_since = 0.0  # a target is its own proof, however it came by its content
-        return terms
+    def runnable(self, task: FunctionTask) -> FunctionRunnable:
+        runnable = TargetRunnable(task, self.keys, self.cache, self.policy(task), self.yet_to_read)
+        runnable.targets = _leaves(self._outputs[task.name])
+        if runnable.targets:
+            runnable.policy.held_since = 0.0  # a target is its own proof, however it was made
+        return runnable
 
-    def find(self, task: FunctionTask, key: Key, terms: Terms) -> Entry | Stale:
-        results, targets = self.keeper.results, _leaves(self._outputs[task.name])
-        records = [results.last_write(_place(target)) for target in targets]
-        if self.keeper.forced(task.name, terms) or not targets:
-            return super().find(task, key, terms)
+    def start(self, runnable: FunctionRunnable, job: Job) -> Verdict:
+        assert isinstance(runnable, TargetRunnable)
+        verdict = super().start(runnable, job)
+        if verdict is None and runnable.stale.reason.code is Code.TARGET_ADOPTED:
+            self.executor.finish(runnable, None, Trace())
+            return ev.Ended(self.driver.now(), runnable.name, "reused")
+        if verdict is None:
+            for target in runnable.targets:
+                self.cache.mark_written(_place(target), runnable.name, _BEGUN)
+        return verdict
+
+
+class TargetRunnable(FunctionRunnable):
+    """A task whose result is the files that it makes."""
+
+    targets: list[Target]
+
+    def check(self) -> Stale | None:
+        targets = self.targets
+        if self.policy.forced or not targets:
+            return super().check()
+        records = [self._cache.last_write(_place(target)) for target in targets]
         for target, record in zip(targets, records, strict=True):
             if record and record[1] == _BEGUN:
-                return Stale("it was cut off")
+                return Stale(Code.TARGET_CUT_OFF(), must_run=True)
             if record and target.exists() and not files.same(_state(target), record[1]):
                 raise FlowError(
-                    f'{files.shown(_place(target))} was changed after task "{task.name}" made it. '
+                    f'{files.shown(_place(target))} was changed after task "{self.name}" made it. '
                     "Delete it or run with force=True to make it again; move it to keep it."
                 )
         if missing := [target for target in targets if not target.exists()]:
-            return Stale(f"{files.shown(_place(missing[0]))} is missing")
-        if not any(records):
-            return Stale(ADOPTED)
-        return super().find(task, key, terms)
+            return Stale(Code.TARGET_MISSING(files.shown(_place(missing[0]))), must_run=True)
+        return super().check() if any(records) else Stale(Code.TARGET_ADOPTED(), must_run=True)
 
-    def begin(self, node: Any, job: Job) -> ev.Event | list[ev.Event] | None:
-        verdict = super().begin(node, job)
-        if verdict is None and (turn := self._turns[node.name]).stale.reason == ADOPTED:
-            self.save(node, turn, None, Effects(), Fingerprint(""))
-            return ev.Ended(self.driver.now(), node.name, "reused")
-        if verdict is None:
-            for target in _leaves(self._outputs[node.name]):
-                self.keeper.results.mark_written(_place(target), node.name, _BEGUN)
-        return verdict
+    def predict(self, arguments: Arguments) -> Prediction:
+        own = self.node.fn.args[0]  # type: ignore[attr-defined]
+        return predict_call(type(own).run, {0: ("self", describe(own))})
 
-    def judge(self, task: FunctionTask, arguments: Any) -> Conduct:
-        own = task.fn.args[0]  # type: ignore[attr-defined]
-        return judge_call(type(own).run, {0: ("self", know(own))})
-
-    def save(
-        self, task: FunctionTask, turn: Turn, result: object, effects: Effects, found: Fingerprint
-    ) -> None:
-        targets = _leaves(self._outputs[task.name])
-        for target in targets:
+    def validate(self, value: Any) -> bool:
+        for target in self.targets:
             if not target.exists():
                 shown = files.shown(_place(target))
-                raise FlowError(f'task "{task.name}" ended without making its target {shown}.')
-        states = {_place(target): _state(target) for target in targets}
-        local = {_place(t) for t in targets if isinstance(t, LocalFileTarget)}
-        effects.writes |= {place: states[place] for place in local}
+                raise TaskError(f'task "{self.name}" ended without making its target {shown}.')
+        self._states = states = {_place(target): _state(target) for target in self.targets}
+        local = {_place(t) for t in self.targets if isinstance(t, LocalFileTarget)}
+        self.trace.writes |= {place: states[place] for place in local}
         # What follows depends on the files' content, or else on which result of this task it was.
         content = [state.partition(" ")[0] for state in states.values()]
-        vague = len(local) < len(targets) or files.FOLDER in content
-        made = digest_of(content, os.urandom(8).hex() if vague else "")
-        super().save(task, turn, made, effects, fingerprint(made))
-        for place, state in states.items():
-            self.keeper.results.mark_written(place, task.name, state)
+        vague = len(local) < len(self.targets) or files.FOLDER in content
+        super().validate(digest_of(content, os.urandom(8).hex() if vague else ""))
+        return bool(self.targets)
+
+    def commit(self, entry: CacheEntry | None, output: ev.Output) -> None:
+        super().commit(entry, output)
+        for place, state in self._states.items():
+            self._cache.mark_written(place, self.name, state)
 
 
-ADOPTED = "adopted: its target exists, though there is no record of it"
-
-
+# Its name and module are part of every target's key.
 def _perform(task: Task, given: Any, output: Any, *upstream: object) -> Any:
     # A copy, so that what `run` keeps on itself does not change which task it is.
     task = copy.copy(task)

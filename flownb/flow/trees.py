@@ -15,13 +15,14 @@ from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.flow.functions import NO_OPTIONS, FunctionTask, FunctionWork, declare
 from flownb.flow.options import Options, RunOptions, task_name
-from flownb.flow.run import Shown
+from flownb.flow.run import Displayable
+from flownb.flow.work import Verdict
 from flownb.lanes.job import Job, summary
 
-WIDEST_JOIN = 16  # more steps than this meet in one hidden task, or edges would multiply
-LONGEST_TITLE = 60
-DEEPEST_GROUP = 32  # a block that is nested deeper is drawn as part of the one around it
-MOST_STEPS = 1_000_000
+MAX_JOIN_WIDTH = 16  # more steps than this meet in one hidden task, or edges would multiply
+MAX_TITLE_LENGTH = 60
+MAX_GROUP_DEPTH = 32  # a block that is nested deeper is drawn as part of the one around it
+MAX_STEPS = 1_000_000
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -43,7 +44,7 @@ def step(
     needs: Iterable[object] | None = None,
     **options: Any,
 ) -> Step:
-    """A function as a step of a tree, with the keywords of `@flow.task`."""
+    """Make a function a step of a tree, with the keywords of `@flow.task`."""
     if not callable(fn):
         raise FlowError(
             f"a step is a function, not {fn!r}. Write `save`, not `save()`; to pass arguments, "
@@ -66,7 +67,7 @@ def _name_of(fn: Callable[..., Any]) -> str:
     return "step" if name == "<lambda>" else name
 
 
-class Tree(Shown):
+class Tree(Displayable):
     until: Callable[[], object] | None = None
 
     def __init__(self, *children: "Child", name: str | None = None) -> None:
@@ -74,20 +75,20 @@ class Tree(Shown):
         self.children = [c if isinstance(c, Tree | Step) else step(c) for c in children]
         # A tree may appear at many places of another, so a few lines can describe a vast one.
         self._steps: int = sum(c._steps if isinstance(c, Tree) else 1 for c in self.children) or 1
-        if self._steps > MOST_STEPS:
+        if self._steps > MAX_STEPS:
             raise FlowError(
-                f"this {type(self).__name__} has more than {MOST_STEPS:,} steps. "
+                f"this {type(self).__name__} has more than {MAX_STEPS:,} steps. "
                 "Have each step do more, with a loop."
             )
 
     def preview(self) -> list[ev.Event]:
-        """The plan as events. Nothing runs."""
+        """Return the plan as events. Nothing runs."""
         return TreeWork(self, RunOptions()).preview()
 
     def __repr__(self) -> str:
         # One level only, as a tree may be deeper than Python's stack.
         inside = ", ".join(c.name or f"{type(c).__name__}(…)" for c in self.children)
-        inside = inside if len(inside) <= LONGEST_TITLE else inside[:LONGEST_TITLE] + "…"
+        inside = inside if len(inside) <= MAX_TITLE_LENGTH else inside[:MAX_TITLE_LENGTH] + "…"
         return self.name or f"{type(self).__name__}({inside})"
 
 
@@ -131,8 +132,8 @@ class _Block:
     ends: list[str] = field(default_factory=list)  # the tasks with which it ends
 
 
-class _Names:
-    """The second of a name is "name 2"."""
+class _UniqueNames:
+    """Gives out names. The second of a name is "name 2"."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -150,7 +151,7 @@ class TreeWork(FunctionWork):
     def __init__(self, root: Tree, options: RunOptions) -> None:
         self._nodes: list[FunctionTask] = []
         self._homes: dict[str, _Block] = {}  # by task: the block that it is a child of
-        self._names, self._titles = _Names(), _Names()
+        self._names, self._titles = _UniqueNames(), _UniqueNames()
         self._dropped: dict[str, str] = {}  # by task that must not run: why
         self._error: FlowError | None = None
         self._unfold(root)
@@ -176,7 +177,7 @@ class TreeWork(FunctionWork):
 
     def _enter(self, tree: Tree, parent: _Block | None) -> _Block:
         group, after = (parent.group, parent.after) if parent else ((), ())
-        if len(group) < DEEPEST_GROUP:
+        if len(group) < MAX_GROUP_DEPTH:
             title = tree.name or type(tree).__name__ + (" until" if tree.until else "")
             group += (self._titles.unique(title),)
         return _Block(tree, parent, group, iter(tree.children), after, len(self._nodes))
@@ -186,7 +187,7 @@ class TreeWork(FunctionWork):
         if isinstance(block.tree, Parallel):
             block.ends += ends
         else:
-            wide = len(ends) > WIDEST_JOIN
+            wide = len(ends) > MAX_JOIN_WIDTH
             block.ends = [self._add_task(None, block, tuple(ends))] if wide else ends
             block.after = tuple(block.ends)
 
@@ -200,7 +201,7 @@ class TreeWork(FunctionWork):
         self._nodes.append(task)
         return name
 
-    def begin(self, node: Any, job: Job) -> ev.Event | list[ev.Event] | None:
+    def begin(self, node: Any, job: Job) -> Verdict:
         now = self.driver.now()
         if why := self._dropped.get(node.parent or node.name):
             # Its turn came in the step that made the condition true. Only `Cancelling` lets what

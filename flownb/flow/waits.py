@@ -11,9 +11,10 @@ import xxhash
 
 from flownb.db.folder import prepare, store_folder
 from flownb.engine import events as ev
-from flownb.engine.context import current, observer, unobserved
-from flownb.engine.errors import FlowError, quoted, suggest
+from flownb.engine.context import Host, current, observer, unobserved
+from flownb.engine.errors import FlowError, TaskError, quoted, suggest
 from flownb.engine.graph import Node
+from flownb.engine.reasons import Code
 from flownb.flow.interrupts import held, shielded
 from flownb.flow.options import claim
 from flownb.lanes.job import Job, awaited
@@ -21,14 +22,12 @@ from flownb.lanes.job import Job, awaited
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from flownb.flow.driver import Driver
-
 POLL_SECONDS = 0.005
 PYPLOT, LIMIT = "pyplot", "the limit of "  # resources that concern no other process
 
 
 class Bookmarks:
-    def __init__(self, driver: "Driver") -> None:
+    def __init__(self, driver: Host) -> None:
         self._driver = driver
         self._lock = threading.Lock()
         self._open: dict[str, tuple[str, Future[Any]]] = {}
@@ -42,7 +41,7 @@ class Bookmarks:
         future: Future[Any] = Future()
         with self._lock:
             if name in self._open:
-                raise FlowError(
+                raise TaskError(
                     f'task "{self._open[name][0]}" already waits at a bookmark named "{name}". '
                     "Give each open bookmark a name of its own."
                 )
@@ -71,7 +70,7 @@ class Bookmarks:
         self._driver.post(ev.Resumed(self._driver.now(), task, name))
 
     def release(self, name: str) -> None:
-        """The scheduler has given the task its worker back."""
+        """Let a task go on, now that the scheduler has given it its worker back."""
         future, value = self._answered.pop(name, (None, None))
         if future and future.set_running_or_notify_cancel():
             future.set_result(value)
@@ -87,7 +86,7 @@ async def bookmark(name: str) -> Any:
             "Await it in a task on the async lane."
         )
     if seen := observer.get():
-        seen.outside("waits at a bookmark")
+        seen.outside(Code.WAITS_AT_BOOKMARK())
     return await bookmarks.wait(job, name)
 
 

@@ -1,25 +1,43 @@
-"""What the driver asks of the thing that it runs: functions, cells, targets or a tree."""
+"""What the driver asks of the thing that it runs: functions, cells, targets, a tree or a queue."""
 
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from flownb.engine.errors import FlowError
-from flownb.engine.events import Ended, Event, Opened, Planned
+from flownb.engine.context import Host
+from flownb.engine.errors import TaskError
+from flownb.engine.events import Conflicted, Ended, Event, Opened, Planned
 from flownb.engine.graph import Node
-from flownb.flow.items import Batch, Item
+from flownb.engine.scheduler import Scheduler
+from flownb.flow.items import Batch, ItemNode
 from flownb.flow.options import RunOptions, task_name
 from flownb.lanes.job import Job
 
-if TYPE_CHECKING:
-    from flownb.flow.driver import Driver
+Verdict = Event | list[Event] | None
+"""What happens to a task instead of running. None lets it run."""
+
+
+class WorkHost(Host, Protocol):
+    """The driver, as a `Work` sees it."""
+
+    log: list[Event]
+    scheduler: Scheduler
+    clock: float
+    state: str
+    closed: threading.Event
+
+    def note(self, task: str, text: str) -> None: ...
+    def call(self, function: Callable[[], None]) -> None: ...
+    def stop(self, *, now: bool) -> None: ...
+    def follow_outer(self) -> None: ...
 
 
 class Work(ABC):
     """The meaning of one run's tasks. The driver calls one method at a time, from any thread."""
 
-    driver: "Driver"
+    driver: WorkHost
 
     def __init__(self, flow: str, options: RunOptions) -> None:
         self.flow = flow
@@ -28,46 +46,49 @@ class Work(ABC):
 
     @abstractmethod
     def plan(self) -> Sequence[Node]:
-        """The tasks to run, each after its ancestors. An error here means that no run starts."""
+        """Return the tasks to run, each after its ancestors. After an error, no run starts."""
 
     @abstractmethod
-    def begin(self, node: Any, job: Job) -> Event | list[Event] | None:
-        """A task's turn has come. Give the job its call, or say why there is none.
+    def begin(self, node: Any, job: Job) -> Verdict:
+        """Give the job its call, now that a task's turn has come, or say why there is none.
 
         `Ended` settles the task without running it, `Waiting` sends it back, and `Planned` with a
         new node of the same name moves it to another lane. An error fails the task.
         """
 
     @abstractmethod
-    def finish(self, node: Any, job: Job) -> None:
-        """The call returned `job.value`. What follows starts after this. An error fails it."""
+    def finish(self, node: Any, job: Job) -> Conflicted | None:
+        """Take `job.value`. What follows starts after this, and an error fails the task."""
 
-    def discard(self, node: Any, job: Job) -> None:  # noqa: B027
-        """The call has gone, and its result does not count: it failed, stopped or was cancelled."""
+    def discard(self, node: Any, job: Job) -> Conflicted | None:  # noqa: B027
+        """Clean up after a call that failed, stopped or was cancelled."""
 
     def ended(self, event: Ended) -> None:
-        """A task has reached its final state."""
-        if self.batches and type(node := self.driver.scheduler.tasks[event.task].node) is Item:
+        """Hear that a task has reached its final state."""
+        if self.batches and type(node := self.driver.scheduler.tasks[event.task].node) is ItemNode:
             self.batches[node.parent].ended(node, event)
 
-    def replan(self) -> Sequence[Node]:
-        """Every task has ended. Any that are returned run once more."""
-        return ()
+    def more(self) -> Event | None:
+        """Return an event that gives the scheduler more to do, now that every task has ended."""
+        return None
+
+    def settle(self, state: str) -> None:  # noqa: B027
+        """Hear that there is no more to do. A run that is kept open may be planned again."""
 
     def close(self, state: str) -> None:  # noqa: B027
-        """The run is over."""
+        """Hear that the run is over."""
 
     @abstractmethod
     def value(self, task: str) -> Any:
-        """The result of a task that succeeded."""
+        """Return the result of a task that succeeded."""
 
     def preview(self) -> list[Event]:
-        """What a run would do, as events. Nothing runs."""
+        """Return what a run would do, as events. Nothing runs."""
         opened = Opened(0.0, "", self.flow, self.options.workers, time.time(), preview=True)
         return [opened, Planned(0.0, "", self.plan())]
 
     def has_task(self, flow: str, task: str) -> bool:
-        """False only if a task that once stored results is known to have gone."""
+        """Whether a task that once stored results may still exist."""
         return True
 
     def name_of(self, task: object) -> str:
@@ -75,5 +96,5 @@ class Work(ABC):
 
     def batch(self, task: str) -> Batch:
         if task not in self.batches:
-            raise FlowError(f'task "{task}" has no items in this run.')
+            raise TaskError(f'task "{task}" has no items in this run.')
         return self.batches[task]

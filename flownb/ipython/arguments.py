@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
         raise FlowError(f"{self.prog}: {message}. See `{self.prog} --help`.")
 
     def read(self, line: str) -> argparse.Namespace | None:
-        """None if it only asks for help, which is printed."""
+        """Parse a line. Returns None if it only asks for help, which is printed."""
         expressions = []
         for flag in set(_EXPRESSIONS) & set(self.flags):
             if match := re.search(rf"(?:^|\s){flag}[ =](.*?)(?=\s+--[a-z]|\s+-p\s|$)", line):

@@ -4,19 +4,21 @@ from typing import Any
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
 
-from flownb.cells.book import Book
+from flownb.cells.notebook import Notebook
 from flownb.engine.graph import LANES
 from flownb.ipython.arguments import COMMANDS, TASK
 
 _VALUES = {"--on": LANES, "--keep": ("1h", "today", "forever", "never"), "auto": ("on", "off")}
 
 
-def matcher(book: Book) -> Any:
+def matcher(notebook: Notebook) -> Any:
     @context_matcher(identifier="flownb", priority=100)  # type: ignore[untyped-decorator]
     def complete(context: CompletionContext) -> Any:
         *before, word = context.text_until_cursor.lstrip().rpartition("= ")[2].split(" ")
         word = word.rpartition(",")[2]
-        found = [c for c in _candidates([w for w in before if w], word, book) if c.startswith(word)]
+        found = [
+            c for c in _candidates([w for w in before if w], word, notebook) if c.startswith(word)
+        ]
         return {
             "completions": [SimpleCompletion(text, type="keyword") for text in found],
             "matched_fragment": word,
@@ -26,10 +28,10 @@ def matcher(book: Book) -> Any:
     return complete
 
 
-def _candidates(before: list[str], word: str, book: Book) -> list[str]:
+def _candidates(before: list[str], word: str, notebook: Notebook) -> list[str]:
     if not before or before[0] not in ("%%task", "%flow"):
         return []
-    tasks = [cell.name for cell in book.tasks]
+    tasks = [cell.name for cell in notebook.tasks]
     if before == ["%flow"]:
         return list(COMMANDS)
     parser = TASK if before[0] == "%%task" else COMMANDS.get(before[1])

@@ -13,14 +13,14 @@ from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError
 from flownb.flow import interrupts
 from flownb.ipython import arguments, completion
-from flownb.ipython.hooks import Hooks
+from flownb.ipython.hooks import ShellHooks
 from flownb.ipython.magics import Commands, briefly, declare
 from flownb.ipython.session import Session
 from flownb.lanes import processes
 from flownb.tracing.output import shell as running_shell
 from flownb.views import status
 
-_loaded: dict[int, tuple[Session, Hooks, Any]] = {}  # by shell
+_loaded: dict[int, tuple[Session, ShellHooks, Any]] = {}  # by shell
 
 
 def load_ipython_extension(shell: Any, kind: type[Session] = Session) -> None:
@@ -45,7 +45,7 @@ def load_ipython_extension(shell: Any, kind: type[Session] = Session) -> None:
     task.__doc__, flow.__doc__ = arguments.TASK.format_help(), arguments.overview()
     shell.register_magic_function(task, "cell")
     shell.register_magic_function(flow, "line")
-    hooks, matcher = Hooks(session), completion.matcher(session.book)
+    hooks, matcher = ShellHooks(session), completion.matcher(session.notebook)
     hooks.install()
     shell.Completer.custom_matchers.append(matcher)
     _loaded[id(shell)] = (session, hooks, matcher)
@@ -62,10 +62,14 @@ def _as_magic() -> Iterator[None]:
 
 def unload_ipython_extension(shell: Any) -> None:
     session, hooks, matcher = _loaded.pop(id(shell))
-    if work := session.book.active:
+    if work := session.active:
         work.driver.stop(now=True)
         work.driver.closed.wait()
-    session.book.space.leave()
+    with session.notebook.lock:  # nobody will load a value on demand any more
+        session.notebook.namespace.load(session.notebook.namespace.published)
+        for cell in session.notebook.cells:
+            if cell.view:
+                cell.view.close()
     processes.reap_idle()
     hooks.remove()
     status.close_bridge()
@@ -84,5 +88,5 @@ def current_session() -> Session:
 
 
 def current_flow() -> CellFlow:
-    """The flow that the notebook's task cells belong to."""
+    """Return the flow that the notebook's task cells belong to."""
     return current_session().flow()

@@ -10,44 +10,44 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from flownb.cells import declaring
+from flownb.cells import declarations
 from flownb.cells.cell import Cell
-from flownb.cells.plain import PlainTurn, exposed_part
+from flownb.cells.plain import PlainAttempt, exposed_part
 from flownb.cells.source import Source
 from flownb.engine.context import current, observer
 from flownb.engine.errors import FlowError
 from flownb.flow import interrupts
 from flownb.ipython.magics import briefly, declare
 from flownb.ipython.session import Session
-from flownb.tracing.audit import watcher
-from flownb.tracing.pyplot import easel
+from flownb.tracing import patches
+from flownb.tracing.pyplot import pyplot_lock
+from flownb.tracing.trace import Trace
 
 
-class Hooks:
+class ShellHooks:
     def __init__(self, session: Session) -> None:
         self._session, self._shell = session, session.shell
         self._original = self._shell.run_ast_nodes
-        self._inside = False
+        self._inside = self._removed = False
         self._figure_flusher: Any = None
 
     def install(self) -> None:
-        self._shell.run_ast_nodes = self._run_ast_nodes
+        self._patches = patches.around_cells(self._shell, self._run_ast_nodes)
         self._shell.input_transformers_cleanup.append(_lift_task_line)
 
     def remove(self) -> None:
-        if self._shell.run_ast_nodes == self._run_ast_nodes:
-            del self._shell.run_ast_nodes
+        self._patches.undo()
         self._shell.input_transformers_cleanup.remove(_lift_task_line)
-        self._session.book.closed = True
+        self._removed = True
         self._guard_figures()
 
     async def _run_ast_nodes(
         self, nodes: list[ast.stmt], name: str, *args: Any, **options: Any
     ) -> Any:
         result: Any = options.get("result")
-        book = self._session.book
+        notebook = self._session.notebook
         info = getattr(result, "info", None)
-        if self._inside or book.closed or current.get() or info is None or info.silent:
+        if self._inside or self._removed or current.get() or info is None or info.silent:
             return await self._original(nodes, name, *args, **options)
         try:
             with interrupts.held():
@@ -55,8 +55,8 @@ class Hooks:
                 try:
                     return await self._execute(nodes, name, result, args, options)
                 finally:
-                    self._inside, book.executing, self._session.cell_id = False, None, None
-                    self._session.catch_up()
+                    self._inside, notebook.executing, self._session.cell_id = False, None, None
+                    self._session.after_cell()
                     self._guard_figures()
         except (Exception, KeyboardInterrupt) as error:
             return self._refuse(error, result)
@@ -64,8 +64,8 @@ class Hooks:
     async def _execute(
         self, nodes: list[ast.stmt], name: str, result: Any, args: Any, options: dict[str, Any]
     ) -> Any:
-        """As `run_ast_nodes`, it returns whether the cell failed."""
-        session, book = self._session, self._session.book
+        """Execute a cell, and return whether it failed, as `run_ast_nodes` does."""
+        session, notebook = self._session, self._session.notebook
         self._drop_deleted(session.cell_id)
         if task := _task_magic(nodes):
             declare(session, *task)
@@ -77,32 +77,32 @@ class Hooks:
         cell = self._declare_plain(session.cell_id, text, nodes, name, number)
         if exposed := exposed_part(cell):
             session.make_ready(exposed)
-        with book.lock:
-            turn = PlainTurn(cell, book)
-        watcher.acquire()
-        token, failed = observer.set(turn.effects), True
+        with notebook.lock:
+            attempt = PlainAttempt(cell, notebook, Trace())
+        patches.TRACING.acquire()
+        token, failed = observer.set(attempt.trace), True
         try:
             with interrupts.allowed():
                 failed = await self._original(list(cell.source.body), name, *args, **options)
         finally:
             observer.reset(token)
-            watcher.release()
-            with book.lock:
-                turn.conclude(not failed, result.result)
+            patches.TRACING.release()
+            with notebook.lock:
+                attempt.conclude(not failed, result.result)
         return failed
 
     def _declare_plain(
         self, cell_id: str | None, text: str, nodes: list[ast.stmt], name: str, number: int | None
     ) -> Cell:
-        book = self._session.book
+        notebook = self._session.notebook
         source = Source(
             text, nodes, name, self._shell.compile.flags & ~ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         )
-        with book.lock:
-            book.executing = declaring.declare_plain(
-                book, cell_id, source, f"cell [{number or len(book.cells) + 1}]"
+        with notebook.lock:
+            notebook.executing = declarations.declare_plain(
+                notebook, cell_id, source, f"cell [{number or len(notebook.cells) + 1}]"
             )
-            return book.executing
+            return notebook.executing
 
     def _refuse(self, error: BaseException, result: Any) -> bool:
         result.error_before_exec = error
@@ -122,16 +122,17 @@ class Hooks:
                 self._drop(cell_id)
 
     def _drop(self, cell_id: str | None) -> None:
-        book = self._session.book
-        with book.lock:
-            if cell_id in book.by_id:
-                declaring.remove(book, book.by_id[cell_id])
+        notebook = self._session.notebook
+        with notebook.lock:
+            if cell_id in notebook.by_id:
+                declarations.remove(notebook, notebook.by_id[cell_id])
 
     def _guard_figures(self) -> None:
         """After every cell the inline backend takes all open figures, even a running task's."""
         events = self._shell.events
         backend = sys.modules.get("matplotlib_inline.backend_inline")
-        drawing = bool(easel.holder) or self._session.book.may_draw_in_background()
+        cells = list(self._session.active.nodes.of) if self._session.active else []
+        drawing = pyplot_lock.holder or any(c.prediction and c.prediction.plots for c in cells)
         if self._figure_flusher and not drawing:
             events.register("post_execute", self._figure_flusher)
             self._figure_flusher = None

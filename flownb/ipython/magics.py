@@ -4,9 +4,11 @@ import re
 from argparse import Namespace
 from typing import Any
 
-from flownb.cells import declaring
-from flownb.cells.cell import Section
-from flownb.cells.debugging import debug
+from flownb.cells import declarations
+from flownb.cells.cell import Cell, Section
+from flownb.cells.debugger import debug
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import predict
 from flownb.cells.source import Source
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.events import Event
@@ -32,7 +34,7 @@ def declare(session: Session, line: str, body: str) -> None:
     name, each = values.pop("name", None), None
     if "each" in values:
         target, _, collection = re.sub(r"\sin\s", " in ", values["each"]).partition(" in ")
-        each = declaring.parse_each(target.strip(), collection.strip(), name or "task")
+        each = declarations.parse_each(target.strip(), collection.strip(), name or "task")
     options = Options.parse(values)
     shell = session.shell
     # The transformer drops leading blank lines, and an error should name the cell's own line.
@@ -40,8 +42,10 @@ def declare(session: Session, line: str, body: str) -> None:
     python = shell.input_transformer_manager.transform_cell(body)
     python = "\n" * (1 + body[:blank].count("\n")) + python.lstrip("\r\n")
     source = Source.parse(f"%%task {line}\n{body}", python, name or "task", shell.compile.flags)
-    with session.book.lock:
-        cell = declaring.declare_task(session.book, session.cell_id, name, source, options, each)
+    with session.notebook.lock:
+        cell = declarations.declare_task(
+            session.notebook, session.cell_id, name, source, options, each
+        )
     session.announce(cell)
 
 
@@ -49,7 +53,7 @@ class Commands:
     """One method for each command of `%flow`."""
 
     def __init__(self, session: Session) -> None:
-        self._session, self._book = session, session.book
+        self._session, self._notebook = session, session.notebook
 
     def __call__(self, line: str) -> Any:
         command, _, rest = line.strip().partition(" ")
@@ -76,20 +80,22 @@ class Commands:
                 "resume": given.resume if given.resume or given.fresh else None,
             }
         )
-        until = given.until and declaring.parse_condition(given.until)
+        until = given.until and declarations.parse_condition(given.until)
         self._session.wait_for_background()
         work = self._session.flow().work(given.tasks, options)
-        work.until = until
+        work.goal.until = until or None
         run = self._session.run(work, background=given.background)
         if not given.background:
             run.check()
-        self._book.space.load_for_executing_cell()
+        cell = self._notebook.executing
+        with self._notebook.lock:  # the cell may go on to read a value that was left in the store
+            if cell and not self._session.active:
+                self._notebook.namespace.load(cell.source.names.reads)
         # The dashboard is already on show, so the run is returned only to be assigned.
-        cell = self._book.executing
         return None if cell and cell.source.ends_with_magic() else run
 
     def graph(self, given: Namespace) -> None:
-        display.show_graph(self._session.flow().preview(*given.tasks, params=self._book.params))
+        display.show_graph(self._session.flow().preview(*given.tasks, params=self._notebook.params))
 
     def timings(self, given: Namespace) -> None:
         last = self._session.last or self._session.flow().history(-1)
@@ -99,28 +105,28 @@ class Commands:
         return self._session.flow().history(given.run)
 
     def why(self, given: Namespace) -> None:
-        params = dict(map(arguments.parameter, given.p)) or self._book.params
+        params = dict(map(arguments.parameter, given.p)) or self._notebook.params
         print(self._session.flow().why(*given.tasks, params=params))
 
     def compare(self, given: Namespace) -> None:
-        session, book = self._session, self._book
+        session, notebook = self._session, self._notebook
         session.wait_for_background()
         ways = {"sequential": {"workers": 1}, "concurrent": {}}
         chosen: dict[str, Any] = (
             {lane: {"on": lane} for lane in given.on.split(",")} if given.on else ways
         )
         settings = {
-            title: RunOptions.parse({**way, "reuse": False, "params": book.params})
+            title: RunOptions.parse({**way, "reuse": False, "params": notebook.params})
             for title, way in chosen.items()
         }
         logs: dict[str, list[Event]] = {}
         for title, options in settings.items():
             work = session.flow().work(given.tasks, options)
-            with book.lock:
+            with notebook.lock:
                 unnamed = [
                     c.name
                     for c in work.needed()
-                    if c.name not in given.tasks and declaring.reaches_outside(c, book)
+                    if c.name not in given.tasks and _reaches_outside(c, notebook)
                 ]
             if unnamed and not logs:
                 raise FlowError(
@@ -132,7 +138,7 @@ class Commands:
         display.show_side_by_side(logs)
 
     def stop(self, given: Namespace) -> None:
-        if work := self._book.active:
+        if work := self._session.active:
             work.driver.stop(now=given.now)
             if given.now:
                 work.driver.closed.wait()
@@ -142,31 +148,39 @@ class Commands:
     def debug(self, given: Namespace) -> None:
         session = self._session
         session.wait_for_background()
-        cell = self._book.task(given.task, session.flow().name)
+        cell = self._notebook.task(given.task, session.flow().name)
         session.make_ready(cell)
         with interrupts.allowed():
-            debug(cell, given.item, self._book)
+            debug(cell, given.item, self._notebook)
 
     def auto(self, given: Namespace) -> None:
         self._session.auto = given.switch == "on"
 
     def use(self, given: Namespace) -> None:
         keep = given.keep and parse_keep(given.keep)
-        book = self._book
-        with book.lock:
-            cell = book.executing or declaring.declare_plain(
-                book, None, Source("", []), "%flow use"
+        notebook = self._notebook
+        with notebook.lock:
+            cell = notebook.executing or declarations.declare_plain(
+                notebook, None, Source("", []), "%flow use"
             )
             cell.opens = Section(given.name, keep, False if given.fresh else None)
-            book.reorder()
+            notebook.reorder()
 
     def remove(self, given: Namespace) -> None:
-        book, flow = self._book, self._session.flow().name
-        with book.lock:
-            cells = [book.task(name, flow) for name in dict.fromkeys(given.tasks)]
+        notebook, flow = self._notebook, self._session.flow().name
+        with notebook.lock:
+            cells = [notebook.task(name, flow) for name in dict.fromkeys(given.tasks)]
             for cell in cells:  # all are known, so that a wrong name removes none
-                declaring.remove(book, cell)
+                declarations.remove(notebook, cell)
 
     def clean(self, given: Namespace) -> None:
         count, size = self._session.flow().clean(*given.tasks)
         print(f"Freed {count:,} stored results ({size / 1e6:,.1f} MB).")
+
+
+def _reaches_outside(cell: Cell, notebook: Notebook) -> bool:
+    """Whether running a task once more might do harm."""
+    was_seen_to = cell.result and cell.result.trace.external
+    return bool(
+        cell.name and (was_seen_to or predict(cell, notebook).services or cell.source.opaque)
+    )

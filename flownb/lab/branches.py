@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from flownb.engine.errors import FlowError, quoted
+from flownb.engine.reasons import Code, code_of
 from flownb.flow.progress import Progress, Row
 from flownb.flow.trees import Step, step
-from flownb.lanes.coroutines import BLOCKED_THE_LOOP
 from flownb.views.labels import duration
 
 KINDS = ("waiting", "computing")
@@ -86,4 +86,4 @@ def _why_free(row: Row, later: Row) -> str:
 
 
 def _blocked_the_loop(row: Row) -> bool:
-    return any(note.startswith(BLOCKED_THE_LOOP) for note in row.notes)
+    return Code.BLOCKED_LOOP in map(code_of, row.notes)

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from flownb.engine import events as ev
 from flownb.flow.options import RunOptions
-from flownb.flow.run import Record
+from flownb.flow.run import RunRecord
 from flownb.flow.trees import Parallel, TreeWork, step
 from flownb.lab.branches import compute
 from flownb.lab.trials import run_quietly
@@ -23,19 +23,19 @@ def check(passed: object, hint: str) -> None:
     print("✓ Correct." if passed else f"✗ Not yet. {hint}")
 
 
-def printed(run: Record) -> list[str]:
+def printed(run: RunRecord) -> list[str]:
     """Return the lines of all tasks, in the order in which they were printed."""
     texts = (event.text for event in run.events if isinstance(event, ev.Printed))
     return [line for text in texts for line in text.splitlines()]
 
 
-def interleaved(run: Record) -> bool:
+def interleaved(run: RunRecord) -> bool:
     """Return whether a task printed between two lines of another."""
     turns = [task for task, _ in groupby(e.task for e in run.events if isinstance(e, ev.Printed))]
     return len(turns) > len(set(turns))
 
 
-def overlap(run: Record, one: str, other: str) -> bool:
+def overlap(run: RunRecord, one: str, other: str) -> bool:
     """Return whether two tasks were under way at the same moment."""
     times = run.timings.set_index("task").loc[[one, other]]
     return bool(times["start"].max(skipna=False) < times["end"].min(skipna=False))

@@ -82,10 +82,10 @@ def _instrument(work: Work, injector: CrashInjector) -> Work:
             return ev.Ended(work.driver.now(), node.name, "stopped")
         return ending
 
-    def finish_or_crash(node: Any, job: Job) -> None:
+    def finish_or_crash(node: Any, job: Job) -> ev.Conflicted | None:
         if is_down(node, AFTER):
             raise FlowError("crashed")
-        finish(node, job)
+        return finish(node, job)
 
     vars(work).update(begin=begin_or_crash, finish=finish_or_crash)
     return work

@@ -9,14 +9,15 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from flownb.engine.errors import FlowError
+from flownb.engine.reasons import Code, code_of
 from flownb.flow.flow import Flow
 from flownb.flow.options import RunOptions
-from flownb.flow.run import Record
+from flownb.flow.run import RunRecord
 from flownb.flow.trees import Step, Tree
 from flownb.lab.reports import LAB, LabReport
 from flownb.lab.stepper import Stepper
 from flownb.lab.subjects import Subject, subject_of
-from flownb.lab.trials import DEADLOCK, Fixture, Observation, problem_of, require_positive
+from flownb.lab.trials import Fixture, Observation, problem_of, require_positive
 
 if TYPE_CHECKING:
     from flownb.lab.replay import Replay
@@ -47,7 +48,7 @@ class Outcome:
         return self.result.value
 
 
-RunOrder = Callable[[Choices, Callable[[int], int]], tuple[Interleaving, Record]]
+RunOrder = Callable[[Choices, Callable[[int], int]], tuple[Interleaving, RunRecord]]
 
 
 class Exploration(LabReport):
@@ -69,7 +70,7 @@ class Exploration(LabReport):
     @property
     def deadlocks(self) -> list[int]:
         """The numbers of the orders that end in deadlock."""
-        return [n for n, o in enumerate(self.orders) if o.result.problem.startswith(DEADLOCK)]
+        return [n for n, o in enumerate(self.orders) if code_of(o.result.problem) is Code.DEADLOCK]
 
     @property
     def races(self) -> list[int]:
@@ -111,7 +112,7 @@ class Exploration(LabReport):
             (" ".join(o.steps), o.serial, o.result.value, o.result.problem) for o in self.orders
         ]
 
-    def run(self, order: int) -> Record:
+    def run(self, order: int) -> RunRecord:
         """Reset, and run the order with this number once more."""
         if not isinstance(order, int) or not 0 <= order < len(self.orders):
             raise FlowError(f"the orders are numbered 0 to {len(self.orders) - 1}, not {order!r}.")
@@ -174,7 +175,7 @@ def _every_order(run_order: RunOrder, most: int) -> list[Interleaving]:
 
 def _run_order(
     subject: Subject, fixture: Fixture, prefix: Choices, then: Callable[[int], int]
-) -> tuple[Interleaving, Record]:
+) -> tuple[Interleaving, RunRecord]:
     made: list[tuple[int, int]] = []
 
     def choose(count: int) -> int:
@@ -190,7 +191,7 @@ def _run_order(
         stepper.run()
         if len(made) < len(prefix):
             raise _unrepeatable()
-        run = Record(stepper.log)
+        run = RunRecord(stepper.log)
         result = fixture.observe(stepper.deadlock or problem_of(run))
     return Interleaving(tuple(stepper.steps), result, tuple(made)), run
 

@@ -9,7 +9,7 @@ from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
 from flownb.engine.scheduler import Scheduler, Start, Wake
 from flownb.flow.progress import Progress, Row
-from flownb.flow.run import Record
+from flownb.flow.run import RunRecord
 from flownb.lab.reports import LAB, LabReport, require_ended
 from flownb.lab.trials import require_positive
 from flownb.views.labels import duration
@@ -55,7 +55,7 @@ class WhatIf(LabReport):
         return str(LAB.prediction(self, svg_uri(str(plot))))
 
 
-def what_if(run: Record, workers: int = 8) -> WhatIf:
+def what_if(run: RunRecord, workers: int = 8) -> WhatIf:
     """Predict a run's total time with 1 to `workers` workers, if each task takes as long again."""
     progress = require_ended(run).progress
     if require_positive("workers", workers) > MAX_WORKERS:

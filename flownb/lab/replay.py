@@ -6,7 +6,7 @@ import ipywidgets
 
 from flownb.engine import events as ev
 from flownb.flow.progress import LIVE, Progress
-from flownb.flow.run import Record
+from flownb.flow.run import RunRecord
 from flownb.lab.reports import LAB, require_ended
 from flownb.views import graph, markup
 from flownb.views.labels import one_line
@@ -17,7 +17,7 @@ STEP_MILLISECONDS = 700
 
 
 class Replay(ipywidgets.VBox):  # type: ignore[misc]
-    def __init__(self, run: Record) -> None:
+    def __init__(self, run: RunRecord) -> None:
         self._events = list(run.events)
         self._steps = [(i, text) for i, e in enumerate(self._events) if (text := _caption(e))]
         self._layout = lay_out(shape_of(run.progress))
@@ -57,7 +57,7 @@ class Replay(ipywidgets.VBox):  # type: ignore[misc]
         return f"<Replay of {len(self._steps)} steps; it needs a running kernel>"
 
 
-def replay(run: Record) -> Replay:
+def replay(run: RunRecord) -> Replay:
     """Show a slider and a play button that step through a run that has ended."""
     return Replay(require_ended(run))
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import ChoiceLoader, PackageLoader
 
 from flownb.engine.errors import FlowError
-from flownb.flow.run import Record
+from flownb.flow.run import RunRecord
 from flownb.views import macros
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ class LabReport(ABC):
         return macros.frame(self._evidence())
 
 
-def require_ended(run: object) -> Record:
-    if not isinstance(run, Record):
+def require_ended(run: object) -> RunRecord:
+    if not isinstance(run, RunRecord):
         raise FlowError(
             f"{run!r} is not a run. Give what `flownb.run(…)`, `flow.history(-1)` or "
             "`run = %flow run` returns."

@@ -20,15 +20,16 @@ from typing import Any, NamedTuple, NoReturn
 from flownb.engine import events as ev
 from flownb.engine.context import current
 from flownb.engine.errors import FlowError, quoted
+from flownb.engine.reasons import Code
 from flownb.engine.scheduler import Scheduler
 from flownb.flow.driver import Driver
 from flownb.flow.functions import REMOTE
 from flownb.flow.work import Work
-from flownb.lab.trials import DEADLOCK
 from flownb.lanes import threads
 from flownb.lanes.coroutines import AsyncLane
 from flownb.lanes.job import Job
 from flownb.lanes.loop import on_shared_loop, shared_loop
+from flownb.tracing.patches import take_over_loop
 
 MAX_STEPS = 10_000
 STEP_TIMEOUT = 10.0  # seconds, for a task that is not async
@@ -82,7 +83,6 @@ class Stepper(Driver):
             ours = threading.get_ident() == here or getattr(current.get(), "host", None) is self
             return (self._call_soon if ours else threadsafe)(*args, **options)
 
-        originals = dict(vars(loop))
         ours: dict[str, Any] = {
             "call_soon": self._call_soon,
             "call_soon_threadsafe": call_from_anywhere,
@@ -92,18 +92,14 @@ class Stepper(Driver):
         for name in ("create_connection", "getaddrinfo", "subprocess_exec", "subprocess_shell"):
             ours[name] = partial(self._reject, "waits for the network or a subprocess")
         ours["run_until_complete"] = partial(self._reject, "runs an event loop of its own")
-        vars(loop).update(ours)
+        patches = take_over_loop(loop, ours)
         try:
             self.open()
             self._take_steps()
             outcome: BaseException | None = self._unsupported
         except BaseException as error:
             outcome = error
-        for name in ours:
-            if name in originals:
-                setattr(loop, name, originals[name])
-            else:
-                delattr(loop, name)
+        patches.undo()
         if outcome:
             done.set_exception(outcome)
         else:
@@ -121,7 +117,7 @@ class Stepper(Driver):
             if self.state == "running" and not self.scheduler.halted:
                 tasks = self.scheduler.tasks.items()
                 stuck = quoted(name for name, task in tasks if task.state == "active")
-                self.deadlock = f"{DEADLOCK}nothing can wake {stuck}"
+                self.deadlock = Code.DEADLOCK(f"nothing can wake {stuck}")
                 self.note("", self.deadlock)
         finally:
             self.stop(now=True)

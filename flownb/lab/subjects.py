@@ -6,15 +6,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from flownb.cells.book import Book, bound_names, nearest
 from flownb.cells.cell import Cell
 from flownb.cells.flow import CellFlow
-from flownb.cells.reach import reach_of
-from flownb.cells.versions import Unavailable
-from flownb.engine.errors import FlowError, suggest
+from flownb.cells.index import nearest
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import predict
+from flownb.engine.access import variable
+from flownb.engine.errors import FlowError, TaskError, suggest
 from flownb.flow.flow import Flow
 from flownb.flow.launch import work_for
 from flownb.flow.options import RunOptions
+from flownb.flow.version import Lost
 from flownb.flow.work import Work
 
 
@@ -39,21 +41,21 @@ class Subject:
 
 
 class Cells(Subject):
-    """A notebook's task cells. Each run has a `Book` of its own, which holds nothing else.
+    """A notebook's task cells. Each run has a `Notebook` of its own, which holds nothing else.
 
     Plain cells are not executed again: their variables are the world that `reset` and `observe`
     look after. The namespace is the real one, since the notebook's functions read that.
     """
 
     def __init__(self, flow: CellFlow, options: RunOptions) -> None:
-        self._book = book = flow.book
+        self._notebook = notebook = flow.notebook
         self._options = copy.copy(options)
         self._options.params = {}
         self._start: dict[str, Any] | None = None  # the namespace as `reset` left it
-        with book.lock:
-            if book.active:
+        with notebook.lock:
+            if notebook.active:
                 raise FlowError("this notebook's tasks are running. Wait, or use `%flow stop`.")
-            self._tasks = [cell for cell in book.tasks if cell.section.flow == flow.name]
+            self._tasks = [cell for cell in notebook.tasks if cell.section.flow == flow.name]
             if not self._tasks:
                 raise FlowError(f'flow "{flow.name}" has no tasks. Execute its cells first.')
             self._shared = {name for cell in self._tasks for name in cell.options.shared}
@@ -68,19 +70,20 @@ class Cells(Subject):
 
     def _makers(self) -> dict[str, Cell]:
         """The other cells whose variables the tasks read."""
-        book, tasks = self._book, set(self._tasks)
+        notebook, tasks = self._notebook, set(self._tasks)
         makers: dict[str, Cell] = {}
         for task in self._tasks:
-            for name in sorted(reach_of(task, book).reads.keys() - self._shared):
-                maker = nearest([*book.binders(name), *book.writers(name)], task)
-                if maker is None and book.version(name, task):
-                    maker = book.base
-                if maker is None or maker in tasks or name.startswith("<"):
+            for resource in sorted(predict(task, notebook).inputs):
+                name, index = resource.name, notebook.index
+                maker = nearest(index.givers(resource), task)
+                if maker is None and index.version(resource, task):
+                    maker = index.base.cell
+                if maker is None or maker in tasks or name in self._shared:
                     continue
                 after_a_task = maker.position > self._tasks[0].position
-                follows = after_a_task and maker.record and maker.record.from_task
+                follows = after_a_task and maker.result and maker.result.from_task
                 if follows or makers.setdefault(name, maker) is not maker:
-                    raise FlowError(
+                    raise TaskError(
                         f'task "{task.name}" reads `{name}` from {maker.label}, which would have '
                         "to be executed again in every trial. Make that cell a task."
                     )
@@ -88,13 +91,13 @@ class Cells(Subject):
 
     def _displaced(self, name: str, maker: Cell) -> bool:
         """Whether the namespace lacks what this cell put there."""
-        book = self._book
-        lower = (cell for cell in book.binders(name) if cell.position > maker.position)
-        return name not in book.namespace or any(lower)
+        notebook = self._notebook
+        lower = (cell for cell in notebook.index.binders(name) if cell.position > maker.position)
+        return name not in notebook.namespace.values or any(lower)
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        namespace = self._book.namespace
+        namespace = self._notebook.namespace.values
         before = dict(namespace)
         self._start = None
         namespace.update(self._given)
@@ -104,32 +107,34 @@ class Cells(Subject):
             self._put_back(before)
 
     def work(self, store: Path | None = None, *, resume: bool | None = None) -> Work:
-        real = self._book
+        real = self._notebook
         if self._start is None:
-            results = {name for cell in self._tasks for name in bound_names(cell)}
-            inputs = real.namespace.keys() - (results - self._given.keys())
-            self._start = {name: real.namespace[name] for name in inputs}
+            results = {name for cell in self._tasks for name in cell.bound_names}
+            inputs = real.namespace.values.keys() - (results - self._given.keys())
+            self._start = {name: real.namespace.values[name] for name in inputs}
         self._put_back(self._start)  # what the tasks assigned does not outlive a crash
-        book = Book(real.namespace, real.space.hidden, None, store or real.folder)
+        notebook = Notebook(
+            real.namespace.values, real.namespace.hidden, None, store or real.folder
+        )
         for cell in self._tasks:
             twin = Cell(cell.id, cell.source, cell.name, cell.options, cell.each)
-            twin.function, twin.pending = cell.function, True
-            book.add(twin)
+            twin.function = cell.function
+            notebook.add(twin)
         options = copy.copy(self._options)
         options.resume = resume
-        return CellFlow(book, book.section).work([], options)
+        return CellFlow(notebook, notebook.section).work([], options)
 
     def _put_back(self, values: dict[str, Any]) -> None:
-        namespace = self._book.namespace
+        namespace = self._notebook.namespace.values
         for name in namespace.keys() - values.keys() - self._shared:
             del namespace[name]
         namespace.update({name: values[name] for name in values.keys() - self._shared})
 
 
 def _value(name: str, maker: Cell) -> Any:
-    if maker.record and name in maker.record.outputs:
-        with suppress(Unavailable):
-            return maker.record.outputs[name].get(name)
+    if maker.result and variable(name) in maker.result.outputs:
+        with suppress(Lost):
+            return maker.result.outputs[variable(name)].get()
     raise FlowError(
         f"the tasks need `{name}` as {maker.label} left it, and that value has gone. "
         "Execute that cell once more."

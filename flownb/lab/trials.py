@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from flownb.engine.errors import FlowError
-from flownb.flow.run import Record, Run
+from flownb.engine.reasons import Code, Reason
+from flownb.flow.run import Run, RunRecord
 from flownb.flow.work import Work
 from flownb.lanes.job import awaited
 from flownb.values.fingerprint import fingerprint
 from flownb.views.labels import one_line
 
 MAX_VALUE_LENGTH = 160
-DEADLOCK = "deadlock: "
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -75,16 +75,16 @@ def run_quietly(work: Work) -> Run:
     return run
 
 
-def problem_of(run: Record) -> str:
+def problem_of(run: RunRecord) -> str:
     if run.state == "done":
         return ""
     rows = run.progress.tasks()
     for row in rows:
         if row.state == "failed" and not row.node.optional:
-            if not row.error.startswith(DEADLOCK):
-                return f'"{row.node.name}" failed: {row.error}'
-            # It is the same deadlock, whichever task came to it last.
-            return DEADLOCK + "; ".join(sorted(row.error.removeprefix(DEADLOCK).split("; ")))
+            error = row.error
+            if isinstance(error, Reason) and error.code is Code.DEADLOCK:
+                return Code.DEADLOCK(*sorted(error.fields))  # whichever task came to it last
+            return f'"{row.node.name}" failed: {error}'
     return "; ".join([f"the run ended as {run.state}", *run.progress.notes])
 
 

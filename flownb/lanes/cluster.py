@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary
 
 import xxhash
 
-from flownb.engine.errors import FlowError
+from flownb.engine.errors import FlowError, TaskError
 from flownb.engine.events import Event, Started
 from flownb.lanes import cluster_worker, remote
 from flownb.lanes.cluster_worker import Blob, ClusterReply, ClusterRequest, EventReport
@@ -235,7 +235,7 @@ class ClusterConnection:
                         self._blobs.pop(digest, None)
                     self._unsent.append(self._submissions.pop(key).job)
                     continue
-                job.error = FlowError(f'task "{job.task}" was cancelled on the Dask cluster.')
+                job.error = TaskError(f'task "{job.task}" was cancelled on the Dask cluster.')
             else:
                 self._post_events(reply.report)
                 try:
@@ -311,7 +311,7 @@ class ClusterConnection:
 
 
 def _cluster_error(job: Job, error: BaseException) -> FlowError:
-    return FlowError(f'task "{job.task}" was lost by the Dask cluster. {summary(error)}')
+    return TaskError(f'task "{job.task}" was lost by the Dask cluster. {summary(error)}')
 
 
 def _digest(packed: Packed) -> str:

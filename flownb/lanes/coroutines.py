@@ -12,11 +12,11 @@ from typing import Any
 
 from flownb.engine.context import current
 from flownb.engine.events import Noted
+from flownb.engine.reasons import Code
 from flownb.lanes.job import Job
 from flownb.lanes.loop import shared_loop
 
 BLOCKING_SECONDS = 0.1
-BLOCKED_THE_LOOP = "blocked the event loop"
 
 
 class AsyncLane:
@@ -85,7 +85,7 @@ def _measured(job: Job) -> Generator[Any, Any, Any]:
             held = perf_counter() - wall
             if held > BLOCKING_SECONDS and not reported:
                 reported = True
-                note = f"{BLOCKED_THE_LOOP} for {held:.2f} s"
+                note = Code.BLOCKED_LOOP(held)
                 job.host.post(Noted(job.host.now(), job.task, note))
         try:
             advance, message = coroutine.send, (yield awaited)

@@ -25,6 +25,10 @@ class Stopped(Exception):
     """Something that a task waited for was stopped, so the task is stopped too, and not failed."""
 
 
+class WorkerDied(FlowError):
+    """The process that ran a job has gone, with no word of how the job ended."""
+
+
 class JobHost(Host, Protocol):
     state: str  # "running" until the run has closed
 

@@ -10,35 +10,12 @@ import threading
 from collections.abc import Coroutine
 from contextlib import closing, suppress
 from functools import cache
-from typing import Any, cast
-
-import nest_asyncio
+from typing import Any
 
 from flownb.engine.context import unobserved
+from flownb.tracing.patches import nestable_loop
 
 _starting = threading.Lock()
-
-
-def _nestable_loop() -> asyncio.AbstractEventLoop:
-    """Make a loop on which a task may call `run_until_complete`, as much notebook code does."""
-    # nest-asyncio patches the loop's class, so a class of our own keeps it from all other loops.
-    base = getattr(asyncio, "ProactorEventLoop", asyncio.SelectorEventLoop)
-    loop: Any = type("NestableLoop", (base,), {})()
-    nest_asyncio._patch_loop(loop)
-    nested = loop.run_until_complete
-
-    def run_until_complete(future: Any) -> Any:
-        outer = asyncio.current_task(loop)
-        if outer is None:
-            return nested(future)
-        asyncio._leave_task(loop, outer)
-        try:
-            return nested(future)
-        finally:
-            asyncio._enter_task(loop, outer)
-
-    loop.run_until_complete = run_until_complete
-    return cast(asyncio.AbstractEventLoop, loop)
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:
@@ -48,7 +25,7 @@ def shared_loop() -> asyncio.AbstractEventLoop:
 
 @cache
 def _start(pid: int) -> asyncio.AbstractEventLoop:
-    loop = _nestable_loop()
+    loop = nestable_loop()
     thread = threading.Thread(target=_keep_running, args=(loop,), name="event loop", daemon=True)
     contextvars.Context().run(thread.start)
     return loop

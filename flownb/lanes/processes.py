@@ -16,7 +16,7 @@ from flownb.engine.context import current
 from flownb.engine.errors import FlowError
 from flownb.engine.events import Event, Started
 from flownb.lanes import remote
-from flownb.lanes.job import Job
+from flownb.lanes.job import Job, WorkerDied
 from flownb.lanes.local_modules import load_same_code, local_code
 from flownb.lanes.threads import pool
 
@@ -117,7 +117,7 @@ def _run(job: Job) -> None:
                 raise EOFError
             outcome = worker.run(job, call, code)
         except (EOFError, OSError):
-            raise FlowError(f'the process running "{job.task}" died: {worker.reap()}') from None
+            raise WorkerDied(f'the process running "{job.task}" died: {worker.reap()}') from None
         except BaseException:  # it is in mid-conversation, and so of no more use
             worker.reap()
             raise

@@ -3,7 +3,6 @@
 A large argument or result may travel as a *blob* of its own, so that a cluster can keep it.
 """
 
-import builtins
 import os
 import pickle
 import threading
@@ -14,11 +13,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from flownb.engine.context import unobserved
-from flownb.engine.errors import FlowError
+from flownb.engine.errors import FlowError, TaskError
 from flownb.engine.events import Event, Started
 from flownb.lanes.job import Job, Stopped, summary, user_traceback
+from flownb.tracing import patches
 from flownb.tracing.output import show
-from flownb.tracing.patches import routing
 from flownb.values.pickling import ATOMS, Packed, Packer, pack, unpack
 
 MIN_BLOB_BYTES = 1 << 15  # a smaller value travels inside its call or result
@@ -96,7 +95,7 @@ def transfer_error(task: str, values: Any, error: Exception, what: str = "") -> 
         except Exception:
             what = f"`{name}` ({type(value).__name__}) to"
             break
-    return FlowError(
+    return TaskError(
         f'task "{task}" cannot send {what} another process: {str(error).rstrip(".")}. '
         "Keep that value inside the task, or run the task on the thread lane."
     )
@@ -152,7 +151,7 @@ def execute(
     job = Job(host, call.task, call.number)
     job.held = call.held
     known: dict[int, object] = {}
-    routing.acquire()
+    patches.OUTPUT.acquire()
     try:
         try:
             parts = [unpack(part) for part in (call.packed, *(blobs or ()))]
@@ -161,7 +160,7 @@ def execute(
         job.fn, job.args = _resolve_refs(parts[0][0], [value for value, _ in parts[1:]])
         copied = [definition for _, definitions in parts for definition in definitions]
         known = {id(definition): index for index, definition in enumerate(copied)}
-        vars(builtins).setdefault("display", display)
+        patches.provide_display(display)
         Context().run(job.call)
         if job.error is None:
             try:
@@ -175,7 +174,7 @@ def execute(
         job.error = error
     finally:
         job.over = True
-        routing.release()
+        patches.OUTPUT.release()
     trace = user_traceback(job.error)
     return RemoteOutcome(_pack_error(job.error, known), trace, job.cpu, job.told_to_stop)
 

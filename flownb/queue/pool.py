@@ -19,7 +19,7 @@ from flownb.engine.graph import Node
 from flownb.flow.options import Options, RunOptions
 from flownb.flow.run import Run, RunStopped
 from flownb.flow.work import Work
-from flownb.lanes.job import Job, summary
+from flownb.lanes.job import Job, WorkerDied, summary
 from flownb.queue import forecast, inputs, reports, transitions, worker
 from flownb.queue.errors import QueueError, log
 from flownb.queue.forecast import Forecast
@@ -124,15 +124,15 @@ class WorkerPool(Work):
         self._error: BaseException | None = None
         self._alerted = False
         self._relaying = threading.Lock()
-        self._relayed = 0
         self._last_counts = (-1, 0, 0)
 
     def plan(self) -> Sequence[Node]:
+        self._unrelayed = ev.Cursor(self.driver.log)
         return [Node(MONITOR_TASK)]
 
     def _start_workers(self) -> None:
         # A thread that was abandoned in its handler keeps its name, and must not hold up the rest.
-        taken = self.driver.scheduler.lingering
+        taken = self.driver.scheduler.abandoned
         free = (name for number in count(1) if (name := f"worker {number}") not in taken)
         for position, name in enumerate(islice(free, self.work_options.workers), 1):
             self._workers[name] = Node(name, position, self.lane)
@@ -154,7 +154,7 @@ class WorkerPool(Work):
         error = job.error
         if error is None or self.driver.stopping or isinstance(error, KeyboardInterrupt):
             return
-        died = not job.trace and str(error).startswith("the process running")
+        died = not job.trace and isinstance(error, WorkerDied)
         if died and self._should_restart(job):
             self._died.add(node.name)
             self.driver.note(node.name, f"started again, because {error}")
@@ -222,7 +222,8 @@ class WorkerPool(Work):
         intervals = {self._post_counts: COUNT_INTERVAL, self._check_forecast: FORECAST_INTERVAL}
         due = dict.fromkeys(intervals, 0.0)
         while not (self._finished.wait(MONITOR_INTERVAL) or job.over):
-            self._obey_outer()
+            self._relay()
+            self.driver.follow_outer()
             for check, interval in intervals.items():
                 if (start := perf_counter()) >= due[check]:
                     with suppress(StoreError):  # the workers decide when to give up
@@ -233,21 +234,13 @@ class WorkerPool(Work):
             if not (self._alerted or job.over):
                 self._check_forecast()
 
-    def _obey_outer(self) -> None:
-        self._relay()
-        outer = self.config.outer
-        if outer and (outer.over or (outer.host.stopping and not self.driver.stopping)):
-            self.driver.stop(now=outer.over)
-
     def _relay(self) -> None:
         """Inside a task, what the handlers print and display is that task's output."""
         outer = self.config.outer
         if outer is None or outer.over:
             return
         with self._relaying:
-            news = self.driver.log[self._relayed :]
-            self._relayed += len(news)
-            for event in news:
+            for event in self._unrelayed.read():
                 if isinstance(event, ev.Printed | ev.Displayed | ev.Counted | ev.Noted):
                     task = outer.task if event.task else ""
                     outer.host.post(replace(event, time=outer.host.now(), task=task))

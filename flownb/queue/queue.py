@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from flownb.db.cipher import Tampered
 from flownb.engine.context import current
 from flownb.flow import run as runs
-from flownb.flow.run import Run, RunEnded, Shown
+from flownb.flow.run import Displayable, Run, RunEnded
 from flownb.lanes import loop
 from flownb.queue import admin, forecast, inputs, reports, transitions
 from flownb.queue.encryption import Encryption
@@ -40,7 +40,7 @@ class Ids(list[int]):
         return f"<{len(self):,} ids: {self[0]}, {self[1]}, …, {self[-1]}>"
 
 
-class Queue(Shown):
+class Queue(Displayable):
     """A durable queue, in the store or, with `url`, on PostgreSQL.
 
     `key` names the column, or columns, whose value is unique among unfinished items. An item is
@@ -176,7 +176,7 @@ class Queue(Shown):
         with run.driver.interruptible():
             run.driver.open()
             if shown:
-                Shown.viewer(WorkProgress(run))
+                Displayable.viewer(WorkProgress(run))
             else:
                 run.driver.serve()
         return _finish(pool, run)

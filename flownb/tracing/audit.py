@@ -1,20 +1,14 @@
-"""Fills in the `Effects` of running code, from audit events and a few wrapped functions.
-
-The wrappers are in place only while something is observed. An audit hook cannot be removed, so it
-is added on first use and returns at once for events that are of no interest.
-"""
+"""Fills in the `Trace` of running code, from audit events and from the functions in `patches`."""
 
 import os
 import sys
-import threading
 from collections.abc import Callable
-from functools import wraps
-from time import perf_counter
-from types import CoroutineType, FrameType
+from types import FrameType
 from typing import Any
 
 from flownb.engine.context import observer
-from flownb.tracing.trace import Effects, variable
+from flownb.engine.reasons import Code
+from flownb.tracing.trace import Trace, environ_digest
 from flownb.values import libraries
 
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/usr/share/", "/usr/lib/", "/etc/", *libraries.INSTALLED)
@@ -30,102 +24,14 @@ _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
 _PLUMBING = ("os", "genericpath", "posixpath", "ntpath", "pathlib", "glob", "collections")
 
 
-def observed(effects: Effects, fn: Callable[..., Any], *args: Any) -> Any:
-    """Call `fn`, filling in `effects`. Returns `(value, effects)`, which suits other processes."""
-    watcher.acquire()
-    token, start = observer.set(effects), perf_counter()
-    try:
-        value = fn(*args)
-    except BaseException:
-        effects.close()
-        raise
-    finally:
-        observer.reset(token)
-        watcher.release()
-    if type(value) is CoroutineType:
-        return _observed_coroutine(effects, value)
-    effects.seconds = perf_counter() - start
-    effects.close()
-    return value, effects
-
-
-async def _observed_coroutine(effects: Effects, coroutine: Any) -> Any:
-    watcher.acquire()
-    token = observer.set(effects)
-    try:
-        return await coroutine, effects
-    finally:
-        observer.reset(token)
-        watcher.release()
-        effects.close()
-
-
-class Watcher:
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._users = 0
-        self._hooked = False
-        self._real = {name: getattr(os, name) for name in ("stat", "lstat", "access")}
-        self._wrapped = {name: _watching(real) for name, real in self._real.items()}
-        self._environ = type(os.environ)
-
-    def acquire(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._swap(self._real, self._wrapped, _WatchedEnviron)
-                if not self._hooked:
-                    self._hooked = True
-                    sys.addaudithook(_audit)
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._swap(self._wrapped, self._real, self._environ)
-
-    def _swap(self, old: dict[str, Any], new: dict[str, Any], environ: type) -> None:
-        for name, function in old.items():
-            if getattr(os, name) is function:
-                setattr(os, name, new[name])
-        if type(os.environ) in (self._environ, _WatchedEnviron):
-            os.environ.__class__ = environ
-
-
-def _watching(real: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(real)
-    def watching(path: Any, *args: Any, **options: Any) -> Any:
-        if observer.get() is not None and options.get("dir_fd") is None:
-            _handle(_on_stat, (path,))
-        return real(path, *args, **options)
-
-    # Libraries look a function up in these sets to learn what it accepts.
-    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        if real in able:
-            able.add(watching)
-    return watching
-
-
-class _WatchedEnviron(type(os.environ)):  # type: ignore[misc]
-    def __getitem__(self, name: str) -> Any:
-        if observer.get() is not None:
-            _handle(_on_environ, (name,))
-        return super().__getitem__(name)
-
-    def __iter__(self) -> Any:
-        if observer.get() is not None:
-            _handle(_on_environ, ("",))
-        return super().__iter__()
-
-
-def _audit(event: str, args: tuple[Any, ...]) -> None:
+def hook(event: str, args: tuple[Any, ...]) -> None:
     if event in _HANDLERS and observer.get() is not None:
-        _handle(_HANDLERS[event], args)
+        handle(_HANDLERS[event], args)
 
 
-def _handle(handler: Callable[..., None], args: tuple[Any, ...]) -> None:
-    effects = observer.get()
-    if effects.closed:
+def handle(handler: Callable[..., None], args: tuple[Any, ...]) -> None:
+    trace = observer.get()
+    if trace.closed:
         return
     # The library frames between the event and the user's code, innermost first.
     callers: list[tuple[str, str]] = []
@@ -137,13 +43,13 @@ def _handle(handler: Callable[..., None], args: tuple[Any, ...]) -> None:
             continue
         if module in _HOUSEKEEPING:
             return
-        if module == "flownb" and frame.f_code.co_name.endswith(("observed", "_coroutine")):
+        if module == "flownb" and frame.f_code.co_name.endswith(("traced", "_coroutine")):
             break
         callers.append((module, frame.f_code.co_name))
         frame = frame.f_back
     token = observer.set(None)
     try:
-        handler(effects, callers, *args)
+        handler(trace, callers, *args)
     finally:
         observer.reset(token)
 
@@ -164,82 +70,87 @@ def _path(given: Any) -> str | None:
     return None if path.startswith(_SYSTEM + _CACHES) and not path.startswith(ours) else path
 
 
-def _on_open(effects: Effects, callers: Callers, given: Any, mode: Any, flags: int) -> None:
+def _on_open(trace: Trace, callers: Callers, given: Any, mode: Any, flags: int) -> None:
     if not (path := _path(given)) or ("shutil", "_rmtree_safe_fd") in callers:
         return
     if any(module == "tempfile" for module, _ in callers) and os.path.isdir(path):
         return
     if flags & _WRITE_FLAGS:
         fresh = flags & (os.O_TRUNC | os.O_EXCL)
-        effects.wrote(path, keeps_content=not fresh)
+        trace.write(path, keeps_content=not fresh)
     else:
-        effects.looked("read", path)
+        trace.read("read", path)
 
 
-def _on_stat(effects: Effects, callers: Callers, given: Any) -> None:
+def on_stat(trace: Trace, callers: Callers, given: Any) -> None:
     names = [name for module, name in callers]
     if (path := _path(given)) and not {"realpath", "_joinrealpath", "makedirs", "mkdir"} & {*names}:
         by_user = all(module in _PLUMBING for module, _ in callers)
         only_presence = any(n.lstrip("_").startswith(("is", "exists", "lexists")) for n in names)
         if by_user and not only_presence and "getmtime" in names:
-            effects.outside("reads a file's time", external=False)
-        effects.looked("read" if by_user and not only_presence else "test", path)
+            trace.outside(Code.READS_FILE_TIME(), external=False)
+        trace.read("read" if by_user and not only_presence else "test", path)
 
 
-def _on_listing(effects: Effects, callers: Callers, given: Any) -> None:
+def _on_listing(trace: Trace, callers: Callers, given: Any) -> None:
     if (path := _path(given)) and not any(name.endswith("rmtree") for _, name in callers):
         globbing = any(
             module == "glob" or (module == "pathlib" and "glob" in name) for module, name in callers
         )
-        effects.looked(f"list {effects.pattern if globbing and effects.pattern else '*'}", path)
+        trace.read(f"list {trace.pattern if globbing and trace.pattern else '*'}", path)
 
 
-def _on_glob(effects: Effects, callers: Callers, pattern: Any, deep: bool = False) -> None:
+def _on_glob(trace: Trace, callers: Callers, pattern: Any, deep: bool = False) -> None:
     *folders, last = os.fsdecode(pattern).replace(os.sep, "/").split("/")
     deep = deep or any("*" in folder or "?" in folder or "[" in folder for folder in folders)
-    known = [one for one in effects.pattern.split("/") if one]
-    deep = deep or effects.pattern.startswith("/")
-    effects.pattern = "/" * deep + "/".join(dict.fromkeys([*known, last or "*"]))
+    known = [one for one in trace.pattern.split("/") if one]
+    deep = deep or trace.pattern.startswith("/")
+    trace.pattern = "/" * deep + "/".join(dict.fromkeys([*known, last or "*"]))
 
 
-def _on_write(effects: Effects, callers: Callers, given: Any, *rest: Any) -> None:
+def _on_write(trace: Trace, callers: Callers, given: Any, *rest: Any) -> None:
     if (path := _path(given)) and not any(name == "_rmtree_safe_fd" for _, name in callers):
-        effects.wrote(path)
+        trace.write(path)
 
 
-def _on_rename(effects: Effects, callers: Callers, source: Any, target: Any, *rest: Any) -> None:
+def _on_mkdir(trace: Trace, callers: Callers, given: Any, *rest: Any) -> None:
+    if path := _path(given):
+        trace.make_folder(path)
+
+
+def _on_rename(trace: Trace, callers: Callers, source: Any, target: Any, *rest: Any) -> None:
     if path := _path(source):
-        effects.looked("read", path)
-    _on_write(effects, callers, source)
-    _on_write(effects, callers, target)
+        trace.read("read", path)
+    _on_write(trace, callers, source)
+    _on_write(trace, callers, target)
 
 
-def _on_environ(effects: Effects, callers: Callers, name: str) -> None:
+def on_environ(trace: Trace, callers: Callers, name: str) -> None:
     # A library's own settings would make every result depend on the machine's whims.
     if isinstance(name, str) and all(module in _PLUMBING for module, _ in callers):
-        effects.environ.setdefault(name, variable(name))
+        trace.environ.setdefault(name, environ_digest(name))
 
 
-def _on_process(effects: Effects, callers: Callers, *args: Any) -> None:
+def _on_process(trace: Trace, callers: Callers, *args: Any) -> None:
     if not any(module in libraries.SELF_CONTAINED - {"flownb"} for module, _ in callers):
-        effects.outside("starts a subprocess")
+        trace.outside(Code.STARTS_PROCESS())
 
 
-def _on_network(effects: Effects, callers: Callers, *args: Any) -> None:
+def _on_network(trace: Trace, callers: Callers, *args: Any) -> None:
     if not any(name in ("socketpair", "_fallback_socketpair") for _, name in callers):
-        effects.outside("uses the network")
+        trace.outside(Code.USES_NETWORK())
 
 
-def _on_unpickling(effects: Effects, callers: Callers, module: str, name: str) -> None:
+def _on_unpickling(trace: Trace, callers: Callers, module: str, name: str) -> None:
     if module == "__main__":  # no source shows that the result depends on this class
-        effects.outside(f"unpickles a {name}", external=False)
+        trace.outside(Code.UNPICKLES(name), external=False)
 
 
-def _on_sqlite(effects: Effects, callers: Callers, database: Any) -> None:
+def _on_sqlite(trace: Trace, callers: Callers, database: Any) -> None:
     if ":memory:" in str(database) or not database:
-        effects.in_memory = True
+        trace.in_memory = True
     else:
-        effects.outside("uses a database")
+        trace.outside(Code.USES_DATABASE())
 
 
 _HANDLERS: dict[str, Callable[..., None]] = {
@@ -247,15 +158,15 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "os.listdir": _on_listing,
     "os.scandir": _on_listing,
     "glob.glob": _on_glob,
-    "pathlib.Path.glob": lambda effects, callers, _, pattern: _on_glob(effects, callers, pattern),
+    "pathlib.Path.glob": lambda trace, callers, _, pattern: _on_glob(trace, callers, pattern),
     "pathlib.Path.rglob": lambda e, callers, _, pattern: _on_glob(e, callers, pattern, True),
+    "os.mkdir": _on_mkdir,
     "os.rename": _on_rename,
     "sqlite3.connect": _on_sqlite,
     "pickle.find_class": _on_unpickling,
-    "builtins.input": lambda effects, *_: effects.outside("asks for input"),
-    **dict.fromkeys(["os.remove", "os.mkdir", "os.rmdir", "shutil.rmtree"], _on_write),
+    "builtins.input": lambda trace, *_: trace.outside(Code.ASKS_FOR_INPUT()),
+    **dict.fromkeys(["os.remove", "os.rmdir", "shutil.rmtree"], _on_write),
     **dict.fromkeys(["socket.connect", "socket.sendto", "socket.bind"], _on_network),
     **dict.fromkeys(["socket.getaddrinfo", "http.client.send"], _on_network),
     **dict.fromkeys(["subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"], _on_process),
 }
-watcher = Watcher()

@@ -13,7 +13,7 @@ from flownb.values.fingerprint import digest_of
 MISSING, FOLDER, PRESENT = "missing", "folder", "present"
 _SETTLED_NS = 2_000_000_000  # a younger file could change again without its times showing it
 _CLUTTER = frozenset({".flownb", ".ipynb_checkpoints", "__pycache__", ".DS_Store"})
-_MOST_REMEMBERED = 200_000
+_MAX_REMEMBERED = 200_000
 _remembered: dict[str, str] = {}
 
 
@@ -25,7 +25,7 @@ def presence(path: str) -> str:
 
 
 def content(path: str, earlier: str = "", *, largest: int | None = None) -> str:
-    """ "digest stamp". A file whose stamp is that of an `earlier` state is not read again.
+    """Return "digest stamp". A file whose stamp is that of an `earlier` state is not read again.
 
     A file of more than `largest` bytes is not read at all, and its stamp stands for its content.
     """
@@ -48,14 +48,14 @@ def content(path: str, earlier: str = "", *, largest: int | None = None) -> str:
         return MISSING
     if not settled:
         return digest.hexdigest()
-    if len(_remembered) > _MOST_REMEMBERED:
+    if len(_remembered) > _MAX_REMEMBERED:
         _remembered.clear()
-    state = _remembered[path] = f"{digest.hexdigest()} {stamp}"
-    return state
+    _remembered[path] = found = f"{digest.hexdigest()} {stamp}"
+    return found
 
 
 def listing(path: str, pattern: str) -> str:
-    """The names in a folder that match a pattern. One that starts with "/" also takes folders."""
+    """Digest the names that match a pattern. One that starts with "/" also takes folders."""
     try:
         with os.scandir(path) as entries:
             names = [e.name for e in entries if matches(e.name, pattern, e.is_dir())]
@@ -72,8 +72,8 @@ def matches(name: str, pattern: str, is_folder: bool = False) -> bool:
     )
 
 
-def look(how: str, path: str, earlier: str = "") -> str:
-    """The state that one kind of look sees: "read", "test", or "list" and a pattern."""
+def state(how: str, path: str, earlier: str = "") -> str:
+    """Return the state that one kind of read sees: "read", "test", or "list" and a pattern."""
     if how == "read":
         return content(path, earlier)
     return presence(path) if how == "test" else listing(path, how.partition(" ")[2])
@@ -84,5 +84,5 @@ def same(one: str, other: str) -> bool:
 
 
 def shown(path: str) -> str:
-    """A path as the user would write it."""
+    """Return a path as the user would write it."""
     return path.removeprefix(os.path.join(os.getcwd(), ""))

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from flownb.engine.context import Attempt, current
-from flownb.engine.events import Cleared, Displayed, Event, Noted, Printed, add_output
+from flownb.engine.events import Cleared, Displayed, Event, Noted, Output, Printed, add_output
 from flownb.values.secrets import mask
 
-MOST_PRINTED, MOST_DISPLAYED = 64_000_000, 256_000_000  # characters kept for one attempt
+MAX_PRINTED, MAX_DISPLAYED = 64_000_000, 256_000_000  # characters kept for one attempt
 SINGLE_OUTPUTS = 1_000  # after which output is logged in batches, so that a flood stays cheap
 BATCH_SECONDS, BATCH_PARTS = 0.1, 4_096
 
@@ -24,7 +24,7 @@ class Printer:
         self._lock = threading.RLock()
         self._parts: list[str] = []  # of the text that follows `_unsent`
         self._stream = "stdout"
-        self._unsent: list[Printed | Displayed] = []
+        self._unsent: Output = []
         self._cleared = self._clear_next = False
         self._outputs = self._printed = self._displayed = 0
         self._sent_at = 0.0
@@ -33,7 +33,7 @@ class Printer:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
         with self._lock:
-            room = MOST_PRINTED - self._printed
+            room = MAX_PRINTED - self._printed
             if room < 0 or not text:
                 return len(text)
             if self._clear_next:
@@ -43,7 +43,7 @@ class Printer:
                 self._stream = stream
             self._printed += len(text)
             if len(text) > room:
-                self._parts += text[:room], _dropped("output", MOST_PRINTED)
+                self._parts += text[:room], _dropped("output", MAX_PRINTED)
                 self()
                 return len(text)
             self._parts.append(text)
@@ -64,9 +64,9 @@ class Printer:
             self._send_if_due()
 
     def clear(self, wait: bool) -> None:
-        """With `wait`, not until there is something new to show."""
+        """Clear the output. With `wait`, not until there is something new to show."""
         with self._lock:
-            if self._printed > MOST_PRINTED or self._displayed > MOST_DISPLAYED:
+            if self._printed > MAX_PRINTED or self._displayed > MAX_DISPLAYED:
                 return  # the line that says so must stay
             self._clear_next = True
             if not wait:
@@ -98,18 +98,20 @@ class Printer:
             events += filter(None, map(self._within_limit, self._unsent))
             self._unsent, self._cleared = [], False
             self._sent_at = attempt.host.now()
-            for event in events if not attempt.over else ():
+            if attempt.over:
+                return
+            for event in events:
                 event.time = self._sent_at
                 attempt.host.post(event)
 
     def _within_limit(self, event: Printed | Displayed) -> Event | None:
         if isinstance(event, Printed):
             return event
-        if self._displayed > MOST_DISPLAYED:
+        if self._displayed > MAX_DISPLAYED:
             return None
         self._displayed += sum(len(str(part)) for part in event.data.values())
-        if self._displayed > MOST_DISPLAYED:
-            return Printed(0.0, event.task, _dropped("what is displayed", MOST_DISPLAYED))
+        if self._displayed > MAX_DISPLAYED:
+            return Printed(0.0, event.task, _dropped("what is displayed", MAX_DISPLAYED))
         return event
 
 
@@ -118,14 +120,14 @@ def _dropped(what: str, most: int) -> str:
 
 
 def printer(attempt: Attempt) -> Printer:
-    """Made on first use, since most tasks print nothing."""
+    """Return the attempt's printer. It is made on first use, since most tasks print nothing."""
     if not isinstance(attempt.flush, Printer):
         attempt.flush = Printer(attempt)
     return attempt.flush
 
 
 def shell() -> Any:
-    """The running IPython shell, if any, without importing IPython."""
+    """Return the running IPython shell, if any, without importing IPython."""
     ipython = sys.modules.get("IPython")
     return ipython.get_ipython() if hasattr(ipython, "get_ipython") else None  # type: ignore[union-attr]
 
@@ -138,7 +140,7 @@ def show(data: dict[str, Any], metadata: Any = None, display_id: str = "") -> No
 
 
 def masked(event: Event) -> Event:
-    """The event without the values of secret-named environment variables."""
+    """Return the event without the values of secret-named environment variables."""
     if isinstance(event, Printed | Noted):
         event.text = mask(event.text)
     elif isinstance(event, Displayed):

@@ -1,17 +1,128 @@
-"""The patches that send what code prints and displays to the task that it runs in."""
+"""Every change that flownb makes to the interpreter or to a library. The manual lists them.
 
+`TRACING` and `OUTPUT` are in place only while some run or cell uses them. The exception is the
+audit hook, which Python cannot remove: it returns at once when nothing is being traced.
+"""
+
+import builtins
 import io
+import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from functools import partial
-from typing import Any, TextIO
+from functools import cache, partial, wraps
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from flownb.engine.context import current, observer
+from flownb.tracing import audit
 from flownb.tracing.output import printer, shell, show
+
+if TYPE_CHECKING:
+    import asyncio
+
+_ABSENT = object()
+
+
+class Patches:
+    """Some attributes that are replaced, and put back together."""
+
+    def __init__(self) -> None:
+        self.users = 0
+        self._lock = threading.RLock()
+        self._undo: list[Callable[[], None]] = []
+
+    def acquire(self) -> None:
+        with self._lock:
+            self.users += 1
+            self.install()
+
+    def release(self) -> None:
+        with self._lock:
+            self.users -= 1
+            if not self.users:
+                self.undo()
+
+    def install(self) -> None:
+        """Make the replacements. It is called for each new user."""
+
+    def replace(self, owner: Any, name: str, new: Any) -> None:
+        old = vars(owner).get(name, _ABSENT)
+
+        def undo() -> None:
+            if vars(owner).get(name) is not new:  # someone has since put theirs there
+                return
+            if old is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, old)
+
+        setattr(owner, name, new)
+        self._undo.append(undo)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+# Reads that raise no audit event.
+
+
+def _tracing_stat(real: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(real)
+    def tracing(path: Any, *args: Any, **options: Any) -> Any:
+        if observer.get() is not None and options.get("dir_fd") is None:
+            audit.handle(audit.on_stat, (path,))
+        return real(path, *args, **options)
+
+    # Libraries look a function up in these sets to learn what it accepts.
+    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if real in able:
+            able.add(tracing)
+    return tracing
+
+
+_Environ: Any = type(os.environ)
+_STATS = [(n, getattr(os, n), _tracing_stat(getattr(os, n))) for n in ("stat", "lstat", "access")]
+
+
+class _TracedEnviron(_Environ):  # type: ignore[misc]
+    def __getitem__(self, name: str) -> Any:
+        if observer.get() is not None:
+            audit.handle(audit.on_environ, (name,))
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Any:
+        if observer.get() is not None:
+            audit.handle(audit.on_environ, ("",))
+        return super().__iter__()
+
+
+@cache
+def _add_audit_hook() -> None:
+    sys.addaudithook(audit.hook)
+
+
+class _TracingPatches(Patches):
+    def install(self) -> None:
+        if self.users > 1:
+            return
+        _add_audit_hook()
+        for name, real, tracing in _STATS:
+            if getattr(os, name) is real:
+                self.replace(os, name, tracing)
+        if type(os.environ) is _Environ:
+            os.environ.__class__ = _TracedEnviron
+            self._undo.append(partial(setattr, os.environ, "__class__", _Environ))
+
+
+TRACING = _TracingPatches()
+"""Wraps `os.stat`, `os.lstat`, `os.access` and `os.environ`, and adds the audit hook."""
+
+
+# Output, and the threads that a task starts.
 
 
 class Router:
@@ -43,59 +154,33 @@ class Router:
 
 
 io.TextIOBase.register(Router)
+# `print` keeps no reference to `sys.stdout`, so freeing a router while another thread prints would
+# crash Python. They are kept, and used again.
+_routers: deque[Router] = deque(maxlen=16)
 
 
-class Routing:
-    """The patches that make routing work. They are in place only while some task may print."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._undo: list[Callable[[], None]] = []
-        # `print` keeps no reference to `sys.stdout`, so freeing a router while another thread
-        # prints would crash Python. They are kept, and used again.
-        self._routers: deque[Router] = deque(maxlen=16)
-
-    def acquire(self) -> None:
-        with self._lock:
-            self._users += 1
-            for name in ("stdout", "stderr"):
-                self._route_stream(name)
-            if self._users == 1:
-                self._follow_threads()
-                if running := shell():
-                    self._route_displays(running.display_pub)
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            while self._undo and not self._users:
-                self._undo.pop()()
-
-    def _replace(self, owner: Any, name: str, new: Any) -> None:
-        missing = object()
-        old = vars(owner).get(name, missing)
-
-        def undo() -> None:
-            if vars(owner).get(name) is new:  # unless someone has since put theirs there
-                delattr(owner, name) if old is missing else setattr(owner, name, old)
-
-        setattr(owner, name, new)
-        self._undo.append(undo)
+class _OutputPatches(Patches):
+    def install(self) -> None:
+        for name in ("stdout", "stderr"):
+            self._route_stream(name)
+        if self.users == 1:
+            self._follow_threads()
+            if running := shell():
+                self._route_displays(running.display_pub)
 
     def _route_stream(self, name: str) -> None:
         real = getattr(sys, name)
         if isinstance(real, Router):
             return
-        router = next((r for r in self._routers if r.real is real and r._name == name), None)
+        router = next((r for r in _routers if r.real is real and r._name == name), None)
         if router is None:
-            self._routers.append(router := Router(name, real))
-        self._replace(sys, name, router)
+            _routers.append(router := Router(name, real))
+        self.replace(sys, name, router)
         logging = sys.modules.get("logging")
         for reference in list(getattr(logging, "_handlerList", ())):
             handler = reference()
             if handler is not None and vars(handler).get("stream") is real:
-                self._replace(handler, "stream", router)
+                self.replace(handler, "stream", router)
 
     def _route_displays(self, publisher: Any) -> None:
         publish, clear = publisher.publish, publisher.clear_output
@@ -110,11 +195,13 @@ class Routing:
                 show(data, metadata, display_id)
 
         def routed_clear(wait: bool = False) -> None:
-            attempt = current.get()
-            printer(attempt).clear(wait) if attempt else clear(wait)
+            if attempt := current.get():
+                printer(attempt).clear(wait)
+            else:
+                clear(wait)
 
-        self._replace(publisher, "publish", routed_publish)
-        self._replace(publisher, "clear_output", routed_clear)
+        self.replace(publisher, "publish", routed_publish)
+        self.replace(publisher, "clear_output", routed_clear)
 
     def _follow_threads(self) -> None:
         start, submit = threading.Thread.start, ThreadPoolExecutor.submit
@@ -129,19 +216,112 @@ class Routing:
             call = _within_task(fn) if current.get() else fn
             return _as_task(None, None, submit, pool, call, *args, **kwargs)
 
-        self._replace(threading.Thread, "start", start_within_task)
-        self._replace(ThreadPoolExecutor, "submit", submit_within_task)
+        self.replace(threading.Thread, "start", start_within_task)
+        self.replace(ThreadPoolExecutor, "submit", submit_within_task)
 
 
 def _within_task(fn: Callable[..., Any]) -> Callable[..., Any]:
     return partial(_as_task, current.get(), observer.get(), fn)
 
 
-def _as_task(attempt: Any, seen: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _as_task(attempt: Any, trace: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     context = copy_context()
     context.run(current.set, attempt)
-    context.run(observer.set, seen)
+    context.run(observer.set, trace)
     return context.run(fn, *args, **kwargs)
 
 
-routing = Routing()
+OUTPUT = _OutputPatches()
+"""Sends streams, logging and displays to the calling task, also from threads that it starts."""
+
+
+# Other libraries. A function that returns its patches leaves it to the caller to undo them.
+
+
+def _patched(owner: Any, replacements: Mapping[str, Any]) -> Patches:
+    patches = Patches()
+    for name, new in replacements.items():
+        patches.replace(owner, name, new)
+    return patches
+
+
+def before_using_figures(callback: Callable[[], None]) -> Patches | None:
+    """Have pyplot call back before it gives out any open figure. None if it is not loaded."""
+    registry = getattr(sys.modules.get("matplotlib._pylab_helpers"), "Gcf", None)
+    if registry is None:
+        return None
+
+    def calling_back(real: Callable[..., Any], *args: Any) -> Any:
+        callback()
+        return real(*args)
+
+    names = ("get_active", "get_all_fig_managers", "get_fig_manager")
+    wrappers = {n: staticmethod(partial(calling_back, getattr(registry, n))) for n in names}
+    return _patched(registry, wrappers)
+
+
+def around_cells(ipython: Any, wrapper: Callable[..., Any]) -> Patches:
+    """Have the shell execute each cell through `wrapper`."""
+    return _patched(ipython, {"run_ast_nodes": wrapper})
+
+
+def intercept_shell_messages(stream: Any, receiver: Callable[[Any], Any]) -> None:
+    """Have the kernel's shell socket hand its messages to `receiver`, for the kernel's life."""
+    _patched(stream, {"_recv_callback": receiver})
+
+
+def nestable_loop() -> "asyncio.AbstractEventLoop":
+    """Make a loop on which a task may call `run_until_complete`, as much notebook code does."""
+    import asyncio
+
+    import nest_asyncio
+
+    # nest-asyncio patches the loop's class, so a class of our own keeps it from all other loops.
+    base = getattr(asyncio, "ProactorEventLoop", asyncio.SelectorEventLoop)
+    loop: Any = type("NestableLoop", (base,), {})()
+    nest_asyncio._patch_loop(loop)
+    nested = loop.run_until_complete
+
+    def run_until_complete(future: Any) -> Any:
+        outer = asyncio.current_task(loop)
+        if outer is None:
+            return nested(future)
+        asyncio._leave_task(loop, outer)
+        try:
+            return nested(future)
+        finally:
+            asyncio._enter_task(loop, outer)
+
+    loop.run_until_complete = run_until_complete
+    return cast(asyncio.AbstractEventLoop, loop)
+
+
+def take_over_loop(loop: "asyncio.AbstractEventLoop", methods: Mapping[str, Any]) -> Patches:
+    """Have what tasks ask of our own event loop come to `explore` instead."""
+    return _patched(loop, methods)
+
+
+def provide_display(display: Callable[..., object]) -> None:
+    """Give a worker process the `display` that a notebook has as a built-in."""
+    vars(builtins).setdefault("display", display)
+
+
+def for_unattended_kernel(ipython: Any) -> None:
+    """Adapt a kernel that a command has started for itself. It ends with the command."""
+    import atexit
+
+    from ipykernel.iostream import OutStream
+
+    # As it exits, ipykernel may wait 10 s for a flush by a thread that it has just stopped.
+    atexit.register(_patched, OutStream, {"flush_timeout": 0.1})
+    reload = ipython.extension_manager.reload_extension
+
+    def reload_others(name: str) -> Any:
+        return None if name == "flownb" else reload(name)  # ours would get an ordinary session
+
+    _patched(ipython.extension_manager, {"reload_extension": reload_others})
+
+
+def skip_iri_checker() -> None:
+    """Spare the command the second that jsonschema takes to load this optional module."""
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]

@@ -11,26 +11,24 @@ from contextlib import contextmanager
 from typing import Any
 
 from flownb.engine.context import Attempt, current
-from flownb.lanes import remote
+from flownb.tracing import patches
 from flownb.tracing.output import shell
 
-_DOORS = ("get_active", "get_all_fig_managers", "get_fig_manager")  # to every open figure
 
-
-class Easel:
+class PyplotLock:
     def __init__(self) -> None:
         self.holder: Attempt | None = None
         self._thread = 0  # the holder's
         self._changed = threading.Condition()
         self._cells: list[Attempt | None] = []  # that are running; a flow inside one is part of it
-        self._real: dict[str, Any] = {}
+        self._patches: patches.Patches | None = None
 
     @contextmanager
-    def offered(self, *, expected: bool) -> Iterator[None]:
-        """Around a cell's code. Shows the figures that the cell leaves open."""
+    def around_cell(self, display: Callable[..., object], *, expected: bool) -> Iterator[None]:
+        """Take the lock when the cell first needs it, and show the figures that it leaves open."""
         with self._changed:
             self._cells.append(current.get())
-            watched = self._watch()
+            self._patches = patched = self._patches or patches.before_using_figures(self._take)
         try:
             if expected:
                 self._take()
@@ -38,25 +36,10 @@ class Easel:
         finally:
             try:
                 # If this very cell imported pyplot, nothing can have told of its drawing.
-                if self.holder is current.get() or not (watched or self.holder):
-                    _show_figures()
+                if self.holder is current.get() or not (patched or self.holder):
+                    _show_figures(display)
             finally:
                 self._leave()
-
-    def _watch(self) -> bool:
-        figures = _registry()
-        if figures and not self._real:
-            self._real = {name: vars(figures)[name] for name in _DOORS}
-            for name in _DOORS:
-                setattr(figures, name, staticmethod(self._taking(getattr(figures, name))))
-        return bool(self._real)
-
-    def _taking(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        def taking(*args: Any) -> Any:
-            self._take()
-            return real(*args)
-
-        return taking
 
     def _take(self) -> None:
         attempt = current.get()
@@ -80,24 +63,21 @@ class Easel:
             if self.holder is current.get():
                 self.holder = None
                 self._changed.notify_all()
-            while self._real and not self._cells:
-                setattr(_registry(), *self._real.popitem())
+            if self._patches and not self._cells:
+                self._patches.undo()
+                self._patches = None
 
 
-def _registry() -> Any:
-    return getattr(sys.modules.get("matplotlib._pylab_helpers"), "Gcf", None)
-
-
-def _show_figures() -> None:
-    """What the inline backend does at the end of a cell."""
+def _show_figures(display: Callable[..., object]) -> None:
+    """Do what the inline backend does at the end of a cell."""
     pyplot: Any = sys.modules.get("matplotlib.pyplot")
     if not hasattr(pyplot, "get_fignums") or not pyplot.get_fignums():
         return
     if shell() is None:
-        remote.display(*map(pyplot.figure, pyplot.get_fignums()))
+        display(*map(pyplot.figure, pyplot.get_fignums()))
         pyplot.close("all")
     elif "inline" in pyplot.get_backend():
         sys.modules["matplotlib_inline.backend_inline"].flush_figures()
 
 
-easel = Easel()
+pyplot_lock = PyplotLock()

@@ -3,123 +3,162 @@
 import copy
 import math
 import os
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from flownb.analysis.paths import may_meet
+from flownb.engine.access import Access, file, may_meet
+from flownb.engine.reasons import Code, Reason
 from flownb.tracing import files
 from flownb.values.fingerprint import digest_of
 
-_LARGEST_LOG = 1 << 16  # bytes; hashing a file anew for every line added would be quadratic
+_MAX_HASHED_LOG = 1 << 16  # bytes; hashing a file anew for every line added would be quadratic
 
 
 @dataclass(slots=True)
-class Effects:
-    looks: dict[tuple[str, str], str] = field(default_factory=dict)  # (how, path) → state seen
+class Trace:
+    reads: dict[tuple[str, str], str] = field(default_factory=dict)  # (how, path) → state seen
     writes: dict[str, str] = field(default_factory=dict)  # path → state left
     appends: dict[str, str] = field(default_factory=dict)  # the writes that built on this state
     environ: dict[str, str] = field(default_factory=dict)  # name → digest of the value
     folder: str = ""  # the working folder, if it used any file
-    snapshot: str = ""  # why its result is only a snapshot
-    external: str = ""  # how it reached outside, in a way that may be unsafe to repeat
+    snapshot: Reason | None = None  # why its result is only a snapshot
+    external: Reason | None = None  # how it reached outside, in a way that may be unsafe to repeat
     every_run: bool = False
-    largest: int | None = None  # larger files are judged by their times, not their content
+    max_hashed: int | None = None  # larger files are known by their times, not their content
     before: dict[str, str] = field(default_factory=dict)  # whether each written path was there
     pattern: str = ""  # of the globs that it has asked for
     cached: tuple[str, ...] = ()  # patterns of the files that its cached functions read
     in_memory: bool = False  # it opened a database that lives in this process
     seconds: float = field(default=math.inf, compare=False)  # that the code took
+    # Called before the first write to each file, with its path and whether its content is lost.
+    barrier: Callable[[str, bool], None] | None = None
     closed: bool = False
 
-    def fresh(self) -> "Effects":
-        """A copy for one item to fill in."""
+    @property
+    def access(self) -> Access:
+        return Access({file(path) for _, path in self.reads}, set(map(file, self.writes)))
+
+    @property
+    def inputs(self) -> list[tuple[tuple[str, str], str]]:
+        """What it read of files, without the times, which change when the content does not."""
+        return sorted((read, state.partition(" ")[0]) for read, state in self.reads.items())
+
+    def copy(self) -> "Trace":
         if self.folder or self.cached:
             return copy.deepcopy(self)
-        return Effects(snapshot=self.snapshot, external=self.external, every_run=self.every_run)
+        return Trace(snapshot=self.snapshot, external=self.external, every_run=self.every_run)
 
-    def outside(self, cause: str, *, external: bool = True) -> None:
+    def add(self, other: "Trace") -> None:
+        """Count what another piece of code has touched as this one's doing too."""
+        self.reads |= other.reads
+        self.writes |= other.writes
+        self.appends |= other.appends
+        self.environ |= other.environ
+        self.folder = self.folder or other.folder
+        self.snapshot = self.snapshot or other.snapshot
+        self.external = self.external or other.external
+        self.every_run |= other.every_run
+
+    def outside(self, cause: Reason, *, external: bool = True) -> None:
         self.snapshot = self.snapshot or cause
         if external:
             self.external = self.external or cause
 
     def queue(self) -> None:
-        self.outside("uses a queue")
+        self.outside(Code.USES_QUEUE())
         self.every_run = True
 
-    def looked(self, how: str, path: str) -> None:
-        if (how, path) not in self.looks and path not in self.writes:
-            state = files.content(path, largest=self.largest) if how == "read" else None
-            self.looks[how, path] = state or files.look(how, path)
+    def read(self, how: str, path: str) -> None:
+        if (how, path) not in self.reads and path not in self.writes:
+            state = files.content(path, largest=self.max_hashed) if how == "read" else None
+            self.reads[how, path] = state or files.state(how, path)
             self.folder = self.folder or os.getcwd()
 
-    def wrote(self, path: str, *, keeps_content: bool = False) -> None:
-        if path not in self.writes:
-            self.writes[path] = ""
-            self.before[path] = files.presence(path)
-            self.folder = self.folder or os.getcwd()
-            read = self.looks.pop(("read", path), None)
-            if keeps_content or read not in (None, files.MISSING):
-                self.appends[path] = read or files.content(path, largest=_LARGEST_LOG)
+    def write(self, path: str, *, keeps_content: bool = False) -> None:
+        if path in self.writes:
+            return
+        if self.barrier:
+            self.barrier(path, not keeps_content)
+        self.writes[path] = ""
+        self.before[path] = files.presence(path)
+        self.folder = self.folder or os.getcwd()
+        read = self.reads.pop(("read", path), None)
+        if keeps_content or read not in (None, files.MISSING):
+            self.appends[path] = read or files.content(path, largest=_MAX_HASHED_LOG)
+
+    def make_folder(self, path: str) -> None:
+        barrier, self.barrier = self.barrier, None  # nothing is lost by it
+        self.write(path)
+        self.barrier = barrier
 
     def close(self) -> None:
-        """The code has ended: note what it left behind."""
-        self.closed = True
+        """Note what the code has left behind, now that it has ended."""
+        self.closed, self.barrier = True, None
         for pattern in self.cached:
-            if not any(may_meet(pattern, os.path.basename(path)) for _, path in self.looks):
-                self.outside("takes a file's content from a function's cache", external=False)
+            if not any(may_meet(pattern, os.path.basename(path)) for _, path in self.reads):
+                self.outside(Code.USES_CACHED_FILE(), external=False)
                 if "*" not in pattern:
-                    self.looked("read", os.path.abspath(pattern))
+                    self.read("read", os.path.abspath(pattern))
         for path in list(self.writes):
-            largest = _LARGEST_LOG if path in self.appends else self.largest
+            largest = _MAX_HASHED_LOG if path in self.appends else self.max_hashed
             state = self.writes[path] = files.content(path, largest=largest)
-            self.looks.pop(("test", path), None)  # the answer is its own doing from now on
+            self.reads.pop(("test", path), None)  # the answer is its own doing from now on
             if state == self.before[path] == files.MISSING:  # a scratch file
                 del self.writes[path]
                 self.appends.pop(path, None)
             elif path in self.appends:
-                self.outside(f"adds to {files.shown(path)}")
+                self.outside(Code.APPENDS(files.shown(path)))
         if self.writes:
-            for how, path in list(self.looks):
+            for how, path in list(self.reads):
                 if path in self.before and path not in self.writes:
-                    del self.looks[how, path]
+                    del self.reads[how, path]
 
-    def changed_input(self, excused: Any = ()) -> str:
-        """Which of the things that it read is different now, or nothing."""
+    def changed_input(self, excused: Container[str] = ()) -> Reason | None:
+        """Return which of the things that it read is different now, if any."""
         if self.folder and self.folder != os.getcwd():
-            return "the working folder changed"
+            return Code.WORKING_FOLDER_CHANGED()
         for name, digest in self.environ.items():
-            if variable(name) != digest:
-                return f"environment variable {name} changed" if name else "the environment changed"
-        for (how, path), state in self.looks.items():
-            if path not in excused and not files.same(files.look(how, path, state), state):
+            if environ_digest(name) != digest:
                 return (
-                    f"{'folder' if how.startswith('list') else 'file'} {files.shown(path)} changed"
+                    Code.ENVIRONMENT_VARIABLE_CHANGED(name) if name else Code.ENVIRONMENT_CHANGED()
                 )
-        return ""
+        for (how, path), state in self.reads.items():
+            if path not in excused and not files.same(files.state(how, path, state), state):
+                code = Code.FOLDER_CHANGED if how.startswith("list") else Code.FILE_CHANGED
+                return code(files.shown(path))
+        return None
 
-    def seen_again(self) -> "Effects":
-        """The same, as if it had read its files and variables just now."""
-        looks = {(how, path): files.look(how, path) for how, path in self.looks}
-        return replace(self, looks=looks, environ={name: variable(name) for name in self.environ})
+    def read_again(self) -> "Trace":
+        """Return the same trace, as if it had read its files and variables just now."""
+        reads = {(how, path): files.state(how, path) for how, path in self.reads}
+        environ = {name: environ_digest(name) for name in self.environ}
+        return replace(self, reads=reads, environ=environ)
 
     def to_json(self) -> dict[str, Any]:
         if not (self.folder or self.snapshot or self.external or self.environ or self.writes):
             return {}
-        stored = {name: getattr(self, name) for name in _STORED if getattr(self, name)}
-        if self.looks:
-            stored["looks"] = [[*look, state] for look, state in self.looks.items()]
-        return stored
+        stored = {
+            "reads": [[*read, state] for read, state in self.reads.items()],
+            "snapshot": self.snapshot and self.snapshot.to_json(),
+            "external": self.external and self.external.to_json(),
+            **{name: getattr(self, name) for name in _STORED_AS_IS},
+        }
+        return {name: value for name, value in stored.items() if value}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Effects":
-        looks = {(how, path): state for how, path, state in stored.get("looks", ())}
-        return cls(**{**stored, "looks": looks})
+    def from_json(cls, stored: dict[str, Any]) -> "Trace":
+        trace = cls(**{name: stored[name] for name in _STORED_AS_IS if name in stored})
+        trace.reads = {(how, path): state for how, path, state in stored.get("reads", ())}
+        for name in stored.keys() & {"snapshot", "external"}:
+            setattr(trace, name, Reason.from_json(stored[name]))
+        return trace
 
 
-_STORED = ("writes", "appends", "environ", "folder", "snapshot", "external", "every_run")
+_STORED_AS_IS = ("writes", "appends", "environ", "folder", "every_run")
 
 
-def variable(name: str) -> str:
-    """A digest of an environment variable. The empty name stands for the list of all names."""
+def environ_digest(name: str) -> str:
+    """Return a digest of an environment variable, or for the empty name, of the list of names."""
     raw = vars(os.environ)["_data"]
     return digest_of(raw.get(vars(os.environ)["encodekey"](name)) if name else sorted(raw))

@@ -113,7 +113,7 @@ class Walk:
         return compress(count(), map(keys.__contains__, self.keys))
 
     def shared_with(self, other: "Walk") -> list[tuple[int, int]]:
-        """For each object in both, its number here and there."""
+        """Return, for each object in both, its number here and there."""
         if len(self.keys) > len(other.keys):
             return sorted((here, there) for there, here in other.shared_with(self))
         mine = dict(zip(self.keys, count()))
@@ -124,7 +124,7 @@ class Walk:
         return list(filter(_is_array, self._others))
 
     def open_files(self) -> set[str]:
-        """The files that something inside can write to, with no event to tell of it."""
+        """Return the files that something inside can write to, with no event to tell of it."""
         paths = []
         for node in self._others:
             if isinstance(node, io.IOBase) and not node.closed and node.writable():
@@ -134,7 +134,7 @@ class Walk:
         return {os.path.abspath(path) for path in paths if isinstance(path, str | os.PathLike)}
 
     def geometry(self) -> list[tuple[Any, ...]]:
-        """Where each array lies in its memory."""
+        """Return where each array lies in its memory."""
         return list(map(_layout, self.arrays))
 
 
@@ -162,7 +162,7 @@ def _is_array(obj: object) -> bool:
 
 
 def root_of(array: Any) -> Any:
-    """The array that owns the memory which this one looks at."""
+    """Return the array that owns the memory which this one looks at."""
     while _is_array(array.base):
         array = array.base
     return array
@@ -190,7 +190,7 @@ class AliasPacker(Packer):
     ) -> None:
         self._tokens: dict[int, tuple[Any, ...]] = {}
         self._roots: dict[int, tuple[Any, ...]] = {}
-        own = set().union(*(walk.keys for walk in walks if parents))
+        own = set().union(*(walk.keys for walk in walks)) if parents else set()
         for name, walk in parents.items():
             views = {identity(array) for array in walk.arrays if _memory_key(array) in own}
             for number in walk.numbers_of(own | views):
@@ -216,7 +216,7 @@ class AliasPacker(Packer):
     def reduce(self, obj: Any) -> Any:
         if isinstance(obj, MappingView) or type(obj).__name__ in ("memmap", "void", "record"):
             raise TypeError("a copy would no longer follow what it is a view of")
-        if isinstance(obj, type) and id(obj) not in self._known and _has_a_making(obj):
+        if isinstance(obj, type) and id(obj) not in self._known and _has_creation_hook(obj):
             raise TypeError(f"making the class {obj.__name__} again would run other code")
         if type(obj) is _Memory:
             return _load_memory, (pickle.PickleBuffer(_bytes_of(obj.root)),)
@@ -228,7 +228,7 @@ class AliasPacker(Packer):
         return super().reduce(obj)
 
 
-def _has_a_making(kind: type) -> bool:
+def _has_creation_hook(kind: type) -> bool:
     """Whether a class that has to be stored whole is built by a metaclass or a hook."""
     hooks = (vars(base).get("__init_subclass__") for base in kind.__mro__[1:])
     own_hook = any(
@@ -247,7 +247,7 @@ class _Memory:
 
 
 def find(walk: Walk, token: tuple[Any, ...]) -> Any:
-    """The object of a parent's walk that a token names."""
+    """Return the object of a parent's walk that a token names."""
     _, number, size, kind, *layout = token
     node = walk.nodes[number]
     if (

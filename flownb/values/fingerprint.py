@@ -20,7 +20,6 @@ from typing import Any
 import cloudpickle
 import xxhash
 
-from flownb.analysis import habits
 from flownb.values import bytecode, libraries
 from flownb.values.pickling import ATOMS, CachedFunction, is_copied, is_ordinary
 
@@ -65,17 +64,17 @@ class Fingerprint:
 
 
 def digest_of(*parts: object) -> str:
-    """A digest of plain text and numbers, and of containers of them."""
+    """Return a digest of plain text and numbers, and of containers of them."""
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
 def digest_again(value: object) -> str:
-    """The digest alone, which is a little quicker, to see whether a value has changed."""
+    """Return the digest alone, which is a little quicker, to see whether a value has changed."""
     return fingerprint(value, find_sets=False).digest
 
 
 def fingerprint(value: object, *, by_value: bool = False, find_sets: bool = True) -> Fingerprint:
-    """`by_value` ignores which equal parts of the value are one object."""
+    """Hash a value. `by_value` ignores which equal parts of the value are one object."""
     if type(value) in ATOMS:
         return Fingerprint(xxhash.xxh3_128_hexdigest(pickle.dumps(value, 5)))
     found, start = Fingerprint(""), perf_counter()
@@ -96,7 +95,7 @@ def fingerprint(value: object, *, by_value: bool = False, find_sets: bool = True
 
 
 def traits_of(kind: Any) -> dict[str, str]:
-    """The traits that all instances of a type have."""
+    """Return the traits that all instances of a type have."""
     return _traits_of(kind)
 
 
@@ -229,7 +228,7 @@ class _Hasher(pickle.Pickler):
         extras = (function.__defaults__, function.__kwdefaults__, function.__closure__)
         if "__file__" in space and self._library(space.get("__name__")):
             name = f"{space['__name__']}.{function.__qualname__}"
-            if habits.UNPREDICTABLE.fullmatch(name):
+            if libraries.UNPREDICTABLE.fullmatch(name):
                 self._found.traits["unsteady"] = name
             # A decorator's wrapper holds the user's function.
             wraps = is_copied(function) or libraries.is_local(function.__module__)
@@ -281,7 +280,7 @@ class _Hasher(pickle.Pickler):
         return self._instance(obj)
 
     def _instance(self, obj: Any) -> Any:
-        if type(obj) is types.BuiltinMethodType and obj.__name__ in habits.READS_THE_DATE:
+        if type(obj) is types.BuiltinMethodType and obj.__name__ in libraries.READS_THE_DATE:
             self._found.traits["unsteady"] = obj.__name__
         try:
             special = cloudpickle.Pickler.dispatch_table.get(type(obj))

@@ -1,15 +1,14 @@
-"""As much as is known of a variable's value, for judging the code that uses it."""
+"""As much as is known of a variable's value, for predicting what code will do with it."""
 
 import enum
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from types import GeneratorType, ModuleType
 from typing import Any
 
-from flownb.analysis.actions import Actions
 from flownb.values.fingerprint import Fingerprint, fingerprint, traits_of
 from flownb.values.pickling import ATOMS, DEFINITIONS
 
@@ -21,11 +20,11 @@ class _Absent(enum.Enum):
 NOTHING: Any = _Absent.NOTHING
 _FIXED_MODULES = ("datetime", "decimal", "fractions", "logging", "pathlib", "re", "uuid")
 _FRAMES = ("DataFrame", "Series")
-_GLANCE = 50  # elements of a container that are looked at
+_SAMPLE_SIZE = 50  # elements of a container that are looked at
 
 
 @dataclass(slots=True)
-class Known:
+class ValueInfo:
     # fixed (cannot change), module, definition, frame, array, flat (a container of fixed values),
     # data (any other container), client, signal, object, or unknown
     kind: str = "unknown"
@@ -35,10 +34,10 @@ class Known:
     traits: dict[str, str] = field(default_factory=dict)
     # For a name whose cell has yet to run, what that cell's source says it will be.
     imported: str = ""
-    defined: dict[str, Actions] | None = None
+    defined: Mapping[str, object] | None = None
 
 
-UNKNOWN = Known()
+UNKNOWN = ValueInfo()
 
 
 def is_fixed(value: Any, depth: int = 10) -> bool:
@@ -79,27 +78,29 @@ def kind_of(value: Any) -> str:
     if library == "numpy" and kind.__name__ == "ndarray" and not value.dtype.hasobject:
         return "array"
     if library in ("builtins", "collections") and isinstance(value, Collection):
-        few = len(value) <= _GLANCE
+        few = len(value) <= _SAMPLE_SIZE
         return "flat" if few and all(map(is_fixed, _elements(value))) else "data"
     return "object"
 
 
-def know(value: Any, found: Fingerprint | None = None) -> Known:
-    """From the value's fingerprint if there is one, else from a quick glance."""
+def describe(value: Any, found: Fingerprint | None = None) -> ValueInfo:
+    """Describe a value by its fingerprint if there is one, else by a sample of its parts."""
     kind = kind_of(value)
     if kind == "fixed":
-        return Known(kind, value)
+        return ValueInfo(kind, value)
     if found is None:
         found = Fingerprint("")
-        _glance(value, kind, found, 3)
-    return Known(kind, value, found.definitions, found.libraries, found.traits)
+        _sample(value, kind, found, 3)
+    return ValueInfo(kind, value, found.definitions, found.libraries, found.traits)
 
 
 def _elements(container: Any) -> list[Any]:
-    return list(islice(container.values() if hasattr(container, "values") else container, _GLANCE))
+    return list(
+        islice(container.values() if hasattr(container, "values") else container, _SAMPLE_SIZE)
+    )
 
 
-def _glance(value: Any, kind: str, found: Fingerprint, depth: int) -> None:
+def _sample(value: Any, kind: str, found: Fingerprint, depth: int) -> None:
     lazy = isinstance(value, GeneratorType | map | filter)
     if kind in ("module", "definition", "client") or lazy or hasattr(type(value), "__func__"):
         whole = fingerprint(getattr(value, "__func__", value))
@@ -116,4 +117,4 @@ def _glance(value: Any, kind: str, found: Fingerprint, depth: int) -> None:
         inside = [*_elements(state), value.func if isinstance(value, partial) else None]
         # One of each type will do, except that functions differ.
         for element in {id(e) if callable(e) else type(e): e for e in inside}.values():
-            _glance(element, kind_of(element), found, depth - 1)
+            _sample(element, kind_of(element), found, depth - 1)

@@ -26,6 +26,9 @@ SELF_CONTAINED = frozenset(
 
 DRAWING = frozenset({"matplotlib", "mpl_toolkits", "pylab", "seaborn"})
 READS_FILES_IN_C = frozenset({"lightgbm", "polars", "pyarrow", "xgboost"})
+READS_THE_DATE = frozenset("now today utcnow localtime gmtime ctime asctime".split())
+UNPREDICTABLE = re.compile(r"uuid\.uuid[1467]|(os|posix)\.(urandom|getpid)|random\.SystemRandom")
+MAY_DRAW_FROM_NUMPY = frozenset({"numpy", "pandas", "scipy", "seaborn", "sklearn", "statsmodels"})
 _CLIENT = re.compile(
     r"(Client|Connection|Cursor|Engine|Executor|Pool|PoolManager|Popen|Redis|Server|Session|Thread|socket)$"
 )
@@ -109,7 +112,7 @@ def is_client(kind: type) -> bool:
 
 
 def version(library: str) -> str:
-    """The version that is loaded, else the one that an import would load."""
+    """Return the version that is loaded, else the one that an import would load."""
     if library == "Python":
         return _PYTHON
     loaded = getattr(sys.modules.get(library), "__dict__", {}).get("__version__")

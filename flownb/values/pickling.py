@@ -37,6 +37,12 @@ _FUNCTION_STATE = (
 )
 _OWN_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__slots__")
 _TABLES = cloudpickle.Pickler.dispatch_table.maps[::-1]
+# Values in store format 1 name our helpers by the modules that held them then.
+_MOVED = {
+    "flownb.analysis.pickling": __name__,
+    "flownb.analysis.known": "flownb.values.info",
+    "flownb.cells.aliases": "flownb.values.aliases",
+}
 _IN_BAND = 1 << 16  # smaller buffers are not worth a place of their own
 
 
@@ -169,6 +175,7 @@ class _Unpacker(pickle.Unpickler):
         return self._known(token)
 
     def find_class(self, module: str, name: str) -> Any:
+        module = _MOVED.get(module, module)
         if module == __name__ and name == "resolve":
             return self._known
         if module == __name__ and name == "_function":

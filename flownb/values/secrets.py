@@ -7,7 +7,7 @@ from typing import Any
 
 from flownb.values.pickling import Packed
 
-SHORTEST = 6  # shorter values would match by chance
+MIN_LENGTH = 6  # shorter values would match by chance
 _NAME = re.compile(
     r"SECRET|PASSW(OR)?D|CREDENTIAL|API_?KEY|(^|_)(TOKEN|KEY|PASS|PAT|AUTH)$|(^|_)TOKEN_|ACCESS_KEY",
     re.IGNORECASE,
@@ -17,7 +17,7 @@ _seen: tuple[dict[Any, Any], dict[str, str]] = ({}, {})
 
 
 def secrets() -> dict[str, str]:
-    """Each secret value, longest first, with its variable's name."""
+    """Return each secret value, longest first, with its variable's name."""
     global _seen
     # The raw table: comparing it is quick, and is not a task reading its environment.
     raw = vars(os.environ)["_data"]
@@ -29,7 +29,7 @@ def secrets() -> dict[str, str]:
             elif match := _URL_PASSWORD.search(value):
                 found[match[1]] = name
         longest_first = sorted(found, key=len, reverse=True)
-        _seen = raw, {value: found[value] for value in longest_first if len(value) >= SHORTEST}
+        _seen = raw, {value: found[value] for value in longest_first if len(value) >= MIN_LENGTH}
     return _seen[1]
 
 
@@ -41,14 +41,14 @@ def mask(text: str) -> str:
 
 
 def without_secrets(packed: Packed) -> Packed:
-    """The pickle itself, if it is fit to be stored."""
+    """Return the pickle itself, if it is fit to be stored."""
     if name := _secret_in(packed.data, packed.buffers):
         raise TypeError(f"it holds the secret {name}")
     return packed
 
 
 def _secret_in(data: bytes, buffers: Iterable[memoryview] = ()) -> str:
-    """The name of a secret whose value is in this pickle, or nothing."""
+    """Return the name of a secret whose value is in this pickle, or nothing."""
     for value, name in secrets().items():
         needle = os.fsencode(value)
         wide = value.encode("utf-32-le", "replace")  # how NumPy holds text

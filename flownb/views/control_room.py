@@ -138,7 +138,7 @@ class ControlRoom:
         now = reports.refresh(storage)
         counts = reports.counts(storage, everything)
         ahead = forecast.make(storage, everything, forecast.active_deadline(storage))
-        width, bars = reports.throughput(storage, now, BARS)
+        width, bars = reports.throughput(storage, now, THROUGHPUT_BARS)
         encrypted = storage.encryption.cipher is not None
         html = TEMPLATE.top(storage.name, storage.paused, encrypted, counts, ahead, width, bars)
         return str(html), (counts, storage.paused, ahead.on_time)
@@ -148,9 +148,9 @@ class ControlRoom:
         where = storage.where(view.get("tags"), None)
         where = reports.narrow(where, view.get("state") or None, view.get("status") or None)
         total = sum(reports.counts(storage, where).values())
-        pages = max(1, -(-total // PAGE))
-        first = min(view.get("page", 0), pages - 1) * PAGE
-        table = reports.item_table(storage, where, PAGE, first, view.get("reveal", False))
+        pages = max(1, -(-total // PAGE_SIZE))
+        first = min(view.get("page", 0), pages - 1) * PAGE_SIZE
+        table = reports.item_table(storage, where, PAGE_SIZE, first, view.get("reveal", False))
         items = reports.records(table)
         position = f"{first + 1:,} to {first + len(items):,} of {total:,}" if items else "no items"
         return (

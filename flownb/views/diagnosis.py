@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 from heapq import nlargest
 
 from flownb.engine.claims import PROCESSES, WORKERS
+from flownb.engine.reasons import Code, Reason, code_of
 from flownb.flow.progress import Progress, Row
-from flownb.lanes.coroutines import BLOCKED_THE_LOOP
 from flownb.views.labels import duration
 
 MIN_DELAY = 0.05  # seconds
 MIN_CPU = 0.01  # seconds: two turns at the GIL
 MAX_PER_RULE = 3
 MAX_NAMES = 4
-_FORCED_SYNC = ("moved to sync: ", "runs alone: ", "kept in the kernel: ")  # how such notes begin
+_FORCED_SYNC = (Code.MOVED_TO_SYNC, Code.RUNS_ALONE, Code.KEPT_IN_KERNEL)
 
 
 def diagnose(progress: Progress) -> list[str]:
@@ -81,8 +81,10 @@ def _held_up_by_sync(progress: Progress) -> Iterator[str]:
         ]
         if held:
             others = "1 other" if len(held) == 1 else f"{len(held)} others"
-            moved = (note for note in row.notes if note.startswith(_FORCED_SYNC))
-            why = next(moved, "").partition(": ")[2]
+            moved = (
+                n.fields[0] for n in row.notes if isinstance(n, Reason) and n.code in _FORCED_SYNC
+            )
+            why = next(moved, "")
             advice = f"It has to be sync: {why}." if why else "Try the thread lane."
             yield (
                 f"The sync task {_names([row])} held up {others} ({_names(held)}): nothing new "
@@ -94,7 +96,7 @@ def _blocked_the_loop(progress: Progress) -> Iterator[str]:
     reported = set()
     for row in progress.rows.values():
         for note in row.notes:
-            if note.startswith(BLOCKED_THE_LOOP) and (name := _names([row])) not in reported:
+            if code_of(note) is Code.BLOCKED_LOOP and (name := _names([row])) not in reported:
                 reported.add(name)
                 yield (
                     f"The coroutine {name} {note}, and no other async task could run meanwhile: "

@@ -8,16 +8,16 @@ from flownb.engine.context import current
 from flownb.engine.events import Event
 from flownb.flow.flow import Flow
 from flownb.flow.progress import Progress
-from flownb.flow.run import Record, Run
+from flownb.flow.run import Run, RunRecord
 from flownb.tracing.output import shell
 from flownb.views import kernel, markup, text
 from flownb.views.dashboard import Dashboard, TextDashboard
 from flownb.views.refresher import Callback, refresh
 
 
-def display(subject: Flow | Record) -> None:
+def display(subject: Flow | RunRecord) -> None:
     """Show a flow's preview, a running run's live dashboard, or a finished run's static one."""
-    if not isinstance(subject, Record):
+    if not isinstance(subject, RunRecord):
         show_graph(subject.preview())
     elif isinstance(subject, Run) and subject.state == "running" and _widgets_work():
         follow(subject)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
+from flownb.tracing import patches
 from flownb.tracing.output import shell
 
 _listeners: dict[str, Callable[[Any], None]] = {}
@@ -38,7 +39,7 @@ def listen(comm_id: str, handle: Callable[[Any], None]) -> bool:
     if stream is None or receive is None:
         return False
     if not isinstance(receive, _Interceptor):
-        stream._recv_callback = _Interceptor(receive, running().session)
+        patches.intercept_shell_messages(stream, _Interceptor(receive, running().session))
     _listeners[comm_id] = handle
     return True
 

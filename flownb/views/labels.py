@@ -3,10 +3,10 @@
 import re
 from collections import Counter
 from itertools import cycle
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from flownb.cache.results import NEW
 from flownb.engine.claims import PROCESSES, WORKERS
+from flownb.engine.reasons import Code, Reason, code_of
 from flownb.flow.progress import LIVE, Progress, Row
 from flownb.views.sampled_progress import unlisted
 
@@ -42,16 +42,15 @@ UP_TO_DATE = STYLES["reused"]._replace(word="up to date")
 TASK_COLOURS = "#2b7de9 #c96a00 #1a9162 #c9559f #9165e0 #0e8fa3 #8f8400 #d9534f".split()
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-_REASONS_AFTER_A_RUN = {NEW: "first run", "it is never kept": "runs every time"}
-# A reason's own counts of items, which are those of the moment when it was given.
-_ITEM_COUNTS = re.compile(r"^(\d+ of )?\d+ items?( to run: |(, \d+ \w+)*$)")
+# "done" beside "not run before" would read as a contradiction.
+_AFTER_A_RUN: dict[Code | None, str] = {Code.NEW: "first run", Code.NEVER_KEPT: "runs every time"}
 
 
 def style_of(row: Row, progress: Progress) -> StateStyle:
     if progress.opened.preview and row.state == "pending":
         if not row.notes:
             return NOT_RUN
-        return NOT_KNOWN if row.notes[0].startswith(NOT_KNOWN.word) else OUT_OF_DATE
+        return NOT_KNOWN if code_of(row.notes[0]) is Code.NOT_KNOWN else OUT_OF_DATE
     if progress.opened.preview and row.state == "reused":
         return UP_TO_DATE
     return STYLES[row.state]
@@ -113,14 +112,22 @@ def item_counts(row: Row, progress: Progress, *, brief: bool = False) -> str:
 
 def reason_text(row: Row, progress: Progress) -> str:
     """Return the text of a task's reason column."""
-    reasons = row.reason.split("; ")
-    if row.count:
-        reasons = [_ITEM_COUNTS.sub("", reason) for reason in reasons]
-    if not progress.opened.preview:  # "done" beside "not run before" reads as a contradiction
-        reasons = [_REASONS_AFTER_A_RUN.get(reason, reason) for reason in reasons]
+    reasons = row.remarks
+    if row.count:  # their own counts of items are those of the moment when they were given
+        reasons = [_without_counts(r) for r in reasons if code_of(r) is not Code.ITEM_COUNTS]
+    if not progress.opened.preview:
+        reasons = [_AFTER_A_RUN.get(code_of(reason), reason) for reason in reasons]
     if row.queued_for in (WORKERS, PROCESSES) and progress.waited(row) < 0.005:
-        reasons = [reason for reason in reasons if reason != f"waited for {row.queued_for}"]
+        reasons = [reason for reason in reasons if code_of(reason) is not Code.WAITED_FOR]
     waiting = f'at bookmark "{row.bookmark}"' if row.bookmark else ""
     tries = f"an item took {row.attempts} attempts" if row.count else f"attempt {row.attempts}"
     parts = [item_counts(row, progress), waiting, *reasons, tries if row.attempts > 1 else ""]
     return "; ".join(filter(None, parts))
+
+
+def _without_counts(text: str) -> str:
+    return (
+        cast(str, text.fields[2])
+        if isinstance(text, Reason) and text.code is Code.ITEMS_TO_RUN
+        else text
+    )

@@ -395,7 +395,7 @@ def test_stop_ends_a_background_run(notebook):
 
 def test_auto_starts_a_cell_when_it_is_executed(notebook):
     book = notebook("%flow auto on\n---" + GATED)
-    while not Path(book.book.folder).exists() or "quick" not in book.book.names():
+    while not Path(book.book.folder).exists() or not book.book.tasks[-1].result:
         time.sleep(0.01)
     book.execute("gate.set()")
     assert states(book.runs[0].wait()) == {"slow": "done", "quick": "done"}

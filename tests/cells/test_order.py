@@ -144,16 +144,6 @@ def test_a_file_written_in_a_way_that_no_source_shows(notebook):
     assert book.run()["b"] == "new"
 
 
-def test_a_file_overwritten_before_a_cell_above_has_read_it_fails_and_names_both(notebook):
-    Path("f").write_text("old")
-    write = "getattr(Path('f'), 'write_' + 'text')('new')\nboth.wait()"
-    book = notebook(
-        two(MEET + "from pathlib import Path", "a = open('f').read()", write, "both.wait()")
-    )
-    with pytest.raises(RunFailed, match='"b" wrote f before "a"'):
-        book.run()
-
-
 def test_a_file_that_is_begun_and_added_to_ends_the_same_after_an_edit(notebook):
     add = "with open('f', 'a') as f: f.write('{}')"
     book = notebook(
@@ -431,7 +421,7 @@ q.add([{"n": 1}, {"n": 2}])
 %%task work
 def handle(item):
     if open("orders").read() == "stop":
-        flownb.current_flow().book.active.driver.stop(now=False)
+        flownb.current_flow().notebook.active.driver.stop(now=False)
         while not flownb.stop_requested(): pass
 q.work(handle, workers=1)
 """

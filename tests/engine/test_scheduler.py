@@ -9,7 +9,7 @@ import pytest
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node, select
-from flownb.engine.scheduler import OPEN, PATIENCE, Cancel, Scheduler, Start, Wake
+from flownb.engine.scheduler import ABANDONED_TIMEOUT, OPEN, Cancel, Scheduler, Start, Wake
 
 CAPS = {"one": 1, "two": 2}
 CPUS = 2
@@ -27,7 +27,7 @@ class World:
         self.send(ev.Planned, "", nodes)
 
     def send(self, kind, task, *details):
-        if kind in (ev.Ended, ev.Waiting):
+        if kind in (ev.Ended, ev.Waiting, ev.Conflicted):
             self.leave(task)
         self.stopped |= kind is ev.Stopping
         for command in self.scheduler.step(kind(self.now, task, *details)):
@@ -38,6 +38,11 @@ class World:
                         self.nodes[node.name] = node
                         if self.ended.pop(node.name, None):
                             self.waits.pop(node.name, None)
+                case ev.Conflicted():  # those that waited for the attempt get another turn
+                    self.waits = {n: on for n, on in self.waits.items() if command.task not in on}
+                    for name in command.tasks:
+                        if self.ended.pop(name, None):
+                            self.waits.pop(name, None)
                 case Start():
                     self.check_start(command)
                 case Cancel():
@@ -108,6 +113,8 @@ def act(world, random, name):
     elif name in world.begun and roll < 0.15 and node.lane in ("async", "sync"):
         world.idle.add(name)
         world.send(ev.Idled, name, "mark")
+    elif name in world.begun and roll < 0.25:
+        world.send(ev.Conflicted, name, (name,), "its input changed")
     elif name in world.begun:
         world.send(ev.Ended, name, "failed" if roll > 0.8 else "done")
     elif roll < 0.1 and name != "t0":
@@ -197,7 +204,7 @@ def test_a_run_gives_up_on_an_abandoned_holder_and_names_it():
     world.send(ev.Started, "a", 1, "here")
     world.tick()
     world.tick()
-    assert world.now == 1 + PATIENCE
+    assert world.now == 1 + ABANDONED_TIMEOUT
     assert world.log[-1].reason.endswith('waits for `one`, held by the abandoned "a"')
 
 
@@ -216,3 +223,18 @@ def test_a_deadlock_over_a_resource_with_two_slots_is_found():
     assert not world.ended
     world.send(ev.Holding, "b", "one", "wants", 1)
     assert world.ended == {"b": "failed"}
+
+
+def test_a_conflict_costs_no_retry_and_reopens_the_tasks_that_it_names():
+    world = World([Node("a"), Node("b"), Node("c", needs=("b",))])
+    for name in "bc":
+        world.send(ev.Ended, name, "done")
+    world.send(ev.Started, "a", 1, "here")
+    world.send(ev.Conflicted, "a", ("a",), "its input changed")
+    world.send(ev.Conflicted, "", ("b", "c"), "a wrote what b had read")
+    assert world.running == {"a", "b"}
+    for name in "abc":
+        world.send(ev.Ended, name, "done")
+    starts = [(c.node.name, c.attempt) for c in world.log if type(c) is Start]
+    assert starts == [(name, 1) for name in "abcabc"]
+    assert not world.scheduler.unfinished

@@ -10,8 +10,7 @@ import pytest
 
 import flownb
 from flownb.lanes.job import PACKAGE
-from flownb.tracing.audit import watcher
-from flownb.tracing.patches import Router
+from flownb.tracing.patches import TRACING, Router
 from tests.faults.helpers import ROUNDS, SEED, Interrupter
 from tests.lanes.helpers import until
 from tests.notebook import Notebook
@@ -22,10 +21,10 @@ STOPS = (KeyboardInterrupt, flownb.RunStopped)
 @pytest.fixture(autouse=True)
 def unwatched():
     """An interrupt at the very edge of a sync task leaves `os.stat` wrapped, which is harmless."""
-    users = watcher._users
+    users = TRACING.users
     yield
-    while watcher._users > users:
-        watcher.release()
+    while TRACING.users > users:
+        TRACING.release()
 
 
 def patches():

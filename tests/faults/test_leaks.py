@@ -46,7 +46,7 @@ run = flow.start(params={"n": n})
 display(run)
 run.wait();  # or IPython keeps it in `Out`
 """
-CACHED = {"Actions", "Box", "Bytecode", "Call", "Curve", "Edge", "Layout", "Link", "Shape"}
+CACHED = {"Box", "Bytecode", "Call", "Curve", "Edge", "Layout", "Resource", "Shape", "Summary"}
 """These kinds are kept in caches of a fixed size."""
 
 
@@ -95,7 +95,7 @@ def test_unloading_and_reloading_leave_the_kernel_as_it_was(kernel):
     assert kernel.execute("%unload_ext flownb").error == ""
     assert kernel.execute("d - 3 * n").value == "3000001"
     assert ask(kernel, "fittings") == before
-    assert not ask(kernel, "holdings")["objects"].keys() & {"Session", "Book", "StatusLine"}
+    assert not ask(kernel, "holdings")["objects"].keys() & {"Session", "Notebook", "StatusLine"}
 
 
 def test_many_runs_leak_nothing(kernel):

@@ -33,7 +33,7 @@ def printing_two_gigabytes():
 
     run, _ = task(flood)
     assert run.state == "done"
-    assert run.output("first")[output.MOST_PRINTED :].strip() == (
+    assert run.output("first")[output.MAX_PRINTED :].strip() == (
         "[output past 64,000,000 characters is dropped]"
     )
 
@@ -100,6 +100,6 @@ def test_each_limit():
 
 
 def test_displays_past_their_limit_are_dropped(monkeypatch):
-    monkeypatch.setattr(output, "MOST_DISPLAYED", 5)
+    monkeypatch.setattr(output, "MAX_DISPLAYED", 5)
     run, _ = task(lambda: [output.show({"text/plain": text}) for text in ("abc", "def", "ghi")])
     assert run.output("first") == "abc\n\n[what is displayed past 5 characters is dropped]\n"

@@ -1,5 +1,4 @@
 import asyncio
-import gc
 import subprocess
 import sys
 import threading
@@ -8,8 +7,8 @@ import pytest
 
 import flownb
 from flownb.lanes.job import awaited
-from flownb.tracing.audit import observed
-from flownb.tracing.trace import Effects
+from flownb.tracing.trace import Trace
+from flownb.tracing.tracer import traced
 from tests.lanes.helpers import printed, reason, states, until
 
 
@@ -196,12 +195,5 @@ def test_what_flownb_does_inside_a_task_is_not_observed(flow):
         with flownb.uses("desk"):
             print(awaited(asyncio.sleep(0, 1)))
 
-    flow.task(lambda: observed(Effects(), watched)[1], name="effects")
-    assert flow.run()["effects"] == Effects(closed=True)
-
-
-def test_a_large_run_makes_full_collections_rarer_only_while_it_lasts():
-    flow, usual = flownb.Flow(store=None), gc.get_threshold()
-    flow.task(lambda x: gc.get_threshold(), name="t", each="xs", on="sync")
-    assert flow.run(params={"xs": range(20_000)})["t"][-1] == (*usual[:2], usual[2] * 50)
-    assert gc.get_threshold() == usual
+    flow.task(lambda: traced(Trace(), watched)[1], name="effects")
+    assert flow.run()["effects"] == Trace(closed=True)

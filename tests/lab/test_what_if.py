@@ -7,7 +7,7 @@ import flownb
 from flownb import FlowError, what_if
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
-from flownb.flow.run import Record
+from flownb.flow.run import RunRecord
 
 
 def one_at_a_time(*tasks):
@@ -16,7 +16,7 @@ def one_at_a_time(*tasks):
     for node, seconds in tasks:
         events.append(ev.Started(now, node.name, 1, "thread"))
         events.append(ev.Ended(now := now + seconds, node.name, "done"))
-    return Record([*events, ev.Closed(now, "", "done")])
+    return RunRecord([*events, ev.Closed(now, "", "done")])
 
 
 def test_it_follows_the_schedulers_own_order():

@@ -5,6 +5,7 @@ import pytest
 from flownb import Flow
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
+from flownb.engine.reasons import Code
 from flownb.views import markup, text
 from flownb.views.diagnosis import diagnose
 from tests.views.logs import fold, ran
@@ -61,7 +62,7 @@ def test_a_coroutine_that_blocks_the_loop():
 
 
 def test_a_task_that_has_to_be_sync_gets_no_advice_that_would_not_work():
-    note = ev.Noted(0, "a", "moved to sync: a connection works only on its own thread")
+    note = ev.Noted(0, "a", Code.MOVED_TO_SYNC(Code.THREAD_BOUND("connection")))
     (said,) = diagnose(fold([Node("a", lane="sync"), "b"], note, ran("a", 0, 1), ran("b", 1, 2)))
     assert said.endswith("It has to be sync: a connection works only on its own thread.")
 

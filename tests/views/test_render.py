@@ -5,6 +5,7 @@ import pytest
 from flownb import Flow, Run
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
+from flownb.engine.reasons import Code
 from flownb.flow.options import RunOptions
 from flownb.flow.progress import Progress
 from flownb.views import display, markup, output, text, timeline
@@ -161,14 +162,18 @@ def test_without_a_kernel_a_status_line_is_one_line(capsys):
 @pytest.mark.parametrize(
     ("state", "reason", "expected"),
     [
-        ("done", "3 items, 1 reused, 2 done", "2/3 items, 1 reused; first run"),
+        (
+            "done",
+            Code.ITEM_COUNTS(Code.ITEMS(3), "1 reused", "2 done"),
+            "2/3 items, 1 reused; first run",
+        ),
         ("stopped", "the run was stopped", "2/3 items, 1 reused; the run was stopped; first run"),
     ],
 )
 def test_items_are_counted_once_however_their_task_ended(state, reason, expected):
     progress = fold(
         ["a", Node("a[0]", parent="a")],
-        ev.Noted(0, "a", "2 of 3 items to run: not run before"),
+        ev.Noted(0, "a", Code.ITEMS_TO_RUN(2, 3, Code.NEW())),
         ev.Counted(0, "a", 3, reused=1),
         ran("a[0]", 0, 1),
         ev.Ended(1, "a", state, reason=reason),

@@ -1,0 +1,262 @@
+"""What calls into libraries do, told by their names, and the prediction that this adds up to."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from flownb.analysis import paths
+from flownb.analysis.summary import SQL_WRITE, Call, Summary
+from flownb.engine.access import (
+    DATABASE,
+    FOLDERS,
+    NUMPY_RANDOM,
+    QUEUE,
+    RANDOM,
+    Access,
+    Kind,
+    Resource,
+    file,
+    of_kind,
+)
+from flownb.engine.reasons import Code, Reason
+from flownb.values import libraries
+from flownb.values.info import ValueInfo
+
+ArgumentText = Callable[[int | str], str | None]
+"""Gives an argument of a call, by position or keyword, as text with `*` for what is not known."""
+
+
+@dataclass
+class Prediction:
+    """What code may do. It errs on the generous side, and is checked after the code has run."""
+
+    access: Access = field(default_factory=Access)
+    globals_read: set[str] = field(default_factory=set)  # by the notebook's functions
+    globals_bound: set[str] = field(default_factory=set)
+    libraries: set[str] = field(default_factory=set)
+    native: Access = field(default_factory=Access)  # files that compiled code opens, unaudited
+    cached_files: set[str] = field(default_factory=set)  # that its cached functions read
+    may_sample: bool = False  # from NumPy's generator, inside a library
+    setting: str = ""  # the call or variable by which it changes one
+    asks: str = ""  # a call whose answer depends on all that has happened before
+    opaque: str = ""  # the name that keeps it from being analysed
+    snapshot: Reason | None = None
+    plots: bool = False
+    pickles: bool = False
+    spawns: bool = False  # it starts code that may outlast it
+    thread_bound: str = ""  # the type of a value that works only on its own thread
+
+    @property
+    def services(self) -> list[Resource]:
+        return self.access.of_kind(Kind.SERVICE)
+
+    @property
+    def seeds(self) -> list[Resource]:
+        return of_kind(Kind.GENERATOR, self.access.binds)
+
+    @property
+    def generators(self) -> list[Resource]:
+        """The global generators that it surely draws from."""
+        return of_kind(Kind.GENERATOR, self.access.writes)
+
+    def is_snapshot(self, reason: Reason) -> None:
+        self.snapshot = self.snapshot or reason
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+CHANGES_CONTAINER = _words(
+    "add append appendleft clear difference_update discard extend extendleft insert "
+    "intersection_update move_to_end pop popitem popleft remove reverse rotate setdefault sort "
+    "subtract symmetric_difference_update update __setitem__ __delitem__ __iadd__"
+)
+CHANGES_FRAME = _words("insert isetitem pop update drop_in_place extend")
+CHANGES_ARRAY = _words("byteswap fill itemset partition put resize setflags sort")
+CHANGES_FIRST_ARGUMENT = _words(
+    "at copyto delattr fill_diagonal heapify heappop heappush heappushpop heapreplace insort "
+    "insort_left insort_right next place put put_along_axis putmask setattr setitem shuffle"
+)
+READ_ONLY_METHOD = re.compile(
+    r"(predict|score|transform|inverse_transform|decision_function|get_(?!nowait)|to_|is_|as_|has_)"
+    r"\w*|copy|count|describe|dot|format|head|index|items|json|keys|max|mean|min|split|sum|summary|"
+    r"toarray|tolist|values|raise_for_status|locked|qsize|empty"
+)
+HARMLESS = _words(
+    "debug display error exception info pprint print raise_for_status sleep warn warning"
+)
+SHOWS_OR_SAVES = re.compile("|".join([*HARMLESS, r"(assert|display|dump|plot|save|write)\w*"]))
+OUTSIDE_READ = re.compile(r"(get|head|read|fetch|list|query|select|json|describe)\w*")
+OUTSIDE_WRITE = re.compile(
+    r"post|put|patch|delete|commit|to_sql|executemany|executescript|publish|sendmail|"
+    r"(insert|upload|create|drop|put|delete|write|send)(_\w+)?"
+)
+DATABASES = _words("MySQLdb apsw duckdb psycopg psycopg2 pymysql pyodbc sqlalchemy sqlite3")
+PLOTS = re.compile(
+    r"plot(_\w+)?|\w+_plot|hist|boxplot|scatter_matrix|dendrogram|from_estimator|from_predictions"
+)
+ONLY_SHOWS = re.compile("Progress|Label|HTML|Output")  # widgets
+SPAWNS = _words("create_task ensure_future run_in_executor start submit")
+PASSES_ARGUMENTS_ON = _words("Thread Timer partial run_in_executor submit to_thread")
+OPAQUE = _words("eval exec get_ipython globals locals")
+
+CHANGES_SETTING = re.compile(
+    r"os\.(chdir|putenv|unsetenv|umask)|contextlib\.(chdir|redirect_\w+)|sys\.set\w+|"
+    r"(os\.environ|sys\.path|sys\.modules|matplotlib.*\.rcParams)\.(?!get|copy|keys|items|index)\w+|"
+    r"warnings\.(\w*filter\w*|resetwarnings|catch_warnings)|\w*decimal\.[gs]etcontext|"
+    r"pandas.*\.((re)?set_option|option_context)|numpy.*\.(set_printoptions|seterr)|"
+    r"matplotlib.*\.(use|context|rc|rcdefaults|rc_context|switch_backend|xkcd)|"
+    r"seaborn.*\.(set|set_theme|set_style|set_context|set_palette)|sklearn.*\.set_config|"
+    r"dotenv.*\.load_dotenv|locale\.setlocale|logging\.basicConfig|importlib\.reload|"
+    r"(unittest\.)?mock\.patch.*|signal\.signal|.*\.register_\w+"
+)
+READS_THE_NOTEBOOK = re.compile(r"doctest\.\w+|unittest\.main.*|timeit\.(timeit|repeat)")
+SEEDS_ITSELF = _words(
+    "default_rng RandomState Random SeedSequence PCG64 MT19937 Philox SFC64 Sobol Halton "
+    "LatinHypercube"
+)
+ELSEWHERE = re.compile(r"joblib.*\.(Parallel|Memory)|concurrent.*\.ProcessPoolExecutor")
+RUNS_A_PROGRAM = re.compile(r"subprocess\.\w+|(os|posix)\.(system|popen)")
+ON_THE_WEB = re.compile(r"urllib\.request\.\w+|http\.client\.\w+")
+MAY_SAMPLE = re.compile(
+    r"sample|rvs|random|rand|resample|shuffle|train_test_split|make_[a-z_]+|fit\w*|cross_val\w*"
+)
+
+
+def library_call(
+    prediction: Prediction, dotted: str, call: Call, summary: Summary, text: ArgumentText
+) -> None:
+    """Add what a call of a library's function does, whatever values it is given."""
+    library, *_, name = dotted.split(".")
+    lists_names = name in ("dir", "vars") and not call.arguments
+    if library == "builtins" and (name in OPAQUE or lists_names):
+        prediction.opaque = prediction.opaque or name
+    if READS_THE_NOTEBOOK.fullmatch(dotted):
+        prediction.opaque = dotted
+    if name in ("import_module", "__import__") and text(0) not in summary.dynamic_imports:
+        prediction.is_snapshot(Code.IMPORTS_BY_NAME())
+    if CHANGES_SETTING.fullmatch(dotted):
+        prediction.setting = dotted
+    if dotted.startswith("sqlite3.") and name == "connect":
+        prediction.thread_bound = "Connection"
+    prediction.pickles |= library in ("pickle", "joblib", "shelve") or name == "read_pickle"
+    prediction.plots |= library in libraries.DRAWING
+    _random_call(prediction, dotted, call, text)
+    if _reads_clock(dotted, call, summary, text):
+        prediction.is_snapshot(Code.READS_CLOCK())
+    elif libraries.UNPREDICTABLE.fullmatch(dotted) or ELSEWHERE.fullmatch(dotted):
+        prediction.is_snapshot(Code.CALLS(dotted))
+    elif RUNS_A_PROGRAM.fullmatch(dotted):
+        (prediction.access.writes if call.discarded else prediction.access.reads).add(file("*"))
+
+
+def _random_call(prediction: Prediction, dotted: str, call: Call, text: ArgumentText) -> None:
+    library, *_, name = dotted.split(".")
+    if name in SEEDS_ITSELF and library == "scipy" and not {"seed", "rng"} & {*call.arguments}:
+        prediction.is_snapshot(Code.UNSEEDED())
+    if library != "random" and not dotted.startswith("numpy.random."):
+        return
+    generator = RANDOM if library == "random" else NUMPY_RANDOM
+    if name in SEEDS_ITSELF or name == "seed":
+        if text(0) in (None, "None") and text("seed") in (None, "None"):
+            prediction.is_snapshot(Code.UNSEEDED())
+        elif name == "seed":
+            prediction.access.binds.add(generator)
+    if name[0].islower() and name not in SEEDS_ITSELF:
+        prediction.access.writes.add(generator)
+
+
+def _reads_clock(dotted: str, call: Call, summary: Summary, text: ArgumentText) -> bool:
+    library, *_, name = dotted.split(".")
+    if library in ("pandas", "numpy") and {"now", "today"} & {*map(text, call.arguments)}:
+        return True
+    return (
+        name in libraries.READS_THE_DATE
+        or (dotted in ("time.time", "time.time_ns") and not summary.stopwatch)
+        or (dotted == "time.strftime" and 1 not in call.arguments)
+    )
+
+
+def file_call(prediction: Prediction, name: str, library: str, text: ArgumentText) -> None:
+    """Add the files that a library's function uses or, with no `library`, that a method does."""
+    native = library in libraries.READS_FILES_IN_C or "parquet" in name or name == "save_model"
+    if not library and name.startswith(("write_", "sink_")):
+        native |= name not in ("write_text", "write_bytes")
+    accesses = [prediction.access, prediction.native] if native else [prediction.access]
+    for how, pattern in paths.file_uses(name, library, text):
+        if how == "mkdir":
+            prediction.access.binds.add(FOLDERS)
+            continue
+        for access in accesses:
+            (access.writes if how == "write" else access.reads).add(file(pattern))
+
+
+def services_called(call: Call, dotted: str) -> Iterator[Resource]:
+    library = dotted.partition(".")[0]
+    if library and (not libraries.is_self_contained(library) or ON_THE_WEB.match(dotted)):
+        yield _service(library)
+    if "_sql" in call.name:
+        yield DATABASE
+
+
+def services_behind(info: ValueInfo) -> Iterator[Resource]:
+    if "queue" in info.traits:
+        yield QUEUE
+    elif "client" in info.traits or info.kind in ("module", "definition") or info.imported:
+        top = info.imported.partition(".")[0]
+        for library in info.libraries | ({top} if top and not libraries.is_local(top) else set()):
+            if not libraries.is_self_contained(library):
+                yield _service(library)
+
+
+def _service(library: str) -> Resource:
+    return DATABASE if library.lstrip("_") in DATABASES else Resource(Kind.SERVICE, library)
+
+
+def writes_to_service(call: Call, discarded: bool, text: ArgumentText) -> bool:
+    return bool(
+        (discarded and not OUTSIDE_READ.fullmatch(call.name))
+        or OUTSIDE_WRITE.fullmatch(call.name)
+        or SQL_WRITE.match(text(0) or "")
+    )
+
+
+def changes_any_argument(call: Call, dotted: str) -> bool:
+    """Whether an unknown library is called for an effect that is not to send something."""
+    sends = OUTSIDE_READ.fullmatch(call.name) or OUTSIDE_WRITE.fullmatch(call.name)
+    is_known = libraries.is_self_contained(dotted.partition(".")[0])
+    return call.discarded and not (is_known or sends)
+
+
+def changes_first_argument(call: Call, dotted: str) -> bool:
+    if call.name in CHANGES_FIRST_ARGUMENT:
+        return bool(dotted) or call.name == "shuffle"
+    library = dotted.partition(".")[0]
+    if library == "builtins" and dotted.count(".") == 2:  # such as `list.append(xs, 1)`
+        return call.name in CHANGES_CONTAINER
+    # A call whose result is thrown away was made for some effect.
+    has_other_effect = library in libraries.DRAWING or SHOWS_OR_SAVES.fullmatch(call.name)
+    return bool(library and library != "builtins" and call.discarded and not has_other_effect)
+
+
+def changes_receiver(info: ValueInfo, name: str, text: ArgumentText, is_followed: bool) -> bool:
+    """Whether a method may change its object. If it `is_followed`, its own summary tells."""
+    if text("inplace") not in (None, "False"):
+        return True
+    if info.kind in ("frame", "array"):
+        return name in (CHANGES_FRAME if info.kind == "frame" else CHANGES_ARRAY)
+    if info.kind != "unknown" and "object" not in info.traits:
+        return name in CHANGES_CONTAINER or name in CHANGES_ARRAY
+    if is_followed and info.kind != "unknown":
+        return False
+    if "client" in info.traits and "iterator" not in info.traits:
+        return name in CHANGES_CONTAINER  # the rest go to the client inside it
+    return not READ_ONLY_METHOD.fullmatch(name)
+
+
+def configures_client(call: Call) -> bool:
+    """Whether a method call changes a client itself, as opposed to sending something through it."""
+    if len(call.chain) > 2 and call.name in CHANGES_CONTAINER:
+        return True
+    return call.name == "close" or (call.name == "submit" and call.discarded)

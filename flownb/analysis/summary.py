@@ -1,0 +1,412 @@
+"""A summary of a cell or function: what it stores into, what it calls, and with which names.
+
+A summary does not depend on the caller or on any value, so each code object is summarised once.
+Every expression is traced back to the outer names (globals and parameters) that it may reach.
+"""
+
+import ast
+import inspect
+import linecache
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import zip_longest
+from types import CodeType
+from typing import NamedTuple
+
+from flownb.analysis.paths import Template, template
+
+SAME, PART, ELEMENT, MADE, DERIVED = range(5)
+"""The object itself; a piece or view of it; an element, via a copy; made by it; made by that."""
+
+_MAX_PARSED_FILES = 64
+SQL_WRITE = re.compile(
+    r"\s*(insert|update|delete|create|drop|alter|replace|truncate|merge|copy)\s", re.IGNORECASE
+)
+_UNSTEADY = re.compile(r"(^|\.)(now|today|utcnow|uuid[1467]|random\.(?!seed)[a-z_]+)$")
+_GIVES_PART = frozenset(
+    "get pop popitem popleft setdefault reshape ravel view transpose squeeze swapaxes".split()
+)
+_GIVES_SELF = frozenset("fit partial_fit set_params asarray asanyarray getattr".split())
+_GIVES_COPY = frozenset(
+    "copy dict enumerate filter items iter list reversed set sorted tuple values zip".split()
+)
+_GIVES_ELEMENT = frozenset("choice max min next".split())
+
+
+class Link(NamedTuple):
+    root: str
+    relation: int = SAME
+    depth: int = 0  # how many new containers lie around it
+
+
+Links = frozenset[Link]
+NONE: Links = frozenset()
+
+
+RECEIVER = -1
+"""Stands beside the positions and keywords of a call's arguments for the object that is called."""
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    chain: tuple[str, ...]  # ("np", "random", "seed"), if it is a plain dotted name
+    name: str
+    receiver: Links
+    arguments: dict[int | str, Links]
+    texts: dict[int | str, Template]  # each argument, and a method's receiver, read as a path
+    discarded: bool
+
+
+class Use(NamedTuple):
+    """One place where an outer name's value, or a part of it, is stored into or handed over."""
+
+    link: Link
+    call: Call | None  # None for a store
+    place: int | str = RECEIVER
+
+
+@dataclass(eq=False)
+class Summary:
+    parameters: tuple[str, ...] = ()
+    stores: set[Link] = field(default_factory=set)
+    calls: list[Call] = field(default_factory=list)
+    imports: dict[str, str] = field(default_factory=dict)  # name → what it stands for
+    dynamic_imports: set[str] = field(default_factory=set)  # named in a call
+    defines: dict[str, dict[str, "Summary"]] = field(default_factory=dict)  # "" or methods
+    derives: dict[str, Links] = field(default_factory=dict)  # the names that it binds
+    mentions: set[str] = field(default_factory=set)  # every name that it loads
+    quoted: set[str] = field(default_factory=set)  # names inside queries and formulas
+    keywords: set[str] = field(default_factory=set)  # of all its calls
+    writes_sql: bool = False  # some text in it is a statement that changes a database
+    plots: bool = False
+    stopwatch: bool = False  # it subtracts from `time.time()`
+    body: Sequence[ast.AST] = ()
+
+    @property
+    def modules(self) -> list[str]:
+        """All that it imports, as dotted names."""
+        return [*self.imports.values(), *sorted(self.dynamic_imports)]
+
+    @cached_property
+    def uses(self) -> dict[str, list[Use]]:
+        found = [Use(link, None) for link in self.stores]
+        for call in self.calls:
+            found += [Use(link, call) for link in call.receiver if not link.depth]
+            for place, links in call.arguments.items():
+                found += [Use(link, call, place) for link in links]
+        by_root: dict[str, list[Use]] = {}
+        for use in found:
+            by_root.setdefault(use.link.root, []).append(use)
+        return by_root
+
+    @cached_property
+    def attributes(self) -> dict[str, set[tuple[str, ...]]]:
+        """The attributes that it takes of each name: ("a", "b") for `name.a.b`, () for all."""
+        found: dict[str, set[tuple[str, ...]]] = {}
+        todo = list(self.body)
+        for node in todo:
+            if chain := _chain(node):
+                found.setdefault(chain[0], set()).add(chain[1:])
+            else:
+                todo += ast.iter_child_nodes(node)
+        return found
+
+
+def summarize(body: Sequence[ast.AST], parameters: Iterable[str] = ()) -> Summary:
+    visitor = _Summarizer(Summary(tuple(parameters), body=body))
+    for node in body:
+        visitor.visit(node)
+    return visitor.summary
+
+
+def summary_of(code: CodeType) -> Summary | None:
+    """Summarise a function from its source. Returns None if that cannot be found."""
+    lines = linecache.getlines(code.co_filename)
+    return _from_file(code, code.co_filename) if lines else None
+
+
+@lru_cache(maxsize=16384)
+def _from_file(code: CodeType, filename: str) -> Summary | None:
+    # The name is for the cache, as code objects compare equal across files.
+    found = _functions_of(filename).get((code.co_firstlineno, code.co_name), [])
+    count = code.co_argcount + code.co_kwonlyargcount
+    count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    body = [part for f in found for part in (f.body if isinstance(f.body, list) else [f.body])]
+    return summarize(body, code.co_varnames[:count]) if found else None
+
+
+_Functions = dict[tuple[int, str], list[ast.FunctionDef | ast.Lambda]]  # by line and name
+_parsed: dict[str, tuple[list[str], _Functions]] = {}  # by file, with the lines that were parsed
+
+
+def _functions_of(filename: str) -> _Functions:
+    lines = linecache.getlines(filename)
+    if filename not in _parsed or _parsed[filename][0] is not lines:
+        if len(_parsed) > _MAX_PARSED_FILES:
+            _parsed.clear()
+        _parsed[filename] = lines, _functions_in("".join(lines))
+    return _parsed[filename][1]
+
+
+def _functions_in(source: str) -> _Functions:
+    found: _Functions = {}
+    try:
+        nodes = ast.walk(ast.parse(re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", source)))
+    except SyntaxError:
+        return found
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            line = min(n.lineno for n in [node, *getattr(node, "decorator_list", ())])
+            found.setdefault((line, getattr(node, "name", "<lambda>")), []).append(node)  # type: ignore[arg-type]
+    return found
+
+
+def _part(links: Links) -> Links:
+    return frozenset(
+        Link(r, rel, depth - 1) if depth else Link(r, max(rel, PART)) for r, rel, depth in links
+    )
+
+
+def _wrapped(links: Iterable[Link]) -> Links:
+    return frozenset(Link(root, relation, min(depth + 1, 3)) for root, relation, depth in links)
+
+
+def _copied(links: Links) -> Links:
+    return frozenset(k if k.depth else Link(k.root, max(k.relation, ELEMENT), 1) for k in links)
+
+
+class _Summarizer(ast.NodeVisitor):
+    """Fills in a summary. Visiting an expression returns its links."""
+
+    def __init__(self, summary: Summary) -> None:
+        self.summary = summary
+        self._texts: dict[str, Template] = {}
+        self._clocks: set[str] = set()  # the names that hold a reading of the clock
+        self._maybe = 0
+        self._discarded: ast.AST | None = None
+        self._elements = NONE  # what a lambda's parameters would be given
+
+    def generic_visit(self, node: ast.AST) -> Links:
+        branches = isinstance(node, ast.If | ast.While | ast.Try | ast.Match)
+        self._maybe += branches
+        links = NONE.union(*[self.visit(child) for child in ast.iter_child_nodes(node)])
+        self._maybe -= branches
+        if isinstance(node, ast.List | ast.Tuple | ast.Set | ast.Dict):
+            return _wrapped(links)
+        if isinstance(node, ast.BinOp):
+            if isinstance(node.op, ast.Sub) and all(map(self._is_clock, (node.left, node.right))):
+                self.summary.stopwatch = True
+            return _copied(links)
+        return links if isinstance(node, ast.IfExp | ast.BoolOp | ast.Await) else NONE
+
+    def _is_clock(self, node: ast.expr | None) -> bool:
+        if isinstance(node, ast.Call):
+            return _chain(node.func)[-1:] in (("time",), ("time_ns",))
+        return getattr(node, "id", None) in self._clocks
+
+    def visit_Constant(self, node: ast.Constant) -> Links:
+        if isinstance(node.value, str) and len(node.value) < 10_000:
+            self.summary.quoted.update(re.findall(r"(?<!\w)@([^\W\d]\w*)", node.value))
+            self.summary.writes_sql |= bool(SQL_WRITE.match(node.value))
+            if "~" in node.value:  # a model formula may call the notebook's functions
+                self.summary.quoted.update(re.findall(r"([^\W\d]\w*)[(.]", node.value))
+        return NONE
+
+    def visit_Name(self, node: ast.Name) -> Links:
+        self.summary.mentions.add(node.id)
+        return self.summary.derives.get(node.id, frozenset({Link(node.id)}))
+
+    def visit_Attribute(self, node: ast.Attribute | ast.Starred) -> Links:
+        chain = _chain(node)
+        self.summary.plots |= getattr(node, "attr", "") == "plot"
+        if chain and isinstance(node.ctx, ast.Load) and _UNSTEADY.search(".".join(chain)):
+            # Named, so someone will call it.
+            self.summary.calls.append(Call(chain, chain[-1], NONE, {}, {RECEIVER: ()}, False))
+        return _part(self.visit(node.value))
+
+    visit_Starred = visit_Attribute
+
+    def visit_Subscript(self, node: ast.Subscript) -> Links:
+        self.visit(node.slice)
+        return _part(self.visit(node.value))
+
+    def visit_Expr(self, node: ast.Expr) -> Links:
+        self._discarded = node.value.value if isinstance(node.value, ast.Await) else node.value
+        self.visit(node.value)
+        return NONE
+
+    def _assign(self, target: ast.AST, links: Links, value: ast.expr | None = None) -> None:
+        if isinstance(target, ast.Name):
+            text = template(value, self._texts)
+            if self._is_clock(value):
+                self._clocks.add(target.id)
+            if self._maybe:
+                links |= self.summary.derives.get(target.id, {Link(target.id)})
+                text = text if self._texts.get(target.id, text) == text else template(None, {})
+            self.summary.derives[target.id], self._texts[target.id] = links, text
+        elif isinstance(target, ast.Tuple | ast.List):
+            values = value.elts if isinstance(value, ast.Tuple) else []
+            for element, own in zip_longest(target.elts, values[: len(target.elts)]):
+                self._assign(
+                    element, _part(links), own if len(values) == len(target.elts) else None
+                )
+        elif isinstance(target, ast.Starred):
+            self._assign(target.value, _wrapped(links))
+        else:
+            self._store(target, links)
+
+    def _store(self, target: ast.AST, links: Links = NONE) -> None:
+        """Note that `x.a[k] = …` changes `x`, and makes it hold the value."""
+        holder = self.visit(target.value)  # type: ignore[attr-defined]
+        self.visit(target)
+        base = target
+        while isinstance(base, ast.Attribute | ast.Subscript):
+            base = base.value
+        direct = self.visit(base) if isinstance(base, ast.Name) else NONE
+        self.summary.stores.update(k for k in holder | direct if not k.depth)
+        self._holds(base, links)
+
+    def _holds(self, base: ast.AST, links: Links) -> None:
+        if isinstance(base, ast.Name) and links:
+            self.summary.derives[base.id] = self.visit(base) | _wrapped(links)
+
+    def visit_Assign(self, node: ast.Assign | ast.AnnAssign | ast.NamedExpr) -> Links:
+        links = self.visit(node.value) if node.value else NONE
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            if node.value:
+                self._assign(target, links, node.value)
+        return links
+
+    visit_AnnAssign = visit_NamedExpr = visit_Assign
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Links:
+        links = _part(self.visit(node.value))
+        if isinstance(node.target, ast.Name):
+            own = self.visit(node.target)
+            self.summary.stores.update(k for k in own if not k.depth and k.relation < MADE)
+            self._holds(node.target, links)
+            self._texts[node.target.id] = template(None, {})
+        else:
+            self._store(node.target, links)
+        return NONE
+
+    def visit_Delete(self, node: ast.Delete) -> Links:
+        for target in node.targets:
+            if isinstance(target, ast.Attribute | ast.Subscript):
+                self._store(target)
+        return NONE
+
+    def visit_For(self, node: ast.For | ast.AsyncFor) -> Links:
+        self._assign(node.target, _part(self.visit(node.iter)))
+        self._maybe += 1
+        for statement in [*node.body, *node.orelse]:
+            self.visit(statement)
+        self._maybe -= 1
+        return NONE
+
+    visit_AsyncFor = visit_For
+
+    def visit_withitem(self, node: ast.withitem) -> Links:
+        links = self.visit(node.context_expr)
+        if node.optional_vars:
+            self._assign(node.optional_vars, links, node.context_expr)
+        return NONE
+
+    def _scoped(self, bindings: Iterable[tuple[ast.AST, ast.AST | None]], *body: ast.AST) -> Links:
+        outer = dict(self.summary.derives), dict(self._texts), self._maybe
+        self._maybe = 0
+        for target, source in bindings:
+            self._assign(target, _part(self.visit(source)) if source else self._elements)
+        links = NONE.union(*[self.visit(part) for part in body])
+        self.summary.derives, self._texts, self._maybe = outer
+        return links
+
+    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp) -> Links:
+        tests = [ast.Assert(test) for loop in node.generators for test in loop.ifs]
+        results = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+        loops = [(loop.target, loop.iter) for loop in node.generators]
+        return _wrapped(self._scoped(loops, *tests, *results))
+
+    visit_SetComp = visit_GeneratorExp = visit_DictComp = visit_ListComp  # type: ignore[assignment]
+
+    def visit_Lambda(self, node: ast.Lambda) -> Links:
+        self._scoped([(ast.Name(name), None) for name in _parameters(node.args)], node.body)
+        return NONE
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> Links:
+        self.summary.defines[node.name] = {"": summarize(node.body, _parameters(node.args))}
+        for part in [*node.decorator_list, *node.args.defaults]:
+            self.visit(part)
+        return NONE
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> Links:
+        inside = summarize(node.body)
+        methods = {name: found[""] for name, found in inside.defines.items() if "" in found}
+        self.summary.defines[node.name] = methods
+        self.summary.calls += inside.calls
+        for part in [*node.decorator_list, *node.bases]:
+            self.visit(part)
+        return NONE
+
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> Links:
+        for alias in node.names:
+            name = alias.asname or alias.name.partition(".")[0]
+            if isinstance(node, ast.ImportFrom):
+                dotted = f"{node.module}.{alias.name}" if node.module else alias.name
+                self.summary.imports[name] = "." * node.level + dotted
+            else:
+                self.summary.imports[name] = alias.name if alias.asname else name
+            self.summary.derives.pop(name, None)
+        return NONE
+
+    visit_ImportFrom = visit_Import
+
+    def visit_Call(self, node: ast.Call) -> Links:
+        discarded, func = node is self._discarded, node.func
+        is_method = isinstance(func, ast.Attribute)
+        receiver = self.visit(func.value if isinstance(func, ast.Attribute) else func)
+        name = getattr(func, "attr", None) or getattr(func, "id", "")
+        given: dict[int | str, ast.expr] = dict(enumerate(node.args))
+        given |= {keyword.arg or "**": keyword.value for keyword in node.keywords}
+        arguments = {k: self.visit(v) for k, v in given.items() if not isinstance(v, ast.Lambda)}
+        self.summary.keywords.update(key for key in given if isinstance(key, str))
+        passed = NONE.union(*arguments.values())
+        for key in given.keys() - arguments.keys():
+            self._elements = _part(receiver | passed)
+            arguments[key] = self.visit(given[key])
+        texts = {key: template(value, self._texts) for key, value in given.items()}
+        if isinstance(func, ast.Attribute):
+            texts[RECEIVER] = template(func.value, self._texts)
+            if name in ("append", "extend", "insert", "add", "update", "setdefault"):
+                self._holds(func.value, passed)
+        if name in ("import_module", "__import__") and isinstance(given.get(0), ast.Constant):
+            self.summary.dynamic_imports.add(str(getattr(given[0], "value", "")))
+        if name in ("sql", "eval", "evaluate") and isinstance(given.get(0), ast.Constant):
+            self.summary.quoted.update(re.findall(r"[^\W\d]\w*", ast.unparse(given[0])))
+        self.summary.calls.append(Call(_chain(func), name, receiver, arguments, texts, discarded))
+        made = frozenset(Link(k.root, MADE if k.relation < MADE else DERIVED) for k in receiver)
+        subject = (receiver if is_method else NONE) | passed
+        if name in _GIVES_COPY:
+            return _copied(subject)
+        if name in _GIVES_PART or name in _GIVES_ELEMENT:
+            return made | _part(subject)
+        if name in _GIVES_SELF:
+            return receiver if name in ("fit", "partial_fit", "set_params") else made | passed
+        return made | _wrapped(passed)
+
+
+def _parameters(arguments: ast.arguments) -> list[str]:
+    named = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
+    return [a.arg for a in [*named, arguments.vararg, arguments.kwarg] if a]
+
+
+def _chain(node: ast.AST) -> tuple[str, ...]:
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return (node.id, *reversed(parts)) if isinstance(node, ast.Name) else ()

@@ -1,0 +1,188 @@
+"""One flow's results in the store: finding one that will do, saying why none does, and saving."""
+
+import difflib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from flownb.cache import rules
+from flownb.cache.entry import CacheEntry, output_to_json
+from flownb.cache.keys import Key, change_of, changed_parts, source_of
+from flownb.cache.rules import ReusePolicy
+from flownb.cache.store import Damaged, Store
+from flownb.engine.events import Output
+from flownb.engine.reasons import Code, Reason
+from flownb.tracing import files
+from flownb.tracing.trace import Trace
+from flownb.values import libraries
+from flownb.values.pickling import Packed
+
+NEW = Code.NEW()
+TRIVIAL_SECONDS = 0.001
+_COMMITTED_SINGLY = 100
+
+
+@dataclass(slots=True)
+class Stale:
+    """Why a task has to run."""
+
+    reason: Reason
+    earlier: CacheEntry | None = None  # the stored result that came nearest
+    replaces: Sequence[int] = ()  # rows that the new result makes pointless
+    must_run: bool = False  # so no stored result will do either
+
+
+@dataclass(slots=True)
+class Payload:
+    """A result's values as they are stored. With "unstored" in `info`, there are none."""
+
+    values: list[Packed] = field(default_factory=list)
+    info: dict[str, Any] = field(default_factory=dict)
+    problem: Reason | None = None  # what could not be stored
+
+
+class Cache:
+    def __init__(self, store: Store, flow: str) -> None:
+        self.store = store
+        self.flow = flow
+        self._used: dict[bool, list[int]] = {False: [], True: []}  # by whether they are pinned
+        self._saved: set[str] = set()
+        self._rows: dict[tuple[str, str], list[Any]] | None = None
+
+    def prefetch(self, tasks: int) -> None:
+        """Read the flow's rows at once, if that pays for about this many lookups."""
+        self._rows = self.store.find_all(self.flow, 2 * tasks)
+
+    def forget_rows(self) -> None:
+        self._rows = None
+
+    def find(
+        self, task: str, key: Key, policy: ReusePolicy, unmet: Callable[[CacheEntry], Reason | None]
+    ) -> CacheEntry | Stale:
+        """`unmet` judges the conditions that an entry has beyond its key."""
+        rows = None if task in self._saved else self._rows
+        if rows is None:
+            entries = self.store.find(self.flow, task, key.digest)
+        elif rows:
+            entries = self.store.entries(rows.get((task, key.digest), []))
+        else:
+            return Stale(NEW)
+        stale = None
+        replaces: list[int] = []
+        for entry in entries:
+            other_inputs = unmet(entry)
+            reason = other_inputs or rules.stale_reason(entry, policy) or self._unusable(entry)
+            if reason is None:
+                return entry
+            stale = stale or Stale(reason, entry, replaces)
+            # One that read other files may do again, when those are put back.
+            trace = entry.trace
+            if trace.snapshot or not (other_inputs or trace.changed_input(policy.excused)):
+                replaces.append(entry.id)
+        return stale or self.explain(task, key) or Stale(NEW)
+
+    def _unusable(self, entry: CacheEntry) -> Reason | None:
+        if "unstored" in entry.info:
+            return Reason.from_json(entry.info["unstored"])
+        return None if self.store.is_whole(entry) else Code.DAMAGED()
+
+    def explain(self, task: str, key: Key, *, partial: bool = False) -> Stale | None:
+        """Say how the key differs from the latest result's. A `partial` key lacks some parts."""
+        latest = self.store.latest(self.flow, task)
+        if latest is None:
+            return Stale(NEW)
+        old = latest.info["parts"]
+        if partial:
+            old = latest.info["parts"] = {part: old[part] for part in old if part in key.parts}
+        changed = changed_parts(old, key.parts)
+        return Stale(change_of(changed), latest) if changed else None
+
+    def diff(self, earlier: CacheEntry, key: Key) -> str:
+        """Return the changes in code since an earlier result."""
+        lines: list[str] = []
+        for part in changed_parts(earlier.info["parts"], key.parts):
+            old = self.store.source(earlier.info["parts"].get(part, ""))
+            if old and key.parts.get(part) in key.sources:
+                new = source_of(key.sources[key.parts[part]])
+                changes = difflib.unified_diff(old.splitlines(), new.splitlines(), n=2, lineterm="")
+                lines += [line for line in list(changes)[2:] if not line.startswith("@@")]
+        return "".join(f"{line}\n" for line in lines)
+
+    def use(self, entry: CacheEntry, policy: ReusePolicy) -> None:
+        self._used[policy.keep == "forever"].append(entry.id)
+
+    def load(self, entry: CacheEntry, index: int) -> Packed:
+        try:
+            return self.store.load(entry, index)
+        except Damaged:
+            self.drop(entry)
+            raise
+
+    def drop(self, entry: CacheEntry) -> None:
+        self.store.delete([entry.id])
+        self.forget_rows()
+
+    def save(
+        self, task: str, key: Key, payload: Payload, trace: Trace, output: Output, *, pin: bool
+    ) -> CacheEntry:
+        store, info = self.store, payload.info
+        info["parts"], info["packages"] = key.parts, libraries.versions(key.libraries)
+        if touched := trace.to_json():
+            info["trace"] = touched
+        if output and "unstored" not in info:
+            info["output"] = list(map(output_to_json, output))
+        store.keep_sources(key.sources)
+        for path, state in trace.writes.items():
+            self.mark_written(path, task, state)
+        entry = store.save(self.flow, task, key.digest, info, payload.values, pin)
+        # In a long series of results that touched nothing and cost less to make than to commit,
+        # losing the last few to a kill loses nothing.
+        if touched or trace.seconds > TRIVIAL_SECONDS or len(self._saved) < _COMMITTED_SINGLY:
+            store.commit()
+        else:
+            store.commit_soon()
+        self._saved.add(task)
+        return entry
+
+    def adopt(self, task: str, key: Key, entry: CacheEntry, *, as_current: bool) -> None:
+        """Store a copy of another's result under this task and key. It keeps its age.
+
+        `as_current` also declares that it follows from today's files, variables and packages.
+        """
+        info = {**entry.info, "parts": key.parts}
+        if as_current:
+            info["packages"] = libraries.versions(key.libraries)
+            info["trace"] = entry.trace.read_again().to_json()
+        with suppress(Damaged):
+            values = [self.store.load(entry, n) for n in range(len(info["values"]))]
+            self.store.keep_sources(key.sources)
+            self.store.save(self.flow, task, key.digest, info, values, False, entry.created)
+            self.store.commit()
+            self._saved.add(task)
+
+    def mark_written(self, path: str, task: str, state: str) -> None:
+        statement = "insert or replace into written values (?, ?, ?, ?)"
+        self.store.sql(statement, self.flow, _printable(path), task, state)
+
+    def last_write(self, path: str) -> tuple[str, str] | None:
+        """Return the task of this flow that last wrote a file, and the state that it left."""
+        query = "select task, state from written where flow = ? and path = ?"
+        return next(iter(self.store.sql(query, self.flow, _printable(path))), None)
+
+    def left_by(self, path: str) -> str | None:
+        """Return the task that left a file as it is now, if any did."""
+        task, state = self.last_write(path) or (None, "")
+        return task if task and files.same(files.content(path, state), state) else None
+
+    def close(self, started: float) -> None:
+        self.forget_rows()
+        for pinned, ids in self._used.items():
+            if ids:
+                self.store.touch(ids, pin=pinned)
+        if self._saved:
+            self.store.evict(started)
+
+
+def _printable(path: str) -> str:
+    return path.encode(errors="backslashreplace").decode()

@@ -1,0 +1,46 @@
+"""A stored result, as it is read from its row."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from flownb.engine import events as ev
+from flownb.tracing.trace import Trace
+
+NOTHING_TOUCHED = Trace()  # shared by the many results that touched nothing
+
+
+@dataclass(slots=True)
+class CacheEntry:
+    id: int
+    key: str
+    created: float
+    info: dict[str, Any]
+    inline: bytes = b""
+    sealed: bool = False
+
+    @property
+    def trace(self) -> Trace:
+        stored = self.info.get("trace")
+        return Trace.from_json(stored) if stored else NOTHING_TOUCHED
+
+    @property
+    def packages(self) -> dict[str, str]:
+        return self.info["packages"]  # type: ignore[no-any-return]
+
+    @property
+    def output(self) -> ev.Output:
+        return [
+            ev.Printed(0.0, "", *part) if isinstance(part[0], str) else ev.Displayed(0.0, "", *part)
+            for part in self.info.get("output", ())
+        ]
+
+    def size_of(self, value: int) -> int:
+        place = self.info["values"][value]
+        return int(sum(place[2]) if len(place) == 3 else place[1])
+
+
+def output_to_json(part: ev.Printed | ev.Displayed) -> list[Any]:
+    if isinstance(part, ev.Printed):
+        return [part.text, part.stream]
+    # A widget lives only as long as its kernel.
+    return [{k: v for k, v in part.data.items() if "jupyter.widget" not in k}, part.metadata]

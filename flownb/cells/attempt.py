@@ -1,0 +1,321 @@
+"""One attempt at a cell within a run: its namespace before, and what it has changed afterwards."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from flownb.cache.keys import Key, Part
+from flownb.cells import process_state, program
+from flownb.cells.cell import Cell, CellVersion, Result
+from flownb.cells.input_guard import InputGuard, is_mutable
+from flownb.cells.keys import globals_in
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import predict
+from flownb.cells.source import ITEM, LAST
+from flownb.engine.access import GENERATORS, Kind, Resource, variable
+from flownb.engine.errors import TaskError, suggest
+from flownb.engine.reasons import Code, Reason
+from flownb.flow.functions import REMOTE
+from flownb.flow.runnable import expected_trace
+from flownb.flow.version import family
+from flownb.lanes.job import Job
+from flownb.lanes.remote import transfer_error
+from flownb.tracing.trace import Trace
+from flownb.tracing.tracer import traced
+from flownb.values import libraries
+from flownb.values.fingerprint import SLOW_TO_HASH, digest_again
+from flownb.values.info import NOTHING
+from flownb.values.pickling import Packed, Packer, unpack
+
+Pins = dict[Resource, object]
+"""For each thing that the process has only one of, the version that a cell needs it to hold."""
+WRITING, _UNTOUCHED = object(), object()
+_SETTINGS = Resource(Kind.SETTING, "the settings")
+_ENVIRONMENT = ("__name__", "__builtins__", "get_ipython")
+
+
+def pins_of(cell: Cell, notebook: Notebook, globals_: Iterable[Resource] = ()) -> Pins:
+    prediction, index = predict(cell, notebook), notebook.index
+    in_namespace = set(map(variable, prediction.namespace))
+    if not prediction.private:
+        in_namespace |= {r for r in prediction.inputs if index.version(r, cell) is None}
+    pins: Pins = {}
+    for resource in in_namespace & (prediction.inputs.keys() | prediction.outputs):
+        if not cell.shares(resource):
+            writes = resource in prediction.outputs and not cell.each
+            pins[resource] = WRITING if writes else index.version(resource, cell)
+    for resource in process_state.state_used(prediction, globals_):
+        version = index.version(resource, cell)
+        ordered = version or resource in prediction.outputs or resource not in GENERATORS
+        pins[resource] = WRITING if ordered and resource in prediction.mutates else version
+    above = tuple(setter.result for setter in index.setters if setter.position < cell.position)
+    pins[_SETTINGS] = WRITING if prediction.alone else above
+    return pins
+
+
+def pinned_by_both(one: Pins, other: Pins) -> Resource | None:
+    """Return something that two cells cannot both have as they need it."""
+    common = one.keys() & other.keys()
+    return next((r for r in common if one[r] is WRITING or one[r] != other[r]), None)
+
+
+def mutated_in_use(changer: Cell, reader: Cell, notebook: Notebook) -> Resource | None:
+    """Return a variable that one cell may change in place while the other uses its objects."""
+    index = notebook.index
+    for resource in predict(changer, notebook).mutates:
+        version = (
+            resource.is_variable
+            and not changer.shares(resource)
+            and index.version(resource, changer)
+        )
+        if version:
+            used = (index.version(other, reader) for other in predict(reader, notebook).inputs)
+            if not family([version]).isdisjoint(used):
+                return resource
+    return None
+
+
+class CellAttempt(InputGuard):
+    def __init__(self, cell: Cell, key: Key, lane: str, notebook: Notebook) -> None:
+        super().__init__(cell, notebook)
+        self.key, self.lane, self.code = key, lane, cell.code
+        self.pins = pins_of(cell, notebook, globals_in(key))
+        self.state = process_state.StateGuard(cell, globals_in(key), notebook)
+        self.in_order = False  # it waited for every cell above to end
+        self.overtaken = False  # a cell above has got a new result since it began
+        self.conflict: Reason | None = None  # why its result cannot count
+        self.others_draw: set[Resource] = set()  # the generators of cells that ran meanwhile
+        self._unverified: set[Resource] = set()  # inputs that may have changed before it began
+        self._own: dict[str, Any] = {}
+        self._families: list[list[str]] = []
+        self._copied: list[Any] = []
+        self._namespace_before: dict[str, Any] = {}
+        # It runs in the real namespace if it may use names that no source shows.
+        self._is_bare = (self.prediction.sees_all or cell.source.names.star) and not cell.each
+        self._globals = self.prediction.namespace | {*cell.options.shared}
+
+    @property
+    def _named_values(self) -> dict[str, Any]:
+        return {resource.name: value for resource, value in self.values.items()}
+
+    def load_inputs(self, run: object) -> None:
+        """Load the inputs, as their cells left them. May raise `Lost`."""
+        cell, prediction, index = self.cell, self.prediction, self.notebook.index
+        resources = dict(prediction.inputs)
+        if self.lane in REMOTE:
+            kin = (index.relatives([resource], cell) for resource in prediction.inputs)
+            mutable = {tuple(sorted(k)) for k in kin if any(map(is_mutable, k.values()))}
+            self._families = [[resource.name for resource in group] for group in mutable]
+            resources |= dict.fromkeys(resource for group in mutable for resource in group)
+        resources |= dict.fromkeys(index.relatives(prediction.mutates, cell))
+        versions = {resource: index.version(resource, cell) for resource in resources}
+        for instance in filter(None, list(versions.values())):  # a method may change its class
+            for definer in instance.definers.values():
+                if index.version(definer.resource, cell) is definer:
+                    versions[definer.resource] = definer
+        for resource, version in versions.items():
+            if version and version.is_live and not cell.shares(resource):
+                self._verify(version, run)
+        for resource, version in versions.items():
+            self.take(resource, version, watch=self.lane not in REMOTE)
+            if version and resource not in self._unverified:
+                version.verified_in = run
+        for name in sorted(self.source.names.required - self._named_values.keys()):
+            is_input = variable(name) in prediction.inputs
+            if is_input and not prediction.alone and not self.notebook.namespace.is_given(name):
+                raise TaskError(self.undefined(name))
+
+    def _verify(self, version: CellVersion, run: object) -> None:
+        """Release an input that something other than a cell, such as a callback, has changed."""
+        if version.verified_in is run or version.in_flight or not version.is_hashed:
+            return
+        expected = (
+            version.resource in self.prediction.mutates or self.cell.each or self.lane in REMOTE
+        )
+        if not is_mutable(version):
+            return
+        if version.fingerprint.seconds > SLOW_TO_HASH and not expected:
+            self._unverified.add(version.resource)  # the hashing after the cell will show that too
+        elif digest_again(version.get()) != version.fingerprint.digest:
+            for member in family([version]):
+                member.release()
+
+    def undefined(self, name: str) -> str:
+        cell, index = self.cell, self.notebook.index
+        hint = suggest(name, (v.name for v in index.variables() if index.version(v, cell)))
+        if any(other.position > cell.position for other in index.binders(name)):
+            hint = " A cell below it does: move that one up, and save the notebook."
+        return f'task "{cell.label}" reads `{name}`, but no cell above it defines that name.{hint}'
+
+    def set_up(self, thread_settings: dict[Resource, Any]) -> None:
+        """Put the process and the namespace in the state that the cell should find."""
+        cell, prediction = self.cell, self.prediction
+        self.start_trace(expected_trace(self.key, prediction))
+        if self.source.opaque:
+            self.trace.outside(Code.USES(self.source.opaque), external=False)
+        self.state.start()
+        self._lend()
+        if self.lane in REMOTE:
+            thread_settings = process_state.library_settings(cell, self.notebook)
+        has_globals = not (prediction.private or self._is_bare or self.lane in REMOTE)
+        self.program = program.Program(
+            self.source.compile(self._globals if has_globals else ()),
+            self.source.shows_value and not cell.each,
+            prediction.plots,
+            thread_settings,
+            bool(prediction.alone),
+        )
+
+    def _lend(self) -> None:
+        space, index, deletes = (
+            self.notebook.namespace,
+            self.notebook.index,
+            self.source.names.deletes,
+        )
+        values = self._named_values
+        if self._is_bare:
+            for resource in index.variables():
+                if resource not in self.values and index.version(resource, self.cell) is None:
+                    space.lend(resource.name, NOTHING)
+            for name, value in values.items():
+                space.lend(name, value)
+            self._namespace_before = dict(space.values)
+            return
+        for name in (resource.name for resource in self.pins if resource.is_variable):
+            if name not in space.hidden:
+                space.lend(name, values.get(name, _UNTOUCHED if name in deletes else NOTHING))
+        for name in self.cell.options.shared:
+            version = self.inputs.get(variable(name))
+            if version and name in values and space.published.get(name) is not version:
+                space.show(version)
+        unread = (name for name in deletes if variable(name) not in self.prediction.inputs)
+        self._own = dict.fromkeys(unread, _UNTOUCHED) | values
+        if self.prediction.private:
+            self._own |= {name: space.values[name] for name in _ENVIRONMENT if name in space.values}
+        else:
+            self._own = {name: v for name, v in self._own.items() if name not in self._globals}
+
+    def collection(self) -> Any:
+        assert self.cell.each is not None
+        space = self._named_values
+        exec(self.cell.each.collection.compile(()), space)
+        return space[LAST]
+
+    def give_item(self, job: Job, item: object) -> None:
+        """Give the job the call for an item, which gets a namespace of its own."""
+        assert self.cell.each is not None
+        bound = {ITEM: item}
+        exec(self.cell.each.target.compile(()), {}, bound)
+        del bound[ITEM]
+        self.give(job, self.trace.copy(), bound)
+
+    def give(self, job: Job, trace: Trace, item: dict[str, Any] | None = None) -> None:
+        real = self.notebook.namespace.values
+        if self.lane in REMOTE:
+            call = self._remote_call(item)
+        elif self._is_bare:
+            call = (program.run, self.program, real, real)
+        else:
+            own = self._own | item if item else self._own
+            call = (program.run, self.program, own if self.prediction.private else real, own)
+        job.fn, job.args, job.modules = traced, (trace, *call), self.key.modules
+
+    def _remote_call(self, item: dict[str, Any] | None) -> tuple[Any, ...]:
+        prediction, given = self.prediction, self._named_values
+        if item:
+            given = {n: v for n, v in given.items() if variable(n) in prediction.item_inputs} | item
+        packer = Packer(namespace=self.notebook.namespace.values)
+        try:
+            packed = packer.pack((given, packer.copied))
+        except Exception as error:
+            raise transfer_error(self.cell.label, given, error) from None
+        self._copied = packer.copied
+        if item:
+            return program.run_elsewhere, self.program, packed, [], []
+        binds = sorted(resource.name for resource in prediction.outputs if resource.is_variable)
+        return program.run_elsewhere, self.program, packed, binds, self._families
+
+    def unpack(self, returned: Packed) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """Return what `program.run_elsewhere` has sent back."""
+        return unpack(returned, self._copied.__getitem__, self.notebook.namespace.values)  # type: ignore[no-any-return]
+
+    def observe(
+        self, running: Iterable["CellAttempt"]
+    ) -> tuple[dict[Resource, Any], list[Resource]]:
+        """Return the variables that the attempt changed in place, and the process state.
+
+        It is in conflict with any running attempt that has one of them in use.
+        """
+        cell, mutated = self.cell, self.mutated()
+        moved = [] if self.lane in REMOTE else self.state.moved()
+        written, released = self.consume(mutated)
+        ordered = {r for r in moved if self.state.inputs[r] or r not in GENERATORS}
+        if self.in_order:  # nothing is forgotten, so that no change is a surprise twice
+            cell.seen_mutating |= mutated | ordered
+        elif not self.conflict:
+            cell.seen_mutating = mutated | ordered
+        for other in running:
+            common = [
+                r for r, v in other.inputs.items() if v in released and not other.cell.shares(r)
+            ]
+            common += [r for r in ordered & cell.seen_mutating if r in other.state.inputs]
+            if common and other.lane not in REMOTE:
+                other.conflict = Code.CHANGED_WHILE_USED(str(common[0]), cell.label)
+                self.conflict = Code.CHANGED_WHILE_USED(str(common[0]), other.cell.label)
+                other.cell.seen_mutating.update(common)
+                other.cell.prediction = None
+        # An alias that was still in the store missed the change; or it may not be this cell's.
+        for resource, value in written.items():
+            version = self.inputs[resource]
+            if version and (value is NOTHING or resource in self._unverified) and not self.conflict:
+                self.conflict = Code.CHANGED_WHILE_USED(resource.name, version.origin.cell.label)
+        cell.prediction = None
+        self._follow_shared()
+        return written, moved
+
+    def _follow_shared(self) -> None:
+        """A `--shared` variable has one version, which simply follows the live one."""
+        notebook, space = self.notebook, self.notebook.namespace
+        for name in space.values.keys() & self.cell.options.shared:
+            version = notebook.index.version(variable(name), self.cell)
+            version = version or notebook.add_output(notebook.index.base, variable(name), None)
+            version.overwrite(space.values[name])
+            space.published[name] = version
+
+    def abandon(self) -> None:
+        """Release what the attempt may still change."""
+        for version in family(filter(None, map(self.inputs.get, self.prediction.mutates))):
+            version.release()
+
+    def bound(self) -> dict[str, Any]:
+        """Return the names that the cell assigned or deleted, with what they hold now."""
+        space, names = self.notebook.namespace, self.source.names
+        real, found = space.values, {}
+        if self._is_bare:
+            old = self._namespace_before
+            differ = [n for n in [*real, *old] if real.get(n, NOTHING) is not old.get(n, NOTHING)]
+            for name in [*differ, *names.sure]:
+                if not space.is_the_shells(name):
+                    found[name] = real.get(name, NOTHING)
+                    space.displaced.setdefault(name, old.get(name, NOTHING))
+            return found
+        for name in [*names.binds, *sorted(self.prediction.globals_bound)]:
+            is_global = not self.prediction.private and name in self._globals
+            value = (real if is_global else self._own).get(name, NOTHING)
+            before = self.values.get(
+                variable(name), _UNTOUCHED if name in names.deletes else NOTHING
+            )
+            if name not in self.cell.options.shared and (value is not before or name in names.sure):
+                found[name] = value
+        return found
+
+    def result(self, mutated: Iterable[Resource] = (), moved: Collection[Resource] = ()) -> Result:
+        result = self.new_result(mutated)
+        result.inputs |= self.state.read(moved)
+        result.code, result.in_order = self.code, self.in_order
+        result.packages = libraries.versions(self.key.libraries)
+        result.settings = self.key.parts.get(Part.SETTINGS, "")
+        return result
+
+    def release(self) -> None:
+        """Drop its values. The run keeps its attempts until it ends."""
+        self.values, self._own, self._namespace_before = {}, {}, {}

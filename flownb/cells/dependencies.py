@@ -1,0 +1,294 @@
+"""Which cells above a cell it must wait for, and why."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from flownb.analysis.summary import ELEMENT, MADE, PART, SAME
+from flownb.cells.cell import Cell
+from flownb.cells.index import nearest
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import info_at, predict
+from flownb.engine.access import (
+    GENERATORS,
+    NUMPY_RANDOM,
+    Access,
+    Conflict,
+    Hazard,
+    Kind,
+    Resource,
+    conflicts,
+    file,
+    variable,
+)
+from flownb.engine.reasons import Code, Reason
+
+
+class Need(IntEnum):
+    """What a cell needs of the one that it follows."""
+
+    ORDER = 0  # only not to disturb it
+    EFFECT = 1
+    VALUE = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Dependency:
+    cell: Cell
+    need: Need
+    reason: Reason
+    carries: Sequence[Resource] = ()
+    caution: bool = False  # it rests on a change that may not happen
+
+    @property
+    def label(self) -> str:
+        """What its edge carries, as far as that is known."""
+        return ", ".join(_shown(r) for r in self.carries if "*" not in r.name)
+
+    @property
+    def is_obvious(self) -> bool:
+        return self.reason.code is Code.GIVES
+
+    @property
+    def matters(self) -> bool:
+        """Whether a run needs the other cell, as opposed to minding it if it is there."""
+        return self.need is not Need.ORDER or not self.cell.is_fresh
+
+    def sentence(self, *, advice: bool = False) -> Reason:
+        said = Code.AFTER(self.cell.label, self.reason)
+        if not (advice and self.caution):
+            return said
+        first = self.carries[0]
+        return (
+            Code.LIFT_BY_SEED(said)
+            if first == NUMPY_RANDOM
+            else Code.LIFT_BY_COPY(said, str(first))
+        )
+
+
+def dependencies(
+    cell: Cell, notebook: Notebook, unfinished: Callable[[Cell], bool]
+) -> list[Dependency]:
+    """Return the `unfinished` cells that this one must follow."""
+    prediction = predict(cell, notebook)
+    found: dict[Cell, Dependency] = {}
+    for upper, given in _givers(cell, notebook).items():
+        if unfinished(upper):
+            found[upper] = Dependency(upper, Need.VALUE, Code.GIVES(*map(str, given)), given)
+    for name in cell.options.after:
+        if unfinished(other := notebook.task(name, cell.section.flow)):
+            found.setdefault(other, Dependency(other, Need.EFFECT, Code.TOLD_TO_FOLLOW()))
+    for other, reason in cell.follows.items():
+        if other.position < cell.position and unfinished(other):
+            found.setdefault(other, Dependency(other, Need.EFFECT, reason))
+    above = notebook.cells[: cell.position]
+    if prediction.only_binds and all(predict(upper, notebook).only_binds for upper in above):
+        return list(found.values())
+    acting = [upper for upper in above if unfinished(upper) and _may_yet_act(upper, notebook)]
+    mine = _with_aliases(cell, acting, notebook)
+    for upper in acting:
+        if upper in found or (prediction.only_binds and predict(upper, notebook).only_binds):
+            continue
+        candidates = (
+            _explain(conflict, upper, cell, notebook)
+            for conflict in conflicts(_as_seen(upper, notebook), mine)
+        )
+        if strongest := max(filter(None, candidates), key=lambda d: d.need, default=None):
+            found[upper] = strongest
+    return sorted(found.values(), key=lambda dependency: dependency.cell.position)
+
+
+def needed(
+    roots: Iterable[Cell], notebook: Notebook, skip: Callable[[Cell], bool] = lambda cell: False
+) -> dict[Cell, list[Dependency]]:
+    """Return these cells and all that they rest on, by position, each with its dependencies."""
+    found: dict[Cell, list[Dependency]] = {}
+    todo = list(roots)
+    for cell in todo:
+        if cell not in found:
+            edges = dependencies(cell, notebook, lambda other: not skip(other))
+            found[cell] = [edge for edge in edges if edge.matters]
+            todo += [edge.cell for edge in found[cell]]
+    return dict(sorted(found.items(), key=lambda pair: pair[0].position))
+
+
+def _givers(cell: Cell, notebook: Notebook) -> dict[Cell, list[Resource]]:
+    """Return the cells that give, or may give, each version that this one reads."""
+    found: dict[Cell, list[Resource]] = {}
+    prediction = predict(cell, notebook)
+    state = sorted(resource for resource in prediction.mutates if not resource.is_variable)
+    for resource in [*prediction.inputs, *state]:
+        candidates = notebook.index.givers(resource)
+        while upper := nearest(candidates, cell):
+            candidates.remove(upper)
+            if upper.function and cell.source.calls(resource.name):
+                continue
+            found.setdefault(upper, []).append(resource)
+            sure = {upper.name} if upper.each else upper.source.names.sure
+            # One that changed the value in place has the one before among its own givers.
+            result = upper.result
+            mutated = result and resource in result.outputs and resource in result.inputs
+            if mutated or (resource.is_variable and resource.name in sure):
+                break
+    for setter in notebook.index.setters:
+        if setter.position < cell.position and not setter.name:
+            found.setdefault(setter, [])
+    return found
+
+
+def _may_yet_act(cell: Cell, notebook: Notebook) -> bool:
+    """A plain cell has had its effect, but would have another if it were executed again."""
+    result = cell.result
+    if cell.name or result is None or not cell.is_fresh:
+        return True
+    acts = result.trace.writes or cell.source.names.guards or predict(cell, notebook).mutates
+    return bool(result.inputs and acts)
+
+
+def _as_seen(cell: Cell, notebook: Notebook) -> Access:
+    """Return a cell's predicted access, corrected by what its last result shows."""
+    access, result = predict(cell, notebook).access, cell.result
+    if result is None:
+        return access
+    may_write = access.may_write
+    if not cell.name:  # what it only might have changed, it has been seen not to
+        may_write = {
+            r for r in may_write if r in result.mutated or _is_container(r, cell, notebook)
+        }
+    return replace(
+        access, writes=access.writes | {*map(file, result.trace.writes)}, may_write=may_write
+    )
+
+
+def _is_container(resource: Resource, cell: Cell, notebook: Notebook) -> bool:
+    """For these the source is a sure guide, as their methods are known."""
+    kinds = ("flat", "data", "array", "unknown")
+    return not resource.is_variable or info_at(resource.name, cell, notebook).kind in kinds
+
+
+def _explain(conflict: Conflict, upper: Cell, cell: Cell, notebook: Notebook) -> Dependency | None:
+    """Return the dependency that a conflict amounts to, if any."""
+    hazard, resources = conflict
+    kind = resources[0].kind if resources else None
+    has_had_effect = not upper.name and upper.is_fresh
+    if hazard is Hazard.CHECK:
+        return _on_check(resources, upper, cell, notebook)
+    if hazard is Hazard.BIND and kind is not Kind.FOLDERS:
+        return Dependency(upper, Need.VALUE, Code.ASSIGNS(str(resources[0])), resources[:1])
+    if hazard is Hazard.WRITE and kind is Kind.FILE:
+        first = min(resources, key=lambda resource: "*" in resource.name)
+        return Dependency(upper, Need.EFFECT, Code.MAY_WRITE_FILE(_shown(first)), [first])
+    if hazard is Hazard.WRITE and kind is not Kind.SERVICE:
+        return _on_mutation(conflict, upper, cell, notebook)
+    if has_had_effect:
+        return None
+    if hazard is Hazard.FIRST_EXCLUSIVE:
+        why = predict(upper, notebook).alone or ""
+        is_inert = not (cell.name or cell.source.uses_anything)
+        return None if is_inert else Dependency(upper, Need.EFFECT, Code.OTHER_RUNS_ALONE(why))
+    if hazard is Hazard.SECOND_EXCLUSIVE:
+        return Dependency(
+            upper, Need.ORDER, Code.THIS_RUNS_ALONE(predict(cell, notebook).alone or "")
+        )
+    if kind is Kind.FOLDERS:
+        return Dependency(upper, Need.EFFECT, Code.MAKES_FOLDER())
+    if kind is Kind.SERVICE and hazard is Hazard.WRITE:
+        return Dependency(upper, Need.EFFECT, Code.MAY_WRITE_SERVICE(resources[0].name))
+    if kind is Kind.SERVICE:
+        return Dependency(upper, Need.ORDER, Code.MAY_READ_SERVICE(resources[0].name))
+    if kind is Kind.FILE:
+        return Dependency(upper, Need.ORDER, Code.MAY_READ_FILE(_shown(resources[0])))
+    return _on_mutation(conflict, upper, cell, notebook)
+
+
+def _on_mutation(
+    conflict: Conflict, upper: Cell, cell: Cell, notebook: Notebook
+) -> Dependency | None:
+    unshared = (r for r in conflict.resources if not (upper.shares(r) and cell.shares(r)))
+    resources = [r for r in unshared if r not in GENERATORS or _is_seeded(r, upper, notebook)]
+    if not resources:
+        return None
+    if conflict.hazard is Hazard.WRITE:
+        sure = not predict(upper, notebook).access.writes.isdisjoint(resources)
+        code = Code.MUTATES if sure else Code.MAY_MUTATE
+        return Dependency(upper, Need.VALUE, code(*map(str, resources)), resources, not sure)
+    mine = predict(cell, notebook)
+    sure = not mine.access.writes.isdisjoint(mine.mutates)
+    code = Code.READS_MUTATED if sure else Code.READS_MAYBE_MUTATED
+    return Dependency(upper, Need.ORDER, code(str(resources[0])), resources[:1], not sure)
+
+
+def _is_seeded(generator: Resource, at: Cell, notebook: Notebook) -> bool:
+    """The global generators keep order only once a cell has seeded them."""
+    seeders = (c for c in notebook.cells[: at.position + 1] if c.name and not c.is_fresh)
+    return notebook.index.version(generator, at) is not None or any(
+        generator in predict(seeder, notebook).outputs for seeder in seeders
+    )
+
+
+def _on_check(
+    checked: list[Resource], upper: Cell, cell: Cell, notebook: Notebook
+) -> Dependency | None:
+    if not (cell.name or upper.name):
+        return None
+    index = notebook.index
+    for resource in filter(predict(cell, notebook).inputs.__contains__, checked):
+        version, info = index.version(resource, upper), info_at(resource.name, upper, notebook)
+        exists = version or nearest(index.binders(resource.name), upper)
+        is_data = info.kind not in ("module", "definition") and not info.imported
+        if exists and is_data and version is index.version(resource, cell):
+            return Dependency(upper, Need.EFFECT, Code.CHECKS(resource.name), [resource])
+    return None
+
+
+def _shown(resource: Resource) -> str:
+    if resource.kind is not Kind.FILE:
+        return str(resource)
+    return "a file" if "*" in resource.name else os.path.basename(resource.name)
+
+
+def _with_aliases(cell: Cell, acting: list[Cell], notebook: Notebook) -> Access:
+    """Return a cell's access, with each name that may come to share an object with one of its."""
+    prediction = predict(cell, notebook)
+    access = prediction.access
+    if not any(predict(other, notebook).mutates for other in [cell, *acting]):
+        return access
+    # Redoing a cell with outside effects is not safe, so it heeds even remote possibilities.
+    wary = any(resource.kind in (Kind.SERVICE, Kind.FILE) for resource in access.writes)
+    edges: dict[Resource, set[Resource]] = {}
+    for upper in acting:
+        for one, other in _future_aliases(upper, notebook, wary):
+            edges.setdefault(one, set()).add(other)
+            edges.setdefault(other, set()).add(one)
+
+    def closure(resources: Iterable[Resource]) -> set[Resource]:
+        found: set[Resource] = set()
+        fresh = set(resources)
+        while fresh:
+            found |= fresh
+            linked = {other for resource in fresh for other in edges.get(resource, ())}
+            fresh = (linked | notebook.index.relatives(fresh, cell).keys()) - found
+        return found
+
+    reads, may_write = closure(prediction.inputs), closure(prediction.mutates)
+    return replace(access, reads=access.reads | reads, may_write=access.may_write | may_write)
+
+
+def _future_aliases(
+    cell: Cell, notebook: Notebook, wary: bool
+) -> Iterator[tuple[Resource, Resource]]:
+    inputs = predict(cell, notebook).inputs
+    for name, links in cell.source.summary.derives.items():
+        for root, relation, depth in links:
+            likely = wary or not depth or relation == ELEMENT
+            if not likely or root == name or variable(root) not in inputs:
+                continue
+            if relation <= _SHARES.get(info_at(root, cell, notebook).kind, MADE - 1):
+                yield variable(name), variable(root)
+
+
+_NEVER = -1
+_SHARES = {"frame": SAME, "flat": SAME, "array": PART} | dict.fromkeys(
+    ("fixed", "module", "definition", "client", "signal"), _NEVER
+)

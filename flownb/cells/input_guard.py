@@ -1,0 +1,135 @@
+"""A cell's inputs while it runs, and what it turns out to have changed in place."""
+
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from flownb.cells.cell import Cell, CellVersion, Result
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import predict
+from flownb.engine.access import Resource
+from flownb.flow.version import Lost, family
+from flownb.tracing.trace import Trace
+from flownb.values.aliases import Walk
+from flownb.values.fingerprint import digest_again
+from flownb.values.info import NOTHING, kind_of
+
+MAX_HASHED_BY_PLAIN_CELL = 1 << 20  # bytes; it should not pay for hashing the files that it reads
+
+
+class InputGuard:
+    def __init__(self, cell: Cell, notebook: Notebook) -> None:
+        self.cell, self.notebook, self.prediction = cell, notebook, predict(cell, notebook)
+        self.source = cell.source  # the cell may be edited while it runs
+        self.started = time.time()
+        self.inputs: dict[Resource, CellVersion | None] = {}
+        self.values: dict[Resource, Any] = {}
+        self.trace = Trace()
+        self._before: dict[Resource, tuple[str, bool]] = {}  # digest, and whether it shows all
+        self._shapes: dict[Resource, Sequence[int]] = {}
+        self._presumed: set[Resource] = set()
+
+    def take(self, resource: Resource, version: CellVersion | None, *, watch: bool) -> None:
+        """Hold an input. Unless it is to be watched, it is hashed only if it has been already."""
+        self.inputs[resource] = version
+        if version is None or (value := version.get()) is NOTHING:
+            return
+        self.values[resource] = value
+        kind, may_change = version.info.kind, resource in self.prediction.mutates
+        is_handle = kind in ("client", "signal")
+        if not (is_mutable(version) or (may_change and is_handle)) or self.cell.shares(resource):
+            return
+        if watch or version.is_hashed or is_handle or kind in ("definition", "flat"):
+            found = version.fingerprint
+            is_hidden = (
+                version.open_files
+                or is_handle
+                or self.prediction.spawns  # its threads may have yet to get there
+                or found.traits.keys() & {"opaque", "figure"}
+                or (kind == "definition" and "cache" in found.traits)
+                or ("iterator" in found.traits and found.blind)
+            )
+            self._before[resource] = (found.digest, not is_hidden)
+            if may_change and kind in ("data", "object", "flat"):
+                self._shapes[resource] = version.walk.keys
+        elif may_change:
+            self._presumed.add(resource)
+
+    def start_trace(self, trace: Trace) -> None:
+        self.trace = trace
+        for path in self.prediction.open_files:
+            trace.write(path)
+        if not self.cell.name:
+            trace.max_hashed = MAX_HASHED_BY_PLAIN_CELL
+
+    def mutated(self, *, presuming: bool = True) -> set[Resource]:
+        """Return the inputs that have changed.
+
+        With `presuming`, what cannot be hashed has changed if the source says that it may.
+        """
+        changed = set(self._presumed)
+        for resource, (digest, shows_all) in self._before.items():
+            value = self.values[resource]
+            is_presumed = presuming and not shows_all and resource in self.prediction.mutates
+            if is_presumed or digest_again(value) != digest:
+                changed.add(resource)
+            elif resource in self._shapes and Walk(value).keys != self._shapes[resource]:
+                changed.add(resource)  # an equal object took another's place, which aliases notice
+        return changed
+
+    def consume(self, mutated: Iterable[Resource]) -> tuple[dict[Resource, Any], set[CellVersion]]:
+        """Release the families of the inputs that have changed.
+
+        Returns the variables that the cell now writes, with their objects (NOTHING for one that
+        was not loaded), and the versions that were released.
+        """
+        written = {resource: self.values[resource] for resource in mutated}
+        # A widget stays in use, since making it again would not replace the one that is shown.
+        lost = [self.inputs[r] for r, value in written.items() if kind_of(value) != "signal"]
+        for resource, version in self.notebook.index.relatives(written, self.cell).items():
+            if self.inputs.setdefault(resource, version) is version:
+                written.setdefault(resource, version.peek())
+        if self.cell.name:
+            for version in filter(None, map(self.inputs.get, written)):
+                with suppress(Lost):
+                    version.digest = version.digest  # the result's conditions will need it
+        released = family(filter(None, lost))
+        for version in released:
+            version.consumed_by_task |= bool(self.cell.name)
+            version.release()
+        return dict(sorted(written.items())), released
+
+    def new_result(self, mutated: Iterable[Resource] = ()) -> Result:
+        result = Result(self.cell, self.source, inputs=dict(self.inputs), trace=self.trace)
+        result.mutated, result.started = frozenset(mutated), self.started
+        result.created = result.finished = time.time()
+        from_tasks = (version and version.origin.from_task for version in self.inputs.values())
+        result.from_task = bool(self.cell.name) or any(from_tasks)
+        return result
+
+    def mark_handles(self, result: Result) -> None:
+        """Mark the outputs that stand for a database in memory, an open file or a thread."""
+        outputs = [version for version in result.outputs.values() if version.resource.is_variable]
+        inputs = list(filter(None, result.inputs.values()))
+        if self.prediction.spawns and any("worker" in version.info.traits for version in outputs):
+            busy = [v for v in outputs if v.info.kind not in ("fixed", "module", "definition")]
+            for version in busy:
+                version.in_flight = [other.resource for other in busy]
+        in_memory = result.trace.in_memory or any(v.in_memory_database for v in inputs)
+        has_files = result.trace.writes or any(version.open_files for version in inputs)
+        for version in outputs:
+            info = version.info
+            if info.kind in ("fixed", "module", "flat", "frame"):
+                continue
+            for member in version.group:
+                if "client" in info.traits and (in_memory or "memory" in info.traits):
+                    member.in_memory_database = True
+                if has_files:
+                    member.open_files |= version.walk.open_files()
+
+
+def is_mutable(version: CellVersion) -> bool:
+    info = version.info
+    is_a_librarys = info.kind == "definition" and not info.definitions
+    return not (is_a_librarys or info.kind in ("fixed", "module", "client", "signal", "deleted"))

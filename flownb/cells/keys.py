@@ -1,0 +1,163 @@
+"""A task cell's key, and the conditions that its result has beyond that key."""
+
+import sys
+import time
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from enum import Enum
+from importlib import import_module
+from typing import Any
+
+from flownb.cache.keys import Key, Part, part_for
+from flownb.cells.cell import Cell, CellVersion, Result
+from flownb.cells.index import family_above
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import predict
+from flownb.cells.process_state import notice_reloads, settings_digest
+from flownb.engine.access import GENERATORS, Kind, Resource, variable
+from flownb.engine.reasons import Code, Reason
+from flownb.flow.version import Lost
+from flownb.tracing.module_globals import homes_of
+from flownb.values import libraries
+from flownb.values.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.values.info import NOTHING
+
+
+def key_of(cell: Cell, notebook: Notebook, unknown: Collection[Resource] = ()) -> Key:
+    """Return a cell's key. May raise `Lost`, if an input was lost before it was ever hashed."""
+    prediction = predict(cell, notebook)
+    key = Key({Part.CODE: cell.source.digest}, {cell.source.digest: cell.source.text})
+    key.libraries |= prediction.libraries
+    inputs = []
+    for resource in sorted(prediction.item_inputs) if cell.each else prediction.inputs:
+        version = notebook.index.version(resource, cell)
+        if version is None or version.is_deleted or cell.shares(resource) or resource in unknown:
+            continue
+        inputs.append(version)
+        digest, info = version.digest, version.info
+        definitions = list(filter(None, info.definitions))
+        definition = info.value if info.kind == "definition" else None
+        found = Fingerprint(digest, definitions, [], info.libraries, info.traits)
+        key.add(part_for(resource.name, definition), found, definition)
+    if cell.each:
+        key.parts[Part.ITEM] = cell.each.target.digest
+    if aliases := _aliases(inputs, cell):
+        key.parts[Part.ALIASES] = digest_of(aliases)
+    if settings := settings_digest(cell, notebook):
+        key.parts[Part.SETTINGS] = settings
+    modules = modules_key(cell, inputs, notebook)
+    key.parts |= modules.parts
+    key.sources |= modules.sources
+    key.libraries |= modules.libraries
+    key.traits |= modules.traits
+    key.modules, key.variables = modules.modules, modules.variables
+    return key
+
+
+def _aliases(inputs: Iterable[CellVersion], cell: Cell) -> list[tuple[str, str, list[str]]]:
+    """Return which of these versions share objects, and how."""
+    linked = [
+        version
+        for version in inputs
+        if version.links
+        or (any(v.children for v in version.group) and version.info.kind != "definition")
+    ]
+    if len(linked) < 2:
+        return []
+    found = []
+    for version in linked:
+        kin = family_above([version], cell)
+        if others := sorted(
+            other.name for other in linked if other is not version and other in kin
+        ):
+            found.append((version.name, version.links, others))
+    return sorted(found)
+
+
+def modules_key(
+    cell: Cell, inputs: Iterable[CellVersion | None], notebook: Notebook, *, importing: bool = True
+) -> Key:
+    """Return the part of a key that comes from local modules: their loaded code and globals."""
+    key, reads, classes = Key(), [], []
+    for version in inputs:
+        if version is None or not version.resource.is_variable or version.is_deleted:
+            continue
+        info = version.info
+        classes += info.definitions
+        if info.kind not in ("fixed", "module", "definition"):
+            key.variables += homes_of(v.peek() for v in family_above([version], cell))
+        if info.value is not NOTHING and (info.definitions or info.kind == "module"):
+            reads += fingerprint(info.value if info.kind == "module" else info.definitions).reads
+    for imported in cell.source.summary.modules:
+        top = imported.partition(".")[0]
+        if top and (importing or top in sys.modules) and libraries.is_local(top):
+            for depth in range(imported.count(".") + 1):
+                with suppress(Exception):  # the cell will meet the error itself
+                    reads += fingerprint(import_module(imported.rsplit(".", depth)[0])).reads
+    key.follow(reads, notebook.namespace.values)
+    for kind in filter(_is_a_modules_class, [*classes, *key.definitions]):
+        key.variables.append((vars(sys.modules[kind.__module__]), kind.__name__))
+    notice_reloads(notebook)
+    for resource in globals_in(key):
+        # The state above the cell, not the present one.
+        version, name = notebook.index.version(resource, cell), str(resource)
+        if digest := version.digest if version else notebook.initial_globals.digest(resource):
+            parts = key.parts.keys() & {Part.VARIABLE.of(name), Part.CLASS.of(name)}
+            key.parts |= dict.fromkeys(parts or [Part.VARIABLE.of(name)] * bool(version), digest)
+    return key
+
+
+def _is_a_modules_class(definition: Any) -> bool:
+    module = sys.modules.get(getattr(definition, "__module__", ""))
+    return (
+        isinstance(definition, type)
+        and not issubclass(definition, Enum)
+        and hasattr(module, "__file__")
+        and getattr(module, definition.__name__, None) is definition
+    )
+
+
+def modules_digest(result: Result, notebook: Notebook) -> str:
+    inputs = [notebook.index.version(resource, result.cell) for resource in result.inputs]
+    key = modules_key(result.cell, inputs, notebook, importing=False)
+    return key.digest if key.parts else ""
+
+
+def globals_in(key: Key) -> list[Resource]:
+    in_modules = (v for v in key.variables if {"__file__", "__name__"} <= v[0].keys())
+    return list(
+        dict.fromkeys(Resource(Kind.GLOBAL, n, space["__name__"]) for space, n in in_modules)
+    )
+
+
+def conditions_of(result: Result) -> dict[str, Any]:
+    """Return what only running the cell showed that its result depends on."""
+    found: dict[str, Any] = {}
+    if result.mutated:
+        found["changed"] = sorted(resource.name for resource in result.mutated)
+        members = filter(None, map(result.inputs.get, result.mutated))
+        found["family"] = _family_digest(list(members), result.cell)
+    if used := {r.name: v and v.digest for r, v in result.inputs.items() if r in GENERATORS}:
+        found["generators"] = used
+    return found
+
+
+def unmet_condition(conditions: Mapping[str, Any], cell: Cell, notebook: Notebook) -> Reason | None:
+    index = notebook.index
+    if "family" in conditions:
+        relatives = index.relatives(map(variable, conditions["changed"]), cell)
+        if _family_digest(relatives.values(), cell) != conditions["family"]:
+            return Code.ALIAS_CHANGED(conditions["changed"][0])
+    for name, digest in conditions.get("generators", {}).items():
+        version = index.version(Resource(Kind.GENERATOR, name), cell)
+        if digest != (version and version.digest):
+            return Code.GENERATOR_CHANGED(name)
+    return None
+
+
+def _family_digest(members: Collection[CellVersion], cell: Cell) -> str:
+    try:
+        digests = sorted((version.name, version.digest) for version in members)
+    except Lost:
+        return str(time.time())
+    return digest_of(digests, _aliases(members, cell))

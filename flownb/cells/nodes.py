@@ -1,0 +1,118 @@
+"""Cells as the scheduler's nodes: under which name, in which lane, and after which others."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from flownb.cells.cell import Cell
+from flownb.cells.dependencies import Dependency, Need
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import predict
+from flownb.engine.access import GENERATORS, Resource
+from flownb.engine.graph import Node, select
+from flownb.engine.reasons import Code, Reason
+from flownb.flow.functions import REMOTE
+from flownb.flow.waits import PYPLOT
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    lane: str
+    plots: bool
+    reason: Reason | None = None
+
+
+def placement(cell: Cell, notebook: Notebook, lane: str | None = None) -> Placement:
+    """Return where a cell runs. `lane` is one that the run asks for."""
+    prediction = predict(cell, notebook)
+    plots, alone = prediction.plots, prediction.alone
+    if not cell.name:
+        return Placement("sync", plots)
+    asked = lane or cell.options.on or ("async" if cell.source.awaits else "thread")
+    if asked in REMOTE and alone:
+        return Placement("sync", plots, Code.KEPT_IN_KERNEL(alone))
+    if asked in REMOTE:
+        if local := [*map(str, _local_state(cell, notebook)), *cell.options.shared]:
+            return Placement("thread", plots, Code.KEPT_IN_KERNEL(Code.USES_LOCAL_STATE(local[0])))
+        return Placement(asked, False)
+    if asked != "sync" and prediction.thread_bound:
+        return Placement(
+            "sync", plots, Code.MOVED_TO_SYNC(Code.THREAD_BOUND(prediction.thread_bound))
+        )
+    if asked == "thread" and alone and not cell.options.timeout and not cell.each:
+        return Placement("sync", plots, Code.RUNS_ALONE(alone))
+    return Placement(asked, plots, Code.HOLDS_PYPLOT() if plots else None)
+
+
+def _local_state(cell: Cell, notebook: Notebook) -> list[Resource]:
+    """Return the seeded generators, and the globals of local modules, that a cell may change."""
+    prediction = predict(cell, notebook)
+    changed = (resource for resource in prediction.mutates if not resource.is_variable)
+    ordered = (r for r in changed if r not in GENERATORS or notebook.index.version(r, cell))
+    return sorted({*ordered, *prediction.seeds})
+
+
+class Nodes:
+    """The node that stands for each cell in one run."""
+
+    def __init__(self, notebook: Notebook, flow: str | None, lane: str | None = None) -> None:
+        """A task of another flow than `flow` has that flow in its name."""
+        self._notebook, self._flow, self.lane = notebook, flow, lane
+        self.cells: dict[str, Cell] = {}
+        self.of: dict[Cell, Node] = {}
+        self._names: dict[Cell, str] = {}
+
+    def name(self, cell: Cell) -> str:
+        if cell not in self._names:
+            foreign = cell.name and self._flow not in (None, cell.section.flow)
+            name = f"{cell.section.flow}/{cell.name}" if foreign else cell.label
+            while name in self.cells:
+                name += "'"
+            self._names[cell], self.cells[name] = name, cell
+        return self._names[cell]
+
+    def make(
+        self, cell: Cell, edges: Iterable[Dependency] = (), *, all_edges: bool = False
+    ) -> Node:
+        """Order that is only caution is no edge, since by the cell's turn it may prove needless."""
+        needs, after, labels = [], [], {}
+        for edge in edges:
+            other, label = self.name(edge.cell), edge.label
+            certain = edge.need is not Need.ORDER and not edge.caution
+            if certain and edge.need is Need.VALUE:
+                needs.append(other)
+            elif all_edges or edge.cell.name in cell.options.after or (certain and label):
+                after.append(other)
+            else:
+                continue
+            if label or all_edges:
+                labels[other] = label if certain and label else edge.reason
+        node = Node(
+            self.name(cell), cell.position, "sync", tuple(needs), tuple(after), labels=labels
+        )
+        node.optional, node.plain = cell.options.optional, not cell.name
+        if not cell.each:
+            node.retries, node.timeout = cell.options.retries, cell.options.timeout
+        self.of[cell] = node
+        self._place(node, cell)
+        return node
+
+    def moved(self, cell: Cell) -> tuple[Node | None, Reason | None]:
+        """Return a new node if the cell now belongs elsewhere, and why it runs where it does."""
+        node = self.of[cell]
+        reason = self._place(moved := copy.copy(node), cell)
+        if (moved.lane, moved.uses) == (node.lane, node.uses):
+            return None, reason
+        self.of[cell] = moved
+        return moved, reason
+
+    def _place(self, node: Node, cell: Cell) -> Reason | None:
+        where = placement(cell, self._notebook, self.lane)
+        node.lane, node.uses = where.lane, cell.options.uses + ((PYPLOT, 1),) * where.plots
+        return where.reason
+
+    def plan(self, cells: dict[Cell, list[Dependency]], *, all_edges: bool = False) -> list[Node]:
+        nodes = [self.make(cell, edges, all_edges=all_edges) for cell, edges in cells.items()]
+        by_name = {node.name: node for node in self.of.values()}
+        wanted = {node.name for node in nodes}
+        return [node for node in select(by_name, [n.name for n in nodes]) if node.name in wanted]

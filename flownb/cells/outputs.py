@@ -1,0 +1,236 @@
+"""Turns what a task cell has left into versions, those into stored values, and back."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from flownb.cache.cache import Cache, Payload
+from flownb.cache.entry import CacheEntry
+from flownb.cells.cell import CellVersion, Result
+from flownb.cells.index import can_share
+from flownb.cells.notebook import Notebook
+from flownb.engine.access import Kind, Resource, variable
+from flownb.engine.reasons import Code, Reason
+from flownb.flow.version import Version
+from flownb.tracing.module_globals import homes_of
+from flownb.values import aliases
+from flownb.values.aliases import AliasPacker, Walk
+from flownb.values.fingerprint import digest_of, fingerprint
+from flownb.values.info import NOTHING, ValueInfo, kind_of
+from flownb.values.pickling import ATOMS, Packed, pack, unpack
+from flownb.values.secrets import mask, without_secrets
+
+Group = Sequence[CellVersion]
+_SIBLING = "beside it: "  # before the name of a definition that the same cell made
+
+
+def add_outputs(
+    result: Result,
+    values: Mapping[Resource, Any],
+    origin: str,
+    keyed: Collection[Resource],
+    notebook: Notebook,
+) -> None:
+    """Fill in `result.outputs`. `origin` stands in for whatever in a value cannot be hashed.
+
+    An output may refer only into the `keyed` inputs, since others may differ when it is reused.
+    """
+    inputs = {
+        r.name: v for r, v in sorted(result.inputs.items()) if v and r in keyed and can_share(v)
+    }
+    for resource, value in values.items():
+        version = result.outputs[resource] = Version(resource, result, value)
+        if resource.is_variable:
+            found = version.hold(value, fingerprint(value)).fingerprint
+            unhashed = found.blind or ("cache" in found.traits and resource in result.mutated)
+            if unhashed and kind_of(value) != "client":
+                version.digest = digest_of(found.digest, origin, resource.name)
+    groups = _groups(
+        [version for version in result.outputs.values() if version.resource.is_variable]
+    )
+    for group in groups:
+        _join(group)
+        _find_parents(group, inputs)
+    for group in groups:
+        _find_definers(group, inputs, notebook)
+
+
+def _groups(versions: Group) -> list[Group]:
+    """Versions that share an object go together. So do the cell's own classes and functions."""
+    groups: list[tuple[list[CellVersion], set[int]]] = []
+    for version in versions:
+        value = version.get()
+        keys = set(version.walk.keys) if len(versions) > 1 else set()
+        if kind_of(value) == "definition" and getattr(value, "__module__", "") == "__main__":
+            keys.add(0)
+        joined = [group for group in groups if not keys.isdisjoint(group[1])]
+        groups = [group for group in groups if not any(group is other for other in joined)]
+        members = [member for group in joined for member in group[0]]
+        groups.append(([*members, version], keys.union(*(group[1] for group in joined))))
+    return [members for members, _ in groups]
+
+
+def _join(group: Group) -> None:
+    if len(group) > 1:
+        for version in group:
+            version.siblings = group
+
+
+def _find_parents(group: Group, inputs: Mapping[str, CellVersion]) -> None:
+    links: list[object] = []
+    for number, version in enumerate(group):
+        walk = version.walk
+        links += [
+            (version.name, other.name, walk.shared_with(other.walk)) for other in group[:number]
+        ]
+        if walk.nodes:
+            for name, parent in inputs.items():
+                if shared := walk.shared_with(parent.walk):
+                    version.adopt({name: parent}, {})
+                    links.append((version.name, name, shared, parent.links))
+    if links:
+        digest = digest_of(links, [version.walk.geometry() for version in group])
+        for version in group:
+            version.links = digest
+
+
+def _find_definers(group: Group, inputs: Mapping[str, CellVersion], notebook: Notebook) -> None:
+    """Find where each class and function inside the group's values lives, if not in the group."""
+    wanted = {id(d): d for version in group for d in version.fingerprint.definitions}
+    if not wanted:
+        return
+    result, holders = group[0].origin, dict(inputs)
+    for definition in wanted.values():
+        upper = notebook.index.version(variable(definition.__name__), result.cell)
+        if upper and upper.peek() is definition:
+            holders = {upper.name: upper, **holders}
+    if all(version.info.kind != "definition" for version in group):
+        for other in result.outputs.values():
+            if other.resource.is_variable and other.info.kind == "definition":
+                holders[_SIBLING + other.name] = other
+    # A class is best found under its own name, and only else inside some instance.
+    for label, holder in sorted(holders.items(), key=lambda h: h[1].info.kind != "definition"):
+        for definition in holder.fingerprint.definitions:
+            if wanted.pop(id(definition), None) is not None:
+                group[0].adopt({}, {label: holder})
+                if holder.origin is not result:
+                    result.inputs.setdefault(holder.resource, holder)
+
+
+def groups_of(result: Result) -> list[Group]:
+    return [version.group for version in result.outputs.values() if version is version.group[0]]
+
+
+def pack_outputs(result: Result, notebook: Notebook) -> Payload:
+    payload = Payload(info={"groups": []})
+    for group in groups_of(result):
+        first = group[0]
+        about: dict[str, Any] = {"versions": list(map(_summary, group)), "links": first.links}
+        about |= {"parents": [*first.parents], "definers": [*first.definers]}
+        payload.info["groups"].append(about)
+        try:
+            payload.values.append(without_secrets(_pack(group, notebook)))
+            about["value"] = len(payload.values) - 1
+        except Exception as error:
+            payload.problem = payload.problem or _problem(group, mask(str(error)))
+    return payload
+
+
+def _problem(group: Group, error: str) -> Reason | None:
+    first = group[0]
+    if not first.resource.is_variable:
+        return Code.SETTING_UNSTORABLE(str(first.resource), error)
+    needed = [v for v in group if v.name not in first.origin.cell.source.leftovers]
+    if not needed:
+        return None
+    worst = max(needed, key=lambda version: version.fingerprint.blind)
+    return Code.VARIABLE_UNSTORABLE(worst.name, type(worst.get()).__name__, error)
+
+
+def _pack(group: Group, notebook: Notebook) -> Packed:
+    first, values = group[0], {version.name: version.get() for version in group}
+    if first.resource.kind is Kind.SETTING:
+        raise TypeError("it belongs to this process")
+    if not first.resource.is_variable or all(type(value) in ATOMS for value in values.values()):
+        return pack(values)
+    if homes_of(values.values()):
+        raise TypeError("it belongs to a local module")
+    for version in group:
+        traits = version.fingerprint.traits
+        if "cache" in traits and version.resource in version.origin.mutated:
+            raise TypeError("a copy would have an empty cache")
+        if kind := traits.get("client") or traits.get("signal"):
+            raise TypeError(f"its {kind} belongs to this process")
+    tokens: dict[int, object] = {}
+    wanted = {id(d) for version in group for d in version.fingerprint.definitions}
+    for label, holder in first.definers.items():
+        for number, definition in enumerate(holder.fingerprint.definitions):
+            if id(definition) in wanted:
+                tokens.setdefault(id(definition), (label, number))
+    parents: dict[str, Walk] = {name: parent.walk for name, parent in first.parents.items()}
+    walks = [version.walk for version in group]
+    return AliasPacker(walks, parents, tokens, notebook.namespace.values).pack(values)
+
+
+def _summary(version: CellVersion) -> list[Any]:
+    info = version.info if version.resource.is_variable else ValueInfo("fixed")
+    kind = "deleted" if version.is_deleted else info.kind
+    return [
+        version.resource,
+        version.digest,
+        kind,
+        info.traits,
+        sorted(info.libraries),
+        bool(info.definitions),
+    ]
+
+
+def restore_outputs(result: Result, entry: CacheEntry, notebook: Notebook) -> None:
+    """Fill in `result.outputs` from a stored result. May raise `LookupError`."""
+    for about in entry.info["groups"]:
+        versions = []
+        for (kind, *names), digest, value_kind, traits, reached, has_code in about["versions"]:
+            version = Version(Resource(Kind(kind), *names), result, digest=digest)
+            version.summary = ValueInfo(
+                value_kind, NOTHING, [None] * has_code, set(reached), traits
+            )
+            version.links, result.outputs[version.resource] = about["links"], version
+            versions.append(version)
+        _join(versions)
+
+    def holder(label: str) -> CellVersion:
+        if label.startswith(_SIBLING):
+            return result.outputs[variable(label.removeprefix(_SIBLING))]
+        if (version := notebook.index.version(variable(label), result.cell)) is None:
+            raise LookupError(label)
+        result.inputs.setdefault(version.resource, version)
+        return version
+
+    for group, about in zip(groups_of(result), entry.info["groups"], strict=True):
+        group[0].adopt(
+            *({label: holder(label) for label in about[r]} for r in ("parents", "definers"))
+        )
+
+
+def attach(result: Result, cache: Cache, entry: CacheEntry, notebook: Notebook) -> None:
+    """Tell a stored result's versions how to come back."""
+    for group, about in zip(groups_of(result), entry.info["groups"], strict=True):
+        if "value" in about:
+            read = partial(cache.load, entry, about["value"])
+            load = partial(_load, group[0].parents, group[0].definers, read, notebook)
+            for version in group:
+                version.load, version.size = load, entry.size_of(about["value"])
+
+
+def _load(
+    parents: Mapping[str, CellVersion],
+    definers: Mapping[str, CellVersion],
+    read: Callable[[], Packed],
+    notebook: Notebook,
+) -> list[Any]:
+    def resolve(token: tuple[Any, ...]) -> Any:
+        if len(token) == 2:
+            return definers[token[0]].fingerprint.definitions[token[1]]
+        return aliases.find(parents[token[0]].walk, token)
+
+    return list(unpack(read(), resolve, notebook.namespace.values).values())

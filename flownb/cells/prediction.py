@@ -1,0 +1,166 @@
+"""Predicts what a cell will touch, from its source and from the versions above it."""
+
+import re
+
+from flownb.analysis.effects import Prediction
+from flownb.analysis.predictor import Lookup, predict_cell
+from flownb.cells.cell import Cell, CellPrediction
+from flownb.cells.index import nearest
+from flownb.cells.notebook import Notebook
+from flownb.engine.access import DATABASE, FOLDERS, GENERATORS, NUMPY_RANDOM, Kind, file, variable
+from flownb.engine.reasons import Code
+from flownb.values import libraries
+from flownb.values.info import UNKNOWN, ValueInfo
+
+_IN_PLACE = (Kind.VARIABLE, Kind.GENERATOR, Kind.GLOBAL)
+
+
+def predict(cell: Cell, notebook: Notebook) -> CellPrediction:
+    if cell.prediction is None:
+        cell.prediction = _predict(cell, notebook)
+    return cell.prediction
+
+
+def info_at(name: str, cell: Cell, notebook: Notebook) -> ValueInfo:
+    """Return what is known of the value that a cell will find under a name."""
+    index = notebook.index
+    version = index.version(variable(name), cell)
+    binder = nearest((other for other in index.binders(name) if not other.is_fresh), cell)
+    if binder and (version is None or binder.position >= version.origin.cell.position):
+        summary = binder.source.summary
+        return ValueInfo(imported=summary.imports.get(name, ""), defined=summary.defines.get(name))
+    if version is None and not cell.name:
+        version = notebook.namespace.published.get(name)
+    return UNKNOWN if version is None or version.is_deleted else version.info
+
+
+def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
+    source, names, prediction = cell.source, cell.source.names, CellPrediction()
+    own = set(cell.each.target.names.binds) if cell.each else set()
+    infos: dict[str, ValueInfo] = dict.fromkeys(own, UNKNOWN)
+
+    def lookup(name: str) -> ValueInfo:
+        if name not in infos:
+            infos[name] = info_at(name, cell, notebook)
+        return infos[name]
+
+    reads = _named_in(cell, notebook, lookup)
+    predict_cell(prediction, source.summary, reads, lookup, notebook.namespace.values)
+    reads += _read_through_code(cell, notebook, prediction, infos)
+    reads = [name for name in reads if name not in own]
+    prediction.item_inputs = set(map(variable, reads))
+    if cell.each:
+        other, collection = Prediction(), cell.each.collection
+        predict_cell(
+            other, collection.summary, collection.names.reads, lookup, notebook.namespace.values
+        )
+        reads += [*collection.names.reads, *sorted(other.globals_read)]
+        prediction.globals_read |= other.globals_read
+
+    opaque = source.opaque or (prediction.opaque and f"`{prediction.opaque}`")
+    if opaque and cell.name:  # it depends on everything. For a plain cell, that is left open.
+        above = (name for upper in notebook.cells[: cell.position] for name in upper.bound_names)
+        index = notebook.index
+        reads += sorted({*above, *(v.name for v in index.variables() if index.version(v, cell))})
+    prediction.sees_all = bool(opaque)
+    if opaque or names.star:
+        prediction.alone = Code.UNANALYSABLE(opaque or "`import *`")
+    elif prediction.setting:
+        prediction.alone = Code.MAY_CHANGE_SETTING()
+    elif prediction.asks:
+        prediction.alone = Code.ASKS_ABOUT_PAST(prediction.asks)
+
+    prediction.inputs = dict.fromkeys(map(variable, [*reads, *cell.options.shared]))
+    _add_mutations(prediction, cell, notebook)
+    _complete_access(prediction, cell)
+    _choose_namespace(prediction, cell, own)
+    prediction.consulted = {*map(variable, infos), *prediction.inputs, *GENERATORS}
+    return prediction
+
+
+def _named_in(cell: Cell, notebook: Notebook, lookup: Lookup) -> list[str]:
+    """Return the variables that the cell's own text names, in code or in a string."""
+    source, index = cell.source, notebook.index
+    reads = [*source.names.reads, *sorted(source.summary.quoted - source.names.sure)]
+    if any(call.name in ("query", "eval") for call in source.summary.calls):
+        # The text of a query may be in a variable.
+        texts = (repr(i.value) for i in map(lookup, reads) if i.kind in ("fixed", "flat"))
+        reads += re.findall(r"@([^\W\d]\w*)", " ".join(texts))
+    if source.opaque:  # a magic's code is text, so any word in it may be a name
+        words = re.findall(r"[^\W\d]\w*", source.text)
+        reads += [
+            w for w in words if index.givers(variable(w)) or w in notebook.namespace.published
+        ]
+    return list(dict.fromkeys(reads))
+
+
+def _read_through_code(
+    cell: Cell, notebook: Notebook, prediction: Prediction, infos: dict[str, ValueInfo]
+) -> list[str]:
+    """Return the variables that its functions, classes and pickles look up."""
+    names = cell.source.names
+    # A global that the cell assigns before it touches any function is not read from above.
+    holders = [
+        b for name, b in names.reads.items() if infos[name].definitions or infos[name].defined
+    ]
+    already = frozenset.intersection(*holders) if holders else frozenset(names.sure)
+    reads = sorted((prediction.globals_read | prediction.globals_bound) - already)
+    if prediction.pickles:  # a pickle names its classes, and looks for them in the namespace
+        upper = (other.source.summary.defines for other in notebook.cells[: cell.position])
+        classes = {name for found in upper for name, members in found.items() if "" not in members}
+        reads += sorted(classes - names.sure)
+        prediction.globals_read |= classes
+    return reads
+
+
+def _add_mutations(prediction: CellPrediction, cell: Cell, notebook: Notebook) -> None:
+    """Add the changes in place that no source shows: seen before, or made through a handle."""
+    access, inputs, result = prediction.access, prediction.inputs, cell.result
+    for changes in (access.writes, access.may_write):
+        changes -= {resource for resource in changes if resource.is_variable} - inputs.keys()
+    found = cell.seen_mutating | set(map(variable, cell.options.shared))
+    if result:
+        found |= result.mutated & inputs.keys()
+    for resource in list(inputs):
+        if (version := notebook.index.version(resource, cell)) is None:
+            continue
+        if version.in_flight and version.info.traits.keys() & {"worker", "signal"}:
+            # It may wait for the threads, and then their changes count as its own.
+            inputs |= dict.fromkeys(version.in_flight)
+            found.update(version.in_flight)
+        prediction.open_files |= version.open_files
+        if version.open_files or (version.in_memory_database and DATABASE in access.writes):
+            found.add(resource)
+    access.writes |= (found - access.may_write) | set(map(file, prediction.open_files))
+    if prediction.may_sample and not prediction.libraries.isdisjoint(libraries.MAY_DRAW_FROM_NUMPY):
+        access.may_write.add(NUMPY_RANDOM)
+    prediction.mutates = {resource for resource in access.changes if resource.kind in _IN_PLACE}
+
+
+def _complete_access(prediction: CellPrediction, cell: Cell) -> None:
+    """Add the cell's variables. Those that it binds itself are found through the index."""
+    access = prediction.access
+    access.binds |= set(map(variable, prediction.globals_bound))
+    access.exclusive = prediction.alone is not None
+    if access.of_kind(Kind.FILE) and FOLDERS not in access.binds:
+        access.reads.add(FOLDERS)
+    guards = cell.source.names.guards
+    prediction.only_binds = not (access.reads or access.changes or access.binds or guards)
+    prediction.only_binds &= not access.exclusive
+    access.reads |= prediction.inputs.keys()
+    access.checks = set(prediction.inputs) if guards else set()
+    prediction.outputs = {*map(variable, cell.bound_names), *(access.binds - {FOLDERS})}
+    prediction.outputs |= cell.result.outputs.keys() if cell.result else set()
+
+
+def _choose_namespace(prediction: CellPrediction, cell: Cell, own: set[str]) -> None:
+    """A cell has a namespace of its own, unless code that outlasts it must find its names."""
+    names, bound = cell.source.names, prediction.globals_bound
+    by_functions = prediction.globals_read | bound
+    assigns_one = not prediction.outputs.isdisjoint(map(variable, by_functions))
+    needs_real = names.lasting or names.star or prediction.sees_all or bound or assigns_one
+    prediction.private = bool(cell.each) or not (needs_real or cell.options.shared)
+    if prediction.private and not cell.options.shared:
+        prediction.namespace = by_functions - own
+    else:
+        prediction.namespace = by_functions | names.nested

@@ -1,0 +1,205 @@
+"""The versions of what lives outside the namespace: settings, generators and modules' globals.
+
+The process holds one version of each at a time, so a cell's versions are installed before it runs.
+"""
+
+import re
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+from flownb.cache.keys import hashed_name
+from flownb.cells.cell import Cell, CellPrediction, CellVersion
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import predict
+from flownb.engine.access import GENERATORS, NUMPY_RANDOM, Kind, Resource, of_kind, variable
+from flownb.flow.version import CHEAP, Lost
+from flownb.tracing import module_globals, state
+from flownb.values import libraries
+from flownb.values.fingerprint import digest_of
+from flownb.values.info import NOTHING
+
+_READ_BACK = re.compile(
+    r"environ|rcParams|option|sys\.path|context|warnings|chdir|redirect|mock|reload|dotenv|logging|"
+    r"seterr|set_config|matplotlib|seaborn|\.patch"
+)
+# Files and variables are traced as they are used, and the other settings change no result.
+_KEYED = frozenset({"decimal", "matplotlib", "numpy", "pandas", "sklearn"})
+
+
+def settings_at(cell: Cell | None, notebook: Notebook) -> dict[Resource, CellVersion]:
+    """Return the settings that the cells above a cell, or all cells, have changed."""
+    setters = sorted(notebook.index.setters, key=lambda setter: setter.position)
+    above = (s.result for s in setters if s.result and (not cell or s.position < cell.position))
+    return {r: v for result in above for r, v in result.outputs.items() if r.kind is Kind.SETTING}
+
+
+def _library_of(setting: Resource) -> str:
+    return setting.owner.partition(" ")[0]
+
+
+def settings_digest(cell: Cell, notebook: Notebook) -> str:
+    """Return a digest of the settings above a cell that belong to libraries within its reach."""
+    if not notebook.index.setters:
+        return ""
+    prediction = predict(cell, notebook)
+    reached = prediction.libraries | ({"matplotlib"} if prediction.plots else set())
+    if not reached.isdisjoint(libraries.MAY_DRAW_FROM_NUMPY):
+        reached |= {"numpy", "pandas"}
+    keyed = (reached & _KEYED) | {state.PATCHED.owner}
+    versions = settings_at(cell, notebook).items()
+    digests = sorted((hashed_name(r), v.digest) for r, v in versions if _library_of(r) in keyed)
+    return digest_of(digests) if digests else ""
+
+
+def library_settings(cell: Cell, notebook: Notebook) -> dict[Resource, Any]:
+    """Return the settings that travel with a cell to another process."""
+    versions = settings_at(cell, notebook).items()
+    return {r: version.get() for r, version in versions if _library_of(r) in _KEYED}
+
+
+def install_settings(cell: Cell | None, notebook: Notebook) -> dict[Resource, Any]:
+    """Give the process the settings that a cell should find. Returns those for its own thread."""
+    installed, wanted = notebook.installed, settings_at(cell, notebook)
+    initial = notebook.index.base.outputs
+    for setting in (initial.keys() | installed.keys()) - wanted.keys():
+        if setting.kind is Kind.SETTING:  # no cell above sets it
+            wanted[setting] = initial[setting]
+    for_thread = {}
+    for setting, version in wanted.items():
+        if setting.owner in state.PER_THREAD:
+            for_thread[setting] = version.get()
+        elif installed.get(setting) is not version:
+            state.put(setting, version.get())
+        installed[setting] = version
+    return for_thread
+
+
+def install_in_kernel(cell: Cell | None, notebook: Notebook) -> None:
+    """Give the kernel's own thread, which must be the caller, the state that a cell should find."""
+    for setting, value in install_settings(cell, notebook).items():
+        state.put(setting, value)
+    if cell is None:
+        known = (r for r in notebook.index.resources() if r.kind in (Kind.GENERATOR, Kind.GLOBAL))
+        _install({*known, *notebook.initial_globals.altered}, cell, notebook)
+
+
+def notice_reloads(notebook: Notebook, *, running: bool = False) -> list[Resource]:
+    """Forget, and return, the globals of modules that have been loaded again."""
+    found = notebook.initial_globals.forget_reloaded(running=running or bool(notebook.in_use))
+    for resource in found:
+        notebook.installed.pop(resource, None)
+    return found
+
+
+def _install(resources: Iterable[Resource], cell: Cell | None, notebook: Notebook) -> None:
+    notice_reloads(notebook)
+    initial = notebook.initial_globals
+    for resource in resources:
+        version = notebook.index.version(resource, cell)
+        if version is None:
+            initial.put_back(resource)
+            notebook.installed.pop(resource, None)
+        elif notebook.installed.get(resource) is not version:
+            try:
+                value = version.get()
+            except Lost:
+                continue
+            if resource.kind is Kind.GLOBAL:
+                import_module(resource.owner)
+                initial.keep(resource, state.get(resource))
+            state.put(resource, value)
+            initial.alter(resource, state.get(resource))
+            notebook.installed[resource] = version
+
+
+def state_used(prediction: CellPrediction, globals_: Iterable[Resource]) -> list[Resource]:
+    """Return the generators that a cell may draw from, and then these globals."""
+    generators = set(of_kind(Kind.GENERATOR, prediction.mutates))
+    if not prediction.libraries.isdisjoint(libraries.MAY_DRAW_FROM_NUMPY):
+        generators.add(NUMPY_RANDOM)
+    return [*sorted(generators), *globals_]
+
+
+class StateGuard:
+    """Sees what one cell does to the process's state."""
+
+    def __init__(self, cell: Cell, globals_: Iterable[Resource], notebook: Notebook) -> None:
+        self._cell, self._notebook, self._prediction = cell, notebook, predict(cell, notebook)
+        used = state_used(self._prediction, globals_)
+        self.inputs = {resource: notebook.index.version(resource, cell) for resource in used}
+        self._before: dict[Resource, Any] = {}
+        self._objects: dict[Resource, object] = {}  # that the modules' globals held
+        self._patch: dict[Resource, str] = {}
+        self._settings: dict[Resource, Any] | None = None
+
+    def start(self, *, install: bool = True) -> None:
+        notebook, prediction = self._notebook, self._prediction
+        if install:
+            _install(self.inputs, self._cell, notebook)
+        self._before = {resource: state.get(resource) for resource in self.inputs}
+        # Arrays are costly to keep, so only if the source shows some change.
+        expected = bool(prediction.mutates or prediction.alone)
+        for resource in of_kind(Kind.GLOBAL, self.inputs):
+            self._objects[resource] = module_globals.value_of(resource)
+            # While other cells run, a difference from what was kept may be their doing.
+            if not (notebook.in_use and resource in notebook.initial_globals):
+                notebook.initial_globals.keep(
+                    resource, self._before[resource], with_arrays=expected
+                )
+        if prediction.alone:
+            self._settings = state.settings()
+            self._patch = _patch(self._cell, prediction, notebook)
+
+    def moved(self) -> list[Resource]:
+        """Return the generators and globals that are not as the cell found them."""
+        notebook = self._notebook
+        reloaded, moved = notice_reloads(notebook, running=True), []
+        for resource, before in self._before.items():
+            if resource in reloaded and self.inputs[resource] is None:
+                continue  # so it is what the cells above find from now on, too
+            if (now := state.get(resource)) != before:
+                moved.append(resource)
+                notebook.initial_globals.alter(resource, now)
+                notebook.installed.pop(resource, None)
+        return moved
+
+    def read(self, moved: Iterable[Resource]) -> dict[Resource, CellVersion | None]:
+        """Return the versions that the cell's result depends on."""
+        drawn_from = {*moved} - {*self._prediction.seeds}
+        return {r: v for r, v in self.inputs.items() if r not in GENERATORS or r in drawn_from}
+
+    def outputs(
+        self, moved: Iterable[Resource], settings: dict[Resource, Any] | None
+    ) -> dict[Resource, Any]:
+        """Return the new states. `settings` are as the cell's own thread saw them at its end."""
+        seeds, notebook = self._prediction.seeds, self._notebook
+        found: dict[Resource, Any] = {}
+        for resource in {*moved, *seeds}:
+            if resource.kind is Kind.GLOBAL:
+                found[resource] = module_globals.state_of(resource, self._objects[resource])
+                if found[resource] is None:
+                    notebook.initial_globals.lasting.add(resource)
+            elif resource in seeds or self.inputs[resource] is not None:
+                found[resource] = state.get(resource)
+        found = {resource: value for resource, value in found.items() if value is not None}
+        if self._settings is not None:
+            changes = state.changes(self._settings, settings or state.settings()) | self._patch
+            base = notebook.index.base
+            for setting in changes.keys() - base.outputs.keys():
+                notebook.add_output(base, setting, self._settings.get(setting, NOTHING))
+            found |= changes
+        return found
+
+
+def _patch(cell: Cell, prediction: CellPrediction, notebook: Notebook) -> dict[Resource, str]:
+    """A change to a library that no table can read back is known by the code that made it."""
+    setting, index = prediction.setting, notebook.index
+    if not setting or _READ_BACK.search(f"{setting} {cell.source.text}"):
+        return {}
+    own = index.version(variable(setting), cell)
+    if own and own.info.kind == "module" and libraries.is_local(own.info.value.__name__):
+        return {}
+    inputs = filter(None, (index.version(r, cell) for r in [*prediction.inputs, state.PATCHED]))
+    cheap = [v.digest for v in inputs if v.resource == state.PATCHED or v.info.kind in CHEAP]
+    return {state.PATCHED: digest_of(cell.source.digest, cheap)}

@@ -1,0 +1,103 @@
+"""A cell's code as a lane calls it: in this process, or in another."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from inspect import CO_COROUTINE
+from types import CodeType
+from typing import Any
+
+from flownb.cells.source import LAST
+from flownb.engine.access import Resource
+from flownb.engine.context import current
+from flownb.lanes import remote
+from flownb.lanes.job import awaited
+from flownb.tracing import state
+from flownb.tracing.output import shell
+from flownb.tracing.pyplot import pyplot_lock
+from flownb.values.aliases import Walk
+from flownb.values.fingerprint import fingerprint
+from flownb.values.info import NOTHING
+from flownb.values.pickling import Packed, pack, unpack
+
+
+@dataclass(eq=False)
+class Program:
+    code: CodeType
+    shows_value: bool
+    draws: bool
+    thread_settings: dict[Resource, Any]
+    reads_settings: bool = False
+    settings_after: dict[Resource, Any] | None = field(default=None, init=False)
+
+
+def run(program: Program, outer: dict[str, Any], own: dict[str, Any]) -> Any:
+    """Execute with these globals and locals. Returns the value of the last expression."""
+    if program.code.co_flags & CO_COROUTINE:
+        return _run_async(program, outer, own)
+    with _running(program):
+        exec(program.code, outer, own)
+        return _conclude(program, own)
+
+
+async def _run_async(program: Program, outer: dict[str, Any], own: dict[str, Any]) -> Any:
+    with _running(program):
+        await eval(program.code, outer, own)
+        return _conclude(program, own)
+
+
+@contextmanager
+def _running(program: Program) -> Iterator[None]:
+    for name, value in program.thread_settings.items():
+        state.put(name, value)
+    with pyplot_lock.around_cell(remote.display, expected=program.draws):
+        try:
+            yield
+        finally:
+            if program.reads_settings:  # here, since some belong to this thread
+                program.settings_after = state.settings()
+
+
+def _conclude(program: Program, own: dict[str, Any]) -> Any:
+    last = own.pop(LAST, None)
+    if program.shows_value and last is not None:
+        _display()(last, metadata={"flownb": "result"})  # tells it from what the cell displayed
+    return last
+
+
+def _display() -> Callable[..., object]:
+    return sys.modules["IPython.display"].display if shell() else remote.display
+
+
+def run_elsewhere(
+    program: Program, inputs: Packed, binds: list[str], families: list[list[str]]
+) -> Packed:
+    """Return the last value, the names that were bound, and any inputs that must go back too.
+
+    Those are the families of which the cell changed or kept a part, as copies would lose that.
+    """
+    space: dict[str, Any] = {"__name__": "__main__"}
+    given, copied = unpack(inputs, namespace=space)
+    space |= given
+    before = {name: fingerprint(given[name]).digest for names in families for name in names}
+    last = run(program, space, space)
+    last = awaited(last) if program.code.co_flags & CO_COROUTINE else last
+    bound = {name: space.get(name, NOTHING) for name in binds if name in space or name in given}
+    made = set(Walk(list(bound.values())).keys)
+    back = {
+        name: given[name]
+        for names in families
+        if any(
+            fingerprint(given[name]).digest != before[name]
+            or (len(made) > 1 and not made.isdisjoint(Walk(given[name]).keys))
+            for name in names
+        )
+        for name in names
+    }
+    known: dict[int, object] = {id(definition): number for number, definition in enumerate(copied)}
+    try:
+        return pack((None if binds else last, bound, back), known, space)
+    except Exception as error:
+        task = getattr(current.get(), "task", "")
+        raise remote.transfer_error(task, {"its result": last, **bound}, error) from None

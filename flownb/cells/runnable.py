@@ -1,0 +1,400 @@
+"""A cell on its way through the executor."""
+
+import ast
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+from flownb.cache import rules
+from flownb.cache.cache import Payload, Stale
+from flownb.cache.entry import CacheEntry
+from flownb.cache.keys import Key, Part
+from flownb.cache.rules import ReusePolicy
+from flownb.cells import keys, outputs
+from flownb.cells.attempt import CellAttempt
+from flownb.cells.cell import Cell, CellEvent, Result, State
+from flownb.cells.dependencies import Need, dependencies
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import predict
+from flownb.cells.source import Source
+from flownb.cells.staleness import LeftByLowerCell, is_on_disk, learn, outdated, stale_reason
+from flownb.cells.validation import validate_files
+from flownb.engine.access import GENERATORS, Hazard, Kind, Resource, conflicts, variable
+from flownb.engine.errors import FlowError, TaskError
+from flownb.engine.events import Output
+from flownb.engine.graph import Node
+from flownb.engine.reasons import Code, Reason
+from flownb.flow.functions import REMOTE
+from flownb.flow.run_store import RunStore
+from flownb.flow.runnable import Gathered, Splittable
+from flownb.flow.version import Lost
+from flownb.lanes.job import Job
+from flownb.tracing import files
+from flownb.tracing.trace import Trace
+from flownb.values.fingerprint import traits_of
+
+_TEMPORARY = re.compile(r"[._]context|catch_|redirect_|contextlib|patch")
+
+
+class ConflictError(Exception):
+    """An attempt's result cannot count, as the cell went ahead of one that affects it."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+
+
+@dataclass
+class Goal:
+    """What a run of cells is asked for."""
+
+    roots: list[Cell]
+    named: Collection[str] = ()  # the tasks that the user named
+    pull_for: Cell | None = None  # the plain cell that waits for it
+    partial: bool = False  # it looks at nothing outside for a cell that was not executed since
+    background: bool = False
+    until: Source | None = None
+
+
+@dataclass
+class RunState:
+    """What the cells of one run share."""
+
+    notebook: Notebook
+    goal: Goal
+    store: RunStore | None
+    running: dict[Cell, CellAttempt] = field(default_factory=dict)
+    ran: dict[Cell, CellAttempt] = field(default_factory=dict)  # each cell's last attempt
+    checked: set[Cell] = field(default_factory=set)  # against the world outside, which is done once
+    forced: set[Cell] = field(default_factory=set)  # have had their one forced attempt
+
+
+class CellRunnable(Splittable):
+    attempt: CellAttempt
+    unknown: Collection[Resource] = ()  # in a preview: the inputs that are yet to be made
+
+    def __init__(self, cell: Cell, node: Node, run: RunState) -> None:
+        self.cell, self.node, self._run, self._notebook = cell, node, run, run.notebook
+        self.name, self.task, self.flow = node.name, cell.name, cell.section.flow
+        self.lane, self.options, self.is_cached = node.lane, cell.options, bool(cell.name)
+
+    @cached_property
+    def key(self) -> Key:  # type: ignore[override]
+        cell, notebook = self.cell, self._notebook
+        if cell.name:
+            return keys.key_of(cell, notebook, self.unknown)
+        inputs = (notebook.index.version(r, cell) for r in predict(cell, notebook).inputs)
+        return keys.modules_key(cell, inputs, notebook)
+
+    @cached_property
+    def policy(self) -> ReusePolicy:  # type: ignore[override]
+        cell, notebook, run = self.cell, self._notebook, self._run
+        keep = "never" if cell.options.shared else cell.options.keep or cell.section.keep
+        policy = (
+            run.store.policy(cell.name, keep, run.goal.named) if run.store else ReusePolicy(keep)
+        )
+        policy.forced &= cell not in run.forced
+        if cell.result is None and policy.resumed_since is None and cell.executions == 1:
+            policy.resumed_since = notebook.resumed_since  # the kernel's first run began resuming
+        if notebook.active:  # a mere preview resumes nothing
+            cell.holds_since = min(cell.holds_since, policy.resumed_since or cell.holds_since)
+        policy.held_since = cell.holds_since
+        policy.excused = LeftByLowerCell(cell, notebook.index)
+        policy.overwritten = self._overwritten
+        if cell.options.after or predict(cell, notebook).services:
+            edges = dependencies(cell, notebook, lambda other: True)
+            ahead = (edge.cell.result for edge in edges if edge.need is Need.EFFECT)
+            policy.not_before = max(
+                (r.created for r in ahead if r and r.trace.external), default=0.0
+            )
+        return policy
+
+    def _overwritten(self, path: str) -> bool:
+        """Whether a file is as a lower task left it, whose result this kernel has yet to meet."""
+        store = self._run.store
+        name = store.cache(self.flow).left_by(path) if store else None
+        others = [other for other in self._notebook.tasks if other.name == name]
+        if not others:
+            return name is not None and self._run.goal.partial
+        return others[0].position > self.cell.position and others[0].result is None
+
+    def check(self) -> Stale | None:
+        cell, run = self.cell, self._run
+        if reason := stale_reason(cell, self._notebook):
+            return Stale(self._undefined_input() or reason, must_run=bool(cell.must_run))
+        assert cell.result is not None
+        self.result, is_declared = cell.result, cell.state is State.DECLARED
+        if cell in run.ran and not is_declared:
+            return None
+        if cell.name and run.store is None:
+            return Stale(Code.REUSE_OFF())
+        if not is_declared and (run.goal.partial or cell in run.checked):
+            return None
+        reason = self._changed_outside(cell.result)
+        return Stale(reason) if reason else None
+
+    def _undefined_input(self) -> Reason | None:
+        """For a preview. A run fails instead, with more to say."""
+        cell, notebook = self.cell, self._notebook
+        prediction = predict(cell, notebook)
+        if notebook.active or prediction.alone or not cell.name:
+            return None
+        for resource in sorted(
+            map(variable, cell.source.names.required) & prediction.inputs.keys()
+        ):
+            above = (c for c in notebook.index.givers(resource) if c.position < cell.position)
+            is_given = notebook.index.version(resource, cell) or any(above)
+            if not (is_given or notebook.namespace.is_given(resource.name)):
+                self.is_cached = False
+                return Code.INPUT_UNDEFINED(resource.name)
+        return None
+
+    def _changed_outside(self, result: Result) -> Reason | None:
+        """Return what speaks against a result that does follow from the cells above it."""
+        cell = self.cell
+        if result.modules != keys.modules_digest(result, self._notebook):
+            return Code.MODULE_CHANGED()
+        if not cell.name:
+            return result.trace.changed_input(LeftByLowerCell(cell, self._notebook.index))
+        if result.pulled and cell.is_fresh and not self.policy.forced:
+            return None
+        incomplete = Code.ITEMS_FAILED() if result.incomplete else None
+        return self.policy.refusal() or incomplete or rules.stale_reason(result, self.policy)
+
+    def unmet(self, entry: CacheEntry) -> Reason | None:
+        conditions, policy = entry.info["conditions"], self.policy
+        if "setting" in conditions:
+            return Code.SETS_UP_KERNEL()
+        if "partial" in conditions and policy.resumed_since is None and policy.keep is None:
+            return Reason.from_json(conditions["partial"])
+        return keys.unmet_condition(conditions, self.cell, self._notebook)
+
+    def restore(self, entry: CacheEntry) -> Reason | None:
+        cell, notebook, conditions = self.cell, self._notebook, entry.info["conditions"]
+        result = Result(cell, cell.source, cell.code, trace=entry.trace, packages=entry.packages)
+        result.created = result.started = entry.created
+        result.output, result.from_task = entry.output, True
+        result.settings = self.key.parts.get(Part.SETTINGS, "")
+        result.mutated = frozenset(map(variable, conditions.get("changed", ())))
+        generators = (Resource(Kind.GENERATOR, name) for name in conditions.get("generators", ()))
+        reads = [
+            *predict(cell, notebook).inputs,
+            *keys.globals_in(self.key),
+            *result.mutated,
+            *generators,
+        ]
+        result.inputs = {resource: notebook.index.version(resource, cell) for resource in reads}
+        if violation := validate_files(result, notebook.index):
+            return learn(cell, violation)
+        try:
+            outputs.restore_outputs(result, entry, notebook)
+            self._attach(result, entry)
+            _import_submodules(cell.source)
+            _rehash_sets(result)
+        except (LookupError, ImportError, Lost):
+            _retire(result)
+            return Code.DAMAGED()
+        self.result = result
+        self._accept(result, CellEvent.VERIFIED)
+        return None
+
+    def start(self) -> CellAttempt:
+        self.attempt = CellAttempt(self.cell, self.key, self.lane, self._notebook)
+        return self.attempt
+
+    def prepare(self, job: Job) -> None:
+        self.attempt.give(job, self.attempt.trace)
+
+    def validate(self, value: Any) -> bool:
+        attempt, cell, notebook = self.attempt, self.cell, self._notebook
+        attempt.trace = self.trace
+        written, moved = attempt.observe(self._run.running.values())
+        if attempt.conflict:
+            raise ConflictError(attempt.conflict)
+        self._refuse_if_overwritten()
+        self._note_unseeded(moved)
+        prediction = attempt.prediction
+        if self.lane in REMOTE:
+            value, bound, returned = attempt.unpack(value)
+            names = {*attempt.source.names.binds, *prediction.globals_bound}
+            bound = {name: each for name, each in bound.items() if name in names}
+            written = {variable(name): each for name, each in returned.items()}
+        else:
+            bound = attempt.bound()
+        if not cell.name:
+            bound, notebook.extra_outputs = bound | notebook.extra_outputs, {}
+        result = self._draft = attempt.result(written, moved)
+        result.last = value
+        values = written | {variable(name): each for name, each in bound.items()}
+        states = attempt.state.outputs(moved, attempt.program.settings_after)
+        # Whether a client's reply, say, was the same as last time cannot be seen in what holds it.
+        self._origin = self.origin(repeatable=bool(prediction.services))
+        self._add_outputs(result, values, states, self._origin)
+        return bool(values or states or not cell.name)
+
+    def _add_outputs(
+        self, result: Result, values: dict[Resource, Any], states: dict[Resource, Any], origin: str
+    ) -> None:
+        attempt, notebook = self.attempt, self._notebook
+        outputs.add_outputs(result, values | states, origin, attempt.prediction.inputs, notebook)
+        attempt.mark_handles(result)
+        notebook.installed |= {resource: result.outputs[resource] for resource in states}
+        # An attempt that began when all above had ended, and was not overtaken, is valid as it is.
+        is_current = result.code == self.cell.code and self.cell in notebook
+        is_speculative = attempt.overtaken or not attempt.in_order
+        if is_current and is_speculative and (reason := outdated(result, notebook)):
+            _retire(result)
+            raise ConflictError(reason)
+
+    def _note_unseeded(self, moved: Collection[Resource]) -> None:
+        attempt, prediction = self.attempt, self.attempt.prediction
+        for generator in {*GENERATORS} - {*prediction.seeds}:
+            # If a cell that is known to draw ran meanwhile, the generator's moving is its doing.
+            is_its_doing = generator in prediction.mutates or generator not in attempt.others_draw
+            drew = generator in prediction.generators or (generator in moved and is_its_doing)
+            if drew and attempt.state.inputs.get(generator) is None:
+                self.trace.outside(Code.UNSEEDED(), external=False)
+
+    def _refuse_if_overwritten(self) -> None:
+        """Fail if a lower cell got to a file first, where the write barrier could not hold it."""
+        cell, trace, index = self.cell, self.trace, self._notebook.index
+        lower = [
+            a for c, a in self._run.ran.items() if a.trace.writes and c.position > cell.position
+        ]
+        for other in lower:
+            hazards = (found.hazard for found in conflicts(trace.access, other.trace.access))
+            if Hazard.READ not in hazards:
+                continue
+            for (how, path), seen in trace.reads.items():
+                if path not in other.trace.before or index.file_writer(path, cell):
+                    continue
+                earlier = cell.result.trace.reads.get((how, path), "") if cell.result else ""
+                if _came_after(how, path, seen, other.trace) and not files.same(seen, earlier):
+                    other.cell.follows[cell] = Code.READ_FILE(files.shown(path))
+                    raise TaskError(
+                        f'task "{other.cell.label}" wrote {files.shown(path)} before '
+                        f'"{cell.label}", which is above it, had read that file. '
+                        f'Give "{other.cell.label}" --after {cell.label}.'
+                    )
+
+    def pack(self) -> Payload:
+        result, setting = self._draft, self.attempt.prediction.setting
+        payload = outputs.pack_outputs(result, self._notebook)
+        conditions = payload.info["conditions"] = keys.conditions_of(result)
+        payload.info["origin"] = self._origin
+        if payload.problem:
+            conditions["partial"] = payload.problem.to_json()
+        if setting and not _TEMPORARY.search(setting):
+            conditions["setting"] = setting
+        return payload
+
+    def commit(self, entry: CacheEntry | None, output: Output) -> None:
+        result, notebook = self._draft, self._notebook
+        result.output = output if self.cell.name else []
+        result.pulled, result.remade = self._run.goal.partial, self.stale.must_run
+        if entry:
+            result.created = entry.created
+            self._attach(result, entry)
+        for version in result.outputs.values():
+            version.verified_in = self._run  # it was hashed a moment ago
+        self._accept(result, CellEvent.COMMITTED if notebook.active else CellEvent.VERIFIED)
+        self.attempt.release()
+        notebook.release_unused([*result.inputs, *result.outputs])
+
+    def _attach(self, result: Result, entry: CacheEntry) -> None:
+        assert self._run.store is not None
+        outputs.attach(result, self._run.store.cache(self.flow), entry, self._notebook)
+
+    def _accept(self, result: Result, event: CellEvent) -> None:
+        if self.cell in self._notebook:
+            result.modules = keys.modules_digest(result, self._notebook)
+            self._notebook.set_result(self.cell, result)
+            self._notebook.apply(self.cell, event)
+
+    # Items.
+
+    def collection(self) -> Any:
+        if not self._notebook.active:
+            self.start().load_inputs(self._run)
+        return self.attempt.collection()
+
+    def prepare_items(self) -> None:
+        attempt, prediction = self.attempt, self.attempt.prediction
+        for resource in prediction.access.writes & prediction.item_inputs & attempt.values.keys():
+            traits = traits_of(type(attempt.values[resource]))
+            is_meant_to_be_shared = traits.keys() & {"signal", "opaque", "worker"}
+            if not (self.cell.shares(resource) or is_meant_to_be_shared):
+                raise self._items_change(resource)
+        for generator in {*prediction.generators} - {*prediction.seeds}:
+            if attempt.state.inputs.get(generator):
+                raise self._items_change(generator)
+
+    def prepare_item(self, job: Job, item: object) -> None:
+        self.attempt.give_item(job, item)
+
+    def item_result(self, value: Any, trace: Trace) -> Any:
+        if self.attempt.prediction.generators:
+            trace.outside(Code.DRAWS_RANDOM(), external=False)
+        return self.attempt.unpack(value)[0] if self.lane in REMOTE else value
+
+    def validate_items(self) -> None:
+        attempt = self.attempt
+        mutated = attempt.mutated(presuming=False)
+        attempt.consume(mutated)
+        moved = [resource for resource in attempt.state.moved() if resource not in GENERATORS]
+        self._states = attempt.state.outputs(moved, None)
+        if by_items := sorted(mutated & attempt.prediction.item_inputs):
+            raise self._items_change(by_items[0])
+
+    def commit_items(self, items: Gathered) -> None:
+        result = self._draft = self.attempt.result()
+        result.trace, result.incomplete = items.trace, not items.complete
+        result.created = items.oldest or result.started
+        resource = variable(self.cell.name)
+        self._add_outputs(result, {resource: items.value}, self._states, self.key.digest)
+        result.outputs[resource].digest = items.fingerprint.digest
+        self.commit(None, items.output)
+
+    def _items_change(self, resource: Resource) -> FlowError:
+        kind = type(self.attempt.values.get(resource)).__name__
+        if resource in GENERATORS or kind in ("Generator", "RandomState", "Random"):
+            return FlowError(
+                f'the items of task "{self.task}" would draw from `{resource}` in no fixed order. '
+                "Give each a generator of its own, such as `np.random.default_rng([seed, x])`."
+            )
+        return FlowError(
+            f'the items of task "{self.task}" change `{resource}`, which they all share. End the '
+            f"cell with the item's result instead, or give it --shared {resource}."
+        )
+
+
+def _retire(result: Result) -> None:
+    for version in result.outputs.values():
+        version.retire()
+
+
+def _came_after(how: str, path: str, seen: str, writer: Trace) -> bool:
+    """Whether a read saw a file as another cell's write had left it."""
+    before = writer.appends.get(path, writer.before[path]) if how == "read" else writer.before[path]
+    if before == files.MISSING:
+        return seen != files.MISSING
+    return how == "read" and is_on_disk(path, seen)
+
+
+def _rehash_sets(result: Result) -> None:
+    """A set may come back in another order, and then it is another value to its readers."""
+    for version in result.outputs.values():
+        summary = version.summary
+        has_set = summary and "set" in summary.traits and summary.kind != "definition"
+        if has_set and version.load and not version.fingerprint.blind:
+            version.digest = version.fingerprint.digest
+
+
+def _import_submodules(source: Source) -> None:
+    """`import a.b` binds only `a`, so the stored value alone would not bring `a.b` back."""
+    imports: Sequence[ast.Import] = [s for s in source.body if isinstance(s, ast.Import)]
+    for alias in (alias for statement in imports for alias in statement.names):
+        if "." in alias.name and not alias.asname:
+            import_module(alias.name)

@@ -1,0 +1,169 @@
+"""Why the result that a cell has in memory will not do, as far as the notebook can tell."""
+
+import os
+from collections.abc import Callable, Iterator
+
+from flownb.cells.cell import Cell, Result
+from flownb.cells.index import VersionIndex
+from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import predict
+from flownb.cells.process_state import settings_digest
+from flownb.cells.validation import Violation, validate
+from flownb.engine.access import DATABASE, Kind, may_meet, of_kind
+from flownb.engine.reasons import Code, Reason, code_of
+from flownb.tracing import files
+from flownb.tracing.trace import Trace
+
+
+def stale_reason(cell: Cell, notebook: Notebook) -> Reason | None:
+    if cell.must_run or cell.result is None:
+        return cell.must_run or Code.NEW()
+    return outdated(cell.result, notebook)
+
+
+def outdated(result: Result, notebook: Notebook) -> Reason | None:
+    """Return why a result does not follow from its cell's code and from the cells above."""
+    cell = result.cell
+    if not has_same_code(result):
+        return Code.CHANGED(Code.PART_CODE())
+    reads = predict(cell, notebook).inputs if cell.name else ()
+    if violation := validate(result, notebook.index, reads):
+        return learn(cell, violation)
+    if cell.name and result.settings != settings_digest(cell, notebook):
+        return Code.CHANGED(Code.PART_SETTINGS())
+    return None
+
+
+def learn(cell: Cell, violation: Violation) -> Reason:
+    """Remember an order that only a file shows. Returns the violation as a reason."""
+    if violation.resource.kind is not Kind.FILE:
+        return violation.reason(str(violation.resource))
+    shown = files.shown(violation.resource.name)
+    if violation.writer:
+        cell.follows[violation.writer] = Code.WROTE_FILE(shown)
+    return violation.reason(shown)
+
+
+def has_same_code(result: Result) -> bool:
+    cell = result.cell
+    if cell.name:
+        return result.code == cell.code
+    return (
+        result.source is cell.source or getattr(result.source, "digest", "") == cell.source.digest
+    )
+
+
+def root_causes(notebook: Notebook) -> dict[Cell, Reason]:
+    """Return the results that an edit has made stale, each with the first cause above it.
+
+    It is quick enough to ask after any cell, as files and time are left to a run.
+    """
+    causes: dict[Cell, Reason] = {}
+    for cell in notebook.cells:
+        result = cell.result
+        if result is None or not result.from_task:
+            continue
+        givers = (version.origin.cell for version in result.inputs.values() if version)
+        cause = next((causes[giver] for giver in givers if giver in causes), None)
+        if cell.name and not has_same_code(result):
+            cause = Code.EDITED(cell.name)
+        elif not cause and any(
+            notebook.index.version(r, cell) is not v for r, v in result.inputs.items()
+        ):
+            cause = stale_reason(cell, notebook)
+        if cause:
+            causes[cell] = cause
+    return causes
+
+
+def outside_effect(cell: Cell, notebook: Notebook) -> Reason | None:
+    """Return why a plain cell is not executed again without asking."""
+    assert cell.result is not None
+    trace = cell.result.trace
+    if code_of(trace.external) is Code.APPENDS:
+        return None if is_repeatable(trace, cell, notebook.index) else trace.external
+    in_memory = trace.in_memory or any(
+        v and v.in_memory_database for v in cell.result.inputs.values()
+    )
+    services = [s for s in predict(cell, notebook).services if not (in_memory and s == DATABASE)]
+    return trace.external or (Code.USES(services[0].name) if services else None)
+
+
+def is_repeatable(trace: Trace, cell: Cell, index: VersionIndex) -> bool:
+    """Whether a cell reached outside only by adding to files that a cell above starts afresh."""
+    rewritten = (index.is_rewritten(path, cell) for path in trace.appends)
+    return not trace.external or (bool(trace.appends) and all(rewritten))
+
+
+def is_on_disk(path: str, state: str) -> bool:
+    return files.same(files.content(path, state), state)
+
+
+def lost_files(cell: Cell, earlier: Trace | None, notebook: Notebook) -> Iterator[tuple[Cell, str]]:
+    """Yield each file that a cell may use and that is not as its writer above left it.
+
+    The disk holds one version of a file, so only running that writer again brings it back.
+    """
+    index, access = notebook.index, predict(cell, notebook).access
+    patterns = [resource.name for resource in of_kind(Kind.FILE, access.reads)]
+    seen = {path for _, path in earlier.reads} | earlier.appends.keys() if earlier else set()
+    if not (seen or access.of_kind(Kind.FILE) or of_kind(Kind.FOLDERS, access.binds)):
+        return
+    for path in index.files():
+        if (upper := index.file_writer(path, cell)) is None:
+            continue
+        left = upper.trace.writes[path]
+        if left == files.FOLDER:
+            is_needed = True
+        elif path in seen or any(may_meet(p, os.path.basename(path)) for p in patterns):
+            exact = path in seen or any("*" not in pattern for pattern in patterns)
+            is_needed = bool(exact or upper.cell.name) and index.is_rewritten(path, cell)
+        else:
+            is_needed = False
+        if is_needed and not is_on_disk(path, left):
+            yield upper.cell, path
+
+
+class LeftByLowerCell:
+    """The files whose state on disk says nothing about a cell, as a lower cell left them so."""
+
+    def __init__(self, cell: Cell, index: VersionIndex) -> None:
+        self._cell, self._index = cell, index
+
+    def __contains__(self, path: object) -> bool:
+        assert isinstance(path, str)
+        for written in [path, *self._index.files_in(path)]:
+            last = self._index.file_writer(written, None)
+            if last and last.cell.position > self._cell.position:
+                return is_on_disk(written, last.trace.writes[written])
+        return False
+
+
+def loose_ends(
+    notebook: Notebook, flow: str, only_reused: Callable[[Cell], bool]
+) -> Iterator[tuple[Cell, Reason | None]]:
+    """Yield the cells without which a run would not end as it does top to bottom.
+
+    With a reason, the cell must run again: its variable or file is the last, and is not there.
+    """
+    index = notebook.index
+    for resource in index.variables():
+        version = index.version(resource, None)
+        if version is None or version.origin is index.base:
+            continue
+        cell, is_lost = version.origin.cell, not (version.is_live or version.is_deleted)
+        follows_task = any(writer.name for writer in index.writers(resource))
+        if cell.name or cell.section.flow != flow or not (is_lost or follows_task):
+            continue
+        if not outside_effect(cell, notebook):
+            may_be_replaced = any(c.name and not c.result for c in notebook.cells[cell.position :])
+            yield (
+                cell,
+                Code.CHANGE_UNDONE(resource.name) if is_lost and not may_be_replaced else None,
+            )
+    for path in index.files():
+        last = index.file_writer(path, None)
+        if last and last.cell.name and only_reused(last.cell):
+            trace = last.trace
+            if path not in trace.appends and not is_on_disk(path, trace.writes[path]):
+                yield last.cell, Code.OUTPUT_CHANGED(files.shown(path))

@@ -1,0 +1,70 @@
+"""The file that a command is about."""
+
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from flownb.cli import notebook_file
+from flownb.cli.request import Request, UsageError
+from flownb.db.folder import store_folder
+from flownb.engine import events as ev
+
+
+class SourceFile:
+    """A notebook, or a Python file with perhaps the name of its flow: `jobs.py:nightly`."""
+
+    def __init__(self, text: str) -> None:
+        head, _, name = text.rpartition(":")
+        chosen = head.endswith(".py") and name.isidentifier()
+        self.path, self.name = (Path(head), name) if chosen else (Path(text), "")
+        self.is_script = self.path.suffix.lower() == ".py"
+        if not self.path.is_file():
+            cause = "it is a folder" if self.path.is_dir() else "there is no such file"
+            raise UsageError(f"cannot read {self.path}: {cause}.")
+
+    def flow(self) -> Any:
+        from flownb.cli import scripts
+
+        with redirect_stdout(sys.stderr):  # stdout may be wanted for JSON or a picture
+            return scripts.load(self.path, self.name)
+
+    def store_and_flows(self) -> tuple[Path, list[str]]:
+        """Return its store, and the names of its flows there."""
+        if self.is_script:
+            flow = self.flow()
+            return flow.folder, [flow.name]
+        notebook = notebook_file.NotebookFile(self.path)
+        return notebook.store, notebook.flows()
+
+    def stop_file_store(self) -> Path:
+        """Return the store in which `flownb stop` finds it without loading it."""
+        return store_folder() if self.is_script else notebook_file.store_beside(self.path)
+
+    def preview(self, request: Request) -> list[ev.Event]:
+        if self.is_script:
+            from flownb.cli import scripts
+
+            return scripts.work_for(self.flow(), request).preview()
+        notebook = notebook_file.NotebookFile(self.path)
+        from flownb.cli.execution import Execution
+
+        return Execution(notebook, request).preview()
+
+    def check_destinations(self, *paths: Path | None) -> None:
+        """Check before the run, so that a night's work is not lost to a slip."""
+        given = [path for path in paths if path]
+        if len({path.resolve() for path in given}) < len(given):
+            raise UsageError("--output and --report are the same file.")
+        for path in given:
+            if path.exists() and path.samefile(self.path):
+                raise UsageError(
+                    f"{path} is the input, which is never rewritten. Give another name."
+                )
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise UsageError(f"cannot write {path}: {error.strerror}.") from None
+            if not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise UsageError(f"cannot write {path}: permission denied.")

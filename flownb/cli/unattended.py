@@ -1,0 +1,322 @@
+"""The part of `flownb run` that lives in the kernel.
+
+The command offers the cells before it executes them, and asks at the end for whatever is still to
+do. All tasks belong to one run, whose events go to the command.
+"""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from flownb.analysis.scopes import names_of
+from flownb.cells import declarations, parameters
+from flownb.cells.cell import Cell
+from flownb.cells.dependencies import dependencies
+from flownb.cells.notebook import Notebook
+from flownb.cells.runnable import Goal
+from flownb.cells.source import Source
+from flownb.cells.work import CellWork
+from flownb.cli.command_work import CommandWork
+from flownb.cli.link import CommandLink
+from flownb.cli.request import Request, UsageError
+from flownb.engine.errors import FlowError, suggest
+from flownb.engine.reasons import Code
+from flownb.flow.functions import NO_OPTIONS
+from flownb.flow.options import RunOptions
+from flownb.flow.run import Run, RunFailed, RunRecord
+from flownb.ipython import extension
+from flownb.ipython.session import Session
+from flownb.lanes.job import user_traceback
+from flownb.queue.errors import on_warning
+from flownb.tracing import patches
+from flownb.tracing.output import shell
+
+TASK_LINE = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)*[ \t]*%%task\b[ \t]*([^\s#-]\S*)?.*")
+_STARTS_A_RUN = re.compile(r"%flow\s+(run|compare|debug)\b")
+# Output that a task's log cannot hold, and what only the kernel's own execution provides.
+_STAYS_PLAIN = re.compile(
+    r"get_ipython|__future__|\bflownb\b|\bsignal\.(signal|alarm|setitimer)\b"
+    r"|ipywidgets|\bwidgets\.[A-Z]|tqdm\.(auto|notebook)"
+    r"|os\.system|subprocess\.(?!check_output)(?!.*(capture_output|PIPE))"
+)
+
+
+class CodeCell(NamedTuple):
+    id: str
+    text: str
+    tags: Sequence[str]
+
+
+def _show_users_lines(shell: Any, kind: type, error: FlowError, *_: Any, **options: Any) -> None:
+    user_traceback(error)  # which takes our frames out of it
+    shell.showtraceback((kind, error, error.__traceback__), **options)
+
+
+class UnattendedSession(Session):
+    link: CommandLink
+    request: Request
+    cells: list[CodeCell]
+    _trouble = ""  # "task" once one has failed, "cell" once a plain cell has
+
+    @classmethod
+    def connect(cls, address: str, key: bytes) -> None:
+        extension.load_ipython_extension(shell(), cls)
+        session = extension.current_session()
+        assert isinstance(session, cls)
+        session.link = CommandLink(address, key)
+        on_warning(partial(session.link.send, "warning"))
+        session.shell.set_custom_exc((FlowError,), _show_users_lines)
+        patches.for_unattended_kernel(session.shell)
+
+    def answer(self, method: str, *arguments: Any) -> None:
+        """Call a method for the command, which hears of its events before its result."""
+        reply: tuple[str, object]
+        try:
+            reply = "reply", getattr(self, method)(*arguments)
+        except FlowError as error:
+            reply = "usage error" if isinstance(error, UsageError) else "error", str(error)
+        self.link.flush()
+        self.link.send(*reply)
+
+    def begin(self, cells: list[tuple[str, str, list[str]]], request: dict[str, Any]) -> None:
+        """Refuse unknown names now, before any cell has had an effect."""
+        self.cells, self.request = [CodeCell(*cell) for cell in cells], Request(**request)
+        # The file may have no ids, and may be edited while we run.
+        saved = self.notebook.saved
+        saved.path, saved.places = None, {cell.id: n for n, cell in enumerate(self.cells)}
+        saved.tagged = {cell.id for cell in self.cells if "parameters" in cell.tags}
+        try:
+            until = declarations.parse_condition(self.request.until) if self.request.until else None
+            self._owners = {name: self._owner(name) for name in self.request.params}
+            self._give_parameters(None)
+            self._check_task_names()
+        except FlowError as error:
+            raise UsageError(str(error)) from None
+        self.open_run(until)
+
+    def _check_task_names(self) -> None:
+        found = [(TASK_LINE.search(cell.text), cell.text) for cell in self.cells]
+        self._named = {line[1] for line, _ in found if line and line[1]}
+        # A task without a name takes that of a variable, which shows only when it is declared.
+        unnamed = (
+            text
+            for line, text in found
+            if (not line[1] if line else self.request.every_cell or ".task" in text)
+        )
+        known = {*self._named, *re.findall(r"\w+", " ".join(["cell", *unnamed]))}
+        for name in self.request.tasks:
+            if name not in known and re.sub(r"_\d+$", "", name) not in known:
+                raise FlowError(f'there is no task "{name}".{suggest(name, known)}')
+
+    def _python(self, text: str) -> str:
+        python: str = self.shell.input_transformer_manager.transform_cell(text)
+        return "\n" * text[: len(text) - len(text.lstrip())].count("\n") + python.lstrip("\n")
+
+    def _statements(self) -> Iterator[tuple[CodeCell, list[ast.stmt]]]:
+        for cell in sorted(self.cells, key=lambda cell: "parameters" not in cell.tags):
+            with suppress(SyntaxError):  # the kernel will say so when the cell's turn comes
+                yield cell, ast.parse(self._python(TASK_LINE.sub("", cell.text))).body
+
+    def _owner(self, name: str) -> str | None:
+        """Return the cell whose assignment a parameter replaces, or None if tasks only read it."""
+        known, bound, read = set[str](), set[str](), set[str]()
+        for cell, body in self._statements():
+            assigned, names = parameters.assigned(body), names_of(body)
+            if name in assigned:
+                with suppress(ValueError, TypeError):  # the default is not a literal
+                    default = ast.literal_eval(assigned[name].value)  # type: ignore[arg-type]
+                    parameters.convert(name, parameters.Text(self.request.params[name]), default)
+                return cell.id
+            known |= assigned.keys()
+            bound |= names.binds.keys()
+            read |= names.reads.keys() if TASK_LINE.search(cell.text) else set()
+            tasks = (s for s in body if getattr(s, "decorator_list", ()) and ".task" in cell.text)
+            read |= {n.arg for task in tasks for n in ast.walk(task) if isinstance(n, ast.arg)}
+        if name in bound or name not in read:
+            raise FlowError(f"no cell assigns a parameter `{name}`.{suggest(name, known)}")
+        return None
+
+    def _give_parameters(self, cell_id: str | None) -> None:
+        """Set a cell's parameters at its turn, so that no cell above gets them."""
+        notebook = self.notebook
+        for name in (name for name, owner in self._owners.items() if owner == cell_id):
+            value = notebook.params[name] = parameters.Text(self.request.params[name])
+            if cell_id is None:
+                notebook.namespace.values[name] = parameters.convert(name, value, None)
+            notebook.fixed_params[name] = value
+
+    # The run.
+
+    def open_run(self, until: Source | None) -> None:
+        request = self.request
+        options = RunOptions({name: parameters.Text(text) for name, text in request.params.items()})
+        self._work = CommandWork(self.notebook, options, request.options, request.tasks, until)
+        self._work.open(self.link.stop)
+        self.link.follow(self._work)
+
+    def make_work(self, notebook: Notebook, flow: str, options: RunOptions, goal: Goal) -> CellWork:
+        if self.active or not options.reuse:  # `%flow compare` has runs of its own
+            return super().make_work(notebook, flow, options, goal)
+        self._work.aim(flow, options, goal)
+        return self._work
+
+    def run(self, work: CellWork, **how: bool) -> Run:
+        run = super().run(work, **how)
+        self.link.flush()  # ahead of what the waiting cell prints
+        return run
+
+    def make_ready(self, cell: Cell) -> None:
+        """A person may want `!ls` after a failure, but a job must not go on to its `!rsync`."""
+        before = self._work.failures
+        super().make_ready(cell)
+        if self._work.failures > before:
+            raise FlowError("this cell was not executed, as a task above it failed.")
+
+    def announce(self, cell: Cell) -> None:
+        """Show no status line: the command puts the task's own output there."""
+        if self._trouble == "cell":
+            self._work.bar(cell, "blocked", Code.CELL_ABOVE_FAILED())
+
+    def show(self, work: CellWork, run: RunRecord) -> None:
+        """Show nothing, as the command has the events."""
+
+    def report(self, run: Run) -> None:
+        """Say nothing, as the command has the events."""
+
+    def say(self, text: str) -> None:
+        """Say nothing, as the command has the events."""
+
+    def stop_file(self) -> None:
+        """Return none, as the command has one."""
+
+    # The cells.
+
+    def offer(self, first: int, stopping: bool = False) -> range:
+        """Take in the cells from this one on, counted from 1, until the command must execute some.
+
+        Returns those. They come several at once, since asking costs as much as executing a cell.
+        """
+        if stopping:  # the word may still be on its way
+            self.link.stop.cancel(now=False)
+        for number in range(first, len(self.cells) + 1):
+            if self._take_in(number):
+                usual = takewhile(self._is_usual, self.cells[number:])
+                return range(number, number + 1 + len(list(usual)))
+        return range(0)
+
+    def _is_usual(self, offered: CodeCell) -> bool:
+        """Whether a cell is plain and is simply to be executed, if all goes well until then."""
+        if self._is_halted() or self.request.every_cell or self.holds_back():
+            return False
+        return not (TASK_LINE.search(offered.text) or offered.id in self._owners.values())
+
+    def _is_halted(self) -> bool:
+        return bool(self._trouble) or self.link.stop.requested
+
+    def _take_in(self, number: int) -> bool:
+        """Return whether the command is to execute the cell."""
+        offered, notebook, wanted = self.cells[number - 1], self.notebook, self.request.tasks
+        if wanted and {*wanted} <= {cell.name for cell in notebook.tasks}:
+            return False
+        self.shell.execution_count = number
+        self._give_parameters(offered.id)
+        if TASK_LINE.search(offered.text):
+            return not self._declare(offered)
+        halted = self._is_halted()
+        if not (halted or self.request.every_cell or self.holds_back()):
+            return True
+        python, title = self._python(offered.text), f"cell [{number}]"
+        try:
+            source = Source.parse(offered.text, python, f"[{number}]", self.shell.compile.flags)
+        except SyntaxError:
+            return not halted
+        if not source.body:
+            return not halted
+        with notebook.lock:
+            special = _STAYS_PLAIN.search(python) or "raises-exception" in offered.tags
+            if self.request.every_cell and not special:
+                self._make_task(offered.id, source)
+                return False
+            cell = declarations.declare_plain(notebook, offered.id, source, title)
+            notebook.executing = None
+        if self._trouble:
+            self._work.bar(cell, "blocked", Code.CELL_ABOVE_FAILED())
+        return not halted and (not self.holds_back() or self.consider(cell))
+
+    def _declare(self, offered: CodeCell) -> bool:
+        self.cell_id = offered.id
+        try:
+            exec(self._python(offered.text), {"get_ipython": shell})
+        except Exception:  # the kernel will show it in its place, when it meets it again
+            return False
+        finally:
+            self.cell_id = self.notebook.executing = None
+        return True
+
+    def _make_task(self, cell_id: str, source: Source) -> None:
+        """A cell that assigns nothing is named by its first line, which survives its moving."""
+        notebook = self.notebook
+        cell = declarations.declare_task(notebook, cell_id, None, source, NO_OPTIONS)
+        name = cell.name if source.names.binds else cell.first_line
+        while name in self._named or any(name == c.name for c in notebook.tasks if c is not cell):
+            name += "'"
+        if name != cell.name:
+            declarations.declare_task(notebook, cell_id, name, source, NO_OPTIONS)
+        self.announce(cell)
+
+    def holds_back(self) -> bool:
+        return bool(self.request.tasks)
+
+    def consider(self, cell: Cell) -> bool:
+        """A plain cell that needs a task is left to the run, which has it only if it is needed."""
+        needs_task = dependencies(cell, self.notebook, lambda other: not other.is_fresh)
+        return not (needs_task or _STARTS_A_RUN.search(cell.source.text))
+
+    def fail_cell(self, number: int, error: str, reason: str, traceback: str) -> None:
+        """Hear that a cell has raised an exception of the class `error`."""
+        notebook, work, offered = self.notebook, self._work, self.cells[number - 1]
+        self.wait_for_background()
+        by_task = error in (RunFailed.__name__, FlowError.__name__) and work.failures
+        self._trouble = "task" if by_task and self._trouble != "cell" else "cell"
+        with notebook.lock:
+            cell = notebook.by_id.get(offered.id)  # there is none if it could not be parsed
+            source = Source(offered.text, [])
+            cell = cell or declarations.declare_plain(
+                notebook, offered.id, source, f"cell [{number}]"
+            )
+            notebook.set_result(cell, None)
+        if by_task:
+            work.bar(cell, "blocked", Code.CELL_ABOVE_FAILED())
+        else:
+            work.bar(cell, "failed", reason, traceback)
+            self.run(self.work_for(Goal([cell], pull_for=cell, partial=True)), dashboard=False)
+
+    def roots(self) -> list[Cell]:
+        notebook = self.notebook
+        try:
+            named = [notebook.task(name, notebook.section.flow) for name in self.request.tasks]
+        except FlowError as error:
+            raise UsageError(str(error)) from None
+        return named or notebook.tasks
+
+    def finish(self) -> Any:
+        """Give every task that is wanted its turn."""
+        self.wait_for_background()
+        self.notebook.executing, work = None, self._work
+        for section in dict.fromkeys(cell.section for cell in self.roots()):
+            due = [c for c in self.roots() if c.section == section and not work.is_over(c)]
+            if work.failures and "fail_fast" in self.request.options:
+                for cell in self.notebook.cells:
+                    work.bar(cell, "cancelled", Code.OTHER_TASK_FAILED())
+            if due:
+                self.run(self.work_for(Goal(due)), dashboard=False)
+
+    def close_run(self, state: str) -> None:
+        if self.active:
+            self.link.stop.cancel(now=True)
+            self.wait_for_background()
+        self._work.driver.close(state)

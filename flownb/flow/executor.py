@@ -1,0 +1,227 @@
+"""The one pipeline for functions, items, targets and cells.
+
+1. *Check*: will the result that is in memory do?
+2. *Look up*: will one from the store?
+3. *Call* the task's code, traced, in its lane.
+4. *Validate* what it did.
+5. *Commit*: store the result, and make it visible.
+
+`why`, the graph and the status lines take the first two steps, and stop.
+"""
+
+import time
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
+from typing import Any
+
+from flownb.cache import rules
+from flownb.cache.cache import Cache, Stale
+from flownb.engine import events as ev
+from flownb.engine.errors import FlowError
+from flownb.engine.graph import Node
+from flownb.engine.reasons import Code, Reason, joined
+from flownb.flow.item_runnable import CachedBatch
+from flownb.flow.run_store import RunStore
+from flownb.flow.runnable import Runnable, Splittable
+from flownb.flow.version import Lost
+from flownb.flow.work import Work
+from flownb.lanes.job import Job
+from flownb.tracing.trace import Trace
+
+MAX_CHAIN = 8  # tasks shown between a task and its root cause
+
+
+class Executor:
+    """Without a `store`, nothing is looked up or stored."""
+
+    def __init__(self, work: Work, store: RunStore | None) -> None:
+        self._work = work
+        self.store = store
+        self._log: ev.Cursor | None = None
+        self._outputs: dict[str, ev.Output] = {}
+
+    def _cache(self, runnable: Runnable) -> Cache | None:
+        return self.store.cache(runnable.flow) if self.store and runnable.is_cached else None
+
+    def look_up(self, runnable: Runnable) -> Stale | None:
+        """Return why a task has to run, or None if it now has a result that will do."""
+        stale = runnable.check()
+        cache = self._cache(runnable)
+        if stale is None or cache is None or _is_split(runnable):
+            return stale
+        policy = runnable.policy
+        if policy.keep == "never":
+            return Stale(Code.NEVER_KEPT())
+        found = cache.find(runnable.task, runnable.key, policy, runnable.unmet)
+        if isinstance(found, Stale) and not policy.forced and runnable.rescue(found):
+            found = cache.find(runnable.task, runnable.key, policy, runnable.unmet)
+        reason = policy.refusal() or (stale.reason if stale.must_run else None)
+        if isinstance(found, Stale):
+            found.reason = reason or (stale.reason if found.earlier is None else found.reason)
+            found.must_run = stale.must_run
+            return found
+        if reason := reason or runnable.restore(found):
+            return Stale(reason, found, [found.id], stale.must_run)
+        cache.use(found, policy)
+        return None
+
+    def reuse(self, runnable: Runnable, *, replay: bool = True, remark: str = "") -> ev.Ended:
+        """Show a task's earlier output, and return the event that ends it."""
+        result, now = runnable.result, self._work.driver.now()
+        if replay:
+            self._replay(runnable.name, result.output)
+        if snapshot := result.trace.snapshot:
+            remark = joined(remark, Code.OLD_SNAPSHOT(rules.age(result.created), snapshot))
+        return ev.Ended(now, runnable.name, "reused", 0.0, remark)
+
+    def call(self, runnable: Runnable, job: Job) -> None:
+        runnable.prepare(job)
+        if not runnable.is_item:
+            reason = runnable.stale.reason
+            self._work.driver.note(
+                job.task, reason if runnable.task else Code.EXECUTED_AGAIN(reason)
+            )
+
+    def finish(self, runnable: Runnable, value: Any, trace: Trace) -> None:
+        """Validate and commit what a call has returned."""
+        runnable.trace = trace = _localised(trace, runnable.lane)
+        if not runnable.validate(value) and not trace.writes:
+            trace.outside(Code.LEAVES_NOTHING(), external=False)
+        output, cache, entry = self._take_output(runnable.name), self._cache(runnable), None
+        policy, stale, remarks = runnable.policy, runnable.stale, []
+        if runnable.task and policy.keep != "never":
+            if trace.snapshot and stale.reason.code is not Code.SNAPSHOT_EXPIRED:
+                remarks.append(Code.SNAPSHOT(trace.snapshot))
+            if cache:
+                payload, pin = runnable.pack(), policy.keep == "forever"
+                entry = cache.save(runnable.task, runnable.key, payload, trace, output, pin=pin)
+                if stale.replaces:
+                    cache.store.delete(stale.replaces)
+                remarks += [payload.problem] if payload.problem else []
+        runnable.commit(entry, output)
+        if not runnable.is_item:
+            for remark in remarks:
+                self._work.driver.note(runnable.name, remark)
+
+    def split(self, parent: Splittable, *, adopt: bool = False) -> CachedBatch:
+        """Look up each item of a task. With `adopt`, stored items count whatever has changed."""
+        batch = CachedBatch(parent, self._cache(parent), self._work.has_task, adopt=adopt)
+        for item in batch.items():
+            if stale := self.look_up(item):
+                batch.add_stale(item, stale)
+        return batch
+
+    def launch(self, batch: CachedBatch) -> list[ev.Event]:
+        """Return the events that start the items which have to run."""
+        if batch.stale:
+            batch.parent.prepare_items()
+        self._work.batches[batch.node.name] = batch
+        self._replay(batch.node.name, batch.output)
+        return batch.launch(self._work.driver.now())
+
+    def gather(self, batch: CachedBatch, now: float) -> ev.Ended:
+        """Validate and commit a task whose items have all ended."""
+        try:
+            batch.parent.validate_items()
+        except FlowError:
+            batch.forget()
+            raise
+        end = batch.verdict(now)
+        if batch.errors and self.store:
+            self.store.incomplete.add(batch.node.name)
+        if end.state in ev.SUCCEEDED:
+            batch.parent.commit_items(batch.gathered())
+        return end
+
+    def preview(
+        self, nodes: Sequence[Node], runnable_for: Callable[[Node, Container[str]], Splittable]
+    ) -> list[ev.Event]:
+        """Return what a run would do, as events. `runnable_for` is told which tasks would run."""
+        work = self._work
+        opened = ev.Opened(0.0, "", work.flow, work.options.workers, time.time(), preview=True)
+        log: list[ev.Event] = [opened, ev.Planned(0.0, "", nodes)]
+        causes: dict[str, Reason] = {}
+        for node in nodes:
+            runnable = runnable_for(node, causes)
+            try:
+                stale = self._foresee(runnable)
+            except Lost:
+                stale = Stale(Code.INPUT_LOST())
+            if stale is None and not runnable.waiting_for:
+                log.append(ev.Ended(0.0, node.name, "reused"))
+                continue
+            causes[node.name] = stale.reason if stale else _inherited(runnable.waiting_for, causes)
+            log.append(ev.Noted(0.0, node.name, causes[node.name]))
+            cache = self._cache(runnable)
+            if (
+                cache
+                and stale
+                and stale.earlier
+                and (diff := cache.diff(stale.earlier, runnable.key))
+            ):
+                log.append(ev.Printed(0.0, node.name, diff))
+        return log
+
+    def _foresee(self, runnable: Splittable) -> Stale | None:
+        """Return a task's own reason to run, leaving aside the tasks that it waits for."""
+        cache, is_split = self._cache(runnable), _is_split(runnable)
+        if not runnable.waiting_for:
+            stale = self.look_up(runnable)
+            return self._foresee_items(runnable) if stale and cache and is_split else stale
+        stale = runnable.check()
+        if stale and cache:
+            task = f"{runnable.task}[" if is_split else runnable.task
+            return cache.explain(task, runnable.key, partial=True)
+        return None if stale and stale.reason.code in (Code.NEW, Code.INPUT_CHANGED) else stale
+
+    def _foresee_items(self, runnable: Splittable) -> Stale | None:
+        try:
+            batch = self.split(runnable, adopt=False)
+        except Exception as error:
+            return Stale(
+                Code.INPUT_LOST() if isinstance(error, Lost) else Code.ITEMS_UNLISTED(str(error))
+            )
+        if reason := batch.reason():
+            return Stale(reason)
+        self.gather(batch, 0.0)
+        return None
+
+    def _replay(self, task: str, output: ev.Output) -> None:
+        driver = self._work.driver
+        for part in output:
+            driver.post(replace(part, time=driver.now(), task=task))
+
+    def _take_output(self, task: str) -> ev.Output:
+        """Return what a task's last attempt printed and displayed."""
+        self._log = self._log or ev.Cursor(self._work.driver.log)
+        outputs = self._outputs
+        for event in self._log.read():
+            kind = type(event)
+            if kind is ev.Printed or kind is ev.Displayed or kind is ev.Cleared:
+                ev.add_output(outputs.setdefault(event.task, []), event)  # type: ignore[arg-type]
+            elif kind is ev.Started and outputs:
+                outputs.pop(event.task, None)
+        return outputs.pop(task, [])
+
+
+def _is_split(runnable: Runnable) -> bool:
+    return not runnable.is_item and bool(runnable.options.each)  # type: ignore[attr-defined]
+
+
+def _localised(trace: Trace, lane: str) -> Trace:
+    """Drop the files of a cluster's machines, which can vouch for nothing on this one."""
+    if lane == "dask" and (trace.reads or trace.writes or trace.environ):
+        trace.outside(Code.USES_OTHER_MACHINE(), external=bool(trace.writes))
+        return Trace(snapshot=trace.snapshot, external=trace.external, every_run=trace.every_run)
+    return trace
+
+
+def _inherited(upstream: Sequence[str], causes: dict[str, Reason]) -> Reason:
+    """Return the reason of a task that would run only because these tasks would."""
+    known = [name for name in upstream if causes[name].code not in (Code.LEFT_OUT, Code.NOT_KNOWN)]
+    first = (known or upstream)[0]
+    cause = causes[first]
+    if not known:
+        return cause if cause.code is Code.NOT_KNOWN else Code.NOT_KNOWN(first)
+    links = [first, *(cause.fields if cause.code is Code.CHAIN else [cause])]
+    return Code.CHAIN(*(links if len(links) <= MAX_CHAIN else [*links[:3], "…", *links[-3:]]))

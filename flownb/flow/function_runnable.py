@@ -1,0 +1,196 @@
+"""A function task on its way through the executor. No other task sees its changes to an input."""
+
+import copy
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from flownb.analysis.effects import Prediction
+from flownb.analysis.predictor import Arguments, predict_call
+from flownb.cache.cache import Cache, Payload
+from flownb.cache.entry import CacheEntry
+from flownb.cache.keys import Key, value_digest
+from flownb.cache.rules import ReusePolicy
+from flownb.engine.access import NUMPY_RANDOM, variable
+from flownb.engine.errors import TaskError
+from flownb.engine.events import Output
+from flownb.engine.reasons import Code, Reason, code_of
+from flownb.flow.function_keys import FunctionKeys, FunctionVersion
+from flownb.flow.functions import REMOTE, FunctionTask, load_call
+from flownb.flow.runnable import Gathered, Splittable, pack_value, tokens_for
+from flownb.flow.version import Lost
+from flownb.lanes.job import Job
+from flownb.tracing import state
+from flownb.tracing.trace import Trace
+from flownb.tracing.tracer import traced
+from flownb.values import libraries
+from flownb.values.fingerprint import digest_again, digest_of, fingerprint
+from flownb.values.pickling import ATOMS, unpack
+
+
+class FunctionRunnable(Splittable):
+    node: FunctionTask
+    _generator: object = None  # NumPy's, before the call
+
+    def __init__(
+        self,
+        node: FunctionTask,
+        keys: FunctionKeys,
+        cache: Cache,
+        policy: ReusePolicy,
+        yet_to_read: Callable[[str], list[str]],
+    ) -> None:
+        """`yet_to_read` gives the tasks that take a value and have not started."""
+        self.node, self.options, self.lane = node, node.options, node.lane
+        self.name = self.task = node.name
+        self.flow, self.policy, self.key = cache.flow, policy, keys.key(node)
+        self._keys, self._cache, self._yet_to_read = keys, cache, yet_to_read
+
+    def restore(self, entry: CacheEntry) -> Reason | None:
+        version = self._version(entry.info["digest"], entry.info.get("traits", {}), entry)
+        if "set" in version.traits:  # its order may be another in this process
+            try:
+                version.digest = digest_of(version.fingerprint.digest, entry.info.get("origin"))
+            except Lost:
+                return Code.DAMAGED()
+        self.result, self._keys.versions[self.name] = entry, version
+        return None
+
+    def _version(
+        self, digest: str, traits: dict[str, str], entry: CacheEntry | None
+    ) -> FunctionVersion:
+        version = FunctionVersion(variable(self.name), None, digest=digest)
+        version.traits, version.definitions = traits, self.key.definitions
+        version.created = entry.created if entry else time.time()
+        if entry and entry.info["values"]:
+            version.load = partial(_load, self._cache, entry, self.key.definitions)
+            version.size = entry.size_of(0)
+        return version
+
+    def predict(self, arguments: Arguments) -> Prediction:
+        return predict_call(self.node.fn, arguments)
+
+    def prepare(self, job: Job) -> None:
+        self.prepare_items()
+        self._call(job, self.trace, [])
+
+    def prepare_items(self) -> None:
+        self._prediction, self.trace = self._keys.predict(self.node, self.key, self.predict)
+        if not self.key.libraries.isdisjoint(libraries.MAY_DRAW_FROM_NUMPY):
+            self._generator = state.get(NUMPY_RANDOM)
+
+    def collection(self) -> Any:
+        return self._keys.versions[self.node.inputs[0]].get()
+
+    def prepare_item(self, job: Job, item: object) -> None:
+        if type(item) not in ATOMS:
+            item = self._lend(FunctionVersion(variable(self.node.inputs[0]), None, item))
+        self._call(job, self.trace.copy(), [item])
+
+    def _call(self, job: Job, trace: Trace, arguments: list[Any]) -> None:
+        for name in self.node.inputs[len(arguments) :]:
+            version = self._keys.versions[name]
+            as_it_is = name in self.options.shared or self.lane in REMOTE
+            arguments.append(version.get() if as_it_is else self._lend(version))
+        load_call(self.node, job, tuple(arguments))
+        job.fn, job.args, job.modules = traced, (trace, job.fn, *job.args), self.key.modules
+
+    def _lend(self, version: FunctionVersion) -> Any:
+        """Return an input itself, or a copy if the task is likely to change it."""
+        value = version.get()
+        if type(value) in ATOMS:
+            return value
+        others = [reader for reader in version.readers if reader != self.name]
+        if others and _is_consumed_by_use(version):
+            raise _clash(others[0], self.name, version.name)
+        if version.resource in self._prediction.access.changes and not version.fingerprint.blind:
+            return copy.deepcopy(value)
+        version.readers = (*others, self.name)
+        # Under copy-on-write, a shallow copy of a frame is free and protects all but its objects.
+        is_pandas = (
+            version.info.kind == "frame" and hasattr(value, "iloc") and hasattr(value, "_mgr")
+        )
+        return value.copy(deep=False) if is_pandas else value
+
+    def validate(self, value: Any) -> bool:
+        self.validate_items()
+        trace = self.trace
+        drew = self._generator and self._generator != state.get(NUMPY_RANDOM)
+        if drew and not self._prediction.seeds:
+            trace.outside(Code.UNSEEDED(), external=False)
+        if code_of(trace.snapshot) is Code.CHANGES_GLOBAL:
+            self._keys.forget_globals()
+        self._describe(value)
+        return value is not None
+
+    def validate_items(self) -> None:
+        """Undo the task's change to an input, or fail if another task may have seen it."""
+        versions = self._keys.versions
+        for version in map(versions.__getitem__, self.node.inputs):
+            if self.name not in version.readers:
+                continue
+            others = [reader for reader in version.readers if reader != self.name]
+            if not _was_changed(version):
+                version.readers = tuple(others)
+                continue
+            if version.load is None:
+                others += self._yet_to_read(version.name)
+            if others or self.options.each:
+                raise _clash(self.name, (others or [f"{self.name}'s items"])[0], version.name)
+            for other in versions.values():  # any of them may hold the same object
+                if other.load and (other is version or not other.readers):
+                    other.release()
+                    other.readers = ()
+
+    def _describe(self, value: object) -> None:
+        self._value, self._found = value, fingerprint(value)
+        found, origin = self._found, None
+        if found.blind:
+            origin = self.origin(repeatable="client" in found.traits)
+        elif found.reads:  # it holds code, which is nothing without its globals
+            reach = Key()
+            reach.follow(found.reads, find=self._keys.fingerprint)
+            origin = value_digest(reach)
+        self._info: dict[str, Any] = {"digest": found.digest}
+        if origin or "set" in found.traits:
+            self._info = {"digest": digest_of(found.digest, origin), "origin": origin}
+        if found.traits:
+            self._info["traits"] = found.traits
+
+    def pack(self) -> Payload:
+        known = None if type(self._value) in ATOMS else tokens_for(self.key.definitions)[0]
+        return pack_value(self._value, self._found, known, self._info)
+
+    def commit(self, entry: CacheEntry | None, output: Output) -> None:
+        version = self._version(self._info["digest"], self._found.traits, entry)
+        self._keys.versions[self.name] = version.hold(self._value, self._found)
+
+    def commit_items(self, items: Gathered) -> None:
+        version = self._version(items.fingerprint.digest, items.fingerprint.traits, None)
+        if items.all_reused:
+            version.created = items.oldest or 0.0
+        self._keys.versions[self.name] = version.hold(items.value)
+
+
+def _load(cache: Cache, entry: CacheEntry, definitions: list[Any]) -> list[Any]:
+    try:
+        return [unpack(cache.store.load(entry, 0), tokens_for(definitions)[1].__getitem__)]
+    except Exception:
+        cache.drop(entry)
+        raise
+
+
+def _is_consumed_by_use(version: FunctionVersion) -> bool:
+    return "iterator" in version.fingerprint.traits and version.fingerprint.blind
+
+
+def _was_changed(version: FunctionVersion) -> bool:
+    return _is_consumed_by_use(version) or digest_again(version.get()) != version.fingerprint.digest
+
+
+def _clash(changer: str, other: str, name: str) -> TaskError:
+    return TaskError(
+        f'task "{changer}" changed its input `{name}` in place, and "{other}" uses the same '
+        f'object. Change a copy instead, or give both tasks shared="{name}" if that is intended.'
+    )

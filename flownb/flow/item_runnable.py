@@ -1,0 +1,196 @@
+"""Items that are each stored alone, so that only new and unfinished ones run."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from flownb.cache import rules
+from flownb.cache.cache import NEW, Cache, Payload, Stale
+from flownb.cache.entry import NOTHING_TOUCHED, CacheEntry
+from flownb.cache.keys import source_of
+from flownb.engine import events as ev
+from flownb.engine.reasons import Code, Reason, joined
+from flownb.flow.items import Batch
+from flownb.flow.runnable import Gathered, Runnable, Splittable, pack_value, tokens_for
+from flownb.lanes.job import Job
+from flownb.tracing.output import shell
+from flownb.tracing.trace import Trace
+from flownb.values.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.values.pickling import unpack
+
+MAX_REPEATED = 100  # stored outside items that a run fetches again without asking
+_EXPIRED = (Code.SNAPSHOT_EXPIRED, Code.NOT_FROM_TODAY, Code.TOO_OLD)
+
+
+class ItemRunnable(Runnable):
+    is_item = True
+
+    def __init__(self, batch: "CachedBatch", index: int, task: str) -> None:
+        parent = batch.parent
+        self._batch, self.index, self.task = batch, index, task
+        self.flow, self.key, self.policy = parent.flow, parent.key, parent.policy
+
+    def rescue(self, stale: Stale) -> bool:
+        """Take over the item from a task that was renamed, or from any if the run is told to."""
+        batch, renamed = self._batch, False
+        cache, twin = batch.cache, batch.twin
+        assert cache is not None
+        if twin and not stale.earlier:
+            theirs = twin[1] + self.task.removeprefix(batch.parent.task)
+            stale.earlier = next(cache.store.find(twin[0], theirs, self.key.digest), None)
+            if stale.earlier and not (renamed := not batch.has_task(*twin)):
+                stale.reason = Code.ITEMS_ELSEWHERE(twin[1], twin[0])
+        if not stale.earlier or not (batch.adopt or renamed):
+            return False
+        cache.adopt(self.task, self.key, stale.earlier, as_current=batch.adopt)
+        if renamed:
+            cache.store.delete([stale.earlier.id])
+        return True
+
+    def restore(self, entry: CacheEntry) -> Reason | None:
+        batch = self._batch
+        assert batch.cache is not None
+        try:
+            value = unpack(batch.cache.store.load(entry, 0), batch.definitions.__getitem__)
+        except Exception:
+            return Code.DAMAGED()
+        found = Fingerprint(entry.info["digest"], traits=entry.info.get("traits", {}))
+        if "set" in found.traits:  # its order may be another in this process
+            found = fingerprint(value)
+        batch.states[self.index] = "reused"
+        batch.oldest = min(entry.created, batch.oldest or entry.created)
+        batch.add_result(self.index, value, found, entry.trace, entry.output)
+        return None
+
+    def prepare(self, job: Job) -> None:
+        parent = self._batch.parent
+        self.name, self.lane = job.task, parent.lane
+        parent.prepare_item(job, self._batch.values[self.index])
+
+    def validate(self, value: Any) -> bool:
+        self._value = self._batch.parent.item_result(value, self.trace)
+        self._found = fingerprint(self._value)
+        return self._value is not None
+
+    def pack(self) -> Payload:
+        info = {"digest": self._found.digest, "traits": self._found.traits}
+        payload = pack_value(self._value, self._found, self._batch.tokens, info)
+        self._batch.problem = self._batch.problem or payload.problem
+        return payload
+
+    def commit(self, entry: CacheEntry | None, output: ev.Output) -> None:
+        batch = self._batch
+        batch.saved += [entry.id] if entry else []
+        batch.add_result(self.index, self._value, self._found, self.trace, output)
+        del batch.pending[self.index]
+
+
+class CachedBatch(Batch):
+    def __init__(
+        self,
+        parent: Splittable,
+        cache: Cache | None,
+        has_task: Callable[[str, str], bool],
+        *,
+        adopt: bool,
+    ) -> None:
+        collection = parent.collection()
+        super().__init__(parent.node, parent.options, collection)
+        self.parent, self.cache, self.has_task, self.adopt = parent, cache, has_task, adopt
+        self.tokens, self.definitions = tokens_for(parent.key.definitions)
+        self.pending: dict[int, ItemRunnable] = {}  # those that have yet to succeed
+        self.stale = 0  # how many had to run
+        self.saved: list[int] = []
+        self.problem: Reason | None = None  # with the first item that could not be stored
+        self.oldest: float | None = None  # of the reused items
+        self.trace = Trace()
+        self.output: ev.Output = []
+        self._first_reason = NEW
+        self._repeats: list[Reason] = []  # for each stored outside item that would run again
+        self._digests = [""] * len(self.values)
+        self._traits: dict[str, str] = {}
+        shape = getattr(collection, "index", 0)
+        shape = list(collection) if isinstance(collection, Mapping) else shape
+        self._shape = "" if callable(shape) else fingerprint(shape, by_value=True).digest
+
+    @cached_property
+    def twin(self) -> tuple[str, str] | None:
+        """The flow and name of another task that has items under the same key."""
+        assert self.cache is not None
+        return self.cache.store.other_with(
+            self.parent.key.digest, self.cache.flow, self.parent.task
+        )
+
+    def items(self) -> Iterator[ItemRunnable]:
+        parent, cache = self.parent, self.cache
+        sources = parent.key.sources.values()
+        has_rows = hasattr(self._collection, "iterrows")
+        labelled = has_rows and any(".name" in (source_of(s) or ".name") for s in sources)
+        if cache:
+            cache.prefetch(len(self.values))
+        for index, key in enumerate(self.keys(reads_labels=labelled)):
+            yield ItemRunnable(self, index, f"{parent.task}[{key}]")
+        if cache:
+            cache.forget_rows()
+
+    def add_stale(self, item: ItemRunnable, stale: Stale) -> None:
+        earlier = stale.earlier
+        if earlier and earlier.trace.snapshot and stale.reason.code is not Code.FORCED:
+            self._repeats.append(stale.reason)
+        if not self.stale:
+            self._first_reason = stale.reason
+        stale.earlier = None  # a million entries would fill the memory
+        item.stale, self.pending[item.index] = stale, item
+        self.stale += 1
+
+    def add_result(
+        self, index: int, value: object, found: Fingerprint, trace: Trace, output: ev.Output
+    ) -> None:
+        self.results[index], self._digests[index] = value, found.digest
+        self._traits |= found.traits
+        self.output += output
+        if trace is not NOTHING_TOUCHED:
+            self.trace.add(trace)
+
+    def gathered(self) -> Gathered:
+        found = Fingerprint(digest_of(self._digests, self._shape), traits=self._traits)
+        about = (self.trace, self.output, self.oldest, not self.stale, not self.errors)
+        return Gathered(self.gather(), found, *about)
+
+    def reason(self) -> Reason | None:
+        """Return why items are to run, if any are."""
+        if not self.stale:
+            return None
+        return Code.ITEMS_TO_RUN(self.stale, len(self.values), self._first_reason)
+
+    def launch(self, now: float) -> list[ev.Event]:
+        name = self.node.name
+        # With nobody to ask, a schedule must go on, unless it was told never to pay twice.
+        may_stop = self.parent.policy.keep == "forever" or _someone_is_watching()
+        if len(self._repeats) > MAX_REPEATED and may_stop:
+            code = Code.ITEMS_EXPIRED if self._repeats[0].code in _EXPIRED else Code.ITEMS_OUTDATED
+            request = code(len(self._repeats), self._repeats[0], name)
+            asks = ev.Noted(now, "", Code.TASK_ASKS(name, request))
+            return [asks, ev.Ended(now, name, "stopped", 0, request)]
+        reason = self.reason()
+        return [*([ev.Noted(now, name, reason)] if reason else []), *super().launch(now)]
+
+    def forget(self) -> None:
+        """Delete this run's results, which have turned out to be unsound."""
+        if self.cache:
+            self.cache.store.delete(self.saved)
+
+    def verdict(self, now: float) -> ev.Ended:
+        end = super().verdict(now)
+        if snapshot := self.trace.snapshot:
+            ago = self.oldest and Code.OLD_SNAPSHOT(rules.age(self.oldest), snapshot)
+            end.reason = joined(end.reason, ago or Code.SNAPSHOT(snapshot))
+        if self.problem:
+            end.reason = joined(end.reason, Code.ITEM_UNSTORABLE(self.problem))
+        return end
+
+
+def _someone_is_watching() -> bool:
+    """Whether a person is there. A notebook that a program executes does not offer input."""
+    running = shell()
+    return running is not None and getattr(getattr(running, "kernel", None), "_allow_stdin", True)

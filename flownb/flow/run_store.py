@@ -1,0 +1,108 @@
+"""One run's use of the store: a cache for each flow, the journal entry and the history."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from flownb.cache.cache import Cache
+from flownb.cache.history import Recorder
+from flownb.cache.journal import Journal
+from flownb.cache.rules import ReusePolicy
+from flownb.cache.store import open_store
+from flownb.engine import events as ev
+from flownb.engine.context import observer
+from flownb.engine.scheduler import OPEN, TaskState
+from flownb.flow.work import Work
+from flownb.values.fingerprint import digest_of, fingerprint
+
+
+class RunStore:
+    """A run is in the journal and the history of each flow that it has entered, usually one."""
+
+    def __init__(
+        self, work: Work, folder: Path, params: Mapping[str, object], scope: str = ""
+    ) -> None:
+        self._work = work
+        self._caches: dict[str, Cache] = {}
+        self._journals: dict[str, Journal] = {}
+        self._locked: list[Journal] = []
+        self._recorders: dict[str, Recorder] = {}
+        self.incomplete: set[str] = set()  # tasks that succeeded with failed items
+        unseen = observer.set(None)  # a task that runs a flow does not depend on the store's files
+        try:
+            self._store = open_store(folder)
+            digests = sorted((name, fingerprint(value).digest) for name, value in params.items())
+            self._params = digest_of(digests, scope)
+            self.journal = self.journal_of(work.flow)
+        finally:
+            observer.reset(unseen)
+
+    def cache(self, flow: str) -> Cache:
+        if flow not in self._caches:
+            self._caches[flow] = Cache(self._store, flow)
+        return self._caches[flow]
+
+    def journal_of(self, flow: str) -> Journal:
+        if flow not in self._journals:
+            self._journals[flow] = Journal(
+                self._store, flow, self._params, self._work.options.resume
+            )
+        return self._journals[flow]
+
+    def policy(self, task: str, keep: str | float | None, named: Collection[str]) -> ReusePolicy:
+        """`named` are the tasks that the run was asked for by name."""
+        forced = self._work.options.force and (task in named if named else keep != "forever")
+        return ReusePolicy(keep, self.resumed_since(task), forced)
+
+    def resumed_since(self, task: str | None = None) -> float | None:
+        """Return from when a task's results, or those of all tasks, belong to this run."""
+        if self._work.options.resume is False:
+            return None
+        return self.journal.whole_since if task is None else self.journal.resumed_since(task)
+
+    def lock(self, flow: str, tasks: Collection[str], since: float | None = None) -> None:
+        """Count the run as unfinished for this flow. `since` is when its oldest result was made."""
+        journal, driver = self.journal_of(flow), self._work.driver
+        if journal not in self._locked:
+            journal.open(tasks, since or driver.clock)
+            self._locked.append(journal)
+            if journal.note and len(self._locked) == 1:
+                driver.note("", journal.note)
+        self.journal = journal
+
+    def enter(self, flow: str, tasks: Collection[str], since: float | None = None) -> None:
+        self.lock(flow, tasks, since)
+        if flow not in self._recorders:
+            try:
+                log = self._work.driver.log
+                self._recorders[flow] = Recorder(self._store, flow, log, self._summary)
+            except BaseException:  # a kernel keeps the last error, which would keep the lock
+                self._locked.pop().unlock()
+                raise
+
+    def save_log_if_due(self) -> None:
+        for recorder in self._recorders.values():
+            recorder.save_if_due()
+
+    def _tasks(self) -> list[TaskState]:
+        everything = self._work.driver.scheduler.tasks.values()
+        return [task for task in everything if not (task.node.parent or task.node.plain)]
+
+    def _summary(self) -> str:
+        counts = Counter("unfinished" if t.state in OPEN else t.state for t in self._tasks())
+        return ", ".join(f"{count} {state}" for state, count in counts.items())
+
+    def close(self, state: str, declared: Collection[str] | None) -> None:
+        """Record the run's end. `declared` are all the flow's tasks, if all are known."""
+        driver, tasks = self._work.driver, self._tasks()
+        unfinished = {t.node.name for t in tasks if t.state not in ev.SUCCEEDED}
+        settled = {task.node.name for task in tasks}
+        try:
+            for recorder in self._recorders.values():
+                recorder.close(ev.Closed(driver.now(), "", state))
+            for cache in self._caches.values():
+                cache.close(driver.clock)
+        finally:
+            for journal in self._locked:
+                left = None if state == "done" else unfinished
+                journal.close(left, settled, self.incomplete, declared)

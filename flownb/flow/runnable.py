@@ -1,0 +1,183 @@
+"""What the executor needs of a function task, an item, a target or a cell."""
+
+import glob
+import os
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from flownb.analysis.effects import Prediction
+from flownb.cache.cache import NEW, Payload, Stale
+from flownb.cache.entry import CacheEntry
+from flownb.cache.keys import Key
+from flownb.cache.rules import Recorded, ReusePolicy
+from flownb.engine.access import Kind, of_kind
+from flownb.engine.events import Output
+from flownb.engine.graph import Node
+from flownb.engine.reasons import Code, Reason
+from flownb.flow.options import Options
+from flownb.lanes.job import Job
+from flownb.tracing.trace import Trace
+from flownb.values.fingerprint import Fingerprint, digest_of
+from flownb.values.pickling import pack
+from flownb.values.secrets import mask, without_secrets
+
+
+class Reusable(Recorded, Protocol):
+    @property
+    def output(self) -> Output: ...
+
+
+class Runnable(ABC):
+    """One task on its way through the executor, which calls these methods in this order."""
+
+    name: str  # in the run
+    task: str  # in the store
+    flow: str
+    lane: str
+    key: Key
+    policy: ReusePolicy
+    is_cached = True  # else the store is neither read nor written for it
+    is_item = False
+    waiting_for: Sequence[str] = ()  # in a preview: the tasks with its inputs that would run first
+    result: Reusable  # once it is known that an earlier one will do
+    stale: Stale  # once it is known that it has to run
+    trace: Trace  # once it runs
+
+    def check(self) -> Stale | None:
+        """Return why the result that is in memory will not do, or None if it will."""
+        return Stale(NEW)
+
+    def unmet(self, entry: CacheEntry) -> Reason | None:
+        """Return which of an entry's conditions, beyond its key, does not hold."""
+        return None
+
+    def rescue(self, stale: Stale) -> bool:
+        """Copy a result from elsewhere in the store to this task's key. Returns whether it did."""
+        return False
+
+    @abstractmethod
+    def restore(self, entry: CacheEntry) -> Reason | None:
+        """Take up a stored result, or return why that failed."""
+
+    @abstractmethod
+    def prepare(self, job: Job) -> None:
+        """Give the job its call, which returns a value and a trace."""
+
+    @abstractmethod
+    def validate(self, value: Any) -> bool:
+        """Check what the call did against what was predicted. Returns whether it left a value."""
+
+    @abstractmethod
+    def pack(self) -> Payload: ...
+
+    @abstractmethod
+    def commit(self, entry: CacheEntry | None, output: Output) -> None:
+        """Make the result visible to what follows."""
+
+    def origin(self, *, repeatable: bool) -> str:
+        """Return what stands in for the parts of its result that cannot be hashed."""
+        trace, earlier = self.trace, self.stale.earlier
+        inputs = (trace.inputs, sorted(trace.environ.items()))
+        if trace.snapshot and not repeatable:
+            return digest_of(self.key.digest, inputs, time.time())
+        if earlier and earlier.key == self.key.digest and "origin" in earlier.info:
+            before = earlier.trace
+            if inputs == (before.inputs, sorted(before.environ.items())):
+                return str(earlier.info["origin"])  # which may be from another format
+        return digest_of(self.key.digest, inputs)
+
+
+class Gathered(NamedTuple):
+    """The results of all of a task's items, as one."""
+
+    value: object
+    fingerprint: Fingerprint
+    trace: Trace
+    output: Output
+    oldest: float | None  # when the first of the reused items was made
+    all_reused: bool
+    complete: bool  # none has failed
+
+
+class Splittable(Runnable):
+    """A task that may have `each`. Its items then go through the executor in its place."""
+
+    node: Node
+    options: Options
+
+    @abstractmethod
+    def collection(self) -> Any: ...
+
+    @abstractmethod
+    def prepare_items(self) -> None:
+        """Get ready for `prepare_item`. It is not called if every item is reused."""
+
+    @abstractmethod
+    def prepare_item(self, job: Job, item: object) -> None: ...
+
+    def item_result(self, value: Any, trace: Trace) -> Any:
+        return value
+
+    @abstractmethod
+    def validate_items(self) -> None:
+        """Raise an error if the items have changed what they share."""
+
+    @abstractmethod
+    def commit_items(self, items: Gathered) -> None:
+        """Make the gathered results visible to what follows."""
+
+
+def expected_trace(key: Key, prediction: Prediction) -> Trace:
+    """Return a trace with what is known of a task's effects before it runs."""
+    trace = Trace(cached=tuple(prediction.cached_files))
+    if "queue" in key.traits:
+        trace.queue()
+    trace.snapshot = trace.snapshot or prediction.snapshot or key.snapshot_cause()
+    if written := of_kind(Kind.SERVICE, prediction.access.writes):
+        trace.external = Code.WRITES_TO(written[0].name)
+    native = prediction.native
+    for file in native.reads | native.writes:
+        path = os.path.abspath(file.name)
+        if "*" in file.name:
+            trace.outside(Code.USES_UNSEEN_FILE(), external=False)
+            continue
+        if file in native.reads:
+            inside = glob.glob(os.path.join(glob.escape(path), "**"), recursive=True)
+            for found in [path, *inside]:
+                trace.read("list *" if os.path.isdir(found) else "read", os.path.abspath(found))
+        if file in native.writes:
+            trace.write(path)
+    return trace
+
+
+def pack_value(
+    value: object, found: Fingerprint, known: Mapping[int, object] | None, info: dict[str, Any]
+) -> Payload:
+    """Pack the result of a function or an item."""
+    try:
+        if "client" in found.traits:
+            raise TypeError(f"a {found.traits['client']} belongs to this process")
+        return Payload([without_secrets(pack(value, known))], info)
+    except Exception as error:
+        problem = Code.VALUE_UNSTORABLE(type(value).__name__, mask(str(error)))
+        return Payload([], info | {"unstored": problem.to_json()}, problem)
+
+
+def tokens_for(definitions: Sequence[Any]) -> tuple[dict[int, object], Mapping[Any, Any]]:
+    """Name the user's classes and functions, so that a stored value can refer to them.
+
+    Returns the tokens by identity, and the definitions by token.
+    """
+    by_token: dict[Any, Any] = {}
+    tokens: dict[int, object] = {}
+    seen: Counter[str] = Counter()
+    for definition in definitions:
+        if id(definition) not in tokens:
+            name = definition.__qualname__
+            seen[name] += 1
+            token = tokens[id(definition)] = f"{name} {seen[name]}"
+            by_token[token] = definition
+    return tokens, by_token

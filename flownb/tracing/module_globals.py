@@ -1,0 +1,241 @@
+"""The globals of local modules, such as `helper.cache`: taking their state, and putting it back.
+
+Importing a module again does not reset it, and other variables may hold its objects. So within a
+kernel the very same objects are refilled. Only a state that comes from the store is a copy.
+"""
+
+import copy
+import os
+import pickle
+import sys
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from types import ModuleType
+from typing import Any
+
+from flownb.engine.access import Resource
+from flownb.engine.context import unobserved
+from flownb.values import libraries
+from flownb.values.aliases import Walk, identity
+from flownb.values.fingerprint import Global, fingerprint
+from flownb.values.info import NOTHING, is_fixed, kind_of
+from flownb.values.pickling import is_ordinary
+
+_REBOUND = b"="  # before the pickle of an object that has taken another's place
+_last_seen: tuple[tuple[Any, ...], list[dict[str, Any]]] = ((), [])
+
+
+def _module_of(name: Resource) -> Any:
+    return sys.modules.get(name.owner)
+
+
+def value_of(name: Resource) -> Any:
+    return getattr(_module_of(name), name.name, NOTHING)
+
+
+def digest_now(name: Resource) -> str:
+    return fingerprint(value_of(name)).digest
+
+
+def _file_time(name: Resource) -> float:
+    with unobserved(), suppress(OSError, AttributeError):
+        return os.path.getmtime(_module_of(name).__file__)
+    return 0.0
+
+
+def homes_of(values: Iterable[object]) -> list[Global]:
+    """Return the globals of local modules that hold one of these mutable objects."""
+    inert = ("fixed", "module", "definition")
+    wanted = {identity(value) for value in values if kind_of(value) not in inert}
+    if not wanted:
+        return []
+    return [
+        (space, name)
+        for space in _local_namespaces(tuple(sys.modules.values()))
+        for name, value in list(space.items())
+        if identity(value) in wanted and not name.startswith("__")
+    ]
+
+
+def _local_namespaces(modules: tuple[Any, ...]) -> list[dict[str, Any]]:
+    global _last_seen
+    if modules != _last_seen[0]:
+        # Not `vars`, which would make a lazy module load.
+        real = (module for module in modules if issubclass(type(module), ModuleType))
+        spaces = (ModuleType.__getattribute__(module, "__dict__") for module in real)
+        in_files = (s for s in spaces if s.get("__file__") and s.get("__name__") != "__main__")
+        _last_seen = modules, [s for s in in_files if libraries.is_local_file(s["__file__"])]
+    return _last_seen[1]
+
+
+def _bind(name: Resource, value: object) -> None:
+    setattr(_module_of(name), name.name, value)
+
+
+class SavedState:
+    """A global's object, and what each object inside it holds."""
+
+    def __init__(self, name: Resource, digest: str, *, with_arrays: bool = True) -> None:
+        self.name, self.digest, self.has_arrays = name, digest, with_arrays
+        self.value, self._spec = value_of(name), getattr(_module_of(name), "__spec__", None)
+        self.file_time = _file_time(name)
+        nodes = [] if is_fixed(self.value) else [self.value, *Walk(self.value).nodes]
+        kept = (node for node in nodes if with_arrays or kind_of(node) != "array")
+        self._contents = [(node, _contents(node)) for node in kept]
+        # One that cannot be refilled is replaced by a copy, unless it is a mere marker.
+        is_sealed = kind_of(self.value) == "object" and self._contents[0][1] is None
+        is_sealed &= type(self.value) is not object
+        self._pickle = _pickled(self.value) if is_sealed else b""
+
+    def is_current(self) -> bool:
+        """Whether its module has not been loaded again since."""
+        return self._spec is getattr(_module_of(self.name), "__spec__", None)
+
+    def put_back(self) -> None:
+        _bind(self.name, pickle.loads(self._pickle) if self._pickle else self.value)
+        for node, contents in self._contents:
+            _refill(node, contents)
+
+
+class PickledState(bytes):
+    """A version of a global. The store gets just the pickle."""
+
+    saved: SavedState
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self:
+            raise TypeError("it cannot be pickled")
+        return bytes, (bytes(self),)
+
+
+def state_of(name: Resource, before: object) -> PickledState | None:
+    """Take the state of a global that held `before`. A client or a lock has none to take."""
+    value = value_of(name)
+    found = fingerprint(value)
+    if found.blind or value is NOTHING:
+        return None
+    data = _pickled(_class_data(value) if isinstance(value, type) else value)
+    state = PickledState(_REBOUND + data if data and value is not before else data)
+    state.saved = SavedState(name, found.digest)
+    return state
+
+
+def _pickled(value: object) -> bytes:
+    try:
+        data = pickle.dumps(value, 5)
+        pickle.loads(data)
+    except Exception:
+        return b""
+    return data
+
+
+def put(name: Resource, state: bytes) -> None:
+    if isinstance(state, PickledState) and state.saved.is_current():
+        return state.saved.put_back()
+    new, old = pickle.loads(state.removeprefix(_REBOUND)), value_of(name)
+    if isinstance(old, type):
+        return _refill(old, new)
+    alike = type(old) is type(new) and getattr(old, "shape", ()) == getattr(new, "shape", ())
+    if state.startswith(_REBOUND) or not alike or (contents := _contents(new)) is None:
+        return _bind(name, new)
+    return _refill(old, contents)
+
+
+def _class_data(kind: type) -> dict[str, Any]:
+    """Return the attributes that are no part of the module's code."""
+    return {
+        name: value
+        for name, value in vars(kind).items()
+        if not (name.startswith(("__", "_abc")) or callable(value) or hasattr(value, "__get__"))
+        or getattr(value, "__module__", "") == "__main__"
+    }
+
+
+def _contents(node: Any) -> Any:
+    """Return a shallow copy of what an object holds, or None if it cannot be refilled."""
+    if isinstance(node, type):
+        return _class_data(node)
+    if isinstance(node, list | deque | dict | set) or kind_of(node) == "array":
+        return copy.copy(node)
+    if kind_of(node) == "frame" and hasattr(node, "_mgr"):
+        return node.copy(deep=False).__getstate__()
+    if hasattr(type(node), "__setstate__"):
+        with suppress(Exception):
+            return copy.deepcopy(node.__reduce_ex__(5)[2])
+    kind: Any = type(node)
+    is_plain = is_ordinary(kind) or kind.__name__ in ("SimpleNamespace", "Namespace")
+    return dict(vars(node)) if is_plain and hasattr(node, "__dict__") else None
+
+
+def _refill(node: Any, contents: Any) -> None:
+    if contents is None:
+        return
+    if isinstance(node, type):
+        for name in _class_data(node).keys() - contents.keys():
+            delattr(node, name)
+        for name, value in contents.items():
+            setattr(node, name, value)
+    elif isinstance(node, list | deque | dict | set):
+        node.clear()
+        (node.extend if isinstance(node, list | deque) else node.update)(contents)
+    elif kind_of(node) == "array":
+        if node.flags.writeable:
+            node[...] = contents
+    elif hasattr(type(node), "__setstate__"):
+        node.__setstate__(copy.deepcopy(contents))
+    else:
+        vars(node).clear()
+        vars(node).update(contents)
+
+
+class InitialGlobals:
+    """The globals as they were before any cell changed them, for the cells above the first."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Resource, SavedState] = {}
+        self.altered: dict[Resource, str] = {}  # the digest that each was left with
+        self.lasting: set[Resource] = set()  # of those, the ones that cannot have versions
+
+    def __contains__(self, name: Resource) -> bool:
+        return name in self._kept
+
+    def forget_reloaded(self, *, running: bool) -> list[Resource]:
+        """Returns the globals that a reload of their module has given new originals.
+
+        While a cell is `running`, a change in a value may be its doing.
+        """
+        names = [name for name in self._kept if self._was_reloaded(name, running)]
+        for name in names:
+            del self._kept[name]
+            self.altered.pop(name, None)
+        return names
+
+    def _was_reloaded(self, name: Resource, running: bool) -> bool:
+        kept = self._kept[name]
+        # `%autoreload` may patch a module in place, which shows only in its file and its values.
+        is_edited = not running and name in self.altered and kept.file_time != _file_time(name)
+        is_patched = is_edited and digest_now(name) != self.altered[name]
+        return is_patched or not kept.is_current()
+
+    def keep(self, name: Resource, digest: str, *, with_arrays: bool = True) -> None:
+        kept = self._kept.get(name)
+        if name not in self.altered and not (
+            kept
+            and (kept.digest, id(kept.value)) == (digest, id(value_of(name)))
+            and kept.has_arrays >= with_arrays
+        ):
+            self._kept[name] = SavedState(name, digest, with_arrays=with_arrays)
+
+    def alter(self, name: Resource, digest: str) -> None:
+        if name in self._kept:
+            self.altered[name] = digest
+
+    def digest(self, name: Resource) -> str:
+        """Return the digest of the original, if the global is something else just now."""
+        return self._kept[name].digest if name in self.altered else ""
+
+    def put_back(self, name: Resource) -> None:
+        if name in self.altered and name not in self.lasting:
+            self._kept[name].put_back()
+            del self.altered[name]

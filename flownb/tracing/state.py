@@ -1,0 +1,143 @@
+"""Process state as resources with get, put and digest: settings, generators and module globals."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from flownb.engine.access import NUMPY_RANDOM, RANDOM, Kind, Resource
+from flownb.tracing import module_globals
+from flownb.values.fingerprint import digest_of, fingerprint
+from flownb.values.info import NOTHING
+
+PATCHED = Resource(Kind.SETTING, "", "patches")
+"""Stands for the changes to libraries that no table can read back."""
+PER_THREAD = frozenset({"decimal", "numpy", "numpy errors", "sklearn"})
+
+
+@dataclass(frozen=True)
+class SettingGroup:
+    """A group of settings. It exists once its module is loaded."""
+
+    module: str
+    get: Callable[[Any], dict[str, Any]]
+    put: Callable[[Any, str, Any], object]
+
+
+def _put_variable(_: Any, name: str, value: Any) -> None:
+    if value is NOTHING:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def _put_filters(_: Any, name: str, filters: Any) -> None:
+    warnings.resetwarnings()  # which also forgets the warnings already shown
+    warnings.filters[:] = filters  # type: ignore[index]
+
+
+def _pandas_options(pandas: Any) -> dict[str, Any]:
+    config = sys.modules["pandas._config.config"]
+    names = (name for name in config._registered_options if name not in config._deprecated_options)
+    return {name: pandas.get_option(name) for name in names}
+
+
+def _decimal(decimal: Any) -> dict[str, Any]:
+    context = decimal.getcontext()
+    return {name: getattr(context, name) for name in ("prec", "rounding", "Emin", "Emax")}
+
+
+def _put_decimal(decimal: Any, name: str, value: Any) -> None:
+    context = decimal.getcontext().copy()  # the old one may be shared with other threads
+    setattr(context, name, value)
+    decimal.setcontext(context)
+
+
+_GROUPS = {
+    "working folder": SettingGroup(
+        "os", lambda os: {"": os.getcwd()}, lambda os, _, v: os.chdir(v)
+    ),
+    "os.environ": SettingGroup("os", lambda os: dict(os.environ), _put_variable),
+    "sys.path": SettingGroup(
+        "sys",
+        lambda sys: {"": tuple(sys.path)},
+        lambda sys, _, v: sys.path.__setitem__(slice(None), v),
+    ),
+    "warnings": SettingGroup("warnings", lambda w: {"": tuple(w.filters)}, _put_filters),
+    "pandas": SettingGroup("pandas", _pandas_options, lambda pd, name, v: pd.set_option(name, v)),
+    "numpy": SettingGroup(
+        "numpy",
+        lambda np: np.get_printoptions(),
+        lambda np, name, v: np.set_printoptions(**{name: v}),
+    ),
+    "numpy errors": SettingGroup(
+        "numpy", lambda np: np.geterr(), lambda np, name, v: np.seterr(**{name: v})
+    ),
+    "matplotlib": SettingGroup(
+        "matplotlib",
+        lambda mpl: {
+            k: v for k, v in dict.items(mpl.rcParams) if k not in ("backend", "interactive")
+        },
+        lambda mpl, name, v: dict.__setitem__(mpl.rcParams, name, v),
+    ),
+    "sklearn": SettingGroup(
+        "sklearn", lambda sk: sk.get_config(), lambda sk, name, v: sk.set_config(**{name: v})
+    ),
+    "decimal": SettingGroup("decimal", _decimal, _put_decimal),
+}
+
+
+def settings() -> dict[Resource, Any]:
+    return {
+        Resource(Kind.SETTING, name, owner): value
+        for owner, group in _GROUPS.items()
+        if group.module in sys.modules
+        for name, value in group.get(sys.modules[group.module]).items()
+    }
+
+
+def changes(before: dict[Resource, Any], after: dict[Resource, Any]) -> dict[Resource, Any]:
+    """Return the settings that differ. Those of a library that was loaded meanwhile all count."""
+    return {
+        name: after.get(name, NOTHING)
+        for name in before.keys() | after.keys()
+        if before.get(name, NOTHING) is not after.get(name, NOTHING)
+        and repr(before.get(name, NOTHING)) != repr(after.get(name, NOTHING))
+    }
+
+
+def get(resource: Resource) -> Any:
+    """Return a generator's state, or a digest of a module's global: enough to see a change."""
+    if resource == RANDOM:
+        return sys.modules["random"].getstate() if "random" in sys.modules else None
+    if resource != NUMPY_RANDOM:
+        return module_globals.digest_now(resource)
+    if "numpy" not in sys.modules:
+        return None
+    kind, keys, *rest = import_module("numpy.random").get_state()
+    return (kind, keys.tobytes(), *rest)
+
+
+def put(resource: Resource, value: Any) -> None:
+    if resource == RANDOM:
+        import_module("random").setstate(value)
+    elif resource == NUMPY_RANDOM:
+        kind, keys, *rest = value
+        numpy = import_module("numpy")
+        numpy.random.set_state((kind, numpy.frombuffer(keys, "u4"), *rest))
+    elif resource.kind is Kind.GLOBAL:
+        module_globals.put(resource, value)
+    elif resource.owner in _GROUPS and (value is not NOTHING or resource.owner == "os.environ"):
+        group = _GROUPS[resource.owner]
+        group.put(import_module(group.module), resource.name, value)
+
+
+def digest(resource: Resource, value: Any) -> str:
+    if resource.kind is Kind.SETTING:  # its text says it all
+        return digest_of(repr(value))
+    if isinstance(value, module_globals.PickledState):
+        return value.saved.digest
+    return fingerprint(value).digest

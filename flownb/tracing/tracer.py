@@ -1,0 +1,40 @@
+"""Calls a function with tracing on. This is what a lane is given to run."""
+
+from collections.abc import Callable
+from time import perf_counter
+from types import CoroutineType
+from typing import Any
+
+from flownb.engine.context import observer
+from flownb.tracing import patches
+from flownb.tracing.trace import Trace
+
+
+def traced(trace: Trace, fn: Callable[..., Any], *args: Any) -> Any:
+    """Call `fn`, filling in `trace`. Returns `(value, trace)`, which suits other processes."""
+    patches.TRACING.acquire()
+    token, start = observer.set(trace), perf_counter()
+    try:
+        value = fn(*args)
+    except BaseException:
+        trace.close()
+        raise
+    finally:
+        observer.reset(token)
+        patches.TRACING.release()
+    if type(value) is CoroutineType:
+        return _traced_coroutine(trace, value)
+    trace.seconds = perf_counter() - start
+    trace.close()
+    return value, trace
+
+
+async def _traced_coroutine(trace: Trace, coroutine: Any) -> Any:
+    patches.TRACING.acquire()
+    token = observer.set(trace)
+    try:
+        return await coroutine, trace
+    finally:
+        observer.reset(token)
+        patches.TRACING.release()
+        trace.close()
