@@ -11,7 +11,7 @@ def flatten(tree, into):
         return flatten(tree[0], into) + flatten(tree[1:], (into, tree)) if tree else []
     return [(tree, len(into))]
 """
-OPERATORS = "add sub mul truediv floordiv mod pow and or xor".split()  # noqa: SIM905
+OPERATORS = "add sub mul truediv floordiv mod pow and or xor".split()
 METHOD = """
     def {name}(self, other):
         if self.depth:
