@@ -39,9 +39,8 @@ from flownb.tracing.output import echo, masked
 from flownb.values.secrets import mask
 
 Submit = Callable[[Job, contextvars.Context], None]
-CANCEL_TIMEOUT = (
-    2.0  # seconds for a cancelled coroutine or a killed process to go, before the run ends
-)
+CANCEL_TIMEOUT = 2.0  # seconds that a run waits for a cancelled coroutine or a killed process
+MANY_TASKS = 20_000
 POLL_SECONDS = 0.05
 MAX_RUN_DEPTH = 100  # runs within tasks within runs
 _REMOTE_LANES = {"process": "flownb.lanes.processes", "dask": "flownb.lanes.cluster"}
@@ -68,7 +67,7 @@ class Driver:
         self._jobs: dict[str, tuple[Node, Job]] = {}
         self._outer = current.get()  # the task that started this run, if one did
         self.depth: int = getattr(self._outer and self._outer.host, "depth", 0) + 1
-        self._interrupted = self._routing = False
+        self._interrupted = self._routing = self._is_large = False
         self._planned: set[str] = set()  # since it last settled
         self._timer: threading.Timer | None = None
         self._closing_at: float | None = None
@@ -105,6 +104,7 @@ class Driver:
             self._log_opening()
             nodes = self.work.plan()
             abandoned.inherit(self, self.work.flow)
+        self._ease_collector(len(nodes) >= MANY_TASKS)
         self._inbox.append(ev.Planned(self.now() if self.kept_open_by else 0.0, "", nodes))
         self._route(True)
         self._draining.release()
@@ -123,6 +123,11 @@ class Driver:
         if on != self._routing:
             self._routing = on
             (patches.OUTPUT.acquire if on else patches.OUTPUT.release)()
+
+    def _ease_collector(self, on: bool) -> None:
+        if on != self._is_large:
+            self._is_large = on
+            (patches.RARER_SWEEPS.acquire if on else patches.RARER_SWEEPS.release)()
 
     def serve(self) -> None:
         """Be the run's owner until it closes."""
@@ -260,8 +265,10 @@ class Driver:
             self.log.append(command)
             if isinstance(command, ev.Resumed):
                 self.bookmarks.release(command.bookmark)
-            elif self.kept_open_by and isinstance(command, ev.Planned):
-                self._planned.update(node.name for node in command.nodes)
+            elif isinstance(command, ev.Planned):
+                if self.kept_open_by:
+                    self._planned.update(node.name for node in command.nodes)
+                self._ease_collector(self._is_large or len(command.nodes) >= MANY_TASKS)
 
     def _start(self, start: Start) -> None:
         node = start.node
@@ -411,6 +418,7 @@ class Driver:
             self.state = state
         else:
             self.close(state)
+        self._ease_collector(False)
         if not self._jobs:
             self._route(False)
         self.closed.set()

@@ -1,10 +1,11 @@
 """Every change that flownb makes to the interpreter or to a library. The manual lists them.
 
-`TRACING` and `OUTPUT` are in place only while some run or cell uses them. The exception is the
+The `Patches` below are in place only while some run or cell uses them. The exception is the
 audit hook, which Python cannot remove: it returns at once when nothing is being traced.
 """
 
 import builtins
+import gc
 import io
 import os
 import sys
@@ -233,6 +234,18 @@ def _as_task(attempt: Any, trace: Any, fn: Callable[..., Any], /, *args: Any, **
 
 OUTPUT = _OutputPatches()
 """Sends streams, logging and displays to the calling task, also from threads that it starts."""
+
+
+class _CollectorPatches(Patches):
+    def install(self) -> None:
+        if self.users == 1:
+            young, middle, old = gc.get_threshold()
+            self._undo.append(partial(gc.set_threshold, young, middle, old))
+            gc.set_threshold(young, middle, 50 * old)
+
+
+RARER_SWEEPS = _CollectorPatches()
+"""Full sweeps would take a fifth of a very large run, whose objects all live until it ends."""
 
 
 # Other libraries. A function that returns its patches leaves it to the caller to undo them.

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import subprocess
 import sys
 import threading
@@ -197,3 +198,10 @@ def test_what_flownb_does_inside_a_task_is_not_observed(flow):
 
     flow.task(lambda: traced(Trace(), watched)[1], name="effects")
     assert flow.run()["effects"] == Trace(closed=True)
+
+
+def test_a_large_run_makes_full_collections_rarer_only_while_it_lasts():
+    flow, usual = flownb.Flow(store=None), gc.get_threshold()
+    flow.task(lambda x: gc.get_threshold(), name="t", each="xs", on="sync")
+    assert flow.run(params={"xs": range(20_000)})["t"][-1] == (*usual[:2], usual[2] * 50)
+    assert gc.get_threshold() == usual
