@@ -15,7 +15,6 @@ from flownb.engine.events import Output
 from flownb.engine.reasons import Code, Reason
 from flownb.tracing import files
 from flownb.tracing.trace import Trace
-from flownb.values import libraries
 from flownb.values.pickling import Packed
 
 NEW = Code.NEW()
@@ -30,7 +29,6 @@ class Stale:
     reason: Reason
     earlier: CacheEntry | None = None  # the stored result that came nearest
     replaces: Sequence[int] = ()  # rows that the new result makes pointless
-    must_run: bool = False  # so no stored result will do either
 
 
 @dataclass(slots=True)
@@ -72,7 +70,7 @@ class Cache:
         replaces: list[int] = []
         for entry in entries:
             other_inputs = unmet(entry)
-            reason = other_inputs or rules.stale_reason(entry, policy) or self._unusable(entry)
+            reason = other_inputs or rules.first_broken(entry, policy) or self._unusable(entry)
             if reason is None:
                 return entry
             stale = stale or Stale(reason, entry, replaces)
@@ -127,7 +125,7 @@ class Cache:
         self, task: str, key: Key, payload: Payload, trace: Trace, output: Output, *, pin: bool
     ) -> CacheEntry:
         store, info = self.store, payload.info
-        info["parts"], info["packages"] = key.parts, libraries.versions(key.libraries)
+        info["parts"], info["facts"] = key.parts, rules.facts_of(key)
         if touched := trace.to_json():
             info["trace"] = touched
         if output and "unstored" not in info:
@@ -152,7 +150,7 @@ class Cache:
         """
         info = {**entry.info, "parts": key.parts}
         if as_current:
-            info["packages"] = libraries.versions(key.libraries)
+            info["facts"] = rules.facts_of(key)
             info["trace"] = entry.trace.read_again().to_json()
         with suppress(Damaged):
             values = [self.store.load(entry, n) for n in range(len(info["values"]))]

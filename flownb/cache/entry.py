@@ -24,8 +24,8 @@ class CacheEntry:
         return Trace.from_json(stored) if stored else NOTHING_TOUCHED
 
     @property
-    def packages(self) -> dict[str, str]:
-        return self.info["packages"]  # type: ignore[no-any-return]
+    def facts(self) -> dict[str, Any]:
+        return self.info["facts"]  # type: ignore[no-any-return]
 
     @property
     def output(self) -> ev.Output:

@@ -45,7 +45,7 @@ def translate(key: str, old: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     info = {name: old[name] for name in old.keys() & {"values", "output", "digest", "traits"}}
     info["format"] = 1
     info["parts"] = {_part(label): digest for label, digest in old["parts"].items()}
-    info["packages"] = old["versions"]
+    info["facts"] = {"packages": old["versions"]}
     effects = dict(old.get("effects", {}))
     effects["reads"] = effects.pop("looks", [])
     for name in effects.keys() & {"snapshot", "external"}:

@@ -1,15 +1,17 @@
 """The reasons to run a task again although its code and inputs are unchanged.
 
 Each is one small function in `RULES`. They judge a result in the store and one in a kernel's
-memory alike, and they also answer "why?".
+memory alike, and they also answer "why?". A rule that compares then with now records its own side
+of that in `facts_of`.
 """
 
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from datetime import date
-from typing import Protocol
+from typing import Any, Protocol
 
+from flownb.cache.keys import Key
 from flownb.engine.reasons import Code, Reason
 from flownb.tracing import files
 from flownb.tracing.trace import Trace
@@ -24,7 +26,7 @@ class Recorded(Protocol):
     @property
     def trace(self) -> Trace: ...
     @property
-    def packages(self) -> dict[str, str]: ...
+    def facts(self) -> dict[str, Any]: ...
 
 
 @dataclass(slots=True)
@@ -47,8 +49,13 @@ class ReusePolicy:
         return Code.FORCED() if self.forced else None
 
 
-def stale_reason(result: Recorded, policy: ReusePolicy) -> Reason | None:
-    trace = result.trace
+def facts_of(key: Key) -> dict[str, Any]:
+    """Return what is kept with a new result, as JSON. Older results lack a fact that is added."""
+    return {"packages": libraries.versions(key.libraries)}
+
+
+def first_broken(result: Recorded, policy: ReusePolicy) -> Reason | None:
+    trace = result.trace  # a stored one is decoded each time
     for rule in RULES:
         if reason := rule(result, trace, policy):
             return reason
@@ -61,13 +68,15 @@ def uses_a_queue(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason 
 
 def package_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
     if policy.keep != "forever":
-        for name, version in result.packages.items():
+        for name, version in result.facts["packages"].items():
             if version != (now := libraries.version(name)):
                 return Code.PACKAGE_CHANGED(name, version, now)
     return None
 
 
-def input_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
+def file_or_environment_changed(
+    result: Recorded, trace: Trace, policy: ReusePolicy
+) -> Reason | None:
     return trace.changed_input(policy.excused)
 
 
@@ -97,7 +106,7 @@ def too_old(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | Non
     return None
 
 
-RULES = (uses_a_queue, package_changed, input_changed, output_changed, too_old)
+RULES = (uses_a_queue, package_changed, file_or_environment_changed, output_changed, too_old)
 
 
 def _is_held(created: float, policy: ReusePolicy, since: float | None) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from flownb.cache import rules
 from flownb.cache.keys import Key, Part
 from flownb.cells import process_state, program
 from flownb.cells.cell import Cell, CellVersion, Result
@@ -21,7 +22,6 @@ from flownb.lanes.job import Job
 from flownb.lanes.remote import transfer_error
 from flownb.tracing.trace import Trace
 from flownb.tracing.tracer import traced
-from flownb.values import libraries
 from flownb.values.fingerprint import SLOW_TO_HASH, digest_again
 from flownb.values.info import NOTHING
 from flownb.values.pickling import Packed, Packer, unpack
@@ -312,7 +312,7 @@ class CellAttempt(InputGuard):
         result = self.new_result(mutated)
         result.inputs |= self.state.read(moved)
         result.code, result.in_order = self.code, self.in_order
-        result.packages = libraries.versions(self.key.libraries)
+        result.facts = rules.facts_of(self.key)
         result.settings = self.key.parts.get(Part.SETTINGS, "")
         return result
 

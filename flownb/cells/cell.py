@@ -10,7 +10,7 @@ from flownb.cache.keys import hashed_name
 from flownb.cells.source import Source
 from flownb.engine.access import Resource
 from flownb.engine.events import Output
-from flownb.engine.reasons import Code, Reason, code_of
+from flownb.engine.reasons import Reason
 from flownb.flow.functions import NO_OPTIONS
 from flownb.flow.options import Options
 from flownb.flow.version import Lost, Version
@@ -44,18 +44,6 @@ _NEXT_STATE = {
     CellEvent.INVALIDATED: State.STALE,
     CellEvent.FAILED: State.FAILED,
     CellEvent.DISCARDED: State.DECLARED,
-}
-# After any other reason, an earlier result may turn out to do after all.
-_MUST_RUN = {
-    Code.VALUE_NEEDED,
-    Code.VALUE_NEEDED_BY_PLAIN_CELL,
-    Code.FILE_NEEDED,
-    Code.OUTPUT_CHANGED,
-    Code.CHANGE_UNDONE,
-    Code.CHANGED_WHILE_USED,
-    Code.WRITE_TOO_SOON,
-    Code.DAMAGED,
-    Code.LEFT_OUT,
 }
 
 
@@ -104,7 +92,7 @@ class Result:
     outputs: dict[Resource, "CellVersion"] = field(default_factory=dict)
     mutated: frozenset[Resource] = frozenset()  # the outputs that are inputs, changed in place
     trace: Trace = field(default_factory=Trace)
-    packages: dict[str, str] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)  # for `cache.rules`
     modules: str = ""  # a digest of the local modules that it reached
     settings: str = ""  # a digest of those that it ran under
     started: float = 0.0
@@ -180,8 +168,8 @@ class Cell:
     @property
     def must_run(self) -> Reason | None:
         """Why no earlier result of it will do."""
-        is_due = self.state is State.STALE and code_of(self.reason) in _MUST_RUN
-        return self.reason if is_due and isinstance(self.reason, Reason) else None
+        reason = self.reason if self.state is State.STALE else None
+        return reason if isinstance(reason, Reason) and reason.must_run else None
 
     @property
     def label(self) -> str:

@@ -83,7 +83,9 @@ def dependencies(
         if other.position < cell.position and unfinished(other):
             found.setdefault(other, Dependency(other, Need.EFFECT, reason))
     above = notebook.cells[: cell.position]
-    if prediction.only_binds and all(predict(upper, notebook).only_binds for upper in above):
+    if prediction.only_binds and all(
+        (c.prediction or predict(c, notebook)).only_binds for c in above
+    ):
         return list(found.values())
     acting = [upper for upper in above if unfinished(upper) and _may_yet_act(upper, notebook)]
     mine = _with_aliases(cell, acting, notebook)

@@ -123,7 +123,7 @@ class CellRunnable(Splittable):
     def check(self) -> Stale | None:
         cell, run = self.cell, self._run
         if reason := stale_reason(cell, self._notebook):
-            return Stale(self._undefined_input() or reason, must_run=bool(cell.must_run))
+            return Stale(self._undefined_input() or reason)
         assert cell.result is not None
         self.result, is_declared = cell.result, cell.state is State.DECLARED
         if cell in run.ran and not is_declared:
@@ -161,7 +161,7 @@ class CellRunnable(Splittable):
         if result.pulled and cell.is_fresh and not self.policy.forced:
             return None
         incomplete = Code.ITEMS_FAILED() if result.incomplete else None
-        return self.policy.refusal() or incomplete or rules.stale_reason(result, self.policy)
+        return self.policy.refusal() or incomplete or rules.first_broken(result, self.policy)
 
     def unmet(self, entry: CacheEntry) -> Reason | None:
         conditions, policy = entry.info["conditions"], self.policy
@@ -173,7 +173,7 @@ class CellRunnable(Splittable):
 
     def restore(self, entry: CacheEntry) -> Reason | None:
         cell, notebook, conditions = self.cell, self._notebook, entry.info["conditions"]
-        result = Result(cell, cell.source, cell.code, trace=entry.trace, packages=entry.packages)
+        result = Result(cell, cell.source, cell.code, trace=entry.trace, facts=entry.facts)
         result.created = result.started = entry.created
         result.output, result.from_task = entry.output, True
         result.settings = self.key.parts.get(Part.SETTINGS, "")
@@ -293,7 +293,7 @@ class CellRunnable(Splittable):
     def commit(self, entry: CacheEntry | None, output: Output) -> None:
         result, notebook = self._draft, self._notebook
         result.output = output if self.cell.name else []
-        result.pulled, result.remade = self._run.goal.partial, self.stale.must_run
+        result.pulled, result.remade = self._run.goal.partial, self.stale.reason.must_run
         if entry:
             result.created = entry.created
             self._attach(result, entry)

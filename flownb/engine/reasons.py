@@ -209,6 +209,21 @@ class Code(Enum):
 
 
 ENGLISH = {code: code.value for code in Code}
+MUST_RUN = {
+    Code.CHANGE_UNDONE,
+    Code.CHANGED_WHILE_USED,
+    Code.DAMAGED,
+    Code.FILE_NEEDED,
+    Code.LEFT_OUT,
+    Code.OUTPUT_CHANGED,
+    Code.TARGET_ADOPTED,
+    Code.TARGET_CUT_OFF,
+    Code.TARGET_MISSING,
+    Code.VALUE_NEEDED,
+    Code.VALUE_NEEDED_BY_PLAIN_CELL,
+    Code.WRITE_TOO_SOON,
+}
+"""After any other reason against the result in memory, one from the store may still do."""
 
 
 class Reason(str):
@@ -221,6 +236,10 @@ class Reason(str):
         reason = super().__new__(cls, ENGLISH[code].format(*fields, all=_Joined(fields)))
         reason.code, reason.fields = code, fields
         return reason
+
+    @property
+    def must_run(self) -> bool:
+        return self.code in MUST_RUN
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reason, (self.code, *self.fields)

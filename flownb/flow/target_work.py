@@ -109,15 +109,15 @@ class TargetRunnable(FunctionRunnable):
         records = [self._cache.last_write(_place(target)) for target in targets]
         for target, record in zip(targets, records, strict=True):
             if record and record[1] == _BEGUN:
-                return Stale(Code.TARGET_CUT_OFF(), must_run=True)
+                return Stale(Code.TARGET_CUT_OFF())
             if record and target.exists() and not files.same(_state(target), record[1]):
                 raise FlowError(
                     f'{files.shown(_place(target))} was changed after task "{self.name}" made it. '
                     "Delete it or run with force=True to make it again; move it to keep it."
                 )
         if missing := [target for target in targets if not target.exists()]:
-            return Stale(Code.TARGET_MISSING(files.shown(_place(missing[0]))), must_run=True)
-        return super().check() if any(records) else Stale(Code.TARGET_ADOPTED(), must_run=True)
+            return Stale(Code.TARGET_MISSING(files.shown(_place(missing[0]))))
+        return super().check() if any(records) else Stale(Code.TARGET_ADOPTED())
 
     def predict(self, arguments: Arguments) -> Prediction:
         own = self.node.fn.args[0]  # type: ignore[attr-defined]
