@@ -38,7 +38,7 @@ class Part(StrEnum):
     SETTINGS = auto()
 
     def of(self, name: str) -> str:
-        return f"{self!s}:{name}"
+        return self + ":" + name
 
 
 def part_for(name: str, value: object) -> str:

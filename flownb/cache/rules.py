@@ -77,7 +77,7 @@ def package_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reas
 def file_or_environment_changed(
     result: Recorded, trace: Trace, policy: ReusePolicy
 ) -> Reason | None:
-    return trace.changed_input(policy.excused)
+    return trace.changed_input(policy.excused) if trace.folder or trace.environ else None
 
 
 def output_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:

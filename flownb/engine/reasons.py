@@ -204,6 +204,8 @@ class Code(Enum):
         "Starting afresh. A run was left unfinished on {0}; --resume would have continued it."
     )
 
+    __hash__ = object.__hash__  # an enum's own is a Python call
+
     def __call__(self, *fields: "str | float") -> "Reason":
         return Reason(self, *fields)
 

@@ -16,7 +16,6 @@ from typing import Any
 
 from flownb.cache import rules
 from flownb.cache.cache import Cache, Stale
-from flownb.cache.entry import CacheEntry
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
@@ -53,7 +52,9 @@ class Executor:
         policy = runnable.policy
         if policy.keep == "never":
             return Stale(Code.NEVER_KEPT())
-        found = self._find(runnable, cache)
+        found = cache.find(runnable.task, runnable.key, policy, runnable.unmet)
+        if isinstance(found, Stale) and not policy.forced and runnable.rescue(found):
+            found = cache.find(runnable.task, runnable.key, policy, runnable.unmet)
         # These rule out any stored result. It is still looked for, as the new one replaces it.
         refusal = stale.reason if stale.reason.must_run else policy.refusal()
         if isinstance(found, Stale):
@@ -63,13 +64,6 @@ class Executor:
             return Stale(reason, found, [found.id])
         cache.use(found, policy)
         return None
-
-    def _find(self, runnable: Runnable, cache: Cache) -> CacheEntry | Stale:
-        query = (runnable.task, runnable.key, runnable.policy, runnable.unmet)
-        found = cache.find(*query)
-        if isinstance(found, Stale) and not runnable.policy.forced and runnable.rescue(found):
-            return cache.find(*query)
-        return found
 
     def reuse(self, runnable: Runnable, *, replay: bool = True, remark: str = "") -> ev.Ended:
         """Show a task's earlier output, and return the event that ends it."""

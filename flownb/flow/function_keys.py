@@ -16,6 +16,8 @@ from flownb.values import bytecode
 from flownb.values.fingerprint import SLOW_TO_HASH, Fingerprint, fingerprint
 from flownb.values.info import NOTHING, UNKNOWN, is_fixed
 
+_INPUT = Part.INPUT.of("")
+
 
 class FunctionVersion(Version[None]):
     """A function task's result, or a parameter."""
@@ -69,7 +71,7 @@ class FunctionKeys:
             if task.options.each and not number:
                 continue
             digest = "shared" if name in task.options.shared else version.digest
-            key.parts[Part.INPUT.of(name)] = digest
+            key.parts[_INPUT + name] = digest
             if version.traits:
                 key.traits = key.traits | version.traits
         if inherited or task.keywords or len(task.inputs) > 1:

@@ -24,6 +24,8 @@ from flownb.values.fingerprint import Fingerprint, digest_of
 from flownb.values.pickling import pack
 from flownb.values.secrets import mask, without_secrets
 
+_NOT_IN_MEMORY = Stale(NEW)
+
 
 class Reusable(Recorded, Protocol):
     @property
@@ -48,7 +50,7 @@ class Runnable(ABC):
 
     def check(self) -> Stale | None:
         """Return why the result that is in memory will not do, or None if it will."""
-        return Stale(NEW)
+        return _NOT_IN_MEMORY
 
     def unmet(self, entry: CacheEntry) -> Reason | None:
         """Return which of an entry's conditions, beyond its key, does not hold."""
