@@ -1,8 +1,11 @@
 """What calls into libraries do, told by their names, and the prediction that this adds up to."""
 
+import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from flownb.analysis import paths
 from flownb.analysis.summary import SQL_WRITE, Call, Summary
@@ -19,7 +22,7 @@ from flownb.engine.access import (
     of_kind,
 )
 from flownb.engine.reasons import Code, Reason
-from flownb.values import libraries
+from flownb.values import bytecode, libraries
 from flownb.values.info import ValueInfo
 
 ArgumentText = Callable[[int | str], str | None]
@@ -33,11 +36,16 @@ class Prediction:
     access: Access = field(default_factory=Access)
     globals_read: set[str] = field(default_factory=set)  # by the notebook's functions
     globals_bound: set[str] = field(default_factory=set)
+    iterated: set[str] = field(default_factory=set)  # the names that do more than follow `in`
     libraries: set[str] = field(default_factory=set)
     native: Access = field(default_factory=Access)  # files that compiled code opens, unaudited
     cached_files: set[str] = field(default_factory=set)  # that its cached functions read
     may_sample: bool = False  # from NumPy's generator, inside a library
-    setting: str = ""  # the call or variable by which it changes one
+    # It may change a library's state in three ways, each named by the call or attribute:
+    settings: set[str] = field(default_factory=set)  # that `tracing.state` can read back
+    patches: set[str] = field(default_factory=set)  # that it cannot
+    procedures: set[str] = field(default_factory=set)  # calls that seem to have no other purpose
+    members: set[str] = field(default_factory=set)  # as in `Summary`, of all code within reach
     asks: str = ""  # a call whose answer depends on all that has happened before
     opaque: str = ""  # the name that keeps it from being analysed
     snapshot: Reason | None = None
@@ -58,6 +66,13 @@ class Prediction:
     def generators(self) -> list[Resource]:
         """The global generators that it surely draws from."""
         return of_kind(Kind.GENERATOR, self.access.writes)
+
+    @property
+    def library_changes(self) -> set[str]:
+        return self.settings | self.patches | self.procedures
+
+    def changes_library(self, dotted: str) -> None:
+        (self.settings if READ_BACK.search(dotted) else self.patches).add(dotted)
 
     def is_snapshot(self, reason: Reason) -> None:
         self.snapshot = self.snapshot or reason
@@ -86,7 +101,9 @@ READ_ONLY_METHOD = re.compile(
 HARMLESS = _words(
     "debug display error exception info pprint print raise_for_status sleep warn warning"
 )
-SHOWS_OR_SAVES = re.compile("|".join([*HARMLESS, r"(assert|display|dump|plot|save|write)\w*"]))
+SHOWS_OR_SAVES = re.compile(
+    "|".join([*HARMLESS, r"(assert|display|dump|plot|print|save|show|write)\w*"])
+)
 OUTSIDE_READ = re.compile(r"(get|head|read|fetch|list|query|select|json|describe)\w*")
 OUTSIDE_WRITE = re.compile(
     r"post|put|patch|delete|commit|to_sql|executemany|executescript|publish|sendmail|"
@@ -102,7 +119,7 @@ PASSES_ARGUMENTS_ON = _words("Thread Timer partial run_in_executor submit to_thr
 OPAQUE = _words("eval exec get_ipython globals locals")
 
 CHANGES_SETTING = re.compile(
-    r"os\.(chdir|putenv|unsetenv|umask)|contextlib\.(chdir|redirect_\w+)|sys\.set\w+|"
+    r"time\.tzset|os\.(chdir|putenv|unsetenv|umask)|contextlib\.(chdir|redirect_\w+)|sys\.set\w+|"
     r"(os\.environ|sys\.path|sys\.modules|matplotlib.*\.rcParams)\.(?!get|copy|keys|items|index)\w+|"
     r"warnings\.(\w*filter\w*|resetwarnings|catch_warnings)|\w*decimal\.[gs]etcontext|"
     r"pandas.*\.((re)?set_option|option_context)|numpy.*\.(set_printoptions|seterr)|"
@@ -110,6 +127,16 @@ CHANGES_SETTING = re.compile(
     r"seaborn.*\.(set|set_theme|set_style|set_context|set_palette)|sklearn.*\.set_config|"
     r"dotenv.*\.load_dotenv|locale\.setlocale|logging\.basicConfig|importlib\.reload|"
     r"(unittest\.)?mock\.patch.*|signal\.signal|.*\.register_\w+"
+)
+READ_BACK = re.compile(
+    r"^(os\.(environ|chdir)|sys\.path|contextlib|warnings|\w*decimal|dotenv|logging|importlib|"
+    r"matplotlib|seaborn|(unittest\.)?mock)\b|"
+    r"^(pandas|numpy|sklearn)\b.*(option|seterr|set_config)"
+)
+# What their procedures do is traced, ordered in another way, or only shown.
+NO_STATE = _words(
+    "IPython _thread asyncio builtins concurrent flownb http logging os pathlib posix random "
+    "shutil sys threading time unittest urllib"
 )
 READS_THE_NOTEBOOK = re.compile(r"doctest\.\w+|unittest\.main.*|timeit\.(timeit|repeat)")
 SEEDS_ITSELF = _words(
@@ -137,9 +164,13 @@ def library_call(
     if name in ("import_module", "__import__") and text(0) not in summary.dynamic_imports:
         prediction.is_snapshot(Code.IMPORTS_BY_NAME())
     if CHANGES_SETTING.fullmatch(dotted):
-        prediction.setting = dotted
+        prediction.changes_library(dotted)
     if dotted.startswith("sqlite3.") and name == "connect":
         prediction.thread_bound = "Connection"
+    if library == "asyncio" and name == "get_event_loop":
+        prediction.thread_bound = "running event loop"
+    if dotted == "builtins.input":  # a kernel's own raises no audit event
+        prediction.is_snapshot(Code.ASKS_FOR_INPUT())
     prediction.pickles |= library in ("pickle", "joblib", "shelve") or name == "read_pickle"
     prediction.plots |= library in libraries.DRAWING
     _random_call(prediction, dotted, call, text)
@@ -149,6 +180,24 @@ def library_call(
         prediction.is_snapshot(Code.CALLS(dotted))
     elif RUNS_A_PROGRAM.fullmatch(dotted):
         (prediction.access.writes if call.discarded else prediction.access.reads).add(file("*"))
+
+
+def may_set_state(dotted: str) -> bool:
+    """Whether a library's function returns nothing, and has no effect that flownb knows of.
+
+    Until its library is loaded, any function may be one.
+    """
+    library, *path = dotted.split(".")
+    is_known = library in NO_STATE or library in libraries.DRAWING or ".random." in dotted
+    if is_known or not libraries.is_self_contained(library) or CHANGES_SETTING.fullmatch(dotted):
+        return False
+    if SHOWS_OR_SAVES.fullmatch(path[-1]) or path[-1] in CHANGES_FIRST_ARGUMENT:
+        return False
+    found: Any = sys.modules.get(library)
+    for name in path if found else ():
+        found = inspect.getattr_static(found, name, found if isinstance(found, type) else None)
+    code = getattr(inspect.unwrap(getattr(found, "__func__", found)), "__code__", None)
+    return library not in sys.modules or (code is not None and not bytecode.read(code).returns)
 
 
 def _random_call(prediction: Prediction, dotted: str, call: Call, text: ArgumentText) -> None:
@@ -173,9 +222,14 @@ def _reads_clock(dotted: str, call: Call, summary: Summary, text: ArgumentText) 
         return True
     return (
         name in libraries.READS_THE_DATE
-        or (dotted in ("time.time", "time.time_ns") and not summary.stopwatch)
+        or (dotted in ("time.time", "time.time_ns") and not _is_stopwatch(call, summary))
         or (dotted == "time.strftime" and 1 not in call.arguments)
     )
+
+
+def _is_stopwatch(call: Call, summary: Summary) -> bool:
+    """Whether all that the code does with the clock is to subtract one reading from another."""
+    return call.name in ("time", "time_ns") and not summary.clock_uses
 
 
 def file_call(prediction: Prediction, name: str, library: str, text: ArgumentText) -> None:

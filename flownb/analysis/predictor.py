@@ -52,6 +52,7 @@ class _Scope:
     space: dict[str, Any] | None  # its globals, or None for the notebook's
     has_source: bool = True
     closure: tuple[str, ...] = ()
+    imports: Mapping[str, str] = field(default_factory=dict)  # of the scopes around it
     nested: list["_Scope"] = field(default_factory=list)
     discarded: bool = False  # some caller throws its result away, so it is called for an effect
 
@@ -212,6 +213,7 @@ class _Predictor:
             if isinstance(code, FunctionType):
                 loaded = bytecode.read(code.__code__)
                 reads = loaded.reads
+                self.prediction.iterated |= loaded.iterated
                 if space is None:
                     self.prediction.globals_bound.update(loaded.writes)
                 else:
@@ -239,12 +241,13 @@ class _Predictor:
             for method, member in summary.defines[name].items():
                 if nested := self._add_member(method, member, scope.space):
                     nested.closure = (*outer, *summary.defines)
+                    nested.imports = {**scope.imports, **summary.imports}
                     scope.nested.append(nested)
 
     def _global(self, name: str, scope: _Scope) -> _Ref:
         space = scope.space
-        if name in scope.summary.imports:
-            return _Ref(None, _imported(_absolute(scope.summary.imports[name], space)))
+        if imported := scope.summary.imports.get(name) or scope.imports.get(name):
+            return _Ref(None, _imported(_absolute(imported, space)))
         if space is not None and name not in space:
             return _Ref(None, UNKNOWN)
         info = self._lookup(name)
@@ -322,7 +325,8 @@ class _Predictor:
             for call in summary.calls:
                 if not self._sites[call].callee:
                     self._add_call(call, scope)
-            self.prediction.plots |= summary.plots
+            self.prediction.members |= summary.members
+            self.prediction.plots |= "plot" in summary.members
             for name in summary.uses:
                 if self._is_global(name, scope):
                     self._flows.append((scope, name, self._global(name, scope)))
@@ -347,18 +351,34 @@ class _Predictor:
             self._text(call, scope),
         )
         name = dotted.rpartition(".")[2] or call.name
-        if dotted:
+        if "." in dotted:
             effects.library_call(prediction, dotted, call, scope.summary, text)
+            if call.discarded and self._is_procedure(call, dotted, scope):
+                prediction.procedures.add(dotted)
         elif name in ("cache_info", "cache_clear"):
             prediction.asks = name
         elif name in ("query", "eval"):
             prediction.globals_read.update(re.findall(r"@(\w+)", text(0) or ""))
+            if text(0) == "*" and "pandas" in prediction.libraries:  # it may name any variable
+                prediction.opaque = prediction.opaque or name
         effects.file_call(prediction, name, dotted.partition(".")[0], text)
         prediction.plots |= bool(effects.PLOTS.fullmatch(name))
         prediction.spawns |= call.name in effects.SPAWNS
         if effects.MAY_SAMPLE.fullmatch(call.name) and "random_state" not in scope.summary.keywords:
             prediction.may_sample = True
         self._use_services(effects.services_called(call, dotted), call, scope)
+
+    def _is_procedure(self, call: Call, dotted: str, scope: _Scope) -> bool:
+        """Whether a call is given no data to change, and so may be there to change its library."""
+        roots = {link.root for links in call.arguments.values() for link in links}
+        own = scope.summary.defines
+        infos = (self._global(root, scope).info for root in roots if root not in own)
+        return (
+            all(self._is_global(root, scope) or root in own for root in roots)
+            and all(i.kind in ("fixed", "module", "definition") or i.defined for i in infos)
+            and not paths.file_uses(call.name, dotted.partition(".")[0], self._text(call, scope))
+            and effects.may_set_state(dotted)
+        )
 
     def _use_services(self, services: Iterable[Resource], call: Call, scope: _Scope) -> None:
         if call.name in effects.HARMLESS:
@@ -396,19 +416,27 @@ class _Predictor:
             self._flows += [(nested, name, ref) for nested in inner]
         for use in scope.summary.uses.get(name, ()):
             if use.call is None:
-                self._store_into(ref.related(use.link.relation))
+                self._store_into(ref.related(use.link.relation), name, scope.summary)
             else:
                 self._hand_over(ref.related(use.link.relation), use, use.call, scope)
 
-    def _store_into(self, ref: _Ref) -> None:
+    def _store_into(self, ref: _Ref, name: str, summary: Summary) -> None:
         info = ref.info
         is_a_librarys = info.kind == "module" or (
             info.kind == "definition" and not info.definitions
         )
         if ref.relation >= MADE:
             self._change(ref, sure=False)
-        elif is_a_librarys or info.imported or type(info.value).__name__ in _SETTINGS_TYPES:
-            self.prediction.setting = str(ref.resource or info.imported)
+        elif libraries.is_a(type(info.value), *_SETTINGS_TYPES):
+            self.prediction.settings.add(name)
+        elif is_a_librarys or info.imported:
+            owner = info.imported or _dotted_name(info.value)
+            for _, *path in [c for c in summary.stored_into if c[:1] == (name,)] or [(name,)]:
+                dotted = ".".join([owner, *path])
+                if libraries.is_local(owner):  # its globals have versions of their own
+                    self.prediction.settings.add(dotted)
+                else:
+                    self.prediction.changes_library(dotted)
         elif effects.ONLY_SHOWS.search(info.traits.get("signal", "")):
             return
         elif info.kind in ("client", "signal") and ref.resource and ref.relation == SAME:
@@ -471,12 +499,17 @@ class _Predictor:
 
 
 _REACH = {"frame": SAME, "flat": SAME, "array": PART}
-_SETTINGS_TYPES = ("RcParams", "_Environ", "_TracedEnviron", "DictWrapper")
+_SETTINGS_TYPES = ("matplotlib.RcParams", "os._Environ", "pandas.DictWrapper")
 
 
 def _is_the_users(function: FunctionType) -> bool:
     space = function.__globals__
     return "__file__" not in space or libraries.is_local(space.get("__name__"))
+
+
+def _dotted_name(value: object) -> str:
+    name = getattr(value, "__name__", "")
+    return name if isinstance(value, ModuleType) else f"{getattr(value, '__module__', '')}.{name}"
 
 
 def _global_of(space: dict[str, Any], name: str) -> Resource:

@@ -15,7 +15,7 @@ from itertools import zip_longest
 from types import CodeType
 from typing import NamedTuple
 
-from flownb.analysis.paths import Template, template
+from flownb.analysis.paths import ANYTHING, Template, template
 
 SAME, PART, ELEMENT, MADE, DERIVED = range(5)
 """The object itself; a piece or view of it; an element, via a copy; made by it; made by that."""
@@ -24,7 +24,11 @@ _MAX_PARSED_FILES = 64
 SQL_WRITE = re.compile(
     r"\s*(insert|update|delete|create|drop|alter|replace|truncate|merge|copy)\s", re.IGNORECASE
 )
-_UNSTEADY = re.compile(r"(^|\.)(now|today|utcnow|uuid[1467]|random\.(?!seed)[a-z_]+)$")
+_UNSTEADY = re.compile(
+    r"(^|\.)(now|today|utcnow|uuid[1467]|time\.time(_ns)?|random\.(?!seed)[a-z_]+)$"
+)
+_CLOCKS = frozenset({"time", "time_ns"})
+_READER = re.compile(r"(read|scan)_\w+")
 _GIVES_PART = frozenset(
     "get pop popitem popleft setdefault reshape ravel view transpose squeeze swapaxes".split()
 )
@@ -80,8 +84,10 @@ class Summary:
     quoted: set[str] = field(default_factory=set)  # names inside queries and formulas
     keywords: set[str] = field(default_factory=set)  # of all its calls
     writes_sql: bool = False  # some text in it is a statement that changes a database
-    plots: bool = False
-    stopwatch: bool = False  # it subtracts from `time.time()`
+    # The attributes that it names, its calls as "f()", and their arguments as "(x)".
+    members: set[str] = field(default_factory=set)
+    stored_into: set[tuple[str, ...]] = field(default_factory=set)  # ("a", "b") for `a.b[k] = …`
+    clock_uses: int = 0  # of `time.time()`, other than to subtract one reading from another
     body: Sequence[ast.AST] = ()
 
     @property
@@ -186,6 +192,7 @@ class _Summarizer(ast.NodeVisitor):
         self._clocks: set[str] = set()  # the names that hold a reading of the clock
         self._maybe = 0
         self._discarded: ast.AST | None = None
+        self._called: ast.AST | None = None
         self._elements = NONE  # what a lambda's parameters would be given
 
     def generic_visit(self, node: ast.AST) -> Links:
@@ -197,13 +204,13 @@ class _Summarizer(ast.NodeVisitor):
             return _wrapped(links)
         if isinstance(node, ast.BinOp):
             if isinstance(node.op, ast.Sub) and all(map(self._is_clock, (node.left, node.right))):
-                self.summary.stopwatch = True
+                self.summary.clock_uses -= 2
             return _copied(links)
         return links if isinstance(node, ast.IfExp | ast.BoolOp | ast.Await) else NONE
 
     def _is_clock(self, node: ast.expr | None) -> bool:
         if isinstance(node, ast.Call):
-            return _chain(node.func)[-1:] in (("time",), ("time_ns",))
+            return not _CLOCKS.isdisjoint(_chain(node.func)[-1:])
         return getattr(node, "id", None) in self._clocks
 
     def visit_Constant(self, node: ast.Constant) -> Links:
@@ -216,15 +223,25 @@ class _Summarizer(ast.NodeVisitor):
 
     def visit_Name(self, node: ast.Name) -> Links:
         self.summary.mentions.add(node.id)
+        self.summary.clock_uses += node.id in self._clocks
+        self._handed_on(node)
         return self.summary.derives.get(node.id, frozenset({Link(node.id)}))
 
     def visit_Attribute(self, node: ast.Attribute | ast.Starred) -> Links:
-        chain = _chain(node)
-        self.summary.plots |= getattr(node, "attr", "") == "plot"
-        if chain and isinstance(node.ctx, ast.Load) and _UNSTEADY.search(".".join(chain)):
-            # Named, so someone will call it.
-            self.summary.calls.append(Call(chain, chain[-1], NONE, {}, {RECEIVER: ()}, False))
+        self.summary.members.add(getattr(node, "attr", ""))
+        self._handed_on(node)
         return _part(self.visit(node.value))
+
+    def _handed_on(self, node: ast.expr) -> None:
+        """A function that is named and not called, as in `map(read_csv, …)`, will be called."""
+        chain = _chain(node)
+        if not chain or node is self._called or not isinstance(getattr(node, "ctx", 0), ast.Load):
+            return
+        if _READER.fullmatch(chain[-1]) or (chain[1:] and _UNSTEADY.search(".".join(chain))):
+            texts: dict[int | str, Template] = {RECEIVER: ()}
+            texts |= {0: ANYTHING} if _READER.fullmatch(chain[-1]) else {}
+            self.summary.calls.append(Call(chain, chain[-1], NONE, {}, texts, False))
+            self.summary.clock_uses += chain[-1] in _CLOCKS
 
     visit_Starred = visit_Attribute
 
@@ -242,6 +259,7 @@ class _Summarizer(ast.NodeVisitor):
             text = template(value, self._texts)
             if self._is_clock(value):
                 self._clocks.add(target.id)
+                self.summary.clock_uses -= 1
             if self._maybe:
                 links |= self.summary.derives.get(target.id, {Link(target.id)})
                 text = text if self._texts.get(target.id, text) == text else template(None, {})
@@ -261,9 +279,11 @@ class _Summarizer(ast.NodeVisitor):
         """Note that `x.a[k] = …` changes `x`, and makes it hold the value."""
         holder = self.visit(target.value)  # type: ignore[attr-defined]
         self.visit(target)
-        base = target
+        base, chain = target, _chain(target)
         while isinstance(base, ast.Attribute | ast.Subscript):
             base = base.value
+            chain = chain or _chain(base)
+        self.summary.stored_into.add(chain)
         direct = self.visit(base) if isinstance(base, ast.Name) else NONE
         self.summary.stores.update(k for k in holder | direct if not k.depth)
         self._holds(base, links)
@@ -348,6 +368,7 @@ class _Summarizer(ast.NodeVisitor):
         methods = {name: found[""] for name, found in inside.defines.items() if "" in found}
         self.summary.defines[node.name] = methods
         self.summary.calls += inside.calls
+        self.summary.clock_uses += inside.clock_uses
         for part in [*node.decorator_list, *node.bases]:
             self.visit(part)
         return NONE
@@ -367,13 +388,16 @@ class _Summarizer(ast.NodeVisitor):
 
     def visit_Call(self, node: ast.Call) -> Links:
         discarded, func = node is self._discarded, node.func
-        is_method = isinstance(func, ast.Attribute)
+        is_method, self._called = isinstance(func, ast.Attribute), func
+        self.summary.clock_uses += self._is_clock(node)
         receiver = self.visit(func.value if isinstance(func, ast.Attribute) else func)
         name = getattr(func, "attr", None) or getattr(func, "id", "")
+        self.summary.members.add(f"{name}()")
         given: dict[int | str, ast.expr] = dict(enumerate(node.args))
         given |= {keyword.arg or "**": keyword.value for keyword in node.keywords}
         arguments = {k: self.visit(v) for k, v in given.items() if not isinstance(v, ast.Lambda)}
         self.summary.keywords.update(key for key in given if isinstance(key, str))
+        self.summary.members.update(f"({_chain(v)[-1]})" for v in given.values() if _chain(v))
         passed = NONE.union(*arguments.values())
         for key in given.keys() - arguments.keys():
             self._elements = _part(receiver | passed)

@@ -15,6 +15,7 @@ from flownb.engine.events import Output
 from flownb.engine.reasons import Code, Reason
 from flownb.tracing import files
 from flownb.tracing.trace import Trace
+from flownb.values.digests import without_details
 from flownb.values.pickling import Packed
 
 NEW = Code.NEW()
@@ -59,13 +60,9 @@ class Cache:
         self, task: str, key: Key, policy: ReusePolicy, unmet: Callable[[CacheEntry], Reason | None]
     ) -> CacheEntry | Stale:
         """`unmet` judges the conditions that an entry has beyond its key."""
-        rows = None if task in self._saved else self._rows
-        if rows is None:
-            entries = self.store.find(self.flow, task, key.digest)
-        elif rows:
-            entries = self.store.entries(rows.get((task, key.digest), []))
-        else:
+        if self._rows == {} and task not in self._saved:
             return Stale(NEW)
+        entries = self._entries(task, key.digest) or self._from_format_1(task, key)
         stale = None
         replaces: list[int] = []
         for entry in entries:
@@ -80,6 +77,23 @@ class Cache:
                 replaces.append(entry.id)
         return stale or self.explain(task, key) or Stale(NEW)
 
+    def _entries(self, task: str, key: str) -> list[CacheEntry]:
+        if self._rows is None or task in self._saved:
+            return list(self.store.find(self.flow, task, key))
+        return list(self.store.entries(self._rows.get((task, key), [])))
+
+    def _from_format_1(self, task: str, key: Key) -> list[CacheEntry]:
+        """Find the results that have this key but for its details, and give them those."""
+        digest = key.digest
+        if "+" not in task + digest:
+            return []
+        found = self._entries(without_details(task), without_details(digest))
+        found = [e for e in found if e.facts.get("format") == 1]
+        for entry in found:
+            self.store.rewrite(entry, digest, entry.info | {"parts": key.parts}, task)
+            self._saved.add(task)
+        return found
+
     def _unusable(self, entry: CacheEntry) -> Reason | None:
         if "unstored" in entry.info:
             return Reason.from_json(entry.info["unstored"])
@@ -91,6 +105,8 @@ class Cache:
         if latest is None:
             return Stale(NEW)
         old = latest.info["parts"]
+        if "format" in latest.facts:  # what differs only in its details has not changed
+            old = old | {p: d for p, d in key.parts.items() if without_details(d) == old.get(p, "")}
         if partial:
             old = latest.info["parts"] = {part: old[part] for part in old if part in key.parts}
         changed = changed_parts(old, key.parts)

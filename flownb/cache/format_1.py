@@ -1,8 +1,8 @@
 """Turns a result store of format 1 into format 2.
 
 Format 1 named the parts of a key in English, kept reasons as English, and told process state from
-variables by angle brackets. The digests of code and values are the same in both formats, so every
-result is carried over by renaming. The values themselves are not touched.
+variables by angle brackets. Every result is carried over by renaming, and its values are not
+touched. Its digests lack their details, so `Cache.find` completes its key when it is first used.
 """
 
 import re
@@ -12,7 +12,7 @@ from flownb.cache.keys import Key, Part
 from flownb.engine.access import Kind, Resource
 from flownb.engine.reasons import Code
 from flownb.tracing.trace import Trace
-from flownb.values.fingerprint import digest_of
+from flownb.values.digests import digest_of
 
 # `flownb run` had a journal entry of its own, which now is the entry of its run.
 _COMMAND = """tasks = '["the notebook"]'"""
@@ -43,9 +43,8 @@ _NAMED_PARTS = {
 def translate(key: str, old: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Return a row's new key and info."""
     info = {name: old[name] for name in old.keys() & {"values", "output", "digest", "traits"}}
-    info["format"] = 1
     info["parts"] = {_part(label): digest for label, digest in old["parts"].items()}
-    info["facts"] = {"packages": old["versions"]}
+    info["facts"] = {"packages": old["versions"], "format": 1}
     effects = dict(old.get("effects", {}))
     effects["reads"] = effects.pop("looks", [])
     for name in effects.keys() & {"snapshot", "external"}:

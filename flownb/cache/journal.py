@@ -15,7 +15,7 @@ from flownb.cache.store import Store, encode
 from flownb.db import sqlite
 from flownb.engine.errors import FlowError
 from flownb.engine.reasons import Code, Reason
-from flownb.values.fingerprint import digest_of
+from flownb.values.digests import digest_of
 
 
 class Journal:

@@ -12,12 +12,11 @@ from enum import StrEnum, auto
 from types import FunctionType
 from typing import Any
 
-import xxhash
-
 from flownb.engine.access import Kind, Resource
 from flownb.engine.reasons import Code, Reason
-from flownb.values import libraries
-from flownb.values.fingerprint import Fingerprint, Global, fingerprint
+from flownb.values import bytecode, libraries
+from flownb.values.digests import as_details, digest_text
+from flownb.values.fingerprint import Fingerprint, Global, fingerprint, members_digest
 from flownb.values.info import kind_of
 from flownb.values.pickling import DEFINITIONS
 
@@ -94,20 +93,35 @@ class Key:
             if (found := known.get(id(value))) is None:
                 found = known[id(value)] = find(value)
                 todo += found.reads
-            qualified = name if module == "__main__" else f"{module}.{name}"
-            self.add(part_for(qualified, value), found, value)
+            self.add(part_for(_qualified(space, name), value), found, value)
             if kind_of(value) not in ("module", "definition"):
                 self.variables.append((space, name))
+
+    def forget_set_order(self) -> None:
+        """Leave out the order of each global set of which its code only asks `in`."""
+        codes = [bytecode.read(d.__code__) for d in self.definitions if hasattr(d, "__code__")]
+        tested = {name for code in codes for name in code.reads}
+        tested.difference_update(*(code.iterated for code in codes))
+        for space, name in self.variables:
+            if name in tested and (digest := members_digest(space[name])):
+                self.parts[Part.VARIABLE.of(_qualified(space, name))] = digest
 
     def snapshot_cause(self) -> Reason | None:
         """Return what, among the things that it reaches, makes its result a snapshot."""
         for trait in ("client", "signal"):
             if name := self.traits.get(trait):
                 return Code.USES_OBJECT("an" if name[0] in "AEIO" else "a", name)
+        if "unhashed" in self.traits:
+            return Code.USES_UNHASHED(self.traits["unhashed"])
         if "unsteady" in self.traits:
             return Code.MAY_CALL(self.traits["unsteady"])
         unknown = sorted(name for name in self.libraries if not libraries.is_self_contained(name))
         return Code.USES_LIBRARY(unknown[0]) if unknown else None
+
+
+def _qualified(space: dict[str, Any], name: str) -> str:
+    module = space.get("__name__", "__main__")
+    return name if module == "__main__" else f"{module}.{name}"
 
 
 # How the digest of a value spells the parts that it reaches. It is the same in every format, since
@@ -134,7 +148,13 @@ def hashed_name(resource: Resource) -> str:
 
 
 def _digest(parts: Iterable[tuple[str, str]]) -> str:
-    return xxhash.xxh3_128_hexdigest("\0".join(sorted(map("=".join, parts))).encode())
+    # A part that is nothing but details was no part in format 1.
+    lines = sorted(map("=".join, parts))
+    text = "\0".join(lines)
+    if "=+" in text:
+        new = [line for line in lines if "=+" in line]
+        text = "\0".join(line for line in lines if line not in new) + as_details(new)
+    return digest_text(text)
 
 
 def source_of(definition: Any) -> str:

@@ -12,10 +12,12 @@ from datetime import date
 from typing import Any, Protocol
 
 from flownb.cache.keys import Key
-from flownb.engine.reasons import Code, Reason
+from flownb.engine.reasons import Code, Reason, code_of
 from flownb.tracing import files
 from flownb.tracing.trace import Trace
 from flownb.values import libraries
+
+MAX_CLOCK_SKEW = 60  # seconds, between machines that share a store
 
 
 class Recorded(Protocol):
@@ -51,7 +53,14 @@ class ReusePolicy:
 
 def facts_of(key: Key) -> dict[str, Any]:
     """Return what is kept with a new result, as JSON. Older results lack a fact that is added."""
-    return {"packages": libraries.versions(key.libraries)}
+    facts: dict[str, Any] = {"packages": libraries.versions(key.libraries)}
+    if not key.libraries.isdisjoint(libraries.USES_TIME_ZONE):
+        facts["time zone"] = _time_zone()
+    return facts
+
+
+def _time_zone() -> str:
+    return f"{time.tzname} {time.timezone}"
 
 
 def first_broken(result: Recorded, policy: ReusePolicy) -> Reason | None:
@@ -60,6 +69,11 @@ def first_broken(result: Recorded, policy: ReusePolicy) -> Reason | None:
         if reason := rule(result, trace, policy):
             return reason
     return None
+
+
+def files_changed(result: Recorded, policy: ReusePolicy) -> Reason | None:
+    given = (result, result.trace, policy)
+    return file_or_environment_changed(*given) or output_changed(*given)
 
 
 def uses_a_queue(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
@@ -72,6 +86,17 @@ def package_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reas
             if version != (now := libraries.version(name)):
                 return Code.PACKAGE_CHANGED(name, version, now)
     return None
+
+
+def time_zone_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
+    then = result.facts.get("time zone")
+    return Code.TIME_ZONE_CHANGED() if then and then != _time_zone() and not policy.keep else None
+
+
+def stored_by_format_1(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
+    """Format 1 missed some reads. What was kept, or reached outside, is too dear to repeat."""
+    is_cheap = "format" in result.facts and not (policy.keep or trace.snapshot or trace.external)
+    return Code.STORED_BY_FORMAT_1() if is_cheap else None
 
 
 def file_or_environment_changed(
@@ -93,10 +118,16 @@ def output_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reaso
 
 def too_old(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
     keep, created = policy.keep, result.created
-    if keep == "forever" or _is_held(created, policy, policy.resumed_since):
+    if keep == "forever" or not (keep or trace.snapshot):
+        return None
+    if created > time.time() + MAX_CLOCK_SKEW:
+        return Code.CLOCK_WAS_AHEAD()
+    if _is_held(created, policy, policy.resumed_since):
         return None
     if keep is None:
-        if trace.snapshot and not _is_held(created, policy, policy.held_since):
+        # A file may change at any time, so not even a kernel holds on to one that it cannot see.
+        since = None if code_of(trace.snapshot) is Code.USES_UNSEEN_FILE else policy.held_since
+        if trace.snapshot and not _is_held(created, policy, since):
             return Code.SNAPSHOT_EXPIRED(trace.snapshot)
     elif keep == "today":
         if date.fromtimestamp(created) != date.today():
@@ -106,7 +137,15 @@ def too_old(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | Non
     return None
 
 
-RULES = (uses_a_queue, package_changed, file_or_environment_changed, output_changed, too_old)
+RULES = (
+    uses_a_queue,
+    package_changed,
+    time_zone_changed,
+    file_or_environment_changed,
+    output_changed,
+    too_old,
+    stored_by_format_1,
+)
 
 
 def _is_held(created: float, policy: ReusePolicy, since: float | None) -> bool:

@@ -94,7 +94,6 @@ class Store:
     def _migrate_results(self) -> None:
         """Translate the rows of format 1. Encrypted ones wait until their secret is given."""
         waiting = "select id from format_1_results where sealed <= ?"
-        update = "update results set key = ?, info = ?, checksum = ? where id = ?"
         with self.lock, sqlite.translate_errors(self.path), sqlite.transaction(self._db):
             for (id_,) in self.sql(waiting, self.sealing):
                 for row in self.sql(f"select {_COLUMNS} from results where id = ?", id_):
@@ -103,11 +102,20 @@ class Store:
                     except StoreError:  # it has another secret
                         break
                     for entry in entries:  # none, if it is damaged
-                        key, info = format_1.translate(entry.key, entry.info)
-                        text = self.seal(encode(info).encode()) if row[3] else encode(info).encode()
-                        self.sql(update, key, text, xxhash.xxh3_128_hexdigest(text + row[6]), id_)
+                        self.rewrite(entry, *format_1.translate(entry.key, entry.info))
                 else:
                     self.sql("delete from format_1_results where id = ?", id_)
+
+    def rewrite(
+        self, entry: CacheEntry, key: str, info: dict[str, Any], task: str | None = None
+    ) -> None:
+        """Give a result another key and info, and perhaps another task."""
+        entry.key, entry.info, text = key, info, encode(info).encode()
+        text = self.seal(text) if entry.sealed else text
+        update = "update results set task = coalesce(?, task), key = ?, info = ?, checksum = ?"
+        for (inline,) in self.sql("select inline from results where id = ?", entry.id):
+            checksum = xxhash.xxh3_128_hexdigest(text + inline)
+            self.sql(f"{update} where id = ?", task, key, text, checksum, entry.id)
 
     def sql(self, statement: str, *values: Any) -> list[Any]:
         try:

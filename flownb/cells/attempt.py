@@ -106,6 +106,8 @@ class CellAttempt(InputGuard):
             mutable = {tuple(sorted(k)) for k in kin if any(map(is_mutable, k.values()))}
             self._families = [[resource.name for resource in group] for group in mutable]
             resources |= dict.fromkeys(resource for group in mutable for resource in group)
+        for copy in index.detached(prediction.mutates, cell):
+            copy.lose()
         resources |= dict.fromkeys(index.relatives(prediction.mutates, cell))
         versions = {resource: index.version(resource, cell) for resource in resources}
         for instance in filter(None, list(versions.values())):  # a method may change its class
@@ -247,6 +249,7 @@ class CellAttempt(InputGuard):
         """
         cell, mutated = self.cell, self.mutated()
         moved = [] if self.lane in REMOTE else self.state.moved()
+        detached = {copy.resource for copy in self.notebook.index.detached(mutated, cell)}
         written, released = self.consume(mutated)
         ordered = {r for r in moved if self.state.inputs[r] or r not in GENERATORS}
         if self.in_order:  # nothing is forgotten, so that no change is a surprise twice
@@ -266,7 +269,8 @@ class CellAttempt(InputGuard):
         # An alias that was still in the store missed the change; or it may not be this cell's.
         for resource, value in written.items():
             version = self.inputs[resource]
-            if version and (value is NOTHING or resource in self._unverified) and not self.conflict:
+            missed = value is NOTHING or resource in detached
+            if version and (missed or resource in self._unverified) and not self.conflict:
                 self.conflict = Code.CHANGED_WHILE_USED(resource.name, version.origin.cell.label)
         cell.prediction = None
         self._follow_shared()

@@ -15,7 +15,7 @@ from flownb.flow.functions import NO_OPTIONS
 from flownb.flow.options import Options
 from flownb.flow.version import Lost, Version
 from flownb.tracing.trace import Trace
-from flownb.values.fingerprint import digest_of
+from flownb.values.digests import digest_of
 
 
 class State(Enum):

@@ -7,7 +7,7 @@ from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.source import Source
 from flownb.engine.access import Kind, Resource, file
 from flownb.flow.version import Version, family
-from flownb.values.fingerprint import digest_of
+from flownb.values.digests import digest_of
 
 
 class VersionIndex:
@@ -105,6 +105,11 @@ class VersionIndex:
             if self.version(version.resource, at) is version and not version.is_deleted
         }
 
+    def detached(self, changed: Iterable[Resource], at: Cell) -> list[CellVersion]:
+        """Return the copies that would miss a change to these variables, which they should see."""
+        relatives = self.relatives(changed, at).values()
+        return [v for v in relatives if v.is_detached] if len(relatives) > 1 else []
+
     def files(self) -> list[str]:
         """Return the paths that cells have written."""
         return [resource.name for resource, cells in self._file_writers.items() if cells]
@@ -158,6 +163,8 @@ def _link(result: Result) -> None:
             if shared := version.walk.shared_with(other.walk):
                 version.adopt({label: other}, {})
                 links.append((label, shared, version.walk.geometry(), other.links))
+            if version.walk.overlaps(other.walk):
+                version.adopt({label: other}, {})
             definition = other.info.value if other.info.kind == "definition" else None
             if any(used is definition for used in version.info.definitions):
                 version.adopt({}, {label: other})

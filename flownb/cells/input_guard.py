@@ -57,7 +57,7 @@ class InputGuard:
             self._presumed.add(resource)
 
     def start_trace(self, trace: Trace) -> None:
-        self.trace = trace
+        self.trace, trace.members = trace, self.prediction.members
         for path in self.prediction.open_files:
             trace.write(path)
         if not self.cell.name:

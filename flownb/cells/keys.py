@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from flownb.cache.keys import Key, Part, part_for
-from flownb.cells.cell import Cell, CellVersion, Result
+from flownb.cells.cell import Cell, CellPrediction, CellVersion, Result
 from flownb.cells.index import family_above
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
@@ -18,8 +18,9 @@ from flownb.engine.access import GENERATORS, Kind, Resource, variable
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.version import Lost
 from flownb.tracing.module_globals import homes_of
-from flownb.values import libraries
-from flownb.values.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.values import bytecode, libraries
+from flownb.values.digests import digest_of
+from flownb.values.fingerprint import Fingerprint, fingerprint, members_digest
 from flownb.values.info import NOTHING
 
 
@@ -37,6 +38,8 @@ def key_of(cell: Cell, notebook: Notebook, unknown: Collection[Resource] = ()) -
         digest, info = version.digest, version.info
         definitions = list(filter(None, info.definitions))
         definition = info.value if info.kind == "definition" else None
+        if "set" in info.traits and not prediction.sees_all:
+            digest = _unordered_digest(version, cell, prediction) or digest
         found = Fingerprint(digest, definitions, [], info.libraries, info.traits)
         key.add(part_for(resource.name, definition), found, definition)
     if cell.each:
@@ -52,6 +55,14 @@ def key_of(cell: Cell, notebook: Notebook, unknown: Collection[Resource] = ()) -
     key.traits |= modules.traits
     key.modules, key.variables = modules.modules, modules.variables
     return key
+
+
+def _unordered_digest(version: CellVersion, cell: Cell, prediction: CellPrediction) -> str | None:
+    """A set's order differs from process to process, and is nothing to code that only asks `in`."""
+    own = bytecode.read(cell.source.compile(()))
+    is_named = version.name in own.reads or version.name in prediction.globals_read
+    is_iterated = version.name in own.iterated | prediction.iterated | cell.source.summary.quoted
+    return members_digest(version.get()) if is_named and not is_iterated else None
 
 
 def _aliases(inputs: Iterable[CellVersion], cell: Cell) -> list[tuple[str, str, list[str]]]:
@@ -120,7 +131,9 @@ def _is_a_modules_class(definition: Any) -> bool:
 def modules_digest(result: Result, notebook: Notebook) -> str:
     inputs = [notebook.index.version(resource, result.cell) for resource in result.inputs]
     key = modules_key(result.cell, inputs, notebook, importing=False)
-    return key.digest if key.parts else ""
+    # Values that were made before a reload have the classes of before.
+    loads = sorted(id(getattr(sys.modules.get(name), "__spec__", None)) for name in key.modules)
+    return f"{key.digest} {loads}" if key.parts else ""
 
 
 def globals_in(key: Key) -> list[Resource]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from flownb.cells.cell import Cell
 from flownb.cells.dependencies import Dependency, Need
 from flownb.cells.notebook import Notebook
-from flownb.cells.prediction import predict
+from flownb.cells.prediction import patchers_above, predict
 from flownb.engine.access import GENERATORS, Resource
 from flownb.engine.graph import Node, select
 from flownb.engine.reasons import Code, Reason
@@ -34,6 +34,12 @@ def placement(cell: Cell, notebook: Notebook, lane: str | None = None) -> Placem
     if asked in REMOTE:
         if local := [*map(str, _local_state(cell, notebook)), *cell.options.shared]:
             return Placement("thread", plots, Code.KEPT_IN_KERNEL(Code.USES_LOCAL_STATE(local[0])))
+        for patcher in patchers_above(cell, notebook):
+            for name in sorted((theirs := predict(patcher, notebook)).patches | theirs.procedures):
+                if name.partition(".")[0] in prediction.libraries:
+                    return Placement(
+                        "thread", plots, Code.KEPT_IN_KERNEL(Code.USES_LOCAL_STATE(name))
+                    )
         return Placement(asked, False)
     if asked != "sync" and prediction.thread_bound:
         return Placement(

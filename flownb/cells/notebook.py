@@ -15,6 +15,7 @@ from flownb.engine.access import Resource, variable
 from flownb.engine.errors import FlowError, suggest
 from flownb.flow.version import CHEAP
 from flownb.flow.work import Work
+from flownb.tracing import state
 from flownb.tracing.module_globals import InitialGlobals
 from flownb.values.info import kind_of
 
@@ -158,8 +159,11 @@ class Notebook:
         """Drop what was worked out for the cells below from these resources."""
         below = self.cells[cell.position + 1 :]
         self.verified.difference_update(below, [cell])
+        is_patch = not resources.isdisjoint((state.PATCHED, state.CONFIGURED))
         for lower in below:
-            if lower.prediction and not resources.isdisjoint(lower.prediction.consulted):
+            if lower.prediction and (
+                is_patch or not resources.isdisjoint(lower.prediction.consulted)
+            ):
                 lower.prediction = None
 
     # The namespace.

@@ -14,8 +14,9 @@ from flownb.engine.reasons import Code, Reason
 from flownb.flow.version import Version
 from flownb.tracing.module_globals import homes_of
 from flownb.values import aliases
-from flownb.values.aliases import AliasPacker, Walk
-from flownb.values.fingerprint import digest_of, fingerprint
+from flownb.values.aliases import AliasPacker, Walk, identity
+from flownb.values.digests import digest_of
+from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING, ValueInfo, kind_of
 from flownb.values.pickling import ATOMS, Packed, pack, unpack
 from flownb.values.secrets import mask, without_secrets
@@ -35,9 +36,8 @@ def add_outputs(
 
     An output may refer only into the `keyed` inputs, since others may differ when it is reused.
     """
-    inputs = {
-        r.name: v for r, v in sorted(result.inputs.items()) if v and r in keyed and can_share(v)
-    }
+    given = {r.name: v for r, v in sorted(result.inputs.items()) if v and r in keyed}
+    inputs = {name: version for name, version in given.items() if can_share(version)}
     for resource, value in values.items():
         version = result.outputs[resource] = Version(resource, result, value)
         if resource.is_variable:
@@ -53,6 +53,8 @@ def add_outputs(
         _find_parents(group, inputs)
     for group in groups:
         _find_definers(group, inputs, notebook)
+        markers = {n: v for n, v in given.items() if any(_holds(own, v) for own in group)}
+        group[0].adopt({}, markers)
 
 
 def _groups(versions: Group) -> list[Group]:
@@ -63,11 +65,25 @@ def _groups(versions: Group) -> list[Group]:
         keys = set(version.walk.keys) if len(versions) > 1 else set()
         if kind_of(value) == "definition" and getattr(value, "__module__", "") == "__main__":
             keys.add(0)
-        joined = [group for group in groups if not keys.isdisjoint(group[1])]
+        joined = [
+            group
+            for group in groups
+            if not keys.isdisjoint(group[1]) or any(_are_tied(version, v) for v in group[0])
+        ]
         groups = [group for group in groups if not any(group is other for other in joined)]
         members = [member for group in joined for member in group[0]]
         groups.append(([*members, version], keys.union(*(group[1] for group in joined))))
     return [members for members, _ in groups]
+
+
+def _holds(version: CellVersion, marker: CellVersion) -> bool:
+    """Whether it is or holds another variable's tuple, which `is` can tell from an equal one."""
+    value = marker.peek()
+    return type(value) in (tuple, frozenset) and identity(value) in version.walk.tuples
+
+
+def _are_tied(one: CellVersion, other: CellVersion) -> bool:
+    return one.walk.overlaps(other.walk) or _holds(one, other) or _holds(other, one)
 
 
 def _join(group: Group) -> None:
@@ -78,14 +94,22 @@ def _join(group: Group) -> None:
 
 def _find_parents(group: Group, inputs: Mapping[str, CellVersion]) -> None:
     links: list[object] = []
+    mutated = group[0].origin.mutated
     for number, version in enumerate(group):
         walk = version.walk
         links += [
             (version.name, other.name, walk.shared_with(other.walk)) for other in group[:number]
         ]
+        version.overlaps = any(walk.overlaps(v.walk) for v in group if v is not version)
         if walk.nodes:
             for name, parent in inputs.items():
-                if shared := walk.shared_with(parent.walk):
+                shared = walk.shared_with(parent.walk)
+                # What it changed in place is this version now, and no longer its parent.
+                overlaps = parent.resource not in mutated and walk.overlaps(parent.walk)
+                if overlaps and not shared:
+                    version.adopt({name: parent}, {})
+                version.overlaps |= overlaps
+                if shared:
                     version.adopt({name: parent}, {})
                     links.append((version.name, name, shared, parent.links))
     if links:
@@ -127,6 +151,7 @@ def pack_outputs(result: Result, notebook: Notebook) -> Payload:
         first = group[0]
         about: dict[str, Any] = {"versions": list(map(_summary, group)), "links": first.links}
         about |= {"parents": [*first.parents], "definers": [*first.definers]}
+        about["overlapping"] = [version.name for version in group if version.overlaps]
         payload.info["groups"].append(about)
         try:
             payload.values.append(without_secrets(_pack(group, notebook)))
@@ -169,7 +194,12 @@ def _pack(group: Group, notebook: Notebook) -> Packed:
                 tokens.setdefault(id(definition), (label, number))
     parents: dict[str, Walk] = {name: parent.walk for name, parent in first.parents.items()}
     walks = [version.walk for version in group]
-    return AliasPacker(walks, parents, tokens, notebook.namespace.values).pack(values)
+    markers = {
+        identity(holder.get()): (label,)
+        for label, holder in first.definers.items()
+        if any(_holds(version, holder) for version in group)
+    }
+    return AliasPacker(walks, parents, tokens, notebook.namespace.values, markers).pack(values)
 
 
 def _summary(version: CellVersion) -> list[Any]:
@@ -195,6 +225,7 @@ def restore_outputs(result: Result, entry: CacheEntry, notebook: Notebook) -> No
                 value_kind, NOTHING, [None] * has_code, set(reached), traits
             )
             version.links, result.outputs[version.resource] = about["links"], version
+            version.overlaps = version.name in about.get("overlapping", ())
             versions.append(version)
         _join(versions)
 
@@ -229,6 +260,8 @@ def _load(
     notebook: Notebook,
 ) -> list[Any]:
     def resolve(token: tuple[Any, ...]) -> Any:
+        if len(token) == 1:
+            return definers[token[0]].get()
         if len(token) == 2:
             return definers[token[0]].fingerprint.definitions[token[1]]
         return aliases.find(parents[token[0]].walk, token)

@@ -9,7 +9,7 @@ from flownb.cells import keys, process_state
 from flownb.cells.attempt import WRITING, mutated_in_use, pinned_by_both, pins_of
 from flownb.cells.cell import Cell, CellEvent, CellVersion
 from flownb.cells.dependencies import Dependency, Need, dependencies, needed
-from flownb.cells.input_guard import InputGuard
+from flownb.cells.input_guard import InputGuard, is_mutable
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.staleness import has_same_code, outside_effect, stale_reason
@@ -18,7 +18,7 @@ from flownb.engine.access import QUEUE, Resource, variable
 from flownb.engine.events import SUCCEEDED
 from flownb.engine.reasons import Code
 from flownb.engine.scheduler import OPEN
-from flownb.flow.version import Lost, Version
+from flownb.flow.version import Lost, Version, family
 from flownb.tracing.trace import Trace
 from flownb.values.info import NOTHING
 
@@ -48,6 +48,8 @@ def to_pull(cell: Cell, notebook: Notebook) -> list[Cell]:
     if any(not other.is_fresh or stale_reason(other, notebook) for other in above):
         return roots
     notebook.verified.update(above)
+    for copy in notebook.index.detached(predict(cell, notebook).mutates, cell):
+        copy.lose()
     for resource in _inputs(cell, notebook):
         version = _version_for(resource, cell, notebook)
         if version is None or version.is_deleted:
@@ -159,10 +161,18 @@ class PlainAttempt(InputGuard):
         writes = {resource.name for resource in prediction.outputs if resource.is_variable}
         notebook.namespace.busy = reads | writes
         self._set_aside: dict[str, Any] = {}
+        self._perhaps_bound: set[str] = set()
         if not prediction.alone:
             # Taken out for a moment, so that assigning the very same object still shows.
-            unread = (writes - reads - cell.source.names.deletes) & real.keys()
-            self._set_aside = {name: real.pop(name) for name in unread}
+            names = cell.source.names
+            unread = (writes - reads - names.deletes - names.sure) & real.keys()
+            # A thread may look for a function's global meanwhile, so that counts as read instead.
+            for name in unread:
+                if any(name in other.source.names.nested for other in notebook.cells):
+                    self._take(variable(name))
+                    self._perhaps_bound.add(name)
+                else:
+                    self._set_aside[name] = real.pop(name)
         self._found = dict(real) if prediction.alone else {n: real.get(n, NOTHING) for n in writes}
 
     def _take(self, resource: Resource) -> None:
@@ -173,7 +183,7 @@ class PlainAttempt(InputGuard):
                 space.published.get(version.name) is not version or version.origin.from_task
             ):
                 space.show(version)
-            self.take(resource, version, watch=False)
+            self.take(resource, version, watch=self._is_awaited(resource))
         except Lost:  # so it reads what is there, and its result says that it did
             shown = space.published.get(resource.name)
             if not (shown and shown.is_live):
@@ -182,6 +192,18 @@ class PlainAttempt(InputGuard):
                 )
                 shown.retired = True
             self.take(resource, shown, watch=False)
+
+    def _is_awaited(self, resource: Resource) -> bool:
+        """Whether a task above has yet to read the value, and so must not miss a change to it."""
+        notebook, index = self.notebook, self.notebook.index
+        version = index.version(resource, self.cell)
+        if version is None or not version.is_live or not is_mutable(version):
+            return False
+        waiting = [c for c in notebook.cells[: self.cell.position] if c.name and not c.is_fresh]
+        if waiting:
+            index.link()
+        kin = {other.resource for other in family([version])}
+        return any(not kin.isdisjoint(predict(task, notebook).inputs) for task in waiting)
 
     def conclude(self, succeeded: bool, last: Any) -> None:
         cell, notebook, index = self.cell, self.notebook, self.notebook.index
@@ -224,7 +246,7 @@ class PlainAttempt(InputGuard):
         """Return the names that the cell assigned or deleted, with what they hold now."""
         space, before, names = self.notebook.namespace, self._found, self.source.names
         earlier, alone = self.cell.result, self.prediction.alone
-        sure = names.sure if succeeded else set()
+        sure = names.sure | self._perhaps_bound if succeeded else set()
         if succeeded and alone and earlier and has_same_code(earlier):
             # It may have assigned the very same objects.
             sure = sure | {resource.name for resource in earlier.outputs if resource.is_variable}

@@ -9,6 +9,7 @@ from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
 from flownb.engine.access import DATABASE, FOLDERS, GENERATORS, NUMPY_RANDOM, Kind, file, variable
 from flownb.engine.reasons import Code
+from flownb.tracing.state import CONFIGURED, PATCHED
 from flownb.values import libraries
 from flownb.values.info import UNKNOWN, ValueInfo
 
@@ -44,7 +45,9 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
             infos[name] = info_at(name, cell, notebook)
         return infos[name]
 
-    reads = _named_in(cell, notebook, lookup)
+    held = _read_by_libraries(cell, notebook)
+    reads = list(dict.fromkeys([*_named_in(cell, notebook, lookup), *held]))
+    prediction.globals_read.update(held)
     predict_cell(prediction, source.summary, reads, lookup, notebook.namespace.values)
     reads += _read_through_code(cell, notebook, prediction, infos)
     reads = [name for name in reads if name not in own]
@@ -65,7 +68,7 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
     prediction.sees_all = bool(opaque)
     if opaque or names.star:
         prediction.alone = Code.UNANALYSABLE(opaque or "`import *`")
-    elif prediction.setting:
+    elif prediction.library_changes:
         prediction.alone = Code.MAY_CHANGE_SETTING()
     elif prediction.asks:
         prediction.alone = Code.ASKS_ABOUT_PAST(prediction.asks)
@@ -94,6 +97,21 @@ def _named_in(cell: Cell, notebook: Notebook, lookup: Lookup) -> list[str]:
     return list(dict.fromkeys(reads))
 
 
+def patchers_above(cell: Cell, notebook: Notebook) -> list[Cell]:
+    """Return the cells above that have changed a library in a way that cannot be read back."""
+    above = (setter for setter in notebook.index.setters if setter.position < cell.position)
+    return [c for c in above if c.result and c.result.outputs.keys() & {PATCHED, CONFIGURED}]
+
+
+def _read_by_libraries(cell: Cell, notebook: Notebook) -> list[str]:
+    """Return the globals of the code that cells above have left with a library."""
+    names: set[str] = set()
+    if cell.name and cell.source.uses_anything:
+        for patcher in patchers_above(cell, notebook):
+            names |= patcher.source.names.nested | predict(patcher, notebook).globals_read
+    return sorted(name for name in names if notebook.index.givers(variable(name)))
+
+
 def _read_through_code(
     cell: Cell, notebook: Notebook, prediction: Prediction, infos: dict[str, ValueInfo]
 ) -> list[str]:
@@ -105,7 +123,8 @@ def _read_through_code(
     ]
     already = frozenset.intersection(*holders) if holders else frozenset(names.sure)
     reads = sorted((prediction.globals_read | prediction.globals_bound) - already)
-    if prediction.pickles:  # a pickle names its classes, and looks for them in the namespace
+    # A pickle names its classes, and looks for them in the namespace.
+    if prediction.pickles or "__subclasses__()" in prediction.members:
         upper = (other.source.summary.defines for other in notebook.cells[: cell.position])
         classes = {name for found in upper for name, members in found.items() if "" not in members}
         reads += sorted(classes - names.sure)

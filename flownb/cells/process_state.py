@@ -3,26 +3,23 @@
 The process holds one version of each at a time, so a cell's versions are installed before it runs.
 """
 
-import re
+import os
 from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
+from flownb.analysis.effects import may_set_state
 from flownb.cache.keys import hashed_name
 from flownb.cells.cell import Cell, CellPrediction, CellVersion
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
-from flownb.engine.access import GENERATORS, NUMPY_RANDOM, Kind, Resource, of_kind, variable
-from flownb.flow.version import CHEAP, Lost
+from flownb.engine.access import GENERATORS, NUMPY_RANDOM, Kind, Resource, of_kind
+from flownb.flow.version import Lost
 from flownb.tracing import module_globals, state
 from flownb.values import libraries
-from flownb.values.fingerprint import digest_of
+from flownb.values.digests import as_details, digest_of
 from flownb.values.info import NOTHING
 
-_READ_BACK = re.compile(
-    r"environ|rcParams|option|sys\.path|context|warnings|chdir|redirect|mock|reload|dotenv|logging|"
-    r"seterr|set_config|matplotlib|seaborn|\.patch"
-)
 # Files and variables are traced as they are used, and the other settings change no result.
 _KEYED = frozenset({"decimal", "matplotlib", "numpy", "pandas", "sklearn"})
 
@@ -49,7 +46,10 @@ def settings_digest(cell: Cell, notebook: Notebook) -> str:
     keyed = (reached & _KEYED) | {state.PATCHED.owner}
     versions = settings_at(cell, notebook).items()
     digests = sorted((hashed_name(r), v.digest) for r, v in versions if _library_of(r) in keyed)
-    return digest_of(digests) if digests else ""
+    configured = notebook.index.version(state.CONFIGURED, cell)
+    return (digest_of(digests) if digests else "") + (
+        as_details(configured.digest) if configured else ""
+    )
 
 
 def library_settings(cell: Cell, notebook: Notebook) -> dict[Resource, Any]:
@@ -130,7 +130,7 @@ class StateGuard:
         self.inputs = {resource: notebook.index.version(resource, cell) for resource in used}
         self._before: dict[Resource, Any] = {}
         self._objects: dict[Resource, object] = {}  # that the modules' globals held
-        self._patch: dict[Resource, str] = {}
+        self._origin: list[str] = []
         self._settings: dict[Resource, Any] | None = None
 
     def start(self, *, install: bool = True) -> None:
@@ -149,7 +149,7 @@ class StateGuard:
                 )
         if prediction.alone:
             self._settings = state.settings()
-            self._patch = _patch(self._cell, prediction, notebook)
+            self._origin = _origin_of_patches(self._cell, prediction, notebook)
 
     def moved(self) -> list[Resource]:
         """Return the generators and globals that are not as the cell found them."""
@@ -184,22 +184,40 @@ class StateGuard:
                 found[resource] = state.get(resource)
         found = {resource: value for resource, value in found.items() if value is not None}
         if self._settings is not None:
-            changes = state.changes(self._settings, settings or state.settings()) | self._patch
+            changes = state.changes(self._settings, settings or state.settings())
+            changes |= self._patches()
             base = notebook.index.base
             for setting in changes.keys() - base.outputs.keys():
                 notebook.add_output(base, setting, self._settings.get(setting, NOTHING))
             found |= changes
         return found
 
+    def _patches(self) -> dict[Resource, str]:
+        """A change to a library that no table can read back is known by the code that made it."""
+        source, prediction, code = self._cell.source, self._prediction, {}
+        if prediction.patches:
+            code[state.PATCHED] = source.digest
+        if any(map(may_set_state, prediction.procedures)):  # their libraries are loaded by now
+            # Such a call often stands among imports and constants, which change without it.
+            called = {
+                call.chain[0] for call in source.summary.calls if call.discarded and call.chain
+            }
+            code[state.CONFIGURED] = digest_of(
+                [source.statements_for(n)[0] for n in sorted(called)]
+            )
+        found = {}
+        for resource, digest in code.items():
+            earlier = self._notebook.index.version(resource, self._cell)
+            found[resource] = digest_of(
+                digest, self._origin + ([earlier.digest] if earlier else [])
+            )
+        return found
 
-def _patch(cell: Cell, prediction: CellPrediction, notebook: Notebook) -> dict[Resource, str]:
-    """A change to a library that no table can read back is known by the code that made it."""
-    setting, index = prediction.setting, notebook.index
-    if not setting or _READ_BACK.search(f"{setting} {cell.source.text}"):
-        return {}
-    own = index.version(variable(setting), cell)
-    if own and own.info.kind == "module" and libraries.is_local(own.info.value.__name__):
-        return {}
-    inputs = filter(None, (index.version(r, cell) for r in [*prediction.inputs, state.PATCHED]))
-    cheap = [v.digest for v in inputs if v.resource == state.PATCHED or v.info.kind in CHEAP]
-    return {state.PATCHED: digest_of(cell.source.digest, cheap)}
+
+def _origin_of_patches(cell: Cell, prediction: CellPrediction, notebook: Notebook) -> list[str]:
+    if not (prediction.patches or prediction.procedures):
+        return []
+    try:
+        return [v.digest for r in prediction.inputs if (v := notebook.index.version(r, cell))]
+    except Lost:
+        return [os.urandom(16).hex()]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
+from itertools import filterfalse
 from typing import Any
 
 from flownb.cache import rules
@@ -159,7 +160,7 @@ class CellRunnable(Splittable):
         if not cell.name:
             return result.trace.changed_input(LeftByLowerCell(cell, self._notebook.index))
         if result.pulled and cell.is_fresh and not self.policy.forced:
-            return None
+            return rules.files_changed(result, self.policy)  # it counts as made by this run
         incomplete = Code.ITEMS_FAILED() if result.incomplete else None
         return self.policy.refusal() or incomplete or rules.first_broken(result, self.policy)
 
@@ -280,14 +281,15 @@ class CellRunnable(Splittable):
                     )
 
     def pack(self) -> Payload:
-        result, setting = self._draft, self.attempt.prediction.setting
+        result, prediction = self._draft, self.attempt.prediction
         payload = outputs.pack_outputs(result, self._notebook)
         conditions = payload.info["conditions"] = keys.conditions_of(result)
         payload.info["origin"] = self._origin
         if payload.problem:
             conditions["partial"] = payload.problem.to_json()
-        if setting and not _TEMPORARY.search(setting):
-            conditions["setting"] = setting
+        changes = prediction.settings | prediction.patches
+        if lasting := sorted(filterfalse(_TEMPORARY.search, changes)):
+            conditions["setting"] = lasting[0]
         return payload
 
     def commit(self, entry: CacheEntry | None, output: Output) -> None:

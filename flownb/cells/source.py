@@ -14,7 +14,7 @@ from typing import Any
 from flownb.analysis.scopes import Names, names_of
 from flownb.analysis.summary import Summary, summarize
 from flownb.engine.reasons import Code
-from flownb.values.fingerprint import digest_of
+from flownb.values.digests import digest_of
 
 LAST, ITEM = "__flownb_last__", "__flownb_item__"
 _HISTORY = re.compile(r"In|Out|_{2,3}|_i{1,3}|_i?\d+|_[iod]h")

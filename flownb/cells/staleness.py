@@ -63,12 +63,15 @@ def root_causes(notebook: Notebook) -> dict[Cell, Reason]:
         result = cell.result
         if result is None or not result.from_task:
             continue
-        givers = (version.origin.cell for version in result.inputs.values() if version)
+        writers = (notebook.index.file_writer(path, cell) for _, path in result.trace.reads)
+        origins = (version and version.origin for version in result.inputs.values())
+        givers = [origin.cell for origin in (*origins, *writers) if origin]
         cause = next((causes[giver] for giver in givers if giver in causes), None)
         if cell.name and not has_same_code(result):
             cause = Code.EDITED(cell.name)
-        elif not cause and any(
-            notebook.index.version(r, cell) is not v for r, v in result.inputs.items()
+        elif not cause and (
+            result.trace.reads
+            or any(notebook.index.version(r, cell) is not v for r, v in result.inputs.items())
         ):
             cause = stale_reason(cell, notebook)
         if cause:

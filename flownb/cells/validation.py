@@ -13,7 +13,7 @@ from flownb.cells.index import VersionIndex
 from flownb.engine.access import Kind, Resource
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.version import family
-from flownb.tracing.files import FOLDER, MISSING, PRESENT, matches, same
+from flownb.tracing.files import FOLDER, MISSING, PRESENT, STATUS, matches, same
 
 
 class Violation(NamedTuple):
@@ -103,6 +103,8 @@ def _missed_write(result: Result, how: str, seen: str, path: str, upper: Result)
         comparable = "~" not in seen + left and path not in upper.trace.appends
         # A cell that ran in order saw what was there to be seen, whoever had left it so.
         return not same(seen, left) and (came_later or (comparable and not result.in_order))
+    if how in STATUS:
+        return came_later
     presence = left if left in (MISSING, FOLDER) else PRESENT
     if how == "test":
         return came_later and seen != presence

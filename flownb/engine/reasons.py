@@ -41,6 +41,9 @@ class Code(Enum):
     NOT_FROM_TODAY = "its result is not from today"
     TOO_OLD = "its result is {0} old, which is longer than it is kept"
     EVERY_RUN = "it uses a queue"
+    STORED_BY_FORMAT_1 = "the release that stored its result could not see all that it read"
+    CLOCK_WAS_AHEAD = "its result is dated in the future"
+    TIME_ZONE_CHANGED = "the time zone changed"
     SETS_UP_KERNEL = "it changes a setting, which each kernel needs anew"
     DAMAGED = "its stored value is damaged"
     INPUT_LOST = "an input has to be made again"
@@ -77,6 +80,7 @@ class Code(Enum):
     USES = "uses {0}"
     USES_OBJECT = "uses {0} {1}"
     USES_LIBRARY = "uses {0}, which may reach outside"
+    USES_UNHASHED = "uses a {0}, whose state cannot be read"
     USES_NETWORK = "uses the network"
     USES_DATABASE = "uses a database"
     USES_QUEUE = "uses a queue"
@@ -91,7 +95,6 @@ class Code(Enum):
     ASKS_FOR_INPUT = "asks for input"
     WAITS_AT_BOOKMARK = "waits at a bookmark"
     READS_CLOCK = "reads the date or time"
-    READS_FILE_TIME = "reads a file's time"
     UNSEEDED = "draws unseeded random numbers"
     DRAWS_RANDOM = "draws random numbers"
     CALLS = "calls {0}"
@@ -106,6 +109,7 @@ class Code(Enum):
 
     # Remarks on a result.
     SNAPSHOT = "a snapshot: it {0}"
+    SLOW_SNAPSHOT = "it took {0:.0f} s, and will again in each new run unless it is given --keep"
     OLD_SNAPSHOT = "a snapshot from {0} ago: it {1}"
     ALREADY_RUN = "already run for a plain cell"
 

@@ -1,5 +1,6 @@
 """A run of function tasks whose results are stored, checked and reused."""
 
+import os
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from functools import partial
@@ -25,6 +26,7 @@ from flownb.flow.version import Lost
 from flownb.flow.work import Verdict
 from flownb.lanes.job import Job
 from flownb.tracing import patches
+from flownb.values.fingerprint import UNHASHED
 
 WORTH_RELEASING = 1 << 20  # bytes
 
@@ -55,6 +57,8 @@ class CachedWork(FunctionWork):
         for name, param in options.params.items():
             key = self.keys.reach(Part.INPUT.of(name), param)
             version = FunctionVersion(variable(name), None, param, value_digest(key))
+            if not key.traits.keys().isdisjoint(UNHASHED):
+                version.digest = os.urandom(16).hex()
             version.traits, version.definitions = key.traits, key.definitions
             self.keys.versions[name] = version
 

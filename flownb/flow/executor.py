@@ -9,6 +9,7 @@
 `why`, the graph and the status lines take the first two steps, and stop.
 """
 
+import math
 import time
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
@@ -28,6 +29,7 @@ from flownb.flow.work import Work
 from flownb.lanes.job import Job
 from flownb.tracing.trace import Trace
 
+SLOW_SECONDS = 10
 MAX_CHAIN = 8  # tasks shown between a task and its root cause
 
 
@@ -85,13 +87,16 @@ class Executor:
     def finish(self, runnable: Runnable, value: Any, trace: Trace) -> None:
         """Validate and commit what a call has returned."""
         runnable.trace = trace = _localised(trace, runnable.lane)
-        if not runnable.validate(value) and not trace.writes:
-            trace.outside(Code.LEAVES_NOTHING(), external=False)
+        has_value = runnable.validate(value)
         output, cache, entry = self._take_output(runnable.name), self._cache(runnable), None
+        if not (has_value or trace.writes or output):
+            trace.outside(Code.LEAVES_NOTHING(), external=False)
         policy, stale, remarks = runnable.policy, runnable.stale, []
         if runnable.task and policy.keep != "never":
             if trace.snapshot and stale.reason.code is not Code.SNAPSHOT_EXPIRED:
                 remarks.append(Code.SNAPSHOT(trace.snapshot))
+            if trace.snapshot and not policy.keep and SLOW_SECONDS < trace.seconds < math.inf:
+                remarks.append(Code.SLOW_SNAPSHOT(trace.seconds))
             if cache:
                 payload, pin = runnable.pack(), policy.keep == "forever"
                 entry = cache.save(runnable.task, runnable.key, payload, trace, output, pin=pin)
@@ -147,6 +152,8 @@ class Executor:
                 stale = self._foresee(runnable)
             except Lost:
                 stale = Stale(Code.INPUT_LOST())
+            if stale is None and not runnable.waiting_for and causes:
+                runnable.waiting_for = [name for name in self._writers(runnable) if name in causes]
             if stale is None and not runnable.waiting_for:
                 log.append(ev.Ended(0.0, node.name, "reused"))
                 continue
@@ -161,6 +168,13 @@ class Executor:
             ):
                 log.append(ev.Printed(0.0, node.name, diff))
         return log
+
+    def _writers(self, runnable: Splittable) -> list[str]:
+        """Return the tasks that wrote the files which a reusable result has read."""
+        cache, result = self._cache(runnable), getattr(runnable, "result", None)
+        if cache is None or result is None:
+            return []
+        return [write[0] for _, path in result.trace.reads if (write := cache.last_write(path))]
 
     def _foresee(self, runnable: Splittable) -> Stale | None:
         """Return a task's own reason to run, leaving aside the tasks that it waits for."""

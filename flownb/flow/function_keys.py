@@ -38,16 +38,17 @@ class FunctionKeys:
         self._slow: dict[int, tuple[object, Fingerprint]] = {}
 
     def reach(self, part: str, value: object) -> Key:
-        key, found = Key(), self.fingerprint(value)
+        # A task that is renamed keeps its key, and so its items.
+        key, found = Key(), self.fingerprint(value, named=part != Part.CODE)
         key.add(part, found, value)
         key.follow(found.reads, find=self.fingerprint)
         return key
 
-    def fingerprint(self, value: object) -> Fingerprint:
+    def fingerprint(self, value: object, *, named: bool = True) -> Fingerprint:
         """Hash a value. A large global is hashed once, until `forget_globals`."""
         if id(value) in self._slow:
             return self._slow[id(value)][1]
-        found = fingerprint(value)
+        found = fingerprint(value, named=named)
         if found.seconds > SLOW_TO_HASH:
             self._slow[id(value)] = (value, found)
         return found
@@ -60,6 +61,10 @@ class FunctionKeys:
         code = self._code.get(id(task.fn))
         if code is None:
             code = self.reach(Part.CODE, task.fn)
+            if "set" in code.traits:
+                code.forget_set_order()
+            if "opaque" in code.traits:
+                code.traits["unhashed"] = code.traits["opaque"]
             if _is_steady(task.fn, code):
                 self._code[id(task.fn)] = code
         key = code.copy()
@@ -98,6 +103,8 @@ class FunctionKeys:
         trace = expected_trace(key, prediction)
         if {*prediction.generators} - {*prediction.seeds}:
             trace.outside(Code.UNSEEDED(), external=False)
+        if patches := prediction.patches | prediction.procedures:
+            trace.outside(Code.CHANGES_GLOBAL(min(patches)), external=False)
         if changed := of_kind(Kind.GLOBAL, prediction.access.changes) or _assigned(key):
             trace.outside(Code.CHANGES_GLOBAL(str(changed[0])), external=False)
         if plain and not (prediction.native.reads or prediction.native.writes):

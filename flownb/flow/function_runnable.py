@@ -25,7 +25,8 @@ from flownb.tracing import state
 from flownb.tracing.trace import Trace
 from flownb.tracing.tracer import traced
 from flownb.values import libraries
-from flownb.values.fingerprint import digest_again, digest_of, fingerprint
+from flownb.values.digests import digest_of
+from flownb.values.fingerprint import digest_again, fingerprint
 from flownb.values.pickling import ATOMS, unpack
 
 

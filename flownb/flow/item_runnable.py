@@ -15,7 +15,8 @@ from flownb.flow.runnable import Gathered, Runnable, Splittable, pack_value, tok
 from flownb.lanes.job import Job
 from flownb.tracing.output import shell
 from flownb.tracing.trace import Trace
-from flownb.values.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.values.digests import digest_of
+from flownb.values.fingerprint import Fingerprint, fingerprint
 from flownb.values.pickling import unpack
 
 MAX_REPEATED = 100  # stored outside items that a run fetches again without asking

@@ -1,5 +1,6 @@
 """A task with `each`: one sub-task for every item, and their results put back together."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -15,7 +16,8 @@ from flownb.engine.reasons import Code, joined
 from flownb.flow.options import Options
 from flownb.flow.progress import Progress
 from flownb.flow.waits import LIMIT
-from flownb.values.fingerprint import fingerprint
+from flownb.values import libraries
+from flownb.values.fingerprint import UNHASHED, fingerprint
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,11 +46,13 @@ class Batch:
         seen: Counter[str] = Counter()
         keys = []
         for value in self.values:
-            if type(value).__name__ == "Series":
+            if libraries.is_a(type(value), "pandas.Series"):
                 # A row's number is a position by another name, unless the code looks at it.
                 label = value.name if reads_labels or not isinstance(value.name, Integral) else None
                 value = [label, *zip(value.index, value.array, strict=True)]
-            digest = fingerprint(value, by_value=True).digest
+            found = fingerprint(value, by_value=True)
+            is_unknown = found.traits and not found.traits.keys().isdisjoint(UNHASHED)
+            digest = os.urandom(16).hex() if is_unknown else found.digest
             seen[digest] += 1
             keys.append(f"{digest} {seen[digest]}")
         return keys

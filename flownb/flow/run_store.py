@@ -13,7 +13,8 @@ from flownb.engine import events as ev
 from flownb.engine.context import observer
 from flownb.engine.scheduler import OPEN, TaskState
 from flownb.flow.work import Work
-from flownb.values.fingerprint import digest_of, fingerprint
+from flownb.values.digests import digest_of, without_details
+from flownb.values.fingerprint import fingerprint
 
 
 class RunStore:
@@ -32,7 +33,7 @@ class RunStore:
         try:
             self._store = open_store(folder)
             digests = sorted((name, fingerprint(value).digest) for name, value in params.items())
-            self._params = digest_of(digests, scope)
+            self._params = without_details(digest_of(digests, scope))
             self.journal = self.journal_of(work.flow)
         finally:
             observer.reset(unseen)

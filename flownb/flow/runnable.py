@@ -20,7 +20,8 @@ from flownb.engine.reasons import Code, Reason
 from flownb.flow.options import Options
 from flownb.lanes.job import Job
 from flownb.tracing.trace import Trace
-from flownb.values.fingerprint import Fingerprint, digest_of
+from flownb.values.digests import digest_of
+from flownb.values.fingerprint import Fingerprint
 from flownb.values.pickling import pack
 from flownb.values.secrets import mask, without_secrets
 
@@ -134,7 +135,7 @@ class Splittable(Runnable):
 
 def expected_trace(key: Key, prediction: Prediction) -> Trace:
     """Return a trace with what is known of a task's effects before it runs."""
-    trace = Trace(cached=tuple(prediction.cached_files))
+    trace = Trace(cached=tuple(prediction.cached_files), members=prediction.members)
     if "queue" in key.traits:
         trace.queue()
     trace.snapshot = trace.snapshot or prediction.snapshot or key.snapshot_cause()

@@ -24,7 +24,8 @@ from flownb.flow.work import Verdict
 from flownb.lanes.job import Job
 from flownb.tracing import files
 from flownb.tracing.trace import Trace
-from flownb.values.fingerprint import digest_of, fingerprint
+from flownb.values.digests import digest_of
+from flownb.values.fingerprint import fingerprint
 from flownb.values.info import describe
 
 FLOW = "targets"

@@ -18,7 +18,8 @@ from weakref import WeakSet
 from flownb.engine.access import Resource
 from flownb.tracing import state
 from flownb.values.aliases import Walk
-from flownb.values.fingerprint import Fingerprint, digest_of, fingerprint
+from flownb.values.digests import digest_of
+from flownb.values.fingerprint import Fingerprint, fingerprint
 from flownb.values.info import NOTHING, ValueInfo, describe, kind_of
 
 CHEAP = ("fixed", "module", "definition", "flat")
@@ -54,6 +55,8 @@ class Version(Generic[OriginT]):
     definers: Mapping[str, Self] = _NONE  # they hold the classes and functions that it uses
     children: "WeakSet[Self] | None" = None
     links = ""  # a digest of which objects it shares, and with whom
+    overlaps = False  # it shares memory with its parents or siblings, which a stored copy does not
+    is_copy = False  # its live object has come from the store
     consumed_by_task = False  # as opposed to by a plain cell
     in_memory_database = False  # it is a connection to one
     open_files: frozenset[str] = frozenset()  # so using it may write them
@@ -90,6 +93,11 @@ class Version(Generic[OriginT]):
         return self.summary is not None and self.summary.kind == "deleted"
 
     @property
+    def is_detached(self) -> bool:
+        """Whether it would miss a change to the rest of its family."""
+        return self.overlaps and (self.is_copy or not self.is_live)
+
+    @property
     def is_hashed(self) -> bool:
         return self._fingerprint is not None
 
@@ -119,7 +127,7 @@ class Version(Generic[OriginT]):
                         sibling.load = None
                     raise Lost(version) from None
                 for sibling, value in zip(version.group, values, strict=True):
-                    sibling._value = value
+                    sibling._value, sibling.is_copy = value, True
 
     def ancestors(self) -> list[Self]:
         return [*self.parents.values(), *self.definers.values()]
@@ -199,6 +207,12 @@ class Version(Generic[OriginT]):
                 member.summary = replace(member.info, kind=kind, value=NOTHING)
         for member in self.group:
             member.hold(_NOT_LIVE).verified_in = None
+
+    def lose(self) -> None:
+        """Have its cell make it again, as the stored copy will not do."""
+        self.release()
+        for member in self.group:
+            member.load = None
 
     def retire(self) -> None:
         """Keep just enough to tell whether the version that takes its place is the same."""

@@ -47,6 +47,9 @@ class ShellHooks:
         result: Any = options.get("result")
         notebook = self._session.notebook
         info = getattr(result, "info", None)
+        if self._inside and (task := _task_magic(nodes)) and "--each" not in task[0]:
+            # It is another notebook's, under `%run`, and so just a part of the cell that runs that.
+            nodes = ast.parse(self._shell.transform_cell(task[1])).body
         if self._inside or self._removed or current.get() or info is None or info.silent:
             return await self._original(nodes, name, *args, **options)
         try:

@@ -9,7 +9,7 @@ from types import FunctionType
 
 from flownb.engine.errors import FlowError
 from flownb.values import bytecode
-from flownb.values.fingerprint import digest_of
+from flownb.values.digests import digest_of
 
 _UNCHANGED = "as on disk"
 _checked: dict[str, str] = {}

@@ -1,25 +1,31 @@
 """Fills in the `Trace` of running code, from audit events and from the functions in `patches`."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from flownb.engine.context import observer
 from flownb.engine.reasons import Code
+from flownb.tracing import files
 from flownb.tracing.trace import Trace, environ_digest
 from flownb.values import libraries
 
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/usr/share/", "/usr/lib/", "/etc/", *libraries.INSTALLED)
-_CACHES = tuple(os.path.expanduser(f"~/{name}/") for name in (".cache", ".config", ".ipython"))
+_DEVICES = ("/proc/", "/sys/", "/dev/")
 # What these modules do for their own purposes says nothing about a task's result.
 _HOUSEKEEPING = frozenset(
-    "importlib _frozen_importlib _frozen_importlib_external linecache tokenize inspect traceback "
-    "warnings logging platform threadpoolctl IPython ipykernel filelock".split()
+    "inspect traceback warnings platform threadpoolctl IPython ipykernel filelock".split()
 )
+# These also serve the user, when called directly.
+_READS_SOURCE = frozenset({"linecache", "tokenize"})
+_IMPORTING = frozenset({"_find_and_load", "_find_spec", "reload", "invalidate_caches"})
 # IPython's own `open`, and how `Image(filename)` and the like read their file.
 _FOR_THE_USER = ("_modified_open", "reload", "__init__", "_safe_exists")
+_CACHED_CODE = re.compile(r"(.*)__pycache__[/\\]([^.]+)\..*pyc")
+_ANY_FIELD = ("getattr(", "getatime", "getctime", "getmtime")
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
 _PLUMBING = ("os", "genericpath", "posixpath", "ntpath", "pathlib", "glob", "collections")
 
@@ -37,16 +43,21 @@ def handle(handler: Callable[..., None], args: tuple[Any, ...]) -> None:
     callers: list[tuple[str, str]] = []
     frame: FrameType | None = sys._getframe(2)
     while frame and not libraries.is_local_file(frame.f_code.co_filename):
-        module = str(frame.f_globals.get("__name__")).partition(".")[0]
+        module = (dotted := str(frame.f_globals.get("__name__"))).partition(".")[0]
         if module == "IPython" and frame.f_code.co_name in _FOR_THE_USER:
             frame = frame.f_back
             continue
-        if module in _HOUSEKEEPING:
+        if module in _HOUSEKEEPING or dotted.startswith("importlib.metadata"):
             return
+        if "importlib" in module and frame.f_code.co_name in _IMPORTING:
+            return  # a module's code is in the key
         if module == "flownb" and frame.f_code.co_name.endswith(("traced", "_coroutine")):
             break
         callers.append((module, frame.f_code.co_name))
         frame = frame.f_back
+    modules = [module for module, _ in callers]
+    if not _READS_SOURCE.isdisjoint(modules) and modules[-1] not in _READS_SOURCE:
+        return
     token = observer.set(None)
     try:
         handler(trace, callers, *args)
@@ -64,32 +75,56 @@ def _path(given: Any) -> str | None:
         path = os.path.abspath(os.fsdecode("." if given is None else given))
     except (TypeError, OSError):
         return None
-    ours = os.path.join(os.getcwd(), "")
-    if path.startswith(libraries.INSTALLED) or "__pycache__" in path:
+    is_device = path.startswith(_DEVICES) and not path.startswith("/dev/shm/")
+    if is_device or path.startswith(libraries.INSTALLED):
         return None
-    return None if path.startswith(_SYSTEM + _CACHES) and not path.startswith(ours) else path
+    return None if "__pycache__" in path else path
+
+
+def _by_user(callers: Callers) -> bool:
+    return all(module in _PLUMBING for module, _ in callers)
 
 
 def _on_open(trace: Trace, callers: Callers, given: Any, mode: Any, flags: int) -> None:
-    if not (path := _path(given)) or ("shutil", "_rmtree_safe_fd") in callers:
+    path, is_read = _path(given), not flags & _WRITE_FLAGS
+    if is_read and (cached := _CACHED_CODE.fullmatch(str(given))):  # read in place of its source
+        path = _path(f"{cached[1]}{cached[2]}.py")
+    if not path and is_read and _by_user(callers) and str(given).startswith(_DEVICES):
+        trace.outside(Code.USES(str(given)), external=False)
+    if not path or ("shutil", "_rmtree_safe_fd") in callers:
         return
     if any(module == "tempfile" for module, _ in callers) and os.path.isdir(path):
         return
-    if flags & _WRITE_FLAGS:
-        fresh = flags & (os.O_TRUNC | os.O_EXCL)
-        trace.write(path, keeps_content=not fresh)
-    else:
+    if is_read:
         trace.read("read", path)
+    else:
+        trace.write(path, keeps_content=not flags & (os.O_TRUNC | os.O_EXCL))
 
 
 def on_stat(trace: Trace, callers: Callers, given: Any) -> None:
     names = [name for module, name in callers]
     if (path := _path(given)) and not {"realpath", "_joinrealpath", "makedirs", "mkdir"} & {*names}:
-        by_user = all(module in _PLUMBING for module, _ in callers)
         only_presence = any(n.lstrip("_").startswith(("is", "exists", "lexists")) for n in names)
-        if by_user and not only_presence and "getmtime" in names:
-            trace.outside(Code.READS_FILE_TIME(), external=False)
-        trace.read("read" if by_user and not only_presence else "test", path)
+        if only_presence or not _by_user(callers) or "resolve" in names:
+            trace.read("test", path)
+        else:
+            trace.read("size" if "getsize" in names else _status_read(trace), path)
+
+
+def _status_read(trace: Trace) -> str:
+    """What `stat` returns cannot be watched, so all of it counts unless the code wants the size."""
+    fields = {name for name in trace.members if name.startswith(("st_", *_ANY_FIELD))}
+    return "size" if fields == {"st_size"} else "stat"
+
+
+def on_readlink(trace: Trace, callers: Callers, given: Any) -> None:
+    if path := _path(given):
+        trace.read("link", path)
+
+
+def on_getcwd(trace: Trace, callers: Callers) -> None:
+    if not any(module == "flownb" for module, _ in callers):
+        trace.folder = trace.folder or os.getcwd()
 
 
 def _on_listing(trace: Trace, callers: Callers, given: Any) -> None:
@@ -98,6 +133,11 @@ def _on_listing(trace: Trace, callers: Callers, given: Any) -> None:
             module == "glob" or (module == "pathlib" and "glob" in name) for module, name in callers
         )
         trace.read(f"list {trace.pattern if globbing and trace.pattern else '*'}", path)
+        if not callers and "stat()" in trace.members:  # an entry's own `stat` raises no event
+            with suppress(OSError):
+                for name in os.listdir(path):
+                    if files.matches(name, "*"):
+                        trace.read(_status_read(trace), os.path.join(path, name))
 
 
 def _on_glob(trace: Trace, callers: Callers, pattern: Any, deep: bool = False) -> None:
@@ -127,8 +167,9 @@ def _on_rename(trace: Trace, callers: Callers, source: Any, target: Any, *rest: 
 
 def on_environ(trace: Trace, callers: Callers, name: str) -> None:
     # A library's own settings would make every result depend on the machine's whims.
-    if isinstance(name, str) and all(module in _PLUMBING for module, _ in callers):
-        trace.environ.setdefault(name, environ_digest(name))
+    is_handed_over = "(environ)" in trace.members or "(environb)" in trace.members
+    if isinstance(name, str | bytes) and (_by_user(callers) or is_handed_over):
+        trace.environ.setdefault(text := os.fsdecode(name), environ_digest(text))
 
 
 def _on_process(trace: Trace, callers: Callers, *args: Any) -> None:
@@ -160,12 +201,14 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "glob.glob": _on_glob,
     "pathlib.Path.glob": lambda trace, callers, _, pattern: _on_glob(trace, callers, pattern),
     "pathlib.Path.rglob": lambda e, callers, _, pattern: _on_glob(e, callers, pattern, True),
+    "os.symlink": lambda trace, callers, _, link, *rest: _on_write(trace, callers, link),
+    "os.link": lambda trace, callers, _, link, *rest: _on_write(trace, callers, link),
     "os.mkdir": _on_mkdir,
     "os.rename": _on_rename,
     "sqlite3.connect": _on_sqlite,
     "pickle.find_class": _on_unpickling,
     "builtins.input": lambda trace, *_: trace.outside(Code.ASKS_FOR_INPUT()),
-    **dict.fromkeys(["os.remove", "os.rmdir", "shutil.rmtree"], _on_write),
+    **dict.fromkeys(["os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"], _on_write),
     **dict.fromkeys(["socket.connect", "socket.sendto", "socket.bind"], _on_network),
     **dict.fromkeys(["socket.getaddrinfo", "http.client.send"], _on_network),
     **dict.fromkeys(["subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"], _on_process),

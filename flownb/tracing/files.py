@@ -4,13 +4,15 @@ import os
 import stat
 import time
 from fnmatch import fnmatchcase
+from os import readlink as _readlink
 from os import stat as _stat  # bound now, so that our own looking is never observed
 
 import xxhash
 
-from flownb.values.fingerprint import digest_of
+from flownb.values.digests import digest_of
 
 MISSING, FOLDER, PRESENT = "missing", "folder", "present"
+STATUS = ("size", "stat", "link")
 _SETTLED_NS = 2_000_000_000  # a younger file could change again without its times showing it
 _CLUTTER = frozenset({".flownb", ".ipynb_checkpoints", "__pycache__", ".DS_Store"})
 _MAX_REMEMBERED = 200_000
@@ -54,6 +56,18 @@ def content(path: str, earlier: str = "", *, largest: int | None = None) -> str:
     return found
 
 
+def status(how: str, path: str) -> str:
+    """Return a file's size, all that `stat` commonly tells of it, or where a link leads."""
+    try:
+        if how == "link":
+            return digest_of(_readlink(path))
+        found = _stat(path)
+    except (OSError, ValueError):
+        return MISSING
+    size = FOLDER if stat.S_ISDIR(found.st_mode) else found.st_size
+    return f"{size}" if how == "size" else f"{size},{found.st_mtime_ns},{found.st_mode}"
+
+
 def listing(path: str, pattern: str) -> str:
     """Digest the names that match a pattern. One that starts with "/" also takes folders."""
     try:
@@ -73,9 +87,11 @@ def matches(name: str, pattern: str, is_folder: bool = False) -> bool:
 
 
 def state(how: str, path: str, earlier: str = "") -> str:
-    """Return the state that one kind of read sees: "read", "test", or "list" and a pattern."""
+    """Return what one kind of read sees: "read", "test", one of `STATUS`, or "list PATTERN"."""
     if how == "read":
         return content(path, earlier)
+    if how in STATUS:
+        return status(how, path)
     return presence(path) if how == "test" else listing(path, how.partition(" ")[2])
 
 

@@ -71,12 +71,13 @@ class Patches:
 # Reads that raise no audit event.
 
 
-def _tracing_stat(real: Callable[..., Any]) -> Callable[..., Any]:
+def _tracing(real: Callable[..., Any], handler: Callable[..., None]) -> Callable[..., Any]:
+    @staticmethod  # type: ignore[misc]  # like a built-in, it does not bind to a class that holds it
     @wraps(real)
-    def tracing(path: Any, *args: Any, **options: Any) -> Any:
+    def tracing(*args: Any, **options: Any) -> Any:
         if observer.get() is not None and options.get("dir_fd") is None:
-            audit.handle(audit.on_stat, (path,))
-        return real(path, *args, **options)
+            audit.handle(handler, (options["path"],) if "path" in options else args[:1])
+        return real(*args, **options)
 
     # Libraries look a function up in these sets to learn what it accepts.
     for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
@@ -86,7 +87,14 @@ def _tracing_stat(real: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _Environ: Any = type(os.environ)
-_STATS = [(n, getattr(os, n), _tracing_stat(getattr(os, n))) for n in ("stat", "lstat", "access")]
+_HANDLERS: dict[str, Callable[..., None]] = {
+    "stat": audit.on_stat,
+    "lstat": audit.on_stat,
+    "access": audit.on_stat,
+    "readlink": audit.on_readlink,
+    "getcwd": audit.on_getcwd,
+}
+_WRAPPED = [(n, getattr(os, n), _tracing(getattr(os, n), h)) for n, h in _HANDLERS.items()]
 
 
 class _TracedEnviron(_Environ):  # type: ignore[misc]
@@ -111,16 +119,17 @@ class _TracingPatches(Patches):
         if self.users > 1:
             return
         _add_audit_hook()
-        for name, real, tracing in _STATS:
+        for name, real, tracing in _WRAPPED:
             if getattr(os, name) is real:
                 self.replace(os, name, tracing)
-        if type(os.environ) is _Environ:
-            os.environ.__class__ = _TracedEnviron
-            self._undo.append(partial(setattr, os.environ, "__class__", _Environ))
+        for environ in (os.environ, getattr(os, "environb", None)):
+            if type(environ) is _Environ:
+                environ.__class__ = _TracedEnviron
+                self._undo.append(partial(setattr, environ, "__class__", _Environ))
 
 
 TRACING = _TracingPatches()
-"""Wraps `os.stat`, `os.lstat`, `os.access` and `os.environ`, and adds the audit hook."""
+"""Wraps those functions of `os` and the environment, and adds the audit hook."""
 
 
 # Output, and the threads that a task starts.

@@ -10,11 +10,14 @@ from typing import Any
 
 from flownb.engine.access import NUMPY_RANDOM, RANDOM, Kind, Resource
 from flownb.tracing import module_globals
-from flownb.values.fingerprint import digest_of, fingerprint
+from flownb.values.digests import digest_of
+from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING
 
 PATCHED = Resource(Kind.SETTING, "", "patches")
 """Stands for the changes to libraries that no table can read back."""
+CONFIGURED = Resource(Kind.SETTING, "", "procedures")
+"""The same, for those that are only suspected from a call that returns nothing."""
 PER_THREAD = frozenset({"decimal", "numpy", "numpy errors", "sklearn"})
 
 
@@ -45,6 +48,11 @@ def _pandas_options(pandas: Any) -> dict[str, Any]:
     return {name: pandas.get_option(name) for name in names}
 
 
+def _put_option(pandas: Any, name: str, value: Any) -> None:
+    if pandas.get_option(name) is not value:  # setting one may import a library that is not there
+        pandas.set_option(name, value)
+
+
 def _decimal(decimal: Any) -> dict[str, Any]:
     context = decimal.getcontext()
     return {name: getattr(context, name) for name in ("prec", "rounding", "Emin", "Emax")}
@@ -67,7 +75,7 @@ _GROUPS = {
         lambda sys, _, v: sys.path.__setitem__(slice(None), v),
     ),
     "warnings": SettingGroup("warnings", lambda w: {"": tuple(w.filters)}, _put_filters),
-    "pandas": SettingGroup("pandas", _pandas_options, lambda pd, name, v: pd.set_option(name, v)),
+    "pandas": SettingGroup("pandas", _pandas_options, _put_option),
     "numpy": SettingGroup(
         "numpy",
         lambda np: np.get_printoptions(),
@@ -94,7 +102,7 @@ def settings() -> dict[Resource, Any]:
     return {
         Resource(Kind.SETTING, name, owner): value
         for owner, group in _GROUPS.items()
-        if group.module in sys.modules
+        if sys.modules.get(group.module)
         for name, value in group.get(sys.modules[group.module]).items()
     }
 

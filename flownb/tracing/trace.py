@@ -3,14 +3,14 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flownb.engine.access import Access, file, may_meet
 from flownb.engine.reasons import Code, Reason
 from flownb.tracing import files
-from flownb.values.fingerprint import digest_of
+from flownb.values.digests import digest_of
 
 _MAX_HASHED_LOG = 1 << 16  # bytes; hashing a file anew for every line added would be quadratic
 
@@ -29,6 +29,7 @@ class Trace:
     before: dict[str, str] = field(default_factory=dict)  # whether each written path was there
     pattern: str = ""  # of the globs that it has asked for
     cached: tuple[str, ...] = ()  # patterns of the files that its cached functions read
+    members: Collection[str] = ()  # the attributes and calls that its code names
     in_memory: bool = False  # it opened a database that lives in this process
     seconds: float = field(default=math.inf, compare=False)  # that the code took
     # Called before the first write to each file, with its path and whether its content is lost.
@@ -47,7 +48,12 @@ class Trace:
     def copy(self) -> "Trace":
         if self.folder or self.cached:
             return copy.deepcopy(self)
-        return Trace(snapshot=self.snapshot, external=self.external, every_run=self.every_run)
+        return Trace(
+            snapshot=self.snapshot,
+            external=self.external,
+            every_run=self.every_run,
+            members=self.members,
+        )
 
     def add(self, other: "Trace") -> None:
         """Count what another piece of code has touched as this one's doing too."""
@@ -84,6 +90,8 @@ class Trace:
         self.before[path] = files.presence(path)
         self.folder = self.folder or os.getcwd()
         read = self.reads.pop(("read", path), None)
+        for how in files.STATUS:
+            keeps_content |= self.reads.pop((how, path), files.MISSING) != files.MISSING
         if keeps_content or read not in (None, files.MISSING):
             self.appends[path] = read or files.content(path, largest=_MAX_HASHED_LOG)
 
@@ -94,7 +102,7 @@ class Trace:
 
     def close(self) -> None:
         """Note what the code has left behind, now that it has ended."""
-        self.closed, self.barrier = True, None
+        self.closed, self.barrier, self.members = True, None, ()
         for pattern in self.cached:
             if not any(may_meet(pattern, os.path.basename(path)) for _, path in self.reads):
                 self.outside(Code.USES_CACHED_FILE(), external=False)

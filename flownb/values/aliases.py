@@ -23,6 +23,7 @@ from flownb.values.pickling import ATOMS, Packer, is_copied, is_ordinary
 identity = object.__hash__
 _SKIP, _PASS, _CONTAINER, _OTHER = range(4)
 _PLAIN_METACLASSES = ("builtins", "abc", "enum", "typing")
+_CODE = ("ufunc", "Dispatcher", "_lru_cache_wrapper", "_descriptor")
 _NO_PART_OF_A_VALUE = (
     type,
     types.ModuleType,
@@ -42,6 +43,10 @@ class Walk:
     def __init__(self, value: object) -> None:
         self._found: dict[int, Any] = {}  # by identity
         self._others: list[Any] = []  # than plain containers
+        self.tuples = packed("q")  # their identities
+        # What frames hold and do not share with each other, as they copy it before a change.
+        self.memory: set[int] = set()
+        self.axes: set[int] = set()  # these they do share, and a stored copy cannot
         self._descend(value)
         # Kept as long as the value is, in a fifth of the memory that the dict takes.
         self.nodes, self.keys = list(self._found.values()), packed("q", self._found)
@@ -56,7 +61,7 @@ class Walk:
             containers = level
             inside: list[Any] = []
             if not any(roles.values()):
-                return
+                break
             if set(roles.values()) != {_CONTAINER}:
                 containers = []
                 for obj in level:
@@ -71,13 +76,14 @@ class Walk:
                 del fresh[key]
             found |= fresh
             level = gc.get_referents(*fresh.values()) + inside
+        self.tuples.extend(passed - found.keys())
 
     def _open(self, obj: Any) -> Iterable[Any]:
         kind: Any = type(obj)
         if _is_just_attributes(kind):
             self._found[identity(obj)] = obj
             return vars(obj).values()  # type: ignore[no-any-return]
-        library, traits = str(kind.__module__).partition(".")[0], traits_of(kind)
+        library, traits = libraries.library_of(kind), traits_of(kind)
         if kind is types.FunctionType:
             if not libraries.is_local(obj.__globals__.get("__name__")):
                 return ()
@@ -95,6 +101,9 @@ class Walk:
         if "client" in traits:
             return [obj.connection] if "iterator" in traits and hasattr(obj, "connection") else ()
         if library == "pandas" and hasattr(obj, "_mgr"):
+            arrays = (getattr(b.values, "_ndarray", b.values) for b in obj._mgr.blocks)
+            self.memory.update(map(_memory_key, filter(_is_array, arrays)))
+            self.axes.update(map(identity, obj.axes))
             cells = (b.values for b in obj._mgr.blocks if b.dtype == object)
             return [cell for values in cells for cell in values.ravel().tolist()]
         if library in ("pandas", "polars", "pyarrow") and not kind.__module__.startswith(
@@ -118,6 +127,17 @@ class Walk:
             return sorted((here, there) for there, here in other.shared_with(self))
         mine = dict(zip(self.keys, count()))
         return sorted((mine[other.keys[n]], n) for n in other.numbers_of(mine)) if mine else []
+
+    def overlaps(self, other: "Walk") -> bool:
+        """Whether they share what a stored copy could not: a frame's memory, or its index."""
+        pairs = ((self, other), (other, self))
+        viewed = (
+            _memory_key(array) in one.memory
+            for one, two in pairs
+            if one.memory
+            for array in two.arrays
+        )
+        return not self.axes.isdisjoint(other.axes) or any(viewed)
 
     @property
     def arrays(self) -> list[Any]:
@@ -145,10 +165,8 @@ def _role(kind: type) -> int:
     if kind in (tuple, frozenset, types.MethodType, types.BuiltinFunctionType):
         return _PASS
     fixed = kind in ATOMS or is_fixed_type(kind) or issubclass(kind, _NO_PART_OF_A_VALUE)
-    is_index = str(kind.__module__).startswith("pandas") and kind.__name__.endswith(
-        ("Index", "Dtype")
-    )
-    is_code = kind.__name__.endswith(("ufunc", "Dispatcher", "_lru_cache_wrapper", "_descriptor"))
+    is_index = libraries.is_a(kind, "pandas.Index", "pandas.ExtensionDtype")
+    is_code = libraries.library_of(kind) and kind.__name__.endswith(_CODE)
     return _SKIP if fixed or is_index or is_code or "signal" in traits_of(kind) else _OTHER
 
 
@@ -187,8 +205,9 @@ class AliasPacker(Packer):
         parents: dict[str, Walk],
         known: dict[int, object],
         namespace: dict[str, Any],
+        markers: dict[int, tuple[Any, ...]],
     ) -> None:
-        self._tokens: dict[int, tuple[Any, ...]] = {}
+        self._tokens = dict(markers)
         self._roots: dict[int, tuple[Any, ...]] = {}
         own = set().union(*(walk.keys for walk in walks)) if parents else set()
         for name, walk in parents.items():
@@ -201,7 +220,7 @@ class AliasPacker(Packer):
                 if key in views:
                     self._roots.setdefault(_memory_key(node), (*token, _layout(node)))
         if self._tokens or self._roots:
-            self.persistent_id = self._token  # a call for every object, so only when needed
+            self.token = self._token  # a call for every object, so only when needed
         super().__init__(known, namespace)
         arrays = {identity(array): array for walk in walks for array in walk.arrays}
         users = Counter(map(_memory_key, arrays.values()))
@@ -214,7 +233,7 @@ class AliasPacker(Packer):
         return self._tokens.get(identity(obj))
 
     def reduce(self, obj: Any) -> Any:
-        if isinstance(obj, MappingView) or type(obj).__name__ in ("memmap", "void", "record"):
+        if isinstance(obj, MappingView) or libraries.is_a(type(obj), "numpy.memmap", "numpy.void"):
             raise TypeError("a copy would no longer follow what it is a view of")
         if isinstance(obj, type) and id(obj) not in self._known and _has_creation_hook(obj):
             raise TypeError(f"making the class {obj.__name__} again would run other code")

@@ -11,8 +11,10 @@ import io
 import pickle
 import re
 import sys
+import time
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -21,19 +23,25 @@ import cloudpickle
 import xxhash
 
 from flownb.values import bytecode, libraries
-from flownb.values.pickling import ATOMS, CachedFunction, is_copied, is_ordinary
+from flownb.values.digests import digest_of
+from flownb.values.pickling import ATOMS, CachedFunction, is_copied, is_ordinary, left_out
 
 Global = tuple[dict[str, Any], str]
 SLOW_TO_HASH = 0.01  # seconds
+UNHASHED = ("opaque", "figure")  # with these traits, a digest does not even tell what a value is
 _ADDRESS = ("base_url", "url", "host", "port", "dsn", "database")
 _CLASS_NOISE = frozenset(
     "__dict__ __weakref__ __module__ __firstlineno__ __slotnames__ __static_attributes__ "
-    "__abstractmethods__ __annotations_cache__ _abc_impl".split()
+    "__abstractmethods__ __annotations_cache__ _abc_impl "
+    # pydantic derives these from the fields, and puts addresses in them.
+    "__pydantic_core_schema__ __pydantic_validator__ __pydantic_serializer__ __signature__ "
+    "__pydantic_parent_namespace__ __pydantic_setattr_handlers__".split()
 )
 _DATA_LIBRARIES = frozenset(
     "builtins collections datetime decimal fractions numpy pandas pathlib polars pyarrow".split()
 )
 _SIGNALS = frozenset("Barrier BoundedSemaphore Condition Event Lock RLock Semaphore lock".split())
+_RANDOM = ("numpy.Generator", "numpy.RandomState", "_random.Random")
 _WORKERS = re.compile(r"threading\.Thread|concurrent.*\.(Future|Executor)|_?asyncio.*\.Future")
 _SET_OPCODES = (b"\x8f\x94(", b"\x94\x91\x94")
 _FEW_CELLS, _FEW_COLUMNS = 1_000_000, 500
@@ -63,9 +71,10 @@ class Fingerprint:
         return any(trait in self.traits for trait in ("opaque", "client", "figure", "signal"))
 
 
-def digest_of(*parts: object) -> str:
-    """Return a digest of plain text and numbers, and of containers of them."""
-    return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
+def members_digest(value: Any) -> str | None:
+    """Return a digest of a set of strings that leaves out their order. None for other values."""
+    is_set = type(value) in (set, frozenset) and len(value) > 1
+    return digest_of(sorted(value)) if is_set and {*map(type, value)} == {str} else None
 
 
 def digest_again(value: object) -> str:
@@ -73,16 +82,23 @@ def digest_again(value: object) -> str:
     return fingerprint(value, find_sets=False).digest
 
 
-def fingerprint(value: object, *, by_value: bool = False, find_sets: bool = True) -> Fingerprint:
-    """Hash a value. `by_value` ignores which equal parts of the value are one object."""
+def fingerprint(
+    value: object, *, by_value: bool = False, find_sets: bool = True, named: bool = True
+) -> Fingerprint:
+    """Hash a value.
+
+    `by_value` ignores which equal parts of the value are one object. Unless it is `named`, the
+    name of a value that is a function does not count.
+    """
     if type(value) in ATOMS:
         return Fingerprint(xxhash.xxh3_128_hexdigest(pickle.dumps(value, 5)))
     found, start = Fingerprint(""), perf_counter()
     sink = _Sink(found.traits if find_sets else {"set": ""})
     hasher = _Hasher(sink, found)
-    hasher.fast = by_value
+    hasher.fast, hasher.unnamed, details = by_value, None if named else value, ""
     try:
         hasher.dump(value)
+        details = _digest_details(hasher.details) if hasher.details else ""
     except Exception:
         if by_value:  # it refers to itself
             return fingerprint(value)
@@ -90,8 +106,19 @@ def fingerprint(value: object, *, by_value: bool = False, find_sets: bool = True
         found.traits["opaque"], sink.hash = type(value).__name__, xxhash.xxh3_128()
     finally:
         hasher.clear_memo()  # the hasher refers to itself, so it lingers until the collector runs
-    found.digest, found.seconds = sink.hash.hexdigest(), perf_counter() - start
+    found.digest, found.seconds = sink.hash.hexdigest() + details, perf_counter() - start
     return found
+
+
+def _digest_details(details: list[object]) -> str:
+    """What only an annotation names is not used by the code, so it gives the value no traits."""
+    sink = _Sink({"set": ""})
+    hasher = _Hasher(sink, Fingerprint(""))
+    while details:
+        hasher.dump(details)
+        details, hasher.details = hasher.details, []
+    hasher.clear_memo()
+    return "+" + sink.hash.hexdigest()
 
 
 def traits_of(kind: Any) -> dict[str, str]:
@@ -101,7 +128,7 @@ def traits_of(kind: Any) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=1024)
 def _traits_of(kind: Any) -> dict[str, str]:
-    library, name = str(kind.__module__).partition(".")[0], kind.__name__
+    library, name = libraries.library_of(kind), kind.__name__
     bases = [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
     traits: tuple[str, ...] = ()
     if library == "flownb" and name == "Queue":
@@ -119,9 +146,9 @@ def _traits_of(kind: Any) -> dict[str, str]:
     elif libraries.is_client(kind):
         bound = any(base.startswith("sqlite3.") for base in bases)
         traits = ("client", *["bound"] * bound, *["iterator"] * name.endswith(("Cursor", "Thread")))
-    elif any(base.endswith(".Artist") for base in bases):
+    elif libraries.is_a(kind, "matplotlib.Artist"):
         traits = ("figure",)
-    elif issubclass(kind, Iterator) or name in ("Generator", "RandomState", "Random"):
+    elif issubclass(kind, Iterator) or libraries.is_a(kind, *_RANDOM):
         traits = ("iterator",)
     elif library not in _DATA_LIBRARIES:
         traits = ("object",)
@@ -158,6 +185,8 @@ class _Hasher(pickle.Pickler):
     def __init__(self, sink: _Sink, found: Fingerprint) -> None:
         super().__init__(sink, 5, buffer_callback=sink.buffer)
         self._found = found
+        self.details: list[object] = []  # hashed apart: see `digests`
+        self.unnamed: object = None
         self._ordinary: set[type] = set()
         self._reducers: dict[type, Callable[[Any], Any]] = {}
 
@@ -212,7 +241,9 @@ class _Hasher(pickle.Pickler):
         if self._library(kind.__module__):
             return _record("class", f"{kind.__module__}.{kind.__qualname__}")
         self._found.definitions.append(kind)
-        body = [(k, vars(kind)[k]) for k in sorted(vars(kind)) if k not in _CLASS_NOISE]
+        members = _without_order(vars(kind))
+        body = [(k, members[k]) for k in sorted(members) if k not in _CLASS_NOISE]
+        self.details.append(" ".join(name for name in members if not name.startswith("_")))
         # Reading a class's annotations may create them.
         body = [(k, v) for k, v in body if k != "__annotations__" or v]
         return _record("class", kind.__qualname__, type(kind), kind.__bases__, body)
@@ -238,6 +269,11 @@ class _Hasher(pickle.Pickler):
         code = bytecode.read(function.__code__)
         self._found.definitions.append(function)
         self._found.reads += [(space, name) for name in code.reads]
+        if function is not self.unnamed:
+            self.details.append(f"{function.__name__}()")
+        with suppress(NameError):  # from Python 3.14 they are worked out when first asked for
+            if hints := function.__annotations__:
+                self.details += [f"{[*hints]}", *hints.values()]
         imported = [self._imported(space, *entry) for entry in code.imports]
         return _record("function", code.digest, function.__doc__, *extras, vars(function), imported)
 
@@ -270,6 +306,8 @@ class _Hasher(pickle.Pickler):
         if isinstance(obj, io.IOBase) and obj.closed:
             return _record("closed file", getattr(obj, "name", None))
         self._found.traits["iterator"] = type(obj).__name__
+        if isinstance(obj, io.TextIOWrapper):  # cloudpickle would take its whole text
+            return self._opaque(obj)
         if isinstance(obj, types.GeneratorType) and (frame := getattr(obj, "gi_frame", None)):
             # What is left of it is code that has yet to run, and may draw on other iterators.
             cells = tuple(types.CellType() for _ in frame.f_code.co_freevars)
@@ -280,7 +318,7 @@ class _Hasher(pickle.Pickler):
         return self._instance(obj)
 
     def _instance(self, obj: Any) -> Any:
-        if type(obj) is types.BuiltinMethodType and obj.__name__ in libraries.READS_THE_DATE:
+        if type(obj) is types.BuiltinMethodType and _reads_clock(obj):
             self._found.traits["unsteady"] = obj.__name__
         try:
             special = cloudpickle.Pickler.dispatch_table.get(type(obj))
@@ -290,10 +328,16 @@ class _Hasher(pickle.Pickler):
         if isinstance(reduced, str):
             self._library(getattr(obj, "__module__", None))
             return _record("global", getattr(obj, "__module__", None), reduced)
+        if extra := left_out(obj, reduced):
+            self.details.append(extra)
+        if len(reduced) > 2 and type(reduced[2]) is dict:
+            return (*reduced[:2], _without_order(reduced[2]), *reduced[3:])
         return reduced
 
     def _pandas(self, obj: Any) -> Any:
         name = type(obj).__name__
+        if extra := left_out(obj):
+            self.details.append(extra)
         if name == "DataFrame" and obj.shape[1] <= _FEW_COLUMNS:
             # By column, so that the way pandas happens to group them does not count.
             columns = list(obj._iter_column_arrays())
@@ -319,6 +363,20 @@ class _Hasher(pickle.Pickler):
         frame = obj if hasattr(obj, "schema") else obj.to_frame()
         chunks = [column.chunks for column in frame.to_arrow(compat_level=newest).columns]
         return _record(type(obj).__name__, repr(frame.schema), chunks)
+
+
+def _reads_clock(function: Any) -> bool:
+    return function in (time.time, time.time_ns) or function.__name__ in libraries.READS_THE_DATE
+
+
+def _without_order(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Sort the sets under special names, which libraries keep for themselves."""
+    sets = {
+        name: sorted(value, key=repr)
+        for name, value in state.items()
+        if type(value) in (set, frozenset) and len(value) > 1 and str(name).endswith("__")
+    }
+    return {**state, **sets} if sets else state
 
 
 def _array(array: Any) -> Any:

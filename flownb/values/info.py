@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from types import GeneratorType, ModuleType
+from types import BuiltinMethodType, GeneratorType, ModuleType
 from typing import Any
 
+from flownb.values import libraries
 from flownb.values.fingerprint import Fingerprint, fingerprint, traits_of
 from flownb.values.pickling import ATOMS, DEFINITIONS
 
@@ -50,13 +51,14 @@ def is_fixed(value: Any, depth: int = 10) -> bool:
 
 
 def is_fixed_type(kind: type) -> bool:
-    library = str(kind.__module__).partition(".")[0]
+    library = libraries.library_of(kind)
     if kind in (range, slice, _Absent):
         return True
     if library == "numpy":
         numpy = sys.modules["numpy"]  # one record of a structured array is a view of it
         return issubclass(kind, numpy.generic | numpy.dtype) and not issubclass(kind, numpy.void)
-    return library in _FIXED_MODULES or kind.__name__ in ("Timestamp", "Timedelta", "NAType")
+    is_scalar = library == "pandas" and kind.__name__ in ("Timestamp", "Timedelta", "NAType")
+    return library in _FIXED_MODULES or is_scalar
 
 
 def kind_of(value: Any) -> str:
@@ -65,12 +67,14 @@ def kind_of(value: Any) -> str:
         return "fixed"
     if isinstance(value, ModuleType):
         return "module"
-    if isinstance(value, DEFINITIONS) or kind.__name__ in ("builtin_function_or_method", "ufunc"):
+    if kind is BuiltinMethodType and isinstance(value.__self__, Collection):
+        return "definition" if is_fixed(value.__self__) else "object"  # such as `seen.add`
+    if isinstance(value, (*DEFINITIONS, BuiltinMethodType)) or libraries.is_a(kind, "numpy.ufunc"):
         return "definition"
     for trait in ("client", "signal"):
         if trait in traits_of(kind) and "iterator" not in traits_of(kind):
             return trait
-    library = kind.__module__.partition(".")[0]
+    library = libraries.library_of(kind)
     if library in ("pandas", "polars", "pyarrow") and (
         kind.__name__ in _FRAMES or kind.__name__.endswith(("Index", "GroupBy", "Table"))
     ):

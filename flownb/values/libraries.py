@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 from flownb.engine.context import unobserved
 
@@ -26,8 +27,12 @@ SELF_CONTAINED = frozenset(
 
 DRAWING = frozenset({"matplotlib", "mpl_toolkits", "pylab", "seaborn"})
 READS_FILES_IN_C = frozenset({"lightgbm", "polars", "pyarrow", "xgboost"})
+USES_TIME_ZONE = frozenset({"datetime", "dateutil", "email", "pandas", "time"})
 READS_THE_DATE = frozenset("now today utcnow localtime gmtime ctime asctime".split())
-UNPREDICTABLE = re.compile(r"uuid\.uuid[1467]|(os|posix)\.(urandom|getpid)|random\.SystemRandom")
+UNPREDICTABLE = re.compile(
+    r"uuid\.uuid[1467]|(os|posix)\.(urandom|getpid)|random\.SystemRandom|"
+    r"email\.utils\.(formatdate|localtime|make_msgid)"
+)
 MAY_DRAW_FROM_NUMPY = frozenset({"numpy", "pandas", "scipy", "seaborn", "sklearn", "statsmodels"})
 _CLIENT = re.compile(
     r"(Client|Connection|Cursor|Engine|Executor|Pool|PoolManager|Popen|Redis|Server|Session|Thread|socket)$"
@@ -92,6 +97,27 @@ def is_local(module: str | None) -> bool:
         return top not in sys.stdlib_module_names and top not in SELF_CONTAINED and bool(loaded)
     path = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
     return path not in ("frozen", "built-in", "") and is_local_file(path)
+
+
+def is_a(kind: type, *names: str) -> bool:
+    """Whether a type is, or derives from, one of these, each as "library.Class"."""
+    return not _lineage(kind).isdisjoint(names)
+
+
+def library_of(kind: type) -> str:
+    """Return the library that defines a type, or nothing if it is the user's."""
+    return _library_of(kind)
+
+
+@lru_cache(maxsize=4096)
+def _library_of(kind: Any) -> str:
+    module = str(kind.__module__)
+    return "" if is_local(module) else module.partition(".")[0]
+
+
+@lru_cache(maxsize=4096)
+def _lineage(kind: Any) -> frozenset[str]:
+    return frozenset(f"{library_of(base)}.{base.__name__}" for base in kind.__mro__)
 
 
 def is_self_contained(library: str) -> bool:

@@ -5,17 +5,21 @@ reader resolves, so it comes back as itself. A function of the notebook's *names
 without its globals, and comes back attached to the reader's namespace.
 """
 
+import copyreg
 import functools
 import io
 import itertools
 import linecache
 import marshal
+import math
 import pickle
+import re
 import sys
 import types
 from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import cloudpickle
@@ -43,6 +47,8 @@ _MOVED = {
     "flownb.analysis.known": "flownb.values.info",
     "flownb.cells.aliases": "flownb.values.aliases",
 }
+_NEW = vars(copyreg)["__newobj__"]
+_NAN = re.compile(rb"G[\x7f\xff]\xf8\0{6}")  # a float in a pickle
 _IN_BAND = 1 << 16  # smaller buffers are not worth a place of their own
 
 
@@ -82,7 +88,34 @@ def is_ordinary(kind: type) -> bool:
     )
 
 
+def left_out(obj: Any, reduced: Any = ()) -> dict[str, Any]:
+    """Return the attributes that an object's own way of pickling would lose for good."""
+    kind = type(obj)
+    if libraries.is_a(kind, "pandas.NDFrame"):
+        known = {*kind._internal_names_set, *kind._metadata, *kind._accessors, "_attrs"}
+        return {name: value for name, value in vars(obj).items() if name not in known}
+    # With `__setstate__`, or a call of the class, the class has its own way to bring them back.
+    is_bare = len(reduced) > 1 and reduced[0] is _NEW and not hasattr(kind, "__setstate__")
+    state = (reduced[2] if len(reduced) > 2 else None) or {}
+    if not is_bare or libraries.library_of(kind) or type(state) is not dict:
+        return {}
+    return {k: v for k, v in getattr(obj, "__dict__", {}).items() if state.get(k, state) is not v}
+
+
+class _NaN:
+    """Stands for one NaN object. The pickle's memo keeps it one."""
+
+    def __init__(self, value: float) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        modules = (math, sys.modules.get("numpy", math))
+        return _nan, (next((m.__name__ for m in modules if m.nan is self._value), ""),)
+
+
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    token: Callable[[Any], Any] | None = None  # gives what stands for an object, if anything does
+
     def __init__(
         self, known: Mapping[int, object] | None = None, namespace: dict[str, Any] | None = None
     ) -> None:
@@ -97,6 +130,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
         # As one dict, since looking in cloudpickle's ChainMap is a Python call for each object.
         self.dispatch_table = {k: v for table in _TABLES for k, v in table.items()}
+        if self.token:
+            self.persistent_id = self.token
         super().__init__(self._file, 5, set_aside)
         self._buffers = buffers
         self._known = known or {}
@@ -106,7 +141,26 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def pack(self, value: object) -> Packed:
         self.dump(value)
+        # Only a hook that is called for every object sees floats, so it is set only when needed.
+        if _NAN.search(self._file.getbuffer()):
+            self._start_again()
+            self.dump(value)
         return Packed(self._file.getvalue(), self._buffers)
+
+    def _start_again(self) -> None:
+        """`x in values` finds a NaN only by its identity, so that has to come back too."""
+        others, nans = self.token, dict[int, _NaN]()
+
+        def token(obj: Any) -> Any:
+            if type(obj) is float and obj != obj:
+                return nans.setdefault(id(obj), _NaN(obj))
+            return others(obj) if others else None
+
+        self._file.seek(0)
+        self._file.truncate()
+        del self._buffers[:], self.copied[:]
+        self.persistent_id = token
+        self.clear_memo()
 
     def reducer_override(self, obj: Any) -> Any:
         kind: Any = type(obj)
@@ -117,6 +171,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return self.reduce(obj)
 
     def reduce(self, obj: Any) -> Any:
+        kind: Any = type(obj)
         if isinstance(obj, DEFINITIONS):
             if id(obj) in self._known:
                 return resolve, (self._known[id(obj)],)
@@ -142,7 +197,25 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return itertools.count, literal_eval(f"{repr(obj)[5:-1]},)")
         elif isinstance(obj, io.IOBase) and obj.closed:
             return _closed_file, (getattr(obj, "name", None),)
+        elif kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
+            raise TypeError("it is an open file")
+        elif isinstance(obj, BaseException) and type(obj).__reduce__ is BaseException.__reduce__:
+            # Its own way is to call the class with `args`, which few classes expect.
+            if not libraries.library_of(type(obj)):
+                return _NEW, (type(obj), *obj.args), vars(obj)
+        elif (
+            kind not in self._ordinary and kind not in self.dispatch_table and _may_leave_out(kind)
+        ):
+            reduced = obj.__reduce_ex__(5)
+            if not isinstance(reduced, str) and (extra := left_out(obj, reduced)):
+                make, arguments, own, *items = (*reduced, None, None, None)[:5]
+                return make, arguments, (own, extra), *items, _restore
         return super().reducer_override(obj)
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_leave_out(kind: Any) -> bool:
+    return not libraries.library_of(kind) or libraries.is_a(kind, "pandas.NDFrame")
 
 
 def pack(
@@ -160,8 +233,6 @@ def unpack(
     known: Callable[[Any], object] | None = None,
     namespace: dict[str, Any] | None = None,
 ) -> Any:
-    if known is None and namespace is None:
-        return pickle.loads(packed.data, buffers=packed.buffers)
     return _Unpacker(packed, known, namespace).load()
 
 
@@ -172,7 +243,7 @@ class _Unpacker(pickle.Unpickler):
         self._namespace = namespace
 
     def persistent_load(self, token: Any) -> Any:
-        return self._known(token)
+        return token if type(token) is float else self._known(token)
 
     def find_class(self, module: str, name: str) -> Any:
         module = _MOVED.get(module, module)
@@ -199,6 +270,19 @@ def _function(code: types.CodeType, closure: Any, namespace: Any = None) -> type
 def _fill(obj: object, state: dict[str, Any]) -> None:
     for name, value in state.items():
         setattr(obj, name, value)
+
+
+def _restore(obj: Any, states: tuple[Any, dict[str, Any]]) -> None:
+    own, extra = states
+    if hasattr(obj, "__setstate__"):
+        obj.__setstate__(own)
+    else:
+        vars(obj).update(own or {})
+    vars(obj).update(extra)
+
+
+def _nan(module: str) -> Any:
+    return import_module(module).nan if module else float("nan")
 
 
 def _cell() -> types.CellType:

@@ -27,7 +27,7 @@ class Price:
     def __init__(self, amount):
         self.amount = amount
 
-def ask(question):
+def ask(question: object) -> tuple:
     return question, int(urllib.request.urlopen(URL).read())
 
 @flow.task
@@ -143,3 +143,12 @@ def test_a_queue_goes_on_where_it_was(python, release, server):
     assert python("job.py", server.url, "early", code=release) == "[1, 2, 3, 4]\n"
     assert python("job.py", server.url, "early") == "[1, 2, 3, 4]\n"
     assert python("job.py", server.url, "late") == "[1, 2, 3, 4, 5, 6]\n"
+
+
+def test_a_result_that_cost_only_time_is_computed_once_more(python, release):
+    Path("job.py").write_text(
+        "import flownb\nflow = flownb.Flow('cheap')\nflow.task(lambda: 1, name='one')\n"
+        "print(flow.run().progress.rows['one'].state)"
+    )
+    states = [python("job.py", code=release), python("job.py"), python("job.py")]
+    assert states == ["done\n", "done\n", "reused\n"]

@@ -1,0 +1,331 @@
+"""Every read counts, and what cannot be hashed is never taken for something else."""
+
+import email.utils
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import time
+import uuid
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+from string import Template
+
+import jinja2
+import nbformat
+import psutil
+import pytest
+
+import flownb
+from flownb.engine.reasons import Code
+from flownb.flow import executor
+from tests.cli.command import flownb as command
+from tests.cli.command import notebook as saved_notebook
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def runner(function, **options):
+    """Returns a function that runs the task, and gives its value and its state."""
+    flow = flownb.Flow("proof")
+    flow.task(function, name="task", **options)
+
+    def run(**params):
+        done = flow.run(params=params)
+        return done["task"], done.progress.rows["task"].state
+
+    return run
+
+
+def test_a_file_that_changes_after_a_plain_cell_ran_its_reader(notebook):
+    Path("n").write_text("1")
+    book = notebook("%%task total\ntotal = int(open('n').read())\n---\nprint(total)")
+    Path("n").write_text("22")
+    assert book.run()["total"] == 22
+
+
+@dataclass
+class Artist:
+    name: str
+
+
+def test_a_class_with_the_name_of_a_librarys():
+    one = runner(lambda who: who.name)
+    assert [one(who=Artist(name))[0] for name in ("Abba", "Queen")] == ["Abba", "Queen"]
+    each = runner(lambda who: who.name, each="who")
+    assert [each(who=[Artist(name)])[0] for name in ("Abba", "Queen")] == [["Abba"], ["Queen"]]
+
+
+def test_a_parameter_or_an_item_that_cannot_be_hashed():
+    total = runner(lambda xs: sum(map(int, xs)))
+    assert [total(xs=(x for x in range(n)))[0] for n in (3, 4)] == [3, 6]
+    for text in "12":
+        Path("n").write_text(text)
+        with open("n") as file:
+            assert total(xs=file)[0] == int(text)
+    each = runner(lambda xs: sum(xs), each="xs")
+    assert [each(xs=[(x for x in range(n))])[0] for n in (3, 4)] == [[3], [6]]
+
+
+def test_a_copy_of_the_project_writes_its_own_files(monkeypatch):
+    monkeypatch.delenv("FLOWNB_STORE")
+    Path("original").mkdir()
+    cells = [
+        "%load_ext flownb\nfrom pathlib import Path",
+        "%%task ROOT\nROOT = Path.cwd()",
+        "%%task save\n(ROOT / 'out').write_text(Path('in').read_text())",
+    ]
+    saved_notebook(*cells, path="original/nb.ipynb")
+    Path("original/in").write_text("original")
+    command("run", "original/nb.ipynb")
+    shutil.copytree("original", "copy")
+    Path("copy/in").write_text("copy")
+    command("run", "copy/nb.ipynb")
+    assert [Path(name, "out").read_text() for name in ("original", "copy")] == ["original", "copy"]
+
+
+def test_a_task_that_asks_for_the_working_folder(monkeypatch):
+    run = runner(lambda: Path.cwd().name)
+    for name in "ab":
+        os.mkdir(name)
+        monkeypatch.chdir(name)
+        assert [run(), run()] == [(name, "done"), (name, "reused")]
+
+
+@pytest.mark.parametrize("place", ["~/.config", "~/.cache", "/dev/shm"])
+def test_a_file_outside_the_project(place, tmp_path):
+    path = f"{place}/flownb-test-{uuid.uuid4()}"
+    program = f"""
+import flownb, os, pathlib
+path = pathlib.Path({path!r}).expanduser()
+path.parent.mkdir(parents=True, exist_ok=True)
+flow = flownb.Flow("proof")
+flow.task(lambda: path.read_text(), name="text")
+for text in ("old", "newer"):
+    path.write_text(text)
+    print(flow.run()["text"])
+path.unlink()
+"""
+    environment = os.environ | {"HOME": str(tmp_path.with_name(f"{tmp_path.name}-home"))}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert printed.split() == ["old", "newer"]
+
+
+def test_a_link_that_is_followed():
+    run = runner(lambda: Path("latest").resolve().name)
+    for name in "ab":
+        Path(name).touch()
+        Path("latest").unlink(missing_ok=True)
+        Path("latest").symlink_to(name)
+        assert [run(), run()] == [(name, "done"), (name, "reused")]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: Path("f").stat().st_mtime,
+        lambda: os.path.getmtime("f"),
+        lambda: os.stat("f")[8],
+        lambda: next(entry.stat().st_mtime for entry in os.scandir() if entry.name == "f"),
+    ],
+)
+def test_a_files_time(read):
+    Path("f").touch()
+    run = runner(read)
+    for seconds in (1000, 2000):
+        os.utime("f", (seconds, seconds))
+        assert [run(), run()] == [(seconds, "done"), (seconds, "reused")]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: Template("$PROOF").substitute(os.environ),
+        lambda: jinja2.Template("{{ PROOF }}").render(os.environ),
+        lambda: jinja2.Template("{{ env.PROOF }}").render(env=os.environ),
+        lambda: os.environb[b"PROOF"].decode(),
+    ],
+)
+def test_a_variable_that_is_read_through_a_library(read, monkeypatch):
+    run = runner(read)
+    for text in ("old", "new"):
+        monkeypatch.setenv("PROOF", text)
+        assert [run(), run()] == [(text, "done"), (text, "reused")]
+
+
+@dataclass
+class Stamped:
+    at: float = field(default_factory=time.time)
+
+
+def cutoff_and_stopwatch():
+    start = time.time()
+    cutoff = time.time() - 3600
+    return cutoff, time.time() - start
+
+
+def start_and_stopwatch():
+    start = time.time()
+    return start, time.time() - start
+
+
+def stopwatch():
+    start = time.time()
+    print(f"{time.time() - start:.1f} s")
+    return 1
+
+
+@pytest.mark.parametrize(
+    ("read", "then"),
+    [
+        (lambda: Stamped().at, "done"),
+        (lambda: email.utils.formatdate(), "done"),
+        (cutoff_and_stopwatch, "done"),
+        (start_and_stopwatch, "done"),
+        (stopwatch, "reused"),
+    ],
+)
+def test_the_clock(read, then):
+    run = runner(read)
+    assert [run()[1], run()[1]] == ["done", then]
+
+
+def test_a_question_is_asked_again_in_a_new_kernel(notebook, monkeypatch):
+    answers = iter(["first", "second"])
+    monkeypatch.setattr("builtins.input", lambda: next(answers))  # as a kernel replaces it
+    book = notebook("%%task name\nname = input()")
+    assert [book.run()["name"], book.restart().run_all().run()["name"]] == ["first", "second"]
+
+
+def test_a_built_in_that_is_given_a_lambda_is_not_changed():
+    run = runner(lambda xs: max(xs, key=lambda s: s.upper()))
+    assert [run(xs=["a", "B"]), run(xs=["a", "B"])] == [("B", "done"), ("B", "reused")]
+
+
+def read_conf():
+    return import_module("conf").k
+
+
+def run_read_conf():
+    sys.path.insert(0, os.getcwd())
+    return runner(read_conf)()
+
+
+def test_a_module_that_is_imported_by_name(new_process):
+    for k in (1, 22):
+        Path("conf.py").write_text(f"k = {k}")
+        assert [new_process(run_read_conf) for _ in "12"] == [(k, "done"), (k, "reused")]
+
+
+STOP = {"the", "a", "of", "and", "to", "in", "it", "is"}
+
+
+def run_with_set(iterates):
+    return runner((lambda: [*STOP]) if iterates else (lambda: "a" in STOP))(), [*STOP]
+
+
+def test_a_sets_order_counts_only_for_a_function_that_may_iterate(new_process):
+    assert [new_process(run_with_set, False)[0][1] for _ in "12"] == ["done", "reused"]
+    for (value, _), order in [new_process(run_with_set, True) for _ in "12"]:
+        assert value == order
+
+
+def make_log():
+    logging = import_module("logging")
+    logging.FileHandler("made").close()
+    return 1
+
+
+@pytest.mark.parametrize("make", [lambda: os.symlink("f", "made") or 1, make_log])
+def test_a_link_or_a_log_that_is_deleted_is_made_again(make):
+    Path("f").touch()
+    run = runner(make)
+    for _ in range(2):
+        run()
+        Path("made").unlink()
+
+
+def test_a_result_from_a_clock_that_ran_ahead(monkeypatch):
+    run, ahead = runner(lambda: 1, keep="1h"), time.time() + 4 * 86400
+    with monkeypatch.context() as patch:
+        patch.setattr("time.time", lambda: ahead)
+        run()
+    assert [run()[1], run()[1]] == ["done", "reused"]
+
+
+def test_the_reader_of_a_file_is_out_of_date_with_its_writer(notebook):
+    from flownb.cells.staleness import root_causes
+
+    book = notebook(
+        "n = 1\n---\n%%task a\nopen('f', 'w').write(str(n))\n---\n%%task b\nb = open('f').read()"
+    )
+    book.run()
+    book.edit("n = 1", "n = 2")
+    assert {cell.name for cell in root_causes(book.book)} == {"a", "b"}
+    book.execute("%flow why", "why")
+    assert "b ← a" in book.printed and "up to date" not in book.printed
+    book.run("a")
+    assert {cell.name for cell in root_causes(book.book)} == {"b"}
+
+
+def test_asking_for_a_databases_size_keeps_its_lock(notebook):
+    book = notebook(
+        "import os, sqlite3\ndb = sqlite3.connect('db')\ndb.execute('begin immediate')\n---\n"
+        "size = os.path.getsize('db'), os.stat('db')"
+    )
+    second = "import sqlite3; sqlite3.connect('db', timeout=0).execute('begin immediate')"
+    done = subprocess.run([sys.executable, "-c", second], capture_output=True, text=True)
+    assert "database is locked" in done.stderr
+    assert isinstance(book.execute("db"), sqlite3.Connection)
+
+
+def test_adding_up_sizes_reads_no_file():
+    Path("inbox").mkdir()
+    for number in range(20):
+        Path(f"inbox/{number}").write_bytes(bytes(1_000_000))
+    run = runner(lambda: sum(path.stat().st_size for path in Path("inbox").iterdir()))
+    before = psutil.Process().io_counters().read_chars
+    assert run() == (20_000_000, "done")
+    Path("inbox/0").touch()
+    assert run() == (20_000_000, "reused")
+    assert psutil.Process().io_counters().read_chars - before < 10_000_000
+
+
+def test_an_option_of_pandas_needs_no_matplotlib():
+    saved_notebook(
+        "%load_ext flownb\nimport sys\nsys.modules['matplotlib'] = None",
+        "%%task first\nfirst = 1",
+        "import pandas as pd; pd.set_option('display.width', 50)",
+        "%%task width\nwidth = pd.get_option('display.width')",
+        "assert (first, width) == (1, 50)",
+    )
+    command("run", "nb.ipynb")
+
+
+def test_running_another_notebook_that_has_tasks(notebook):
+    cells = ["%load_ext flownb", "%%task a\na = 1", "%%task b\nb = a + 1", "%flow run"]
+    other = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbformat.write(other, "other.ipynb")
+    assert notebook("%run other.ipynb\n---\n%%task c\nc = b + 1").run()["c"] == 3
+
+
+def test_a_task_cell_has_the_event_loop_that_a_plain_cell_has():
+    saved_notebook(
+        "%load_ext flownb\nimport asyncio",
+        "%%task found\nfound = id(asyncio.get_event_loop())",
+        "assert found == id(asyncio.get_event_loop())",
+    )
+    command("run", "nb.ipynb")
+
+
+def test_a_slow_snapshot_names_its_cause_and_its_cure(monkeypatch):
+    monkeypatch.setattr(executor, "SLOW_SECONDS", 0)
+    flow = flownb.Flow("proof")
+    flow.task(lambda: uuid.uuid4(), name="task")
+    notes = [getattr(event, "text", None) for event in flow.run().events]
+    assert [note.code for note in notes if note][1:] == [Code.SNAPSHOT, Code.SLOW_SNAPSHOT]
