@@ -138,6 +138,7 @@ NO_STATE = _words(
     "IPython _thread asyncio builtins concurrent flownb http logging os pathlib posix random "
     "shutil sys threading time unittest urllib"
 )
+SETS = re.compile(r"(set|enable|disable)_")
 READS_THE_NOTEBOOK = re.compile(r"doctest\.\w+|unittest\.main.*|timeit\.(timeit|repeat)")
 SEEDS_ITSELF = _words(
     "default_rng RandomState Random SeedSequence PCG64 MT19937 Philox SFC64 Sobol Halton "
@@ -183,7 +184,7 @@ def library_call(
 
 
 def may_set_state(dotted: str) -> bool:
-    """Whether a library's function returns nothing, and has no effect that flownb knows of.
+    """Whether a library's function is a setter or returns nothing, and has no known effect.
 
     Until its library is loaded, any function may be one.
     """
@@ -193,6 +194,8 @@ def may_set_state(dotted: str) -> bool:
         return False
     if SHOWS_OR_SAVES.fullmatch(path[-1]) or path[-1] in CHANGES_FIRST_ARGUMENT:
         return False
+    if SETS.match(path[-1]):
+        return True
     found: Any = sys.modules.get(library)
     for name in path if found else ():
         found = inspect.getattr_static(found, name, found if isinstance(found, type) else None)

@@ -14,13 +14,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from importlib.util import resolve_name
-from types import FunctionType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from flownb.analysis import effects, paths
 from flownb.analysis.effects import ArgumentText, Prediction
 from flownb.analysis.summary import MADE, PART, RECEIVER, SAME, Call, Summary, Use, summary_of
 from flownb.engine.access import DATABASE, QUEUE, Kind, Resource, of_kind, variable
+from flownb.engine.reasons import Code
 from flownb.values import bytecode, libraries
 from flownb.values.info import NOTHING, UNKNOWN, ValueInfo, describe
 
@@ -326,6 +327,12 @@ class _Predictor:
                 if not self._sites[call].callee:
                     self._add_call(call, scope)
             self.prediction.members |= summary.members
+            if (
+                scope.space is None
+                and "__name__" in summary.mentions
+                and "modules" in summary.members
+            ):
+                self.prediction.opaque = "__main__"
             self.prediction.plots |= "plot" in summary.members
             for name in summary.uses:
                 if self._is_global(name, scope):
@@ -357,7 +364,11 @@ class _Predictor:
                 prediction.procedures.add(dotted)
         elif name in ("cache_info", "cache_clear"):
             prediction.asks = name
-        elif name in ("query", "eval"):
+        if dotted in ("builtins.id", "builtins.hash") and scope not in self._methods.get(
+            "__hash__", ()
+        ):
+            prediction.is_snapshot(Code.CALLS(name))  # its answers hold only in this process
+        if name in ("query", "eval"):
             prediction.globals_read.update(re.findall(r"@(\w+)", text(0) or ""))
             if text(0) == "*" and "pandas" in prediction.libraries:  # it may name any variable
                 prediction.opaque = prediction.opaque or name
@@ -452,6 +463,9 @@ class _Predictor:
                 self.pass_to(site.callee, _after_self(place) if site.is_class else place, ref)
             return
         self._use_services(effects.services_behind(ref.info), call, scope)
+        is_bound = isinstance(ref.info.value, MethodType | BuiltinMethodType)
+        if is_bound and place == RECEIVER and ref.info.kind == "object":  # as in `note = seen.add`
+            self._change(ref, sure=False)
         for callback in site.callbacks:
             if call.name not in effects.PASSES_ARGUMENTS_ON:
                 self.pass_to(callback, 0, ref if place == RECEIVER else ref.related(PART))

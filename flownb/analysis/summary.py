@@ -213,6 +213,12 @@ class _Summarizer(ast.NodeVisitor):
             return not _CLOCKS.isdisjoint(_chain(node.func)[-1:])
         return getattr(node, "id", None) in self._clocks
 
+    def visit_Compare(self, node: ast.Compare) -> Links:
+        for operator, operand in zip(node.ops, node.comparators, strict=True):
+            if isinstance(operator, ast.Is | ast.IsNot) and not isinstance(operand, ast.Constant):
+                self.summary.members.add("id()")
+        return self.generic_visit(node)
+
     def visit_Constant(self, node: ast.Constant) -> Links:
         if isinstance(node.value, str) and len(node.value) < 10_000:
             self.summary.quoted.update(re.findall(r"(?<!\w)@([^\W\d]\w*)", node.value))

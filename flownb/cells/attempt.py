@@ -24,7 +24,7 @@ from flownb.tracing.trace import Trace
 from flownb.tracing.tracer import traced
 from flownb.values.fingerprint import SLOW_TO_HASH, digest_again
 from flownb.values.info import NOTHING
-from flownb.values.pickling import Packed, Packer, unpack
+from flownb.values.pickling import CachedFunction, Packed, Packer, unpack
 
 Pins = dict[Resource, object]
 """For each thing that the process has only one of, the version that a cell needs it to hold."""
@@ -156,6 +156,7 @@ class CellAttempt(InputGuard):
             self.trace.outside(Code.USES(self.source.opaque), external=False)
         self.state.start()
         self._lend()
+        self._clear_stale_caches()
         if self.lane in REMOTE:
             thread_settings = process_state.library_settings(cell, self.notebook)
         has_globals = not (prediction.private or self._is_bare or self.lane in REMOTE)
@@ -167,6 +168,18 @@ class CellAttempt(InputGuard):
             bool(prediction.alone),
         )
 
+    def _clear_stale_caches(self) -> None:
+        """A cached function must not answer from globals that an edit has since replaced."""
+        for resource, value in self.values.items():
+            if isinstance(value, CachedFunction) and (version := self.inputs[resource]):
+                now = {r: self.inputs.get(r) for r in map(variable, self.prediction.globals_read)}
+                if any(
+                    old.retired and not old.equals(now.get(old.resource, old))
+                    for old in version.cached_from
+                ):
+                    value.cache_clear()
+                version.cached_from = list(filter(None, now.values()))
+
     def _lend(self) -> None:
         space, index, deletes = (
             self.notebook.namespace,
@@ -175,7 +188,7 @@ class CellAttempt(InputGuard):
         )
         values = self._named_values
         if self._is_bare:
-            for resource in index.variables():
+            for resource in {*index.variables(), *map(variable, space.published)}:
                 if resource not in self.values and index.version(resource, self.cell) is None:
                     space.lend(resource.name, NOTHING)
             for name, value in values.items():
@@ -183,7 +196,7 @@ class CellAttempt(InputGuard):
             self._namespace_before = dict(space.values)
             return
         for name in (resource.name for resource in self.pins if resource.is_variable):
-            if name not in space.hidden:
+            if name not in space.hidden and name not in _ENVIRONMENT:
                 space.lend(name, values.get(name, _UNTOUCHED if name in deletes else NOTHING))
         for name in self.cell.options.shared:
             version = self.inputs.get(variable(name))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from flownb.cells.cell import Cell
 from flownb.cells.dependencies import Dependency, Need
+from flownb.cells.keys import globals_in, modules_key
 from flownb.cells.notebook import Notebook
-from flownb.cells.prediction import patchers_above, predict
-from flownb.engine.access import GENERATORS, Resource
+from flownb.cells.prediction import info_at, patchers_above, predict
+from flownb.engine.access import GENERATORS, Kind, Resource, variable
 from flownb.engine.graph import Node, select
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
@@ -51,11 +52,27 @@ def placement(cell: Cell, notebook: Notebook, lane: str | None = None) -> Placem
 
 
 def _local_state(cell: Cell, notebook: Notebook) -> list[Resource]:
-    """Return the seeded generators, and the globals of local modules, that a cell may change."""
+    """Return what a cell uses or changes of which another process would have its own."""
     prediction = predict(cell, notebook)
     changed = (resource for resource in prediction.mutates if not resource.is_variable)
     ordered = (r for r in changed if r not in GENERATORS or notebook.index.version(r, cell))
-    return sorted({*ordered, *prediction.seeds})
+    index, found = notebook.index, {*ordered, *prediction.seeds}
+    # Another process has only copies of definitions, and its own copy of each local module.
+    for resource in prediction.access.writes & prediction.inputs.keys():
+        if info_at(resource.name, cell, notebook).kind == "definition":
+            found.add(resource)
+    if cell.each:  # its items would change copies of their elements
+        found |= prediction.mutates.intersection(map(variable, cell.each.collection.names.reads))
+    altered = {r for r in index.resources() if r.kind is Kind.GLOBAL and index.version(r, cell)}
+    assigned = {
+        name for c in notebook.cells[: cell.position] for name in predict(c, notebook).settings
+    }
+    if altered or assigned:
+        inputs = (index.version(resource, cell) for resource in prediction.inputs)
+        for used in globals_in(modules_key(cell, inputs, notebook, importing=False)):
+            if used in altered or str(used) in assigned:
+                found.add(used)
+    return sorted(found)
 
 
 class Nodes:

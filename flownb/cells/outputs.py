@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from flownb.analysis.summary import MADE, Link
 from flownb.cache.cache import Cache, Payload
 from flownb.cache.entry import CacheEntry
 from flownb.cells.cell import CellVersion, Result
@@ -12,9 +13,9 @@ from flownb.cells.notebook import Notebook
 from flownb.engine.access import Kind, Resource, variable
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.version import Version
-from flownb.tracing.module_globals import homes_of
+from flownb.tracing.module_globals import MAX_SEARCHED, homes_of
 from flownb.values import aliases
-from flownb.values.aliases import AliasPacker, Walk, identity
+from flownb.values.aliases import MARKERS, AliasPacker, Walk, identity
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING, ValueInfo, kind_of
@@ -53,8 +54,9 @@ def add_outputs(
         _find_parents(group, inputs)
     for group in groups:
         _find_definers(group, inputs, notebook)
-        markers = {n: v for n, v in given.items() if any(_holds(own, v) for own in group)}
-        group[0].adopt({}, markers)
+        group[0].adopt(
+            {}, {name: given[name] for name, *_ in _markers(group, given, notebook).values()}
+        )
 
 
 def _groups(versions: Group) -> list[Group]:
@@ -79,7 +81,26 @@ def _groups(versions: Group) -> list[Group]:
 def _holds(version: CellVersion, marker: CellVersion) -> bool:
     """Whether it is or holds another variable's tuple, which `is` can tell from an equal one."""
     value = marker.peek()
-    return type(value) in (tuple, frozenset) and identity(value) in version.walk.tuples
+    return type(value) in MARKERS and any(found is value for found in version.walk.tuples)
+
+
+def _markers(
+    group: Group, inputs: Mapping[str, CellVersion], notebook: Notebook
+) -> dict[int, tuple[str, int, str]]:
+    """Return where in the inputs each of the group's tuples is, if it is some variable's value."""
+    if not inputs or not any(version.walk.tuples for version in group):
+        return {}
+    results = (cell.result for cell in notebook.cells if cell.result)
+    values = (version.peek() for result in results for version in result.outputs.values())
+    named = {identity(value) for value in values if type(value) in MARKERS}
+    held = named and named.intersection(identity(t) for v in group for t in v.walk.tuples)
+    return {
+        identity(found): (name, number, "tuple")
+        for name, version in (inputs.items() if held else ())
+        if version.is_live and version.resource.is_variable
+        for number, found in enumerate(version.walk.tuples)
+        if identity(found) in held
+    }
 
 
 def _are_tied(one: CellVersion, other: CellVersion) -> bool:
@@ -94,18 +115,23 @@ def _join(group: Group) -> None:
 
 def _find_parents(group: Group, inputs: Mapping[str, CellVersion]) -> None:
     links: list[object] = []
-    mutated = group[0].origin.mutated
+    mutated, made_from = group[0].origin.mutated, group[0].origin.cell.source.summary.derives
     for number, version in enumerate(group):
         walk = version.walk
         links += [
             (version.name, other.name, walk.shared_with(other.walk)) for other in group[:number]
         ]
         version.overlaps = any(walk.overlaps(v.walk) for v in group if v is not version)
-        if walk.nodes:
+        if walk.nodes or walk.axes:
             for name, parent in inputs.items():
                 shared = walk.shared_with(parent.walk)
                 # What it changed in place is this version now, and no longer its parent.
                 overlaps = parent.resource not in mutated and walk.overlaps(parent.walk)
+                if remembered := aliases.remembered_by(parent.get()):
+                    overlaps = bool(walk.shared_with(Walk(remembered)))
+                    # If two cells made the same call at once, the cache has only the other's result.
+                    if not overlaps and Link(name, MADE) in made_from.get(version.name, ()):
+                        overlaps = version.is_copy = True
                 if overlaps and not shared:
                     version.adopt({name: parent}, {})
                 version.overlaps |= overlaps
@@ -178,7 +204,7 @@ def _pack(group: Group, notebook: Notebook) -> Packed:
         raise TypeError("it belongs to this process")
     if not first.resource.is_variable or all(type(value) in ATOMS for value in values.values()):
         return pack(values)
-    if homes_of(values.values()):
+    if homes_of(node for version in group for node in version.walk.nodes[:MAX_SEARCHED]):
         raise TypeError("it belongs to a local module")
     for version in group:
         traits = version.fingerprint.traits
@@ -194,11 +220,7 @@ def _pack(group: Group, notebook: Notebook) -> Packed:
                 tokens.setdefault(id(definition), (label, number))
     parents: dict[str, Walk] = {name: parent.walk for name, parent in first.parents.items()}
     walks = [version.walk for version in group]
-    markers = {
-        identity(holder.get()): (label,)
-        for label, holder in first.definers.items()
-        if any(_holds(version, holder) for version in group)
-    }
+    markers = _markers(group, first.definers, notebook)
     return AliasPacker(walks, parents, tokens, notebook.namespace.values, markers).pack(values)
 
 
@@ -260,8 +282,8 @@ def _load(
     notebook: Notebook,
 ) -> list[Any]:
     def resolve(token: tuple[Any, ...]) -> Any:
-        if len(token) == 1:
-            return definers[token[0]].get()
+        if token[-1] == "tuple" and len(token) == 3:
+            return definers[token[0]].walk.tuples[token[1]]
         if len(token) == 2:
             return definers[token[0]].fingerprint.definitions[token[1]]
         return aliases.find(parents[token[0]].walk, token)

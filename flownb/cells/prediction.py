@@ -59,6 +59,8 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         )
         reads += [*collection.names.reads, *sorted(other.globals_read)]
         prediction.globals_read |= other.globals_read
+        if not prediction.access.writes.isdisjoint(map(variable, own)):  # it changes its element
+            prediction.access.may_write.update(map(variable, collection.names.reads))
 
     opaque = source.opaque or (prediction.opaque and f"`{prediction.opaque}`")
     if opaque and cell.name:  # it depends on everything. For a plain cell, that is left open.

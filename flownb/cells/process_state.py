@@ -148,7 +148,7 @@ class StateGuard:
                     resource, self._before[resource], with_arrays=expected
                 )
         if prediction.alone:
-            self._settings = state.settings()
+            self._settings = state.settings() | state.attributes(prediction.patches)
             self._origin = _origin_of_patches(self._cell, prediction, notebook)
 
     def moved(self) -> list[Resource]:
@@ -184,7 +184,11 @@ class StateGuard:
                 found[resource] = state.get(resource)
         found = {resource: value for resource, value in found.items() if value is not None}
         if self._settings is not None:
-            changes = state.changes(self._settings, settings or state.settings())
+            # What an attribute was before its library was loaded cannot be known, or put back.
+            patched = state.attributes(self._prediction.patches)
+            self._settings = patched | self._settings
+            changes = state.changes(self._settings, (settings or state.settings()) | patched)
+            changes |= patched
             changes |= self._patches()
             base = notebook.index.base
             for setting in changes.keys() - base.outputs.keys():

@@ -11,6 +11,7 @@ from typing import Any
 from flownb.cells.source import LAST
 from flownb.engine.access import Resource
 from flownb.engine.context import current
+from flownb.engine.errors import TaskError
 from flownb.lanes import remote
 from flownb.lanes.job import awaited
 from flownb.tracing import state
@@ -81,8 +82,15 @@ def run_elsewhere(
     given, copied = unpack(inputs, namespace=space)
     space |= given
     before = {name: fingerprint(given[name]).digest for names in families for name in names}
+    classes = {c: fingerprint(c).digest for c in copied if isinstance(c, type)}
     last = run(program, space, space)
     last = awaited(last) if program.code.co_flags & CO_COROUTINE else last
+    for kind, digest in classes.items():
+        if fingerprint(kind).digest != digest:
+            raise TaskError(
+                f"the task changed the class `{kind.__name__}`, of which another process has only "
+                "a copy. Run it with --on thread."
+            )
     bound = {name: space.get(name, NOTHING) for name in binds if name in space or name in given}
     made = set(Walk(list(bound.values())).keys)
     back = {

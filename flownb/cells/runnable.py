@@ -23,7 +23,7 @@ from flownb.cells.prediction import predict
 from flownb.cells.source import Source
 from flownb.cells.staleness import LeftByLowerCell, is_on_disk, learn, outdated, stale_reason
 from flownb.cells.validation import validate_files
-from flownb.engine.access import GENERATORS, Hazard, Kind, Resource, conflicts, variable
+from flownb.engine.access import GENERATORS, Hazard, Kind, Resource, conflicts, of_kind, variable
 from flownb.engine.errors import FlowError, TaskError
 from flownb.engine.events import Output
 from flownb.engine.graph import Node
@@ -36,6 +36,7 @@ from flownb.lanes.job import Job
 from flownb.tracing import files
 from flownb.tracing.trace import Trace
 from flownb.values.fingerprint import traits_of
+from flownb.values.info import NOTHING
 
 _TEMPORARY = re.compile(r"[._]context|catch_|redirect_|contextlib|patch")
 
@@ -74,6 +75,7 @@ class RunState:
 
 class CellRunnable(Splittable):
     attempt: CellAttempt
+    lends_items = True
     unknown: Collection[Resource] = ()  # in a preview: the inputs that are yet to be made
 
     def __init__(self, cell: Cell, node: Node, run: RunState) -> None:
@@ -177,6 +179,7 @@ class CellRunnable(Splittable):
         result = Result(cell, cell.source, cell.code, trace=entry.trace, facts=entry.facts)
         result.created = result.started = entry.created
         result.output, result.from_task = entry.output, True
+        result.tests_identity = "id()" in predict(cell, notebook).members
         result.settings = self.key.parts.get(Part.SETTINGS, "")
         result.mutated = frozenset(map(variable, conditions.get("changed", ())))
         generators = (Resource(Kind.GENERATOR, name) for name in conditions.get("generators", ()))
@@ -287,7 +290,11 @@ class CellRunnable(Splittable):
         payload.info["origin"] = self._origin
         if payload.problem:
             conditions["partial"] = payload.problem.to_json()
-        changes = prediction.settings | prediction.patches
+        # A global that a module lacked until now has no version to be put back from.
+        created = {
+            *of_kind(Kind.GLOBAL, prediction.access.writes)
+        } - self.attempt.state.inputs.keys()
+        changes = prediction.settings | prediction.patches | {*map(str, created)}
         if lasting := sorted(filterfalse(_TEMPORARY.search, changes)):
             conditions["setting"] = lasting[0]
         return payload
@@ -301,6 +308,7 @@ class CellRunnable(Splittable):
             self._attach(result, entry)
         for version in result.outputs.values():
             version.verified_in = self._run  # it was hashed a moment ago
+            version.is_copy &= not result.remade  # or it would be asked for again and again
         self._accept(result, CellEvent.COMMITTED if notebook.active else CellEvent.VERIFIED)
         self.attempt.release()
         notebook.release_unused([*result.inputs, *result.outputs])
@@ -344,18 +352,19 @@ class CellRunnable(Splittable):
     def validate_items(self) -> None:
         attempt = self.attempt
         mutated = attempt.mutated(presuming=False)
-        attempt.consume(mutated)
+        self._written, _ = attempt.consume(mutated)
         moved = [resource for resource in attempt.state.moved() if resource not in GENERATORS]
         self._states = attempt.state.outputs(moved, None)
         if by_items := sorted(mutated & attempt.prediction.item_inputs):
             raise self._items_change(by_items[0])
 
     def commit_items(self, items: Gathered) -> None:
-        result = self._draft = self.attempt.result()
+        written = {r: value for r, value in self._written.items() if value is not NOTHING}
+        result = self._draft = self.attempt.result(written)
         result.trace, result.incomplete = items.trace, not items.complete
         result.created = items.oldest or result.started
         resource = variable(self.cell.name)
-        self._add_outputs(result, {resource: items.value}, self._states, self.key.digest)
+        self._add_outputs(result, written | {resource: items.value}, self._states, self.key.digest)
         result.outputs[resource].digest = items.fingerprint.digest
         self.commit(None, items.output)
 

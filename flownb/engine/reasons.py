@@ -121,6 +121,7 @@ class Code(Enum):
     ITEM_FAILED = "item {0}: {1}"
     ITEMS_FAILED = "some of its items failed"
     ITEMS_UNLISTED = "its items cannot be listed: {0}"
+    CHANGES_ELEMENT = "it changes its element in place"
     ITEM_UNSTORABLE = "an item will run again, as {0}"
     ITEMS_ELSEWHERE = 'task "{0}" of {1} has the same'
     ITEMS_EXPIRED = (

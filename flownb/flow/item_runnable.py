@@ -16,7 +16,8 @@ from flownb.lanes.job import Job
 from flownb.tracing.output import shell
 from flownb.tracing.trace import Trace
 from flownb.values.digests import digest_of
-from flownb.values.fingerprint import Fingerprint, fingerprint
+from flownb.values.fingerprint import Fingerprint, digest_again, fingerprint
+from flownb.values.info import is_fixed
 from flownb.values.pickling import unpack
 
 MAX_REPEATED = 100  # stored outside items that a run fetches again without asking
@@ -66,7 +67,9 @@ class ItemRunnable(Runnable):
     def prepare(self, job: Job) -> None:
         parent = self._batch.parent
         self.name, self.lane = job.task, parent.lane
-        parent.prepare_item(job, self._batch.values[self.index])
+        item = self._batch.values[self.index]
+        self._before = digest_again(item) if self._batch.is_lent and not is_fixed(item) else ""
+        parent.prepare_item(job, item)
 
     def validate(self, value: Any) -> bool:
         self._value = self._batch.parent.item_result(value, self.trace)
@@ -75,7 +78,11 @@ class ItemRunnable(Runnable):
 
     def pack(self) -> Payload:
         info = {"digest": self._found.digest, "traits": self._found.traits}
-        payload = pack_value(self._value, self._found, self._batch.tokens, info)
+        if self._before and self._before != digest_again(self._batch.values[self.index]):
+            problem = Code.CHANGES_ELEMENT()
+            payload = Payload([], info | {"unstored": problem.to_json()}, problem)
+        else:
+            payload = pack_value(self._value, self._found, self._batch.tokens, info)
         self._batch.problem = self._batch.problem or payload.problem
         return payload
 
@@ -98,6 +105,7 @@ class CachedBatch(Batch):
         collection = parent.collection()
         super().__init__(parent.node, parent.options, collection)
         self.parent, self.cache, self.has_task, self.adopt = parent, cache, has_task, adopt
+        self.is_lent = parent.lends_items and not hasattr(collection, "iterrows")  # rows are copies
         self.tokens, self.definitions = tokens_for(parent.key.definitions)
         self.pending: dict[int, ItemRunnable] = {}  # those that have yet to succeed
         self.stale = 0  # how many had to run

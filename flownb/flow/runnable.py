@@ -110,6 +110,7 @@ class Splittable(Runnable):
 
     node: Node
     options: Options
+    lends_items = False  # an item's change to its element is one to the collection
 
     @abstractmethod
     def collection(self) -> Any: ...

@@ -56,10 +56,11 @@ class Version(Generic[OriginT]):
     children: "WeakSet[Self] | None" = None
     links = ""  # a digest of which objects it shares, and with whom
     overlaps = False  # it shares memory with its parents or siblings, which a stored copy does not
-    is_copy = False  # its live object has come from the store
+    is_copy = False  # its live object is not the one that was shared, as after loading
     consumed_by_task = False  # as opposed to by a plain cell
     in_memory_database = False  # it is a connection to one
     open_files: frozenset[str] = frozenset()  # so using it may write them
+    cached_from: Sequence[Self] = ()  # a cached function's globals, when it was last in use
     in_flight: Sequence[Resource] = ()  # what its cell's threads may yet change, itself included
     verified_in: object = None  # the run in which it was last seen to be unchanged
     _fingerprint: Fingerprint | None = None

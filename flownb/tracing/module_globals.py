@@ -11,8 +11,9 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from flownb.engine.access import Resource
 from flownb.engine.context import unobserved
@@ -22,6 +23,7 @@ from flownb.values.fingerprint import Global, fingerprint
 from flownb.values.info import NOTHING, is_fixed, kind_of
 from flownb.values.pickling import is_ordinary
 
+MAX_SEARCHED = 200  # objects inside one global
 _REBOUND = b"="  # before the pickle of an object that has taken another's place
 _last_seen: tuple[tuple[Any, ...], list[dict[str, Any]]] = ((), [])
 
@@ -45,7 +47,7 @@ def _file_time(name: Resource) -> float:
 
 
 def homes_of(values: Iterable[object]) -> list[Global]:
-    """Return the globals of local modules that hold one of these mutable objects."""
+    """Return the globals of local modules that are or hold one of these mutable objects."""
     inert = ("fixed", "module", "definition")
     wanted = {identity(value) for value in values if kind_of(value) not in inert}
     if not wanted:
@@ -54,8 +56,21 @@ def homes_of(values: Iterable[object]) -> list[Global]:
         (space, name)
         for space in _local_namespaces(tuple(sys.modules.values()))
         for name, value in list(space.items())
-        if identity(value) in wanted and not name.startswith("__")
+        if not name.startswith("__") and not wanted.isdisjoint(map(identity, _nearby(value)))
     ]
+
+
+def _nearby(value: object) -> list[object]:
+    """Return a value, and the first few objects inside it. A module may hold very many."""
+    found = [value]
+    for obj in found:
+        if len(found) > MAX_SEARCHED:
+            break
+        if isinstance(obj, dict | list | tuple):
+            found += islice(obj.values() if isinstance(obj, dict) else obj, MAX_SEARCHED)
+        elif is_ordinary(kind := cast(Any, type(obj))) and kind.__dictoffset__:
+            found += vars(obj).values()
+    return found
 
 
 def _local_namespaces(modules: tuple[Any, ...]) -> list[dict[str, Any]]:

@@ -1,9 +1,11 @@
 """Process state as resources with get, put and digest: settings, generators and module globals."""
 
 import os
+import pkgutil
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -18,6 +20,7 @@ PATCHED = Resource(Kind.SETTING, "", "patches")
 """Stands for the changes to libraries that no table can read back."""
 CONFIGURED = Resource(Kind.SETTING, "", "procedures")
 """The same, for those that are only suspected from a call that returns nothing."""
+_ATTRIBUTE = "attribute"
 PER_THREAD = frozenset({"decimal", "numpy", "numpy errors", "sklearn"})
 
 
@@ -107,6 +110,27 @@ def settings() -> dict[Resource, Any]:
     }
 
 
+def attributes(dotted_names: Iterable[str]) -> dict[Resource, Any]:
+    """Return those attributes of libraries whose module or class is loaded."""
+    found = {}
+    for dotted in dotted_names:
+        path, _, name = dotted.rpartition(".")
+        with suppress(AttributeError, ImportError, TypeError, ValueError):
+            if path.partition(".")[0] in sys.modules:
+                value = vars(pkgutil.resolve_name(path)).get(name, NOTHING)
+                found[Resource(Kind.SETTING, dotted, _ATTRIBUTE)] = value
+    return found
+
+
+def _put_attribute(dotted: str, value: Any) -> None:
+    path, _, name = dotted.rpartition(".")
+    owner = pkgutil.resolve_name(path)
+    if value is not NOTHING:
+        setattr(owner, name, value)
+    elif name in vars(owner):
+        delattr(owner, name)
+
+
 def changes(before: dict[Resource, Any], after: dict[Resource, Any]) -> dict[Resource, Any]:
     """Return the settings that differ. Those of a library that was loaded meanwhile all count."""
     return {
@@ -138,6 +162,8 @@ def put(resource: Resource, value: Any) -> None:
         numpy.random.set_state((kind, numpy.frombuffer(keys, "u4"), *rest))
     elif resource.kind is Kind.GLOBAL:
         module_globals.put(resource, value)
+    elif resource.owner == _ATTRIBUTE:
+        _put_attribute(resource.name, value)
     elif resource.owner in _GROUPS and (value is not NOTHING or resource.owner == "os.environ"):
         group = _GROUPS[resource.owner]
         group.put(import_module(group.module), resource.name, value)

@@ -9,7 +9,7 @@ import sys
 import types
 from array import array as packed
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, MappingView
+from collections.abc import Container, Iterable, Iterator, Mapping, MappingView
 from functools import lru_cache
 from itertools import compress, count
 from typing import Any
@@ -17,10 +17,18 @@ from typing import Any
 from flownb.values import libraries
 from flownb.values.fingerprint import traits_of
 from flownb.values.info import is_fixed_type
-from flownb.values.pickling import ATOMS, Packer, is_copied, is_ordinary
+from flownb.values.pickling import (
+    ATOMS,
+    CachedFunction,
+    Packer,
+    global_generator,
+    is_copied,
+    is_ordinary,
+)
 
 # As unique as `id`, which is several times slower once any audit hook is installed.
 identity = object.__hash__
+MARKERS = (tuple, frozenset)  # they cannot change, but `is` tells equal ones apart
 _SKIP, _PASS, _CONTAINER, _OTHER = range(4)
 _PLAIN_METACLASSES = ("builtins", "abc", "enum", "typing")
 _CODE = ("ufunc", "Dispatcher", "_lru_cache_wrapper", "_descriptor")
@@ -43,17 +51,21 @@ class Walk:
     def __init__(self, value: object) -> None:
         self._found: dict[int, Any] = {}  # by identity
         self._others: list[Any] = []  # than plain containers
-        self.tuples = packed("q")  # their identities
+        self._root = identity(value)
+        self.tuples: list[Any] = []  # and frozensets
+        self._states = packed("q")  # those of the objects' `__dict__`s
         # What frames hold and do not share with each other, as they copy it before a change.
         self.memory: set[int] = set()
         self.axes: set[int] = set()  # these they do share, and a stored copy cannot
+        if libraries.is_a(type(value), "pandas.Index"):
+            self.axes.add(identity(value))
         self._descend(value)
         # Kept as long as the value is, in a fifth of the memory that the dict takes.
         self.nodes, self.keys = list(self._found.values()), packed("q", self._found)
         self._found = {}
 
     def _descend(self, value: object) -> None:
-        level, passed, found = [value], set(), self._found
+        level, passed, found = [value], dict[int, Any](), self._found
         if isinstance(value, type) and libraries.is_local(value.__module__):
             level = [member for name, member in vars(value).items() if not name.startswith("_")]
         while level:
@@ -69,25 +81,28 @@ class Walk:
                     if role == _CONTAINER:
                         containers.append(obj)
                     elif role and identity(obj) not in passed and identity(obj) not in found:
-                        passed.add(identity(obj))
+                        passed[identity(obj)] = obj
                         inside += self._open(obj) if role == _OTHER else gc.get_referents(obj)
             fresh = dict(zip(map(identity, containers), containers, strict=True))
             for key in fresh.keys() & found.keys():
                 del fresh[key]
             found |= fresh
             level = gc.get_referents(*fresh.values()) + inside
-        self.tuples.extend(passed - found.keys())
+        self.tuples = [obj for obj in passed.values() if type(obj) in MARKERS]
 
     def _open(self, obj: Any) -> Iterable[Any]:
         kind: Any = type(obj)
         if _is_just_attributes(kind):
             self._found[identity(obj)] = obj
+            self._states.append(identity(vars(obj)))
             return vars(obj).values()  # type: ignore[no-any-return]
         library, traits = libraries.library_of(kind), traits_of(kind)
         if kind is types.FunctionType:
             if not libraries.is_local(obj.__globals__.get("__name__")):
                 return ()
             return [obj.__closure__, obj.__defaults__, *vars(obj).values()]
+        if global_generator(obj):
+            return ()
         self._found[identity(obj)] = obj
         self._others.append(obj)
         if library == "numpy" and hasattr(obj, "base"):
@@ -109,8 +124,10 @@ class Walk:
         if library in ("pandas", "polars", "pyarrow") and not kind.__module__.startswith(
             "pandas.io"
         ):
-            return [obj.obj] if "GroupBy" in kind.__name__ and library == "pandas" else ()
+            frame = getattr(obj, "__dict__", {}).get("obj")  # of a group, a window or the like
+            return () if frame is None else [frame]
         state = getattr(obj, "__dict__", None)
+        self._states.extend([] if state is None else [identity(state)])
         if type(state) is dict and not hasattr(kind, "__slots__") and not hasattr(kind, "__iter__"):
             return list(state.values())
         return [
@@ -129,7 +146,7 @@ class Walk:
         return sorted((mine[other.keys[n]], n) for n in other.numbers_of(mine)) if mine else []
 
     def overlaps(self, other: "Walk") -> bool:
-        """Whether they share what a stored copy could not: a frame's memory, or its index."""
+        """Whether they share what a copy could not: a frame's memory or index, or a `__dict__`."""
         pairs = ((self, other), (other, self))
         viewed = (
             _memory_key(array) in one.memory
@@ -137,7 +154,11 @@ class Walk:
             if one.memory
             for array in two.arrays
         )
-        return not self.axes.isdisjoint(other.axes) or any(viewed)
+        is_state = any(two._root in one._states for one, two in pairs)
+        lazy = (obj for one, _ in pairs for obj in one._others if _is_pickled_flat(obj))
+        if any(True for _ in lazy) and self.shared_with(other):
+            return True
+        return is_state or not self.axes.isdisjoint(other.axes) or any(viewed)
 
     @property
     def arrays(self) -> list[Any]:
@@ -175,6 +196,19 @@ def _is_just_attributes(kind: type) -> bool:
     return is_ordinary(kind) and kind.__dictoffset__ != 0 and not hasattr(kind, "__iter__")
 
 
+def _is_pickled_flat(obj: object) -> bool:
+    """Whether it looks into a container, of which its pickle has only the present content."""
+    looks = isinstance(obj, Iterator) and type(obj).__name__.startswith(("dict_", "odict_", "set_"))
+    return looks or isinstance(obj, types.MappingProxyType)
+
+
+def remembered_by(function: object) -> list[Any]:
+    """Return what a `functools.cache` holds."""
+    if not isinstance(function, CachedFunction):
+        return []
+    return [part for part in gc.get_referents(function) if part is not vars(function)]
+
+
 def _is_array(obj: object) -> bool:
     return isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
@@ -205,7 +239,7 @@ class AliasPacker(Packer):
         parents: dict[str, Walk],
         known: dict[int, object],
         namespace: dict[str, Any],
-        markers: dict[int, tuple[Any, ...]],
+        markers: Mapping[int, tuple[Any, ...]],
     ) -> None:
         self._tokens = dict(markers)
         self._roots: dict[int, tuple[Any, ...]] = {}
@@ -233,7 +267,13 @@ class AliasPacker(Packer):
         return self._tokens.get(identity(obj))
 
     def reduce(self, obj: Any) -> Any:
-        if isinstance(obj, MappingView) or libraries.is_a(type(obj), "numpy.memmap", "numpy.void"):
+        if isinstance(obj, enum.EnumType) and id(obj) not in self._known and is_copied(obj):
+            members: Iterable[Any] = obj
+            if any(name[0] != "_" for member in members for name in vars(member)):
+                raise TypeError("its members have attributes that a copy would lack")
+        if isinstance(obj, MappingView | memoryview) or libraries.is_a(
+            type(obj), "numpy.memmap", "numpy.void"
+        ):
             raise TypeError("a copy would no longer follow what it is a view of")
         if isinstance(obj, type) and id(obj) not in self._known and _has_creation_hook(obj):
             raise TypeError(f"making the class {obj.__name__} again would run other code")

@@ -13,6 +13,7 @@ import re
 import sys
 import time
 import types
+from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,7 +25,14 @@ import xxhash
 
 from flownb.values import bytecode, libraries
 from flownb.values.digests import digest_of
-from flownb.values.pickling import ATOMS, CachedFunction, is_copied, is_ordinary, left_out
+from flownb.values.pickling import (
+    ATOMS,
+    CachedFunction,
+    global_generator,
+    is_copied,
+    is_ordinary,
+    left_out,
+)
 
 Global = tuple[dict[str, Any], str]
 SLOW_TO_HASH = 0.01  # seconds
@@ -244,6 +252,8 @@ class _Hasher(pickle.Pickler):
         members = _without_order(vars(kind))
         body = [(k, members[k]) for k in sorted(members) if k not in _CLASS_NOISE]
         self.details.append(" ".join(name for name in members if not name.startswith("_")))
+        if isinstance(kind, ABCMeta) and (registered := sys.modules["_abc"]._get_dump(kind)[0]):
+            self.details.append(sorted((reference() for reference in registered), key=repr))
         # Reading a class's annotations may create them.
         body = [(k, v) for k, v in body if k != "__annotations__" or v]
         return _record("class", kind.__qualname__, type(kind), kind.__bases__, body)
@@ -303,6 +313,8 @@ class _Hasher(pickle.Pickler):
         return _record(type(obj).__name__)
 
     def _iterator(self, obj: Any) -> Any:
+        if name := global_generator(obj):  # it has versions of its own
+            return _record("global", name)
         if isinstance(obj, io.IOBase) and obj.closed:
             return _record("closed file", getattr(obj, "name", None))
         self._found.traits["iterator"] = type(obj).__name__

@@ -13,12 +13,15 @@ import linecache
 import marshal
 import math
 import pickle
+import pkgutil
+import random
 import re
 import sys
 import types
 from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from importlib import import_module
 from typing import Any
 
@@ -49,6 +52,7 @@ _MOVED = {
 }
 _NEW = vars(copyreg)["__newobj__"]
 _NAN = re.compile(rb"G[\x7f\xff]\xf8\0{6}")  # a float in a pickle
+_EXCEPTION_LINKS = ("__cause__", "__context__", "__suppress_context__")
 _IN_BAND = 1 << 16  # smaller buffers are not worth a place of their own
 
 
@@ -88,18 +92,36 @@ def is_ordinary(kind: type) -> bool:
     )
 
 
+def global_generator(obj: object) -> str:
+    """Return the name of a library's global generator, which an object such as SciPy's may hold."""
+    if isinstance(obj, random.Random) or type(obj).__name__ == "RandomState":
+        for module, name in (("random", "_inst"), ("numpy.random.mtrand", "_rand")):
+            if getattr(sys.modules.get(module), name, None) is obj:
+                return f"{module}:{name}"
+    return ""
+
+
 def left_out(obj: Any, reduced: Any = ()) -> dict[str, Any]:
     """Return the attributes that an object's own way of pickling would lose for good."""
     kind = type(obj)
     if libraries.is_a(kind, "pandas.NDFrame"):
         known = {*kind._internal_names_set, *kind._metadata, *kind._accessors, "_attrs"}
         return {name: value for name, value in vars(obj).items() if name not in known}
-    # With `__setstate__`, or a call of the class, the class has its own way to bring them back.
-    is_bare = len(reduced) > 1 and reduced[0] is _NEW and not hasattr(kind, "__setstate__")
-    state = (reduced[2] if len(reduced) > 2 else None) or {}
-    if not is_bare or libraries.library_of(kind) or type(state) is not dict:
+    # With `__setstate__` or a `__reduce__` of its own, a class has its way to bring them back.
+    if len(reduced) < 2 or libraries.library_of(kind) or hasattr(kind, "__setstate__"):
         return {}
-    return {k: v for k, v in getattr(obj, "__dict__", {}).items() if state.get(k, state) is not v}
+    state = (reduced[2] if len(reduced) > 2 else None) or {}
+    if type(state) is not dict or (reduced[0] is not _NEW and _reduces_itself(kind)):
+        return {}
+    own = getattr(obj, "__dict__", {}).items()
+    if isinstance(obj, Enum):
+        return {k: v for k, v in own if not k.startswith("_")}
+    return {k: v for k, v in own if state.get(k, state) is not v}
+
+
+def _reduces_itself(kind: type) -> bool:
+    ours = (base for base in kind.__mro__ if not libraries.library_of(base))
+    return any(vars(base).keys() & {"__reduce__", "__reduce_ex__"} for base in ours)
 
 
 class _NaN:
@@ -197,12 +219,17 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return itertools.count, literal_eval(f"{repr(obj)[5:-1]},)")
         elif isinstance(obj, io.IOBase) and obj.closed:
             return _closed_file, (getattr(obj, "name", None),)
+        elif name := global_generator(obj):
+            return pkgutil.resolve_name, (name,)
         elif kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
             raise TypeError("it is an open file")
         elif isinstance(obj, BaseException) and type(obj).__reduce__ is BaseException.__reduce__:
             # Its own way is to call the class with `args`, which few classes expect.
-            if not libraries.library_of(type(obj)):
-                return _NEW, (type(obj), *obj.args), vars(obj)
+            made = obj.__reduce__()[:2] if libraries.library_of(kind) else (_NEW, (kind, *obj.args))
+            links = {name: getattr(obj, name) for name in _EXCEPTION_LINKS}
+            return *made, vars(obj) | links, None, None, _fill
+        elif issubclass(kind, dict) and getattr(obj, "__dict__", ()) is obj:
+            return _own_attributes, (kind,), None, None, iter(obj.items())
         elif (
             kind not in self._ordinary and kind not in self.dispatch_table and _may_leave_out(kind)
         ):
@@ -279,6 +306,12 @@ def _restore(obj: Any, states: tuple[Any, dict[str, Any]]) -> None:
     else:
         vars(obj).update(own or {})
     vars(obj).update(extra)
+
+
+def _own_attributes(kind: Any) -> Any:
+    made = kind.__new__(kind)
+    made.__dict__ = made
+    return made
 
 
 def _nan(module: str) -> Any:

@@ -74,35 +74,37 @@ SEEN = """(
 )"""
 
 
-def body(rng, statements):
-    lines = rng.choices(statements, k=rng.choice([1, 1, 2, 3]))
-    return re.sub(r"\b[XLNDOAFPK]\b", lambda m: rng.choice(NAMES[m[0]].split()), "\n".join(lines))
+MIXES = ["XLND", "XLNO", "XLDO", "XAF", "XLP", "XLNDOAFP"]
 
 
-def story(seed):
+def story(seed, names=NAMES, start=START, grammar=STATEMENTS, mixes=MIXES, seen=SEEN):
     """The notebook's first cells, and then each step as (action, place, the cells afterwards)."""
     rng = random.Random(seed)
     # Fewer kinds of value make for more encounters between them.
-    kinds = rng.choice(["XLND", "XLNO", "XLDO", "XAF", "XLP", "XLNDOAFP"])
-    statements = [s for s in STATEMENTS if set(re.findall(r"\b[XLNDOAFP]\b", s)) <= set(kinds)]
+    kinds, letter = rng.choice(mixes), re.compile(rf"\b[{''.join(names)}]\b")
+    statements = [s for s in grammar if set(letter.findall(s)) <= {*kinds, "K"}]
     share = rng.choice([0.5, 0.8, 1.0])
+
+    def body():
+        lines = rng.choices(statements, k=rng.choice([1, 1, 2, 3]))
+        return letter.sub(lambda m: rng.choice(names[m[0]].split()), "\n".join(lines))
 
     def cell(place, code):
         return f"%%task t{place}\n{code}" if rng.random() < share else code
 
-    codes = [*START, *(body(rng, statements) for _ in range(rng.randint(3, 9)))]
+    codes = [*start, *(body() for _ in range(rng.randint(3, 9)))]
     cells = [cell(place, code) for place, code in enumerate(codes)]
-    cells.append(f"%%task seen\nseen = repr({SEEN})")
+    cells.append(f"%%task seen\nseen = repr({seen})")
     steps = [("run", None, cells)]
     for number in range(3):
         action = rng.choice(["edit", "edit", "insert", "restart", "edit and restart", "run all"])
-        place, cells = rng.randrange(len(START), len(cells) - 1), list(cells)
+        place, cells = rng.randrange(len(start), len(cells) - 1), list(cells)
         if action == "insert":
-            cells.insert(place, cell(f"new{number}", body(rng, statements)))
+            cells.insert(place, cell(f"new{number}", body()))
         elif "edit" in action:
             cells[place] = cell(
                 f"edit{number}" if rng.random() < 0.2 else _name(cells[place], number),
-                body(rng, statements),
+                body(),
             )
         steps.append((action, place, cells))
     return steps, rng.choice(["", "", "--sequential", "--workers 2"])
