@@ -129,7 +129,7 @@ def _find_parents(group: Group, inputs: Mapping[str, CellVersion]) -> None:
                 overlaps = parent.resource not in mutated and walk.overlaps(parent.walk)
                 if remembered := aliases.remembered_by(parent.get()):
                     overlaps = bool(walk.shared_with(Walk(remembered)))
-                    # If two cells made the same call at once, the cache has only the other's result.
+                    # If two cells made the same call at once, the cache may have the other's.
                     if not overlaps and Link(name, MADE) in made_from.get(version.name, ()):
                         overlaps = version.is_copy = True
                 if overlaps and not shared:

@@ -29,6 +29,7 @@ from flownb.values.pickling import (
 # As unique as `id`, which is several times slower once any audit hook is installed.
 identity = object.__hash__
 MARKERS = (tuple, frozenset)  # they cannot change, but `is` tells equal ones apart
+_IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
 _SKIP, _PASS, _CONTAINER, _OTHER = range(4)
 _PLAIN_METACLASSES = ("builtins", "abc", "enum", "typing")
 _CODE = ("ufunc", "Dispatcher", "_lru_cache_wrapper", "_descriptor")
@@ -128,7 +129,7 @@ class Walk:
             return () if frame is None else [frame]
         state = getattr(obj, "__dict__", None)
         self._states.extend([] if state is None else [identity(state)])
-        if type(state) is dict and not hasattr(kind, "__slots__") and not hasattr(kind, "__iter__"):
+        if type(state) is dict and _has_only_a_dict(kind):
             return list(state.values())
         return [
             *(state or {}).values(),
@@ -194,6 +195,12 @@ def _role(kind: type) -> int:
 @lru_cache(maxsize=1024)
 def _is_just_attributes(kind: type) -> bool:
     return is_ordinary(kind) and kind.__dictoffset__ != 0 and not hasattr(kind, "__iter__")
+
+
+@lru_cache(maxsize=1024)
+def _has_only_a_dict(kind: type) -> bool:
+    is_compiled = any(base.__flags__ & _IMMUTABLE_TYPE for base in kind.__mro__[:-1])
+    return not (is_compiled or hasattr(kind, "__slots__") or hasattr(kind, "__iter__"))
 
 
 def _is_pickled_flat(obj: object) -> bool:

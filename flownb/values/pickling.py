@@ -223,13 +223,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return pkgutil.resolve_name, (name,)
         elif kind is io.TextIOWrapper and obj not in (sys.stdout, sys.stderr):
             raise TypeError("it is an open file")
-        elif isinstance(obj, BaseException) and type(obj).__reduce__ is BaseException.__reduce__:
-            # Its own way is to call the class with `args`, which few classes expect.
-            made = obj.__reduce__()[:2] if libraries.library_of(kind) else (_NEW, (kind, *obj.args))
-            links = {name: getattr(obj, name) for name in _EXCEPTION_LINKS}
-            return *made, vars(obj) | links, None, None, _fill
-        elif issubclass(kind, dict) and getattr(obj, "__dict__", ()) is obj:
+        elif isinstance(obj, BaseException) and _is_plain_error(kind):
+            return _reduce_error(obj)
+        elif issubclass(kind, dict) and id(getattr(obj, "__dict__", None)) == id(obj):
             return _own_attributes, (kind,), None, None, iter(obj.items())
+        elif libraries.is_a(kind, "numpy.ndarray") and not (obj.flags.writeable or obj.flags.forc):
+            return _read_only, (obj.copy(),)
         elif (
             kind not in self._ordinary and kind not in self.dispatch_table and _may_leave_out(kind)
         ):
@@ -238,6 +237,21 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 make, arguments, own, *items = (*reduced, None, None, None)[:5]
                 return make, arguments, (own, extra), *items, _restore
         return super().reducer_override(obj)
+
+
+def _is_plain_error(kind: Any) -> bool:
+    """Whether it leaves its pickling to Python's own classes."""
+    methods = (kind.__reduce__, kind.__reduce_ex__, kind.__setstate__)
+    return not any(isinstance(method, types.FunctionType) for method in methods)
+
+
+def _reduce_error(error: Any) -> tuple[Any, ...]:
+    kind: Any = type(error)
+    make, arguments, *state = error.__reduce__()
+    if not libraries.library_of(kind) and kind.__reduce__ is BaseException.__reduce__:
+        make, arguments = _NEW, (kind, *arguments)  # its `__init__` may not expect its own `args`
+    links = {name: getattr(error, name) for name in _EXCEPTION_LINKS}
+    return make, arguments, dict(*filter(None, state[:1])) | links, None, None, _fill
 
 
 @functools.lru_cache(maxsize=1024)
@@ -306,6 +320,11 @@ def _restore(obj: Any, states: tuple[Any, dict[str, Any]]) -> None:
     else:
         vars(obj).update(own or {})
     vars(obj).update(extra)
+
+
+def _read_only(array: Any) -> Any:
+    array.flags.writeable = False
+    return array
 
 
 def _own_attributes(kind: Any) -> Any:
