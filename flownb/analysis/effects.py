@@ -138,7 +138,7 @@ NO_STATE = _words(
     "IPython _thread asyncio builtins concurrent flownb http logging os pathlib posix random "
     "shutil sys threading time unittest urllib"
 )
-SETS = re.compile(r"(set|enable|disable)_")
+SETS = re.compile(r"(add|disable|enable|init|register|set|unregister)_|register$")
 READS_THE_NOTEBOOK = re.compile(r"doctest\.\w+|unittest\.main.*|timeit\.(timeit|repeat)")
 SEEDS_ITSELF = _words(
     "default_rng RandomState Random SeedSequence PCG64 MT19937 Philox SFC64 Sobol Halton "
@@ -189,7 +189,8 @@ def may_set_state(dotted: str) -> bool:
     Until its library is loaded, any function may be one.
     """
     library, *path = dotted.split(".")
-    is_known = library in NO_STATE or library in libraries.DRAWING or ".random." in dotted
+    is_known = library in NO_STATE or ".random." in dotted
+    is_known |= library in libraries.DRAWING and "register" not in path[-1]
     if is_known or not libraries.is_self_contained(library) or CHANGES_SETTING.fullmatch(dotted):
         return False
     if SHOWS_OR_SAVES.fullmatch(path[-1]) or path[-1] in CHANGES_FIRST_ARGUMENT:

@@ -20,7 +20,16 @@ from typing import Any, NamedTuple
 from flownb.analysis import effects, paths
 from flownb.analysis.effects import ArgumentText, Prediction
 from flownb.analysis.summary import MADE, PART, RECEIVER, SAME, Call, Summary, Use, summary_of
-from flownb.engine.access import DATABASE, QUEUE, Kind, Resource, of_kind, variable
+from flownb.engine.access import (
+    DATABASE,
+    NUMPY_RANDOM,
+    QUEUE,
+    RANDOM,
+    Kind,
+    Resource,
+    of_kind,
+    variable,
+)
 from flownb.engine.reasons import Code
 from flownb.values import bytecode, libraries
 from flownb.values.info import NOTHING, UNKNOWN, ValueInfo, describe
@@ -164,6 +173,10 @@ class _Predictor:
         prediction.plots |= "figure" in info.traits
         if "iterator" in info.traits or "figure" in info.traits:
             self._change(ref, sure=True)
+        if "generator" in info.traits and info.kind != "definition":  # a call shows those
+            self._access.may_write.add(
+                RANDOM if info.traits["generator"] == "Random" else NUMPY_RANDOM
+            )
         if "cache" in info.traits:
             self._cached += info.definitions
         for service in effects.services_behind(info):
@@ -377,6 +390,10 @@ class _Predictor:
         prediction.spawns |= call.name in effects.SPAWNS
         if effects.MAY_SAMPLE.fullmatch(call.name) and "random_state" not in scope.summary.keywords:
             prediction.may_sample = True
+            # The state of its generator cannot be read.
+            draws = call.name in ("sample", "shuffle") and "seed" not in call.arguments
+            if draws and "polars" in prediction.libraries:
+                prediction.is_snapshot(Code.DRAWS_RANDOM())
         self._use_services(effects.services_called(call, dotted), call, scope)
 
     def _is_procedure(self, call: Call, dotted: str, scope: _Scope) -> bool:
@@ -438,7 +455,7 @@ class _Predictor:
         )
         if ref.relation >= MADE:
             self._change(ref, sure=False)
-        elif libraries.is_a(type(info.value), *_SETTINGS_TYPES):
+        elif libraries.is_a(type(info.value), *libraries.SETTINGS_TYPES):
             self.prediction.settings.add(name)
         elif is_a_librarys or info.imported:
             owner = info.imported or _dotted_name(info.value)
@@ -513,7 +530,6 @@ class _Predictor:
 
 
 _REACH = {"frame": SAME, "flat": SAME, "array": PART}
-_SETTINGS_TYPES = ("matplotlib.RcParams", "os._Environ", "pandas.DictWrapper")
 
 
 def _is_the_users(function: FunctionType) -> bool:

@@ -9,10 +9,10 @@ from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.process_state import settings_digest
 from flownb.cells.validation import Violation, validate
-from flownb.engine.access import DATABASE, Kind, may_meet, of_kind
+from flownb.engine.access import DATABASE, Kind, Resource, may_meet, of_kind
 from flownb.engine.reasons import Code, Reason, code_of
 from flownb.tracing import files
-from flownb.tracing.trace import Trace
+from flownb.tracing.trace import Trace, digest_if_set_to
 
 
 def stale_reason(cell: Cell, notebook: Notebook) -> Reason | None:
@@ -31,6 +31,11 @@ def outdated(result: Result, notebook: Notebook) -> Reason | None:
         return learn(cell, violation)
     if cell.name and result.settings != settings_digest(cell, notebook):
         return Code.CHANGED(Code.PART_SETTINGS())
+    for name, seen in result.trace.environ.items():
+        version = notebook.index.version(Resource(Kind.SETTING, name, "os.environ"), cell)
+        is_newer = version and version.origin.finished > result.started
+        if version and is_newer and digest_if_set_to(version.peek()) != seen:
+            return Code.ENVIRONMENT_VARIABLE_CHANGED(name)
     return None
 
 

@@ -166,6 +166,11 @@ class Trace:
 _STORED_AS_IS = ("writes", "appends", "environ", "folder", "every_run")
 
 
+def digest_if_set_to(value: object) -> str:
+    """Return what `environ_digest` gives for this value. Anything but text stands for none."""
+    return digest_of(vars(os.environ)["encodevalue"](value) if isinstance(value, str) else None)
+
+
 def environ_digest(name: str) -> str:
     """Return a digest of an environment variable, or for the empty name, of the list of names."""
     raw = vars(os.environ)["_data"]

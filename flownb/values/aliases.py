@@ -169,7 +169,7 @@ class Walk:
         """Return the files that something inside can write to, with no event to tell of it."""
         paths = []
         for node in self._others:
-            if isinstance(node, io.IOBase) and not node.closed and node.writable():
+            if issubclass(type(node), io.IOBase) and not node.closed and node.writable():
                 paths.append(getattr(node, "name", None))
             elif type(node).__name__ == "memmap" and node.mode in ("r+", "w+"):
                 paths.append(node.filename)
@@ -205,7 +205,9 @@ def _has_only_a_dict(kind: type) -> bool:
 
 def _is_pickled_flat(obj: object) -> bool:
     """Whether it looks into a container, of which its pickle has only the present content."""
-    looks = isinstance(obj, Iterator) and type(obj).__name__.startswith(("dict_", "odict_", "set_"))
+    looks = issubclass(kind := type(obj), Iterator) and kind.__name__.startswith(
+        ("dict_", "odict_", "set_")
+    )
     return looks or isinstance(obj, types.MappingProxyType)
 
 
@@ -274,11 +276,13 @@ class AliasPacker(Packer):
         return self._tokens.get(identity(obj))
 
     def reduce(self, obj: Any) -> Any:
+        if libraries.is_a(type(obj), *libraries.SETTINGS_TYPES):
+            raise TypeError("a copy would no longer be the process's settings")
         if isinstance(obj, enum.EnumType) and id(obj) not in self._known and is_copied(obj):
             members: Iterable[Any] = obj
             if any(name[0] != "_" for member in members for name in vars(member)):
                 raise TypeError("its members have attributes that a copy would lack")
-        if isinstance(obj, MappingView | memoryview) or libraries.is_a(
+        if issubclass(type(obj), MappingView | memoryview) or libraries.is_a(
             type(obj), "numpy.memmap", "numpy.void"
         ):
             raise TypeError("a copy would no longer follow what it is a view of")

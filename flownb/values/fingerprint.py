@@ -68,6 +68,7 @@ class Fingerprint:
     #   queue     is a flownb.Queue                 object   is not plain data
     #   signal    is a lock or the like, which is there to be shared
     #   memory    is a database in memory           worker   stands for code that may still run
+    #   generator holds one of the global random generators
     #   cache     holds a function that remembers its results
     #   unsteady  holds a function, such as `datetime.now`, that never gives the same twice
     traits: dict[str, str] = field(default_factory=dict)
@@ -314,6 +315,7 @@ class _Hasher(pickle.Pickler):
 
     def _iterator(self, obj: Any) -> Any:
         if name := global_generator(obj):  # it has versions of its own
+            self._found.traits["generator"] = type(obj).__name__
             return _record("global", name)
         if isinstance(obj, io.IOBase) and obj.closed:
             return _record("closed file", getattr(obj, "name", None))

@@ -27,6 +27,7 @@ SELF_CONTAINED = frozenset(
 
 DRAWING = frozenset({"matplotlib", "mpl_toolkits", "pylab", "seaborn"})
 READS_FILES_IN_C = frozenset({"lightgbm", "polars", "pyarrow", "xgboost"})
+SETTINGS_TYPES = ("decimal.Context", "matplotlib.RcParams", "os._Environ", "pandas.DictWrapper")
 USES_TIME_ZONE = frozenset({"datetime", "dateutil", "email", "pandas", "time"})
 READS_THE_DATE = frozenset("now today utcnow localtime gmtime ctime asctime".split())
 UNPREDICTABLE = re.compile(

@@ -217,7 +217,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         elif type(obj) is itertools.count and sys.version_info >= (3, 14):  # figures hold some
             return itertools.count, literal_eval(f"{repr(obj)[5:-1]},)")
-        elif isinstance(obj, io.IOBase) and obj.closed:
+        elif issubclass(kind, io.IOBase) and obj.closed:
             return _closed_file, (getattr(obj, "name", None),)
         elif name := global_generator(obj):
             return pkgutil.resolve_name, (name,)
