@@ -47,6 +47,7 @@ class Cache:
         self.flow = flow
         self._used: dict[bool, list[int]] = {False: [], True: []}  # by whether they are pinned
         self._saved: set[str] = set()
+        self._sources: object = None  # of the last result
         self._rows: dict[tuple[str, str], list[Any]] | None = None
 
     def prefetch(self, tasks: int) -> None:
@@ -62,7 +63,9 @@ class Cache:
         """`unmet` judges the conditions that an entry has beyond its key."""
         if self._rows == {} and task not in self._saved:
             return Stale(NEW)
-        entries = self._entries(task, key.digest) or self._from_format_1(task, key)
+        entries = self._entries(task, key.digest)
+        if not entries and self.store.was_format_1:
+            entries = self._from_format_1(task, key)
         stale = None
         replaces: list[int] = []
         for entry in entries:
@@ -79,8 +82,8 @@ class Cache:
 
     def _entries(self, task: str, key: str) -> list[CacheEntry]:
         if self._rows is None or task in self._saved:
-            return list(self.store.find(self.flow, task, key))
-        return list(self.store.entries(self._rows.get((task, key), [])))
+            return self.store.find(self.flow, task, key)
+        return self.store.entries(self._rows.get((task, key), []))
 
     def _from_format_1(self, task: str, key: Key) -> list[CacheEntry]:
         """Find the results that have this key but for its details, and give them those."""
@@ -146,7 +149,9 @@ class Cache:
             info["trace"] = touched
         if output and "unstored" not in info:
             info["output"] = list(map(output_to_json, output))
-        store.keep_sources(key.sources)
+        if key.sources is not self._sources:  # a task's items have the same
+            store.keep_sources(key.sources)
+            self._sources = key.sources
         for path, state in trace.writes.items():
             self.mark_written(path, task, state)
         entry = store.save(self.flow, task, key.digest, info, payload.values, pin)

@@ -1,6 +1,6 @@
 """A stored result, as it is read from its row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from flownb.engine import events as ev
@@ -17,6 +17,10 @@ class CacheEntry:
     info: dict[str, Any]
     inline: bytes = b""
     sealed: bool = False
+    facts: dict[str, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.facts = self.info.get("facts", {})  # format 1 has none until it is translated
 
     @property
     def trace(self) -> Trace:
@@ -24,19 +28,17 @@ class CacheEntry:
         return Trace.from_json(stored) if stored else NOTHING_TOUCHED
 
     @property
-    def facts(self) -> dict[str, Any]:
-        return self.info["facts"]  # type: ignore[no-any-return]
-
-    @property
     def output(self) -> ev.Output:
+        if "output" not in self.info:
+            return []
         return [
             ev.Printed(0.0, "", *part) if isinstance(part[0], str) else ev.Displayed(0.0, "", *part)
-            for part in self.info.get("output", ())
+            for part in self.info["output"]
         ]
 
     def size_of(self, value: int) -> int:
         place = self.info["values"][value]
-        return int(sum(place[2]) if len(place) == 3 else place[1])
+        return sum(place[2]) if len(place) == 3 else place[1]
 
 
 def output_to_json(part: ev.Printed | ev.Displayed) -> list[Any]:

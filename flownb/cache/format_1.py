@@ -19,6 +19,7 @@ _COMMAND = """tasks = '["the notebook"]'"""
 MIGRATION = f"""
     create table format_1_results(id integer primary key, sealed integer not null);
     insert into format_1_results select id, sealed from results;
+    create table was_format_1 as select 1 as yes from results limit 1;
     insert into unfinished
         select flow, '{digest_of([], "")}', since, left_at, '[]', 1 from unfinished
         where {_COMMAND} and params = '{digest_of([], [], "the notebook")}'

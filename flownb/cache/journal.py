@@ -2,7 +2,7 @@
 
 import json
 import os
-import socket
+import platform
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -71,7 +71,7 @@ class Journal:
             try:
                 holder.unlink(missing_ok=True)  # truncating makes ext4 wait for the disk
                 holder.write_text(
-                    f"process {os.getpid()} on {socket.gethostname()} since {time.ctime()}"
+                    f"process {os.getpid()} on {platform.node()} since {time.ctime()}"
                 )
                 self._start = min(since, self.since or since) if self._whole else since
                 self._write(self._start, self._outstanding | {*tasks}, whole=True)

@@ -12,6 +12,8 @@ from enum import StrEnum, auto
 from types import FunctionType
 from typing import Any
 
+from xxhash import xxh3_128_hexdigest
+
 from flownb.engine.access import Kind, Resource
 from flownb.engine.reasons import Code, Reason
 from flownb.values import bytecode, libraries
@@ -56,15 +58,26 @@ class Key:
     traits: dict[str, str] = field(default_factory=dict)
     modules: set[str] = field(default_factory=set)  # the local modules that it reaches
     variables: list[Global] = field(default_factory=list)  # the globals that are data, not code
+    _hashed: dict[str, str] | None = None  # the parts that `_digest` is of
+    _digest: str = ""
 
     @property
     def digest(self) -> str:
-        return _digest(self.parts.items())
+        if self._hashed != self.parts:  # each of a million items asks
+            self._hashed, self._digest = self.parts.copy(), _digest(self.parts.items())
+        return self._digest
 
     def copy(self) -> "Key":
         """Return one with parts of its own."""
-        shared = (self.sources, self.libraries, self.definitions, self.traits)
-        return Key(dict(self.parts), *shared, self.modules, self.variables)
+        return Key(
+            self.parts.copy(),
+            self.sources,
+            self.libraries,
+            self.definitions,
+            self.traits,
+            self.modules,
+            self.variables,
+        )
 
     def add(self, part: str, found: Fingerprint, value: object = None) -> None:
         self.parts[part] = found.digest
@@ -150,7 +163,8 @@ def hashed_name(resource: Resource) -> str:
 def _digest(parts: Iterable[tuple[str, str]]) -> str:
     # A part that is nothing but details was no part in format 1.
     lines = sorted(map("=".join, parts))
-    text = "\0".join(lines)
+    if "+" not in (text := "\0".join(lines)):
+        return xxh3_128_hexdigest(text.encode())
     if "=+" in text:
         new = [line for line in lines if "=+" in line]
         text = "\0".join(line for line in lines if line not in new) + as_details(new)

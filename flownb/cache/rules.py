@@ -76,10 +76,6 @@ def files_changed(result: Recorded, policy: ReusePolicy) -> Reason | None:
     return file_or_environment_changed(*given) or output_changed(*given)
 
 
-def uses_a_queue(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
-    return Code.EVERY_RUN() if trace.every_run else None
-
-
 def package_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
     if policy.keep != "forever":
         for name, version in result.facts["packages"].items():
@@ -118,6 +114,8 @@ def output_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reaso
 
 def too_old(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
     keep, created = policy.keep, result.created
+    if trace.every_run:
+        return Code.EVERY_RUN()
     if keep == "forever" or not (keep or trace.snapshot):
         return None
     if created > time.time() + MAX_CLOCK_SKEW:
@@ -138,7 +136,6 @@ def too_old(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | Non
 
 
 RULES = (
-    uses_a_queue,
     package_changed,
     time_zone_changed,
     file_or_environment_changed,

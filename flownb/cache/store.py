@@ -10,7 +10,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
@@ -88,6 +88,7 @@ class Store:
         self._last_id = 0
         self._sources: set[str] = set()
         self._cipher = Cipher(secret, self.sql("select salt from salt")[0][0]) if secret else None
+        self.was_format_1 = bool(self.sql("select 1 from was_format_1"))
         if self.sql("select 1 from format_1_results limit 1"):
             self._migrate_results()
 
@@ -98,7 +99,7 @@ class Store:
             for (id_,) in self.sql(waiting, self.sealing):
                 for row in self.sql(f"select {_COLUMNS} from results where id = ?", id_):
                     try:
-                        entries = list(self.entries([row]))
+                        entries = self.entries([row])
                     except StoreError:  # it has another secret
                         break
                     for entry in entries:  # none, if it is damaged
@@ -171,7 +172,7 @@ class Store:
     def sealing(self) -> bool:
         return self._cipher is not None
 
-    def find(self, flow: str, task: str, key: str) -> Iterator[CacheEntry]:
+    def find(self, flow: str, task: str, key: str) -> list[CacheEntry]:
         """Return the results under one key, newest first. They differ in the files they read."""
         where = "flow = ? and task = ? and key = ? order by id desc"
         return self.entries(
@@ -196,14 +197,18 @@ class Store:
         newest = """select id from results where flow = ? and task between ? and ?
             order by used desc limit 1"""
         rows = self.sql(f"select {_COLUMNS} from results where id = ({newest})", flow, task, last)
-        return next(self.entries(rows), None)
+        return next(iter(self.entries(rows)), None)
 
-    def entries(self, rows: list[Any]) -> Iterator[CacheEntry]:
+    def entries(self, rows: list[Any]) -> list[CacheEntry]:
+        found = []
         for id_, key, created, sealed, checksum, info, inline in rows:
             if checksum == xxhash.xxh3_128_hexdigest(info + inline):
                 if sealed:
                     info, inline = self.unseal(info, True), self.unseal(inline, True)
-                yield CacheEntry(id_, key, created, _decode(info.decode())[0], inline, sealed)
+                found.append(
+                    CacheEntry(id_, key, created, _decode(info.decode())[0], inline, sealed)
+                )
+        return found
 
     def other_with(self, key: str, flow: str, task: str) -> tuple[str, str] | None:
         """Return the flow and name of another task that has items under this key."""

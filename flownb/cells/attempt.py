@@ -265,6 +265,8 @@ class CellAttempt(InputGuard):
         detached = {copy.resource for copy in self.notebook.index.detached(mutated, cell)}
         written, released = self.consume(mutated)
         ordered = {r for r in moved if self.state.inputs[r] or r not in GENERATORS}
+        if cell.seen_mutating or mutated or moved or self.prediction.alone:
+            cell.prediction = None
         if self.in_order:  # nothing is forgotten, so that no change is a surprise twice
             cell.seen_mutating |= mutated | ordered
         elif not self.conflict:
@@ -285,7 +287,6 @@ class CellAttempt(InputGuard):
             missed = value is NOTHING or resource in detached
             if version and (missed or resource in self._unverified) and not self.conflict:
                 self.conflict = Code.CHANGED_WHILE_USED(resource.name, version.origin.cell.label)
-        cell.prediction = None
         self._follow_shared()
         return written, moved
 

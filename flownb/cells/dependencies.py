@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import filterfalse
+from operator import attrgetter
 
 from flownb.analysis.summary import ELEMENT, MADE, PART, SAME
 from flownb.cells.cell import Cell
@@ -23,6 +25,8 @@ from flownb.engine.access import (
     variable,
 )
 from flownb.engine.reasons import Code, Reason
+
+_PREDICTION, _ONLY_BINDS = attrgetter("prediction"), attrgetter("prediction.only_binds")
 
 
 class Need(IntEnum):
@@ -83,9 +87,7 @@ def dependencies(
         if other.position < cell.position and unfinished(other):
             found.setdefault(other, Dependency(other, Need.EFFECT, reason))
     above = notebook.cells[: cell.position]
-    if prediction.only_binds and all(
-        (c.prediction or predict(c, notebook)).only_binds for c in above
-    ):
+    if prediction.only_binds and _only_bind(above, notebook):
         return list(found.values())
     acting = [upper for upper in above if unfinished(upper) and _may_yet_act(upper, notebook)]
     mine = _with_aliases(cell, acting, notebook)
@@ -99,6 +101,14 @@ def dependencies(
         if strongest := max(filter(None, candidates), key=lambda d: d.need, default=None):
             found[upper] = strongest
     return sorted(found.values(), key=lambda dependency: dependency.cell.position)
+
+
+def _only_bind(cells: list[Cell], notebook: Notebook) -> bool:
+    # Every cell asks this of all above it, so the loops are kept out of Python.
+    for cell in filterfalse(_PREDICTION, cells):
+        if not predict(cell, notebook).only_binds:
+            return False
+    return all(map(_ONLY_BINDS, cells))
 
 
 def needed(

@@ -49,6 +49,7 @@ class Notebook:
         self.installed: dict[Resource, CellVersion] = {}  # the process's own state
         self.initial_globals = InitialGlobals()
         self._awaited: set[str] = set()  # names that a task needed before any cell bound them
+        self._dropped_by = 0.0  # the time of the saved notebook that was last compared
 
     @property
     def tasks(self) -> list[Cell]:
@@ -78,6 +79,9 @@ class Notebook:
         """Remove the cells that the saved notebook has lost, or has as Markdown."""
         if self.saved.refresh():
             self.reorder()
+        if self._dropped_by == self.saved.time:
+            return
+        self._dropped_by = self.saved.time
         for cell in list(self.cells):
             host = cell.id.partition("\0")[0]
             gone = host in self.saved.prose or self.saved.has_lost(host)
@@ -145,8 +149,11 @@ class Notebook:
             self._changed(cell, set(map(variable, cell.bound_names)))
 
     def set_result(self, cell: Cell, result: Result | None) -> None:
+        is_first, prediction = cell.result is None, cell.prediction
         written = self.index.set_result(cell, result)
-        cell.prediction = None
+        is_as_predicted = prediction and prediction.only_binds and written <= prediction.outputs
+        if not (is_first and is_as_predicted and result and not result.mutated):
+            cell.prediction = None
         self._changed(cell, written | set(map(variable, cell.source.names.binds)))
         if result is None:
             cell.apply(CellEvent.DISCARDED)

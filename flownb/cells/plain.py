@@ -3,6 +3,7 @@
 import ast
 import re
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from flownb.cells import keys, process_state
@@ -38,7 +39,7 @@ def exposed_part(cell: Cell) -> Cell | None:
 
 def to_pull(cell: Cell, notebook: Notebook) -> list[Cell]:
     """Return the cells that must have their turn before a plain one executes."""
-    if not any(other.name for other in reversed(notebook.cells)):
+    if not any(map(attrgetter("name"), notebook.cells)):
         return []
     edges = dependencies(cell, notebook, lambda other: other not in notebook.verified)
     roots = [edge.cell for edge in edges if _is_pulled(edge, notebook)]

@@ -108,7 +108,7 @@ def patchers_above(cell: Cell, notebook: Notebook) -> list[Cell]:
 def _read_by_libraries(cell: Cell, notebook: Notebook) -> list[str]:
     """Return the globals of the code that cells above have left with a library."""
     names: set[str] = set()
-    if cell.name and cell.source.uses_anything:
+    if notebook.index.setters and cell.name and cell.source.uses_anything:
         for patcher in patchers_above(cell, notebook):
             names |= patcher.source.names.nested | predict(patcher, notebook).globals_read
     return sorted(name for name in names if notebook.index.givers(variable(name)))

@@ -82,6 +82,7 @@ class CellRunnable(Splittable):
         self.cell, self.node, self._run, self._notebook = cell, node, run, run.notebook
         self.name, self.task, self.flow = node.name, cell.name, cell.section.flow
         self.lane, self.options, self.is_cached = node.lane, cell.options, bool(cell.name)
+        self.is_split = bool(cell.options.each)
 
     @cached_property
     def key(self) -> Key:  # type: ignore[override]

@@ -29,6 +29,7 @@ class Sequencer:
     def __init__(self, work: Work, nodes: Nodes, run: RunState) -> None:
         self._work, self._nodes, self._run, self._notebook = work, nodes, run, run.notebook
         self.waiting: dict[Cell, Sequence[Cell]] = {}  # beyond the edges of its node
+        self.ended: set[Cell] = set()  # at least once
         self.barred: dict[Cell, ev.Ended] = {}  # how it ends without being looked at
 
     def state(self, cell: Cell) -> str:
@@ -186,7 +187,7 @@ class Sequencer:
         notebook, again = self._notebook, dict[Cell, Reason | None]()
         for cell, attempt in self._run.running.items():
             attempt.overtaken |= cell.position > position
-        for cell in notebook.cells[position + 1 :]:
+        for cell in filter(self.ended.__contains__, notebook.cells[position + 1 :]):
             state = self.state(cell)
             if state not in ("done", "reused", "failed", "blocked") or cell in self.barred:
                 continue

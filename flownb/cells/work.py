@@ -354,6 +354,7 @@ class CellWork(Work):
             self.run.store.save_log_if_due()
         if (cell := self.nodes.cells.get(event.task)) is None:
             return
+        self.sequencer.ended.add(cell)
         cell.cut_short = event.state not in ev.SUCCEEDED
         if cell.cut_short:
             self._cut_short(cell, event)

@@ -1,6 +1,5 @@
 """`Cipher` encrypts and authenticates stored values, under a key derived from the user's secret."""
 
-import hmac
 import os
 from functools import lru_cache
 from typing import Any
@@ -61,6 +60,8 @@ class Cipher:
 
     def digest(self, data: bytes) -> bytes:
         """Return a keyed hash for look-ups. Nobody without the secret can test a guess."""
+        import hmac  # it loads OpenSSL
+
         return hmac.digest(self._digest_key, data, "sha256")
 
 

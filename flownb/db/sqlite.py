@@ -2,7 +2,7 @@
 
 import errno
 import os
-import socket
+import platform
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -53,7 +53,7 @@ def connect(
             db.pragma("synchronous", "full")
         # WAL needs shared memory, which machines that share a folder do not have.
         # Finding that out is slow, so it is done again only when the file is on another device.
-        device = zlib.crc32(f"{socket.gethostname()} {path.stat().st_dev}".encode()) >> 1
+        device = zlib.crc32(f"{platform.node()} {path.stat().st_dev}".encode()) >> 1
         moved = db.pragma("application_id") != device
         wal = not on_network(path) if moved else db.pragma("journal_mode") == "wal"
         _set_journal(db, "wal" if wal else "delete")

@@ -46,7 +46,7 @@ QUEUE = Resource(Kind.SERVICE, "a queue")
 
 @lru_cache(maxsize=65536)
 def variable(name: str) -> Resource:
-    return Resource(_VARIABLE, name)
+    return tuple.__new__(Resource, (_VARIABLE, name, ""))  # without a Python call
 
 
 def file(path: str) -> Resource:

@@ -252,7 +252,8 @@ class Reason(str):
         return Reason, (self.code, *self.fields)
 
     def to_json(self) -> list[Any]:
-        return [self.code.name, *(f.to_json() if isinstance(f, Reason) else f for f in self.fields)]
+        fields = self.fields and [f.to_json() if isinstance(f, Reason) else f for f in self.fields]
+        return [self.code._name_, *fields]
 
     @classmethod
     def from_json(cls, stored: list[Any]) -> "Reason":

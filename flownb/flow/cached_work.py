@@ -146,8 +146,10 @@ class CachedWork(FunctionWork):
                 self.driver.stop(now=True)
 
     def ended(self, event: ev.Ended) -> None:
-        super().ended(event)
-        self.store.save_log_if_due()
+        if self.batches:
+            super().ended(event)
+        if event.state != "reused":
+            self.store.save_log_if_due()
         if task := self.tasks.get(event.task):
             for name in task.needs:
                 self._unread[name] -= 1

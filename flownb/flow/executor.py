@@ -20,7 +20,7 @@ from flownb.cache.cache import Cache, Stale
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
-from flownb.engine.reasons import Code, Reason, joined
+from flownb.engine.reasons import MUST_RUN, Code, Reason, joined
 from flownb.flow.item_runnable import CachedBatch
 from flownb.flow.run_store import RunStore
 from flownb.flow.runnable import Runnable, Splittable
@@ -48,17 +48,16 @@ class Executor:
     def look_up(self, runnable: Runnable) -> Stale | None:
         """Return why a task has to run, or None if it now has a result that will do."""
         stale = runnable.check()
-        cache = self._cache(runnable)
-        if stale is None or cache is None or _is_split(runnable):
+        if stale is None or self.store is None or not runnable.is_cached or runnable.is_split:
             return stale
-        policy = runnable.policy
+        cache, policy = self.store.cache(runnable.flow), runnable.policy
         if policy.keep == "never":
             return Stale(Code.NEVER_KEPT())
         found = cache.find(runnable.task, runnable.key, policy, runnable.unmet)
         if isinstance(found, Stale) and not policy.forced and runnable.rescue(found):
             found = cache.find(runnable.task, runnable.key, policy, runnable.unmet)
         # These rule out any stored result. It is still looked for, as the new one replaces it.
-        refusal = stale.reason if stale.reason.must_run else policy.refusal()
+        refusal = stale.reason if stale.reason.code in MUST_RUN else policy.refusal()
         if isinstance(found, Stale):
             found.reason = refusal or (found.reason if found.earlier else stale.reason)
             return found
@@ -70,8 +69,8 @@ class Executor:
     def reuse(self, runnable: Runnable, *, replay: bool = True, remark: str = "") -> ev.Ended:
         """Show a task's earlier output, and return the event that ends it."""
         result, now = runnable.result, self._work.driver.now()
-        if replay:
-            self._replay(runnable.name, result.output)
+        if replay and (output := result.output):
+            self._replay(runnable.name, output)
         if snapshot := result.trace.snapshot:
             remark = joined(remark, Code.OLD_SNAPSHOT(rules.age(result.created), snapshot))
         return ev.Ended(now, runnable.name, "reused", 0.0, remark)
@@ -86,7 +85,7 @@ class Executor:
 
     def finish(self, runnable: Runnable, value: Any, trace: Trace) -> None:
         """Validate and commit what a call has returned."""
-        runnable.trace = trace = _localised(trace, runnable.lane)
+        runnable.trace = trace = _localised(trace) if runnable.lane == "dask" else trace
         has_value = runnable.validate(value)
         output, cache, entry = self._take_output(runnable.name), self._cache(runnable), None
         if not (has_value or trace.writes or output):
@@ -102,7 +101,8 @@ class Executor:
                 entry = cache.save(runnable.task, runnable.key, payload, trace, output, pin=pin)
                 if stale.replaces:
                     cache.store.delete(stale.replaces)
-                remarks += [payload.problem] if payload.problem else []
+                if payload.problem:
+                    remarks.append(payload.problem)
         runnable.commit(entry, output)
         if not runnable.is_item:
             for remark in remarks:
@@ -178,7 +178,7 @@ class Executor:
 
     def _foresee(self, runnable: Splittable) -> Stale | None:
         """Return a task's own reason to run, leaving aside the tasks that it waits for."""
-        cache, is_split = self._cache(runnable), _is_split(runnable)
+        cache, is_split = self._cache(runnable), runnable.is_split
         if not runnable.waiting_for:
             stale = self.look_up(runnable)
             return self._foresee_items(runnable) if stale and cache and is_split else stale
@@ -218,13 +218,9 @@ class Executor:
         return outputs.pop(task, [])
 
 
-def _is_split(runnable: Runnable) -> bool:
-    return not runnable.is_item and bool(runnable.options.each)  # type: ignore[attr-defined]
-
-
-def _localised(trace: Trace, lane: str) -> Trace:
+def _localised(trace: Trace) -> Trace:
     """Drop the files of a cluster's machines, which can vouch for nothing on this one."""
-    if lane == "dask" and (trace.reads or trace.writes or trace.environ):
+    if trace.reads or trace.writes or trace.environ:
         trace.outside(Code.USES_OTHER_MACHINE(), external=bool(trace.writes))
         return Trace(snapshot=trace.snapshot, external=trace.external, every_run=trace.every_run)
     return trace

@@ -15,7 +15,7 @@ from flownb.cache.rules import ReusePolicy
 from flownb.engine.access import NUMPY_RANDOM, variable
 from flownb.engine.errors import TaskError
 from flownb.engine.events import Output
-from flownb.engine.reasons import Code, Reason, code_of
+from flownb.engine.reasons import Code, Reason
 from flownb.flow.function_keys import FunctionKeys, FunctionVersion
 from flownb.flow.functions import REMOTE, FunctionTask, load_call
 from flownb.flow.runnable import Gathered, Splittable, pack_value, tokens_for
@@ -45,6 +45,7 @@ class FunctionRunnable(Splittable):
         """`yet_to_read` gives the tasks that take a value and have not started."""
         self.node, self.options, self.lane = node, node.options, node.lane
         self.name = self.task = node.name
+        self.is_split = bool(node.options.each)
         self.flow, self.policy, self.key = cache.flow, policy, keys.key(node)
         self._keys, self._cache, self._yet_to_read = keys, cache, yet_to_read
 
@@ -120,7 +121,7 @@ class FunctionRunnable(Splittable):
         drew = self._generator and self._generator != state.get(NUMPY_RANDOM)
         if drew and not self._prediction.seeds:
             trace.outside(Code.UNSEEDED(), external=False)
-        if code_of(trace.snapshot) is Code.CHANGES_GLOBAL:
+        if trace.snapshot and trace.snapshot.code is Code.CHANGES_GLOBAL:
             self._keys.forget_globals()
         self._describe(value)
         return value is not None

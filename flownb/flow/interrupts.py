@@ -4,6 +4,7 @@ While the main thread waits for runs, an interrupt stops them all, and is raised
 task. During other bookkeeping it is held until that is done. A program's own handler is left alone.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal` tries each handler as an enum, slowly
 import signal
 import sys
 import threading
@@ -105,8 +106,8 @@ def _in_main_thread() -> bool:
 
 def _choose_handler() -> None:
     usual = signal.default_int_handler
-    if _in_main_thread() and signal.getsignal(signal.SIGINT) in (usual, _handle):
-        signal.signal(signal.SIGINT, usual if all(g.lifted for g in _guards) else _handle)
+    if _in_main_thread() and _signal.getsignal(signal.SIGINT) in (usual, _handle):
+        _signal.signal(signal.SIGINT, usual if all(g.lifted for g in _guards) else _handle)
 
 
 def _handle(number: int, frame: FrameType | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from flownb.cache import rules
 from flownb.cache.cache import NEW, Cache, Payload, Stale
-from flownb.cache.entry import NOTHING_TOUCHED, CacheEntry
+from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import source_of
 from flownb.engine import events as ev
 from flownb.engine.reasons import Code, Reason, joined
@@ -26,6 +26,7 @@ _EXPIRED = (Code.SNAPSHOT_EXPIRED, Code.NOT_FROM_TODAY, Code.TOO_OLD)
 
 class ItemRunnable(Runnable):
     is_item = True
+    _before = ""  # the digest of its element, if that could change
 
     def __init__(self, batch: "CachedBatch", index: int, task: str) -> None:
         parent = batch.parent
@@ -39,7 +40,7 @@ class ItemRunnable(Runnable):
         assert cache is not None
         if twin and not stale.earlier:
             theirs = twin[1] + self.task.removeprefix(batch.parent.task)
-            stale.earlier = next(cache.store.find(twin[0], theirs, self.key.digest), None)
+            stale.earlier = next(iter(cache.store.find(twin[0], theirs, self.key.digest)), None)
             if stale.earlier and not (renamed := not batch.has_task(*twin)):
                 stale.reason = Code.ITEMS_ELSEWHERE(twin[1], twin[0])
         if not stale.earlier or not (batch.adopt or renamed):
@@ -68,7 +69,8 @@ class ItemRunnable(Runnable):
         parent = self._batch.parent
         self.name, self.lane = job.task, parent.lane
         item = self._batch.values[self.index]
-        self._before = digest_again(item) if self._batch.is_lent and not is_fixed(item) else ""
+        if self._batch.is_lent and not is_fixed(item):
+            self._before = digest_again(item)
         parent.prepare_item(job, item)
 
     def validate(self, value: Any) -> bool:
@@ -77,7 +79,9 @@ class ItemRunnable(Runnable):
         return self._value is not None
 
     def pack(self) -> Payload:
-        info = {"digest": self._found.digest, "traits": self._found.traits}
+        info: dict[str, Any] = {"digest": self._found.digest}
+        if self._found.traits:
+            info["traits"] = self._found.traits
         if self._before and self._before != digest_again(self._batch.values[self.index]):
             problem = Code.CHANGES_ELEMENT()
             payload = Payload([], info | {"unstored": problem.to_json()}, problem)
@@ -158,7 +162,7 @@ class CachedBatch(Batch):
         self.results[index], self._digests[index] = value, found.digest
         self._traits |= found.traits
         self.output += output
-        if trace is not NOTHING_TOUCHED:
+        if trace.folder or trace.snapshot or trace.external or trace.environ or trace.writes:
             self.trace.add(trace)
 
     def gathered(self) -> Gathered:

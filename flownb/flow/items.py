@@ -18,6 +18,7 @@ from flownb.flow.progress import Progress
 from flownb.flow.waits import LIMIT
 from flownb.values import libraries
 from flownb.values.fingerprint import UNHASHED, fingerprint
+from flownb.values.pickling import ATOMS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,7 +47,7 @@ class Batch:
         seen: Counter[str] = Counter()
         keys = []
         for value in self.values:
-            if libraries.is_a(type(value), "pandas.Series"):
+            if type(value) not in ATOMS and libraries.is_a(type(value), "pandas.Series"):
                 # A row's number is a position by another name, unless the code looks at it.
                 label = value.name if reads_labels or not isinstance(value.name, Integral) else None
                 value = [label, *zip(value.index, value.array, strict=True)]

@@ -52,14 +52,14 @@ class RunStore:
 
     def policy(self, task: str, keep: str | float | None, named: Collection[str]) -> ReusePolicy:
         """`named` are the tasks that the run was asked for by name."""
-        forced = self._work.options.force and (task in named if named else keep != "forever")
-        return ReusePolicy(keep, self.resumed_since(task), forced)
+        options = self._work.options
+        forced = options.force and (task in named if named else keep != "forever")
+        since = None if options.resume is False else self.journal.resumed_since(task)
+        return ReusePolicy(keep, since, forced)
 
-    def resumed_since(self, task: str | None = None) -> float | None:
-        """Return from when a task's results, or those of all tasks, belong to this run."""
-        if self._work.options.resume is False:
-            return None
-        return self.journal.whole_since if task is None else self.journal.resumed_since(task)
+    def resumed_since(self) -> float | None:
+        """Return from when the results of all tasks belong to this run."""
+        return None if self._work.options.resume is False else self.journal.whole_since
 
     def lock(self, flow: str, tasks: Collection[str], since: float | None = None) -> None:
         """Count the run as unfinished for this flow. `since` is when its oldest result was made."""

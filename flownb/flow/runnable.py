@@ -43,7 +43,7 @@ class Runnable(ABC):
     key: Key
     policy: ReusePolicy
     is_cached = True  # else the store is neither read nor written for it
-    is_item = False
+    is_item = is_split = False
     waiting_for: Sequence[str] = ()  # in a preview: the tasks with its inputs that would run first
     result: Reusable  # once it is known that an earlier one will do
     stale: Stale  # once it is known that it has to run

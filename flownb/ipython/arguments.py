@@ -27,6 +27,8 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, line: str) -> argparse.Namespace | None:
         """Parse a line. Returns None if it only asks for help, which is printed."""
+        if line.isidentifier():  # the usual line, for which argparse has a much quicker way
+            return self.parse_args([line])
         expressions = []
         for flag in set(_EXPRESSIONS) & set(self.flags):
             if match := re.search(rf"(?:^|\s){flag}[ =](.*?)(?=\s+--[a-z]|\s+-p\s|$)", line):

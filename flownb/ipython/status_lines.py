@@ -1,6 +1,7 @@
 """What the line under each task cell says: before a run, during one, and after an edit."""
 
 from collections.abc import Callable
+from operator import attrgetter
 
 from flownb.cells.cell import Cell, Result
 from flownb.cells.dependencies import Dependency, dependencies
@@ -60,7 +61,7 @@ class StatusLines:
                 del self._shown[cell]
 
     def _last_cell_matters(self) -> bool:
-        cell = max(self._notebook.cells, key=lambda cell: cell.executed_at, default=None)
+        cell = max(self._notebook.cells, key=attrgetter("executed_at"), default=None)
         if cell is None or self._any_stale:
             return True
         unchanged = cell.name and cell.result and has_same_code(cell.result)

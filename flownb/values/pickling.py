@@ -14,8 +14,7 @@ import marshal
 import math
 import pickle
 import pkgutil
-import random
-import re
+import struct
 import sys
 import types
 from ast import literal_eval
@@ -51,8 +50,9 @@ _MOVED = {
     "flownb.cells.aliases": "flownb.values.aliases",
 }
 _NEW = vars(copyreg)["__newobj__"]
-_NAN = re.compile(rb"G[\x7f\xff]\xf8\0{6}")  # a float in a pickle
+_NANS = [pickle.BINFLOAT + struct.pack(">d", nan) for nan in (math.nan, -math.nan)]
 _EXCEPTION_LINKS = ("__cause__", "__context__", "__suppress_context__")
+_MAX_FRAME = 1 << 20
 _IN_BAND = 1 << 16  # smaller buffers are not worth a place of their own
 
 
@@ -94,7 +94,7 @@ def is_ordinary(kind: type) -> bool:
 
 def global_generator(obj: object) -> str:
     """Return the name of a library's global generator, which an object such as SciPy's may hold."""
-    if isinstance(obj, random.Random) or type(obj).__name__ == "RandomState":
+    if type(obj).__name__ in ("Random", "RandomState"):
         for module, name in (("random", "_inst"), ("numpy.random.mtrand", "_rand")):
             if getattr(sys.modules.get(module), name, None) is obj:
                 return f"{module}:{name}"
@@ -124,6 +124,16 @@ def _reduces_itself(kind: type) -> bool:
     return any(vars(base).keys() & {"__reduce__", "__reduce_ex__"} for base in ours)
 
 
+class _File(io.BytesIO):
+    has_nan = False
+
+    def write(self, data: Any) -> int:
+        # A longer piece is the content of one large string, which the pickler writes apart.
+        if type(data) is bytes and len(data) < _MAX_FRAME and any(map(data.__contains__, _NANS)):
+            self.has_nan = True
+        return super().write(data)
+
+
 class _NaN:
     """Stands for one NaN object. The pickle's memo keeps it one."""
 
@@ -141,7 +151,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self, known: Mapping[int, object] | None = None, namespace: dict[str, Any] | None = None
     ) -> None:
-        self._file = io.BytesIO()
+        self._file = _File()
         buffers: list[memoryview] = []
 
         def set_aside(buffer: pickle.PickleBuffer) -> bool:
@@ -164,7 +174,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def pack(self, value: object) -> Packed:
         self.dump(value)
         # Only a hook that is called for every object sees floats, so it is set only when needed.
-        if _NAN.search(self._file.getbuffer()):
+        if self._file.has_nan:
             self._start_again()
             self.dump(value)
         return Packed(self._file.getvalue(), self._buffers)
@@ -227,8 +237,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_error(obj)
         elif issubclass(kind, dict) and id(getattr(obj, "__dict__", None)) == id(obj):
             return _own_attributes, (kind,), None, None, iter(obj.items())
-        elif libraries.is_a(kind, "numpy.ndarray") and not (obj.flags.writeable or obj.flags.forc):
-            return _read_only, (obj.copy(),)
+        elif kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+            if not (obj.flags.writeable or obj.flags.forc):
+                return _read_only, (obj.copy(),)
+            if obj.dtype.kind in "Mm" and obj.nbytes >= _IN_BAND:  # NumPy would copy these
+                return type(obj).view, (obj.view("i8"), obj.dtype)
         elif (
             kind not in self._ordinary and kind not in self.dispatch_table and _may_leave_out(kind)
         ):
