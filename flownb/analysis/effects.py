@@ -45,6 +45,7 @@ class Prediction:
     settings: set[str] = field(default_factory=set)  # that `tracing.state` can read back
     patches: set[str] = field(default_factory=set)  # that it cannot
     procedures: set[str] = field(default_factory=set)  # calls that seem to have no other purpose
+    leaves_code: bool = False  # with a library, as far as such a call is given more than constants
     members: set[str] = field(default_factory=set)  # as in `Summary`, of all code within reach
     asks: str = ""  # a call whose answer depends on all that has happened before
     opaque: str = ""  # the name that keeps it from being analysed
@@ -195,13 +196,13 @@ def may_set_state(dotted: str) -> bool:
         return False
     if SHOWS_OR_SAVES.fullmatch(path[-1]) or path[-1] in CHANGES_FIRST_ARGUMENT:
         return False
-    if SETS.match(path[-1]):
-        return True
     found: Any = sys.modules.get(library)
-    for name in path if found else ():
+    if found is None or SETS.match(path[-1]):
+        return True
+    for name in path:
         found = inspect.getattr_static(found, name, found if isinstance(found, type) else None)
     code = getattr(inspect.unwrap(getattr(found, "__func__", found)), "__code__", None)
-    return library not in sys.modules or (code is not None and not bytecode.read(code).returns)
+    return code is not None and not bytecode.read(code).returns
 
 
 def _random_call(prediction: Prediction, dotted: str, call: Call, text: ArgumentText) -> None:

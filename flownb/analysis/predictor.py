@@ -375,6 +375,7 @@ class _Predictor:
             effects.library_call(prediction, dotted, call, scope.summary, text)
             if call.discarded and self._is_procedure(call, dotted, scope):
                 prediction.procedures.add(dotted)
+                prediction.leaves_code |= any("*" in (text(key) or "") for key in call.arguments)
         elif name in ("cache_info", "cache_clear"):
             prediction.asks = name
         if dotted in ("builtins.id", "builtins.hash") and scope not in self._methods.get(

@@ -91,8 +91,10 @@ def time_zone_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Re
 
 def stored_by_format_1(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
     """Format 1 missed some reads. What was kept, or reached outside, is too dear to repeat."""
-    is_cheap = "format" in result.facts and not (policy.keep or trace.snapshot or trace.external)
-    return Code.STORED_BY_FORMAT_1() if is_cheap else None
+    if "format" not in result.facts or policy.keep or trace.snapshot or trace.external:
+        return None
+    is_resumed = _is_held(result.created, policy, policy.resumed_since)
+    return None if is_resumed else Code.STORED_BY_FORMAT_1()
 
 
 def file_or_environment_changed(

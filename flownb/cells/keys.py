@@ -20,7 +20,7 @@ from flownb.flow.version import Lost
 from flownb.tracing.module_globals import homes_of
 from flownb.values import bytecode, libraries
 from flownb.values.aliases import MARKERS, identity
-from flownb.values.digests import as_details, digest_of
+from flownb.values.digests import as_details, digest_of, without_details
 from flownb.values.fingerprint import Fingerprint, fingerprint, members_digest
 from flownb.values.info import NOTHING
 
@@ -77,7 +77,8 @@ def _markers(inputs: Sequence[CellVersion]) -> list[tuple[str, str, int]]:
     }
     return [
         (names[identity(found)], version.name, number)
-        for version in (inputs if names else ())
+        for version in inputs
+        if names
         for number, found in enumerate(version.walk.tuples)
         if identity(found) in names
     ]
@@ -177,7 +178,8 @@ def unmet_condition(conditions: Mapping[str, Any], cell: Cell, notebook: Noteboo
     index = notebook.index
     if "family" in conditions:
         relatives = index.relatives(map(variable, conditions["changed"]), cell)
-        if _family_digest(relatives.values(), cell) != conditions["family"]:
+        digest = _family_digest(relatives.values(), cell)
+        if conditions["family"] not in (digest, without_details(digest)):  # as format 1 has it
             return Code.ALIAS_CHANGED(conditions["changed"][0])
     for name, digest in conditions.get("generators", {}).items():
         version = index.version(Resource(Kind.GENERATOR, name), cell)

@@ -110,7 +110,9 @@ def _read_by_libraries(cell: Cell, notebook: Notebook) -> list[str]:
     names: set[str] = set()
     if notebook.index.setters and cell.name and cell.source.uses_anything:
         for patcher in patchers_above(cell, notebook):
-            names |= patcher.source.names.nested | predict(patcher, notebook).globals_read
+            theirs = predict(patcher, notebook)
+            if theirs.patches or theirs.leaves_code:
+                names |= patcher.source.names.nested | theirs.globals_read
     return sorted(name for name in names if notebook.index.givers(variable(name)))
 
 

@@ -40,7 +40,7 @@ def answers(questions):
 
 @flow.task(keep="forever")
 def price(answers):
-    return Price(ask(len(answers))[1])
+    return Price(ask(len(answers))[1] + ask("tax")[1])
 
 @flow.task(each="answers")
 async def receipts(answers, price):
@@ -61,9 +61,11 @@ CELLS = [
     "%%task answers --each q in questions --keep 30d\nask(q)",
     "%%task table --keep forever\ntable = pd.DataFrame(answers)\nalias = [table]",
     "%%task marked --keep forever\ntable['mark'] = ask('mark')[1]",
+    "class Bill:\n    total: int = 0\nbill = Bill()",
+    "%%task billed --keep forever\nbill.total += ask('bill')[1]",
     "%%task receipts --each n in table[1] + table['mark']\nask(n)",
     """%%task report
-seen = json.dumps([answers, alias[0].to_csv(), list(receipts)])
+seen = json.dumps([answers, alias[0].to_csv(), list(receipts), bill.total])
 print(seen, file=open("seen.json", "w"), flush=True)
 open("ready").close()""",
     "%flow run",
@@ -116,7 +118,7 @@ def rows(run):
 
 @pytest.mark.parametrize("kind", ["script", "notebook"])
 def test_no_paid_call_is_repeated(kind, python, release, server):
-    """The release pays for 5 kept calls and 4 others, and then its last task fails."""
+    """The release pays for 6 kept calls and 4 others, and then its last task fails."""
     if kind == "script":
         Path("job.py").write_text(SCRIPT)
         job = ["job.py", server.url]
@@ -126,16 +128,16 @@ def test_no_paid_call_is_repeated(kind, python, release, server):
     history = ["-m", "flownb", "history", "--json"]
     python(*job, code=release, status=1)
     paid, runs = Path("seen.json").read_text(), python(*history, code=release)
-    assert (server.count, store_format(), len(json.loads(runs))) == (9, 1, 1)
+    assert (server.count, store_format(), len(json.loads(runs))) == (10, 1, 1)
     tasks = rows(python(*history, "--run", "-1", code=release))
 
     assert (python(*history), rows(python(*history, "--run", "-1"))) == (runs, tasks)
     Path("ready").touch()
     Path("seen.json").unlink()
     python(*job)
-    assert (server.count, store_format(), Path("seen.json").read_text()) == (9, 2, paid)
+    assert (server.count, store_format(), Path("seen.json").read_text()) == (10, 2, paid)
     python(*job)  # a new run, which resumes nothing
-    assert server.count == 9 + 4
+    assert server.count == 10 + 4
 
 
 def test_a_queue_goes_on_where_it_was(python, release, server):
