@@ -7,6 +7,7 @@ from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.source import Source
 from flownb.engine.access import Kind, Resource, file
 from flownb.flow.version import Version, family
+from flownb.values.aliases import Walk, remembered_by
 from flownb.values.digests import digest_of
 
 
@@ -108,7 +109,11 @@ class VersionIndex:
     def detached(self, changed: Iterable[Resource], at: Cell) -> list[CellVersion]:
         """Return the copies that would miss a change to these variables, which they should see."""
         relatives = self.relatives(changed, at).values()
-        return [v for v in relatives if v.is_detached] if len(relatives) > 1 else []
+        return (
+            [v for v in relatives if v.is_detached or _left_its_cache(v)]
+            if len(relatives) > 1
+            else []
+        )
 
     def files(self) -> list[str]:
         """Return the paths that cells have written."""
@@ -140,6 +145,14 @@ def nearest(cells: Iterable[Cell], at: Cell | None) -> Cell | None:
 
 def family_above(versions: Iterable[CellVersion], cell: Cell) -> set[CellVersion]:
     return family(versions, lambda v: v.origin.cell.position < cell.position and not v.retired)
+
+
+def _left_its_cache(version: CellVersion) -> bool:
+    """When two cells make the same call at once, the cache keeps only one's result."""
+    if not version.overlaps or version.origin.remade:
+        return False
+    caches = filter(None, (remembered_by(parent.peek()) for parent in version.parents.values()))
+    return any(not version.walk.shared_with(Walk(remembered)) for remembered in caches)
 
 
 def can_share(version: CellVersion) -> bool:

@@ -128,10 +128,8 @@ def _find_parents(group: Group, inputs: Mapping[str, CellVersion]) -> None:
                 # What it changed in place is this version now, and no longer its parent.
                 overlaps = parent.resource not in mutated and walk.overlaps(parent.walk)
                 if remembered := aliases.remembered_by(parent.get()):
-                    overlaps = bool(walk.shared_with(Walk(remembered)))
-                    # If two cells made the same call at once, the cache may have the other's.
-                    if not overlaps and Link(name, MADE) in made_from.get(version.name, ()):
-                        overlaps = version.is_copy = True
+                    is_its_result = Link(name, MADE) in made_from.get(version.name, ())
+                    overlaps = is_its_result or bool(walk.shared_with(Walk(remembered)))
                 if overlaps and not shared:
                     version.adopt({name: parent}, {})
                 version.overlaps |= overlaps

@@ -309,7 +309,6 @@ class CellRunnable(Splittable):
             self._attach(result, entry)
         for version in result.outputs.values():
             version.verified_in = self._run  # it was hashed a moment ago
-            version.is_copy &= not result.remade  # or it would be asked for again and again
         self._accept(result, CellEvent.COMMITTED if notebook.active else CellEvent.VERIFIED)
         self.attempt.release()
         notebook.release_unused([*result.inputs, *result.outputs])

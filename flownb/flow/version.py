@@ -56,7 +56,7 @@ class Version(Generic[OriginT]):
     children: "WeakSet[Self] | None" = None
     links = ""  # a digest of which objects it shares, and with whom
     overlaps = False  # it shares memory with its parents or siblings, which a stored copy does not
-    is_copy = False  # its live object is not the one that was shared, as after loading
+    is_copy = False  # its live object has come from the store
     consumed_by_task = False  # as opposed to by a plain cell
     in_memory_database = False  # it is a connection to one
     open_files: frozenset[str] = frozenset()  # so using it may write them
