@@ -13,6 +13,7 @@ from flownb.engine.access import (
     DATABASE,
     FOLDERS,
     NUMPY_RANDOM,
+    POLARS_RANDOM,
     QUEUE,
     RANDOM,
     Access,
@@ -127,11 +128,12 @@ CHANGES_SETTING = re.compile(
     r"matplotlib.*\.(use|context|rc|rcdefaults|rc_context|switch_backend|xkcd)|"
     r"seaborn.*\.(set|set_theme|set_style|set_context|set_palette)|sklearn.*\.set_config|"
     r"dotenv.*\.load_dotenv|locale\.setlocale|logging\.basicConfig|importlib\.reload|"
+    r"csv\.field_size_limit|calendar\.(\w+\.)?setfirstweekday|"
     r"(unittest\.)?mock\.patch.*|signal\.signal|.*\.register_\w+"
 )
 READ_BACK = re.compile(
     r"^(os\.(environ|chdir)|sys\.path|contextlib|warnings|\w*decimal|dotenv|logging|importlib|"
-    r"matplotlib|seaborn|(unittest\.)?mock)\b|"
+    r"calendar|csv|matplotlib|seaborn|(unittest\.)?mock)\b|"
     r"^(pandas|numpy|sklearn)\b.*(option|seterr|set_config)"
 )
 # What their procedures do is traced, ordered in another way, or only shown.
@@ -184,13 +186,21 @@ def library_call(
         (prediction.access.writes if call.discarded else prediction.access.reads).add(file("*"))
 
 
+def method_call(prediction: Prediction, call: Call) -> None:
+    """Add what a method does to a library, whichever of its objects it is called on."""
+    if call.name in ("setLevel", "addHandler", "removeHandler"):
+        prediction.settings.add("logging")
+    if call.name == "start" and (mocks := {n for n in prediction.settings if "mock.patch" in n}):
+        prediction.patches |= {f"{name}.start" for name in mocks}
+
+
 def may_set_state(dotted: str) -> bool:
     """Whether a library's function is a setter or returns nothing, and has no known effect.
 
     Until its library is loaded, any function may be one.
     """
     library, *path = dotted.split(".")
-    is_known = library in NO_STATE or ".random." in dotted
+    is_known = library in NO_STATE or "random" in dotted
     is_known |= library in libraries.DRAWING and "register" not in path[-1]
     if is_known or not libraries.is_self_contained(library) or CHANGES_SETTING.fullmatch(dotted):
         return False
@@ -209,6 +219,9 @@ def _random_call(prediction: Prediction, dotted: str, call: Call, text: Argument
     library, *_, name = dotted.split(".")
     if name in SEEDS_ITSELF and library == "scipy" and not {"seed", "rng"} & {*call.arguments}:
         prediction.is_snapshot(Code.UNSEEDED())
+    if (library, name) == ("polars", "set_random_seed"):
+        prediction.access.binds.add(POLARS_RANDOM)
+        prediction.access.writes.add(POLARS_RANDOM)
     if library != "random" and not dotted.startswith("numpy.random."):
         return
     generator = RANDOM if library == "random" else NUMPY_RANDOM

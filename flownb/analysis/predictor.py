@@ -23,6 +23,7 @@ from flownb.analysis.summary import MADE, PART, RECEIVER, SAME, Call, Summary, U
 from flownb.engine.access import (
     DATABASE,
     NUMPY_RANDOM,
+    POLARS_RANDOM,
     QUEUE,
     RANDOM,
     Kind,
@@ -391,10 +392,10 @@ class _Predictor:
         prediction.spawns |= call.name in effects.SPAWNS
         if effects.MAY_SAMPLE.fullmatch(call.name) and "random_state" not in scope.summary.keywords:
             prediction.may_sample = True
-            # The state of its generator cannot be read.
             draws = call.name in ("sample", "shuffle") and "seed" not in call.arguments
             if draws and "polars" in prediction.libraries:
-                prediction.is_snapshot(Code.DRAWS_RANDOM())
+                self._access.writes.add(POLARS_RANDOM)
+        effects.method_call(prediction, call)
         self._use_services(effects.services_called(call, dotted), call, scope)
 
     def _is_procedure(self, call: Call, dotted: str, scope: _Scope) -> bool:

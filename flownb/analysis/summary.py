@@ -82,6 +82,7 @@ class Summary:
     derives: dict[str, Links] = field(default_factory=dict)  # the names that it binds
     mentions: set[str] = field(default_factory=set)  # every name that it loads
     quoted: set[str] = field(default_factory=set)  # names inside queries and formulas
+    compared: set[str] = field(default_factory=set)  # by `is`, here or in what it defines
     keywords: set[str] = field(default_factory=set)  # of all its calls
     writes_sql: bool = False  # some text in it is a statement that changes a database
     # The attributes that it names, its calls as "f()", and their arguments as "(x)".
@@ -214,10 +215,16 @@ class _Summarizer(ast.NodeVisitor):
         return getattr(node, "id", None) in self._clocks
 
     def visit_Compare(self, node: ast.Compare) -> Links:
-        for operator, operand in zip(node.ops, node.comparators, strict=True):
-            if isinstance(operator, ast.Is | ast.IsNot) and not isinstance(operand, ast.Constant):
-                self.summary.members.add("id()")
-        return self.generic_visit(node)
+        operands = [node.left, *node.comparators]
+        links = list(map(self.visit, operands))
+        for place, operator in enumerate(node.ops):
+            if isinstance(operator, ast.Is | ast.IsNot) and not isinstance(
+                operands[place + 1], ast.Constant
+            ):
+                pair = links[place] | links[place + 1]
+                self.summary.compared.update(k.root for k in pair if k == Link(k.root))
+                self.summary.compared.add(getattr(operands[place + 1], "id", ""))
+        return NONE
 
     def visit_Constant(self, node: ast.Constant) -> Links:
         if isinstance(node.value, str) and len(node.value) < 10_000:
@@ -362,7 +369,9 @@ class _Summarizer(ast.NodeVisitor):
         return NONE
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> Links:
-        self.summary.defines[node.name] = {"": summarize(node.body, _parameters(node.args))}
+        inside = summarize(node.body, _parameters(node.args))
+        self.summary.defines[node.name] = {"": inside}
+        self.summary.compared |= inside.compared - {*inside.parameters, *inside.derives}
         for part in [*node.decorator_list, *node.args.defaults]:
             self.visit(part)
         return NONE
@@ -374,6 +383,7 @@ class _Summarizer(ast.NodeVisitor):
         methods = {name: found[""] for name, found in inside.defines.items() if "" in found}
         self.summary.defines[node.name] = methods
         self.summary.calls += inside.calls
+        self.summary.compared |= inside.compared
         self.summary.clock_uses += inside.clock_uses
         for part in [*node.decorator_list, *node.bases]:
             self.visit(part)
@@ -411,6 +421,8 @@ class _Summarizer(ast.NodeVisitor):
         texts = {key: template(value, self._texts) for key, value in given.items()}
         if isinstance(func, ast.Attribute):
             texts[RECEIVER] = template(func.value, self._texts)
+            if name == "cache_info":  # which tells a function from a copy, as `is` would
+                self.summary.compared.update(link.root for link in receiver)
             if name in ("append", "extend", "insert", "add", "update", "setdefault"):
                 self._holds(func.value, passed)
         if name in ("import_module", "__import__") and isinstance(given.get(0), ast.Constant):

@@ -12,7 +12,7 @@ from flownb.cells.keys import globals_in
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.source import ITEM, LAST
-from flownb.engine.access import GENERATORS, Kind, Resource, variable
+from flownb.engine.access import GENERATORS, Kind, Resource, of_kind, variable
 from flownb.engine.errors import TaskError, suggest
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
@@ -47,6 +47,7 @@ def pins_of(cell: Cell, notebook: Notebook, globals_: Iterable[Resource] = ()) -
         version = index.version(resource, cell)
         ordered = version or resource in prediction.outputs or resource not in GENERATORS
         pins[resource] = WRITING if ordered and resource in prediction.mutates else version
+    pins |= dict.fromkeys(of_kind(Kind.STATE, prediction.mutates), WRITING)
     above = tuple(setter.result for setter in index.setters if setter.position < cell.position)
     pins[_SETTINGS] = WRITING if prediction.alone else above
     return pins
@@ -100,6 +101,7 @@ class CellAttempt(InputGuard):
     def load_inputs(self, run: object) -> None:
         """Load the inputs, as their cells left them. May raise `Lost`."""
         cell, prediction, index = self.cell, self.prediction, self.notebook.index
+        self.state.require_hidden()
         resources = dict(prediction.inputs)
         if self.lane in REMOTE:
             kin = (index.relatives([resource], cell) for resource in prediction.inputs)

@@ -99,7 +99,6 @@ class Result:
     created: float = 0.0  # perhaps in another kernel
     finished: float = 0.0  # if it ran in this kernel
     in_order: bool = False  # every cell above it had ended when it started
-    tests_identity: bool = False  # its code asks `is` of something other than a constant
     incomplete: bool = False  # some of its items failed
     output: Output = field(default_factory=list)
     from_task: bool = False  # it is a task's, or was made from a task's value

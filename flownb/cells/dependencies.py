@@ -15,6 +15,7 @@ from flownb.cells.prediction import info_at, predict
 from flownb.engine.access import (
     GENERATORS,
     NUMPY_RANDOM,
+    POLARS_RANDOM,
     Access,
     Conflict,
     Hazard,
@@ -218,7 +219,11 @@ def _on_mutation(
     conflict: Conflict, upper: Cell, cell: Cell, notebook: Notebook
 ) -> Dependency | None:
     unshared = (r for r in conflict.resources if not (upper.shares(r) and cell.shares(r)))
-    resources = [r for r in unshared if r not in GENERATORS or _is_seeded(r, upper, notebook)]
+    resources = [
+        r
+        for r in unshared
+        if r not in (*GENERATORS, POLARS_RANDOM) or _is_seeded(r, upper, notebook)
+    ]
     if not resources:
         return None
     if conflict.hazard is Hazard.WRITE:

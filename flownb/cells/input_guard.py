@@ -103,7 +103,6 @@ class InputGuard:
     def new_result(self, mutated: Iterable[Resource] = ()) -> Result:
         result = Result(self.cell, self.source, inputs=dict(self.inputs), trace=self.trace)
         result.mutated, result.started = frozenset(mutated), self.started
-        result.tests_identity = "id()" in self.prediction.members
         result.created = result.finished = time.time()
         from_tasks = (version and version.origin.from_task for version in self.inputs.values())
         result.from_task = bool(self.cell.name) or any(from_tasks)

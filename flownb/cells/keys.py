@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
 from importlib import import_module
@@ -19,8 +19,7 @@ from flownb.engine.reasons import Code, Reason
 from flownb.flow.version import Lost
 from flownb.tracing.module_globals import homes_of
 from flownb.values import bytecode, libraries
-from flownb.values.aliases import MARKERS, identity
-from flownb.values.digests import as_details, digest_of, without_details
+from flownb.values.digests import digest_of, without_details
 from flownb.values.fingerprint import Fingerprint, fingerprint, members_digest
 from flownb.values.info import NOTHING
 
@@ -47,8 +46,6 @@ def key_of(cell: Cell, notebook: Notebook, unknown: Collection[Resource] = ()) -
         key.parts[Part.ITEM] = cell.each.target.digest
     if aliases := _aliases(inputs, cell):
         key.parts[Part.ALIASES] = digest_of(aliases)
-    if "id()" in prediction.members and (markers := _markers(inputs)):
-        key.parts[Part.ALIASES] = key.parts.get(Part.ALIASES, "") + as_details(markers)
     if settings := settings_digest(cell, notebook):
         key.parts[Part.SETTINGS] = settings
     modules = modules_key(cell, inputs, notebook)
@@ -66,22 +63,6 @@ def _unordered_digest(version: CellVersion, cell: Cell, prediction: CellPredicti
     is_named = version.name in own.reads or version.name in prediction.globals_read
     is_iterated = version.name in own.iterated | prediction.iterated | cell.source.summary.quoted
     return members_digest(version.get()) if is_named and not is_iterated else None
-
-
-def _markers(inputs: Sequence[CellVersion]) -> list[tuple[str, str, int]]:
-    """Return where each tuple among the inputs is inside another input, for code that asks `is`."""
-    names = {
-        identity(v.get()): v.name
-        for v in inputs
-        if v.info.kind == "fixed" and type(v.get()) in MARKERS
-    }
-    return [
-        (names[identity(found)], version.name, number)
-        for version in inputs
-        if names
-        for number, found in enumerate(version.walk.tuples)
-        if identity(found) in names
-    ]
 
 
 def _aliases(inputs: Iterable[CellVersion], cell: Cell) -> list[tuple[str, str, list[str]]]:

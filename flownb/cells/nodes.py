@@ -9,7 +9,7 @@ from flownb.cells.dependencies import Dependency, Need
 from flownb.cells.keys import globals_in, modules_key
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import info_at, patchers_above, predict
-from flownb.engine.access import GENERATORS, Kind, Resource, variable
+from flownb.engine.access import Kind, Resource, of_kind, variable
 from flownb.engine.graph import Node, select
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
@@ -55,12 +55,16 @@ def _local_state(cell: Cell, notebook: Notebook) -> list[Resource]:
     """Return what a cell uses or changes of which another process would have its own."""
     prediction = predict(cell, notebook)
     changed = (resource for resource in prediction.mutates if not resource.is_variable)
-    ordered = (r for r in changed if r not in GENERATORS or notebook.index.version(r, cell))
-    index, found = notebook.index, {*ordered, *prediction.seeds}
+    ordered = (r for r in changed if r.kind is Kind.GLOBAL or notebook.index.version(r, cell))
+    index, found = (
+        notebook.index,
+        {*ordered, *prediction.seeds, *of_kind(Kind.STATE, prediction.access.binds)},
+    )
     # Another process has only copies of definitions, and its own copy of each local module.
     for resource in prediction.access.writes & prediction.inputs.keys():
         if info_at(resource.name, cell, notebook).kind == "definition":
             found.add(resource)
+    found.update(r for r in prediction.inputs if (v := index.version(r, cell)) and v.is_marker)
     if cell.each:  # its items would change copies of their elements
         found |= prediction.mutates.intersection(map(variable, cell.each.collection.names.reads))
     altered = {r for r in index.resources() if r.kind is Kind.GLOBAL and index.version(r, cell)}

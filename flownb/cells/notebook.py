@@ -1,5 +1,6 @@
 """The notebook: its cells in order, their states and versions, and the kernel's namespace."""
 
+import decimal
 import threading
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -24,6 +25,7 @@ class Notebook:
     def __init__(
         self, namespace: dict[str, Any], hidden: Mapping[str, Any], path: Path | None, folder: Path
     ) -> None:
+        decimal.getcontext()  # so that tasks inherit this one, and do not each make their own
         self.index = VersionIndex()
         self.namespace = Namespace(self.index, namespace, hidden)
         self.folder = folder  # of the store

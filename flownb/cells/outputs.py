@@ -7,6 +7,7 @@ from typing import Any
 from flownb.analysis.summary import MADE, Link
 from flownb.cache.cache import Cache, Payload
 from flownb.cache.entry import CacheEntry
+from flownb.cells import markers
 from flownb.cells.cell import CellVersion, Result
 from flownb.cells.index import can_share
 from flownb.cells.notebook import Notebook
@@ -15,7 +16,7 @@ from flownb.engine.reasons import Code, Reason
 from flownb.flow.version import Version
 from flownb.tracing.module_globals import MAX_SEARCHED, homes_of
 from flownb.values import aliases
-from flownb.values.aliases import MARKERS, AliasPacker, Walk, identity
+from flownb.values.aliases import AliasPacker, Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING, ValueInfo, kind_of
@@ -37,8 +38,8 @@ def add_outputs(
 
     An output may refer only into the `keyed` inputs, since others may differ when it is reused.
     """
-    given = {r.name: v for r, v in sorted(result.inputs.items()) if v and r in keyed}
-    inputs = {name: version for name, version in given.items() if can_share(version)}
+    given = sorted(result.inputs.items())
+    inputs = {r.name: v for r, v in given if v and r in keyed and can_share(v)}
     for resource, value in values.items():
         version = result.outputs[resource] = Version(resource, result, value)
         if resource.is_variable:
@@ -54,9 +55,7 @@ def add_outputs(
         _find_parents(group, inputs)
     for group in groups:
         _find_definers(group, inputs, notebook)
-        group[0].adopt(
-            {}, {name: given[name] for name, *_ in _markers(group, given, notebook).values()}
-        )
+    markers.mark(result, notebook.index)
 
 
 def _groups(versions: Group) -> list[Group]:
@@ -64,47 +63,14 @@ def _groups(versions: Group) -> list[Group]:
     groups: list[tuple[list[CellVersion], set[int]]] = []
     for version in versions:
         value = version.get()
-        keys = set(version.walk.keys) if len(versions) > 1 else set()
+        keys = version.walk.ties if len(versions) > 1 else set()
         if kind_of(value) == "definition" and getattr(value, "__module__", "") == "__main__":
             keys.add(0)
-        joined = [
-            group
-            for group in groups
-            if not keys.isdisjoint(group[1]) or any(_are_tied(version, v) for v in group[0])
-        ]
+        joined = [group for group in groups if not keys.isdisjoint(group[1])]
         groups = [group for group in groups if not any(group is other for other in joined)]
         members = [member for group in joined for member in group[0]]
         groups.append(([*members, version], keys.union(*(group[1] for group in joined))))
     return [members for members, _ in groups]
-
-
-def _holds(version: CellVersion, marker: CellVersion) -> bool:
-    """Whether it is or holds another variable's tuple, which `is` can tell from an equal one."""
-    value = marker.peek()
-    return type(value) in MARKERS and any(found is value for found in version.walk.tuples)
-
-
-def _markers(
-    group: Group, inputs: Mapping[str, CellVersion], notebook: Notebook
-) -> dict[int, tuple[str, int, str]]:
-    """Return where in the inputs each of the group's tuples is, if it is some variable's value."""
-    if not inputs or not any(version.walk.tuples for version in group):
-        return {}
-    results = (cell.result for cell in notebook.cells if cell.result)
-    values = (version.peek() for result in results for version in result.outputs.values())
-    named = {identity(value) for value in values if type(value) in MARKERS}
-    held = named and named.intersection(identity(t) for v in group for t in v.walk.tuples)
-    return {
-        identity(found): (name, number, "tuple")
-        for name, version in (inputs.items() if held else ())
-        if version.is_live and version.resource.is_variable
-        for number, found in enumerate(version.walk.tuples)
-        if identity(found) in held
-    }
-
-
-def _are_tied(one: CellVersion, other: CellVersion) -> bool:
-    return one.walk.overlaps(other.walk) or _holds(one, other) or _holds(other, one)
 
 
 def _join(group: Group) -> None:
@@ -198,8 +164,10 @@ def _problem(group: Group, error: str) -> Reason | None:
 
 def _pack(group: Group, notebook: Notebook) -> Packed:
     first, values = group[0], {version.name: version.get() for version in group}
-    if first.resource.kind is Kind.SETTING:
+    if first.resource.kind in (Kind.SETTING, Kind.STATE):
         raise TypeError("it belongs to this process")
+    if any(version.is_marker for version in group):
+        raise TypeError("a cell can tell it from a copy, as with `is`")
     if not first.resource.is_variable or all(type(value) in ATOMS for value in values.values()):
         return pack(values)
     if homes_of(node for version in group for node in version.walk.nodes[:MAX_SEARCHED]):
@@ -218,8 +186,7 @@ def _pack(group: Group, notebook: Notebook) -> Packed:
                 tokens.setdefault(id(definition), (label, number))
     parents: dict[str, Walk] = {name: parent.walk for name, parent in first.parents.items()}
     walks = [version.walk for version in group]
-    markers = _markers(group, first.definers, notebook)
-    return AliasPacker(walks, parents, tokens, notebook.namespace.values, markers).pack(values)
+    return AliasPacker(walks, parents, tokens, notebook.namespace.values).pack(values)
 
 
 def _summary(version: CellVersion) -> list[Any]:
@@ -280,8 +247,6 @@ def _load(
     notebook: Notebook,
 ) -> list[Any]:
     def resolve(token: tuple[Any, ...]) -> Any:
-        if token[-1] == "tuple" and len(token) == 3:
-            return definers[token[0]].walk.tuples[token[1]]
         if len(token) == 2:
             return definers[token[0]].fingerprint.definitions[token[1]]
         return aliases.find(parents[token[0]].walk, token)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
-from flownb.cells import keys, process_state
+from flownb.cells import keys, markers, process_state
 from flownb.cells.attempt import WRITING, mutated_in_use, pinned_by_both, pins_of
 from flownb.cells.cell import Cell, CellEvent, CellVersion
 from flownb.cells.dependencies import Dependency, Need, dependencies, needed
@@ -51,7 +51,8 @@ def to_pull(cell: Cell, notebook: Notebook) -> list[Cell]:
     notebook.verified.update(above)
     for copy in notebook.index.detached(predict(cell, notebook).mutates, cell):
         copy.lose()
-    for resource in _inputs(cell, notebook):
+    hidden = process_state.hidden_state(predict(cell, notebook))
+    for resource in [*_inputs(cell, notebook), *hidden]:
         version = _version_for(resource, cell, notebook)
         if version is None or version.is_deleted:
             continue
@@ -229,6 +230,7 @@ class PlainAttempt(InputGuard):
         for resource, value in (values | self._state.outputs(moved, None)).items():
             result.outputs[resource] = Version(resource, result, value)
         self.mark_handles(result)
+        markers.mark(result, index)
         result.modules = keys.modules_digest(result, notebook)
         notebook.set_result(cell, result)
         notebook.apply(cell, CellEvent.VERIFIED)

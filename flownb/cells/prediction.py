@@ -7,13 +7,23 @@ from flownb.analysis.predictor import Lookup, predict_cell
 from flownb.cells.cell import Cell, CellPrediction
 from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
-from flownb.engine.access import DATABASE, FOLDERS, GENERATORS, NUMPY_RANDOM, Kind, file, variable
+from flownb.engine.access import (
+    DATABASE,
+    FIGURES,
+    FOLDERS,
+    GENERATORS,
+    NUMPY_RANDOM,
+    Kind,
+    file,
+    variable,
+)
 from flownb.engine.reasons import Code
+from flownb.tracing.pyplot import keeps_figures
 from flownb.tracing.state import CONFIGURED, PATCHED
 from flownb.values import libraries
 from flownb.values.info import UNKNOWN, ValueInfo
 
-_IN_PLACE = (Kind.VARIABLE, Kind.GENERATOR, Kind.GLOBAL)
+_IN_PLACE = (Kind.VARIABLE, Kind.GENERATOR, Kind.STATE, Kind.GLOBAL)
 
 
 def predict(cell: Cell, notebook: Notebook) -> CellPrediction:
@@ -152,11 +162,18 @@ def _add_mutations(prediction: CellPrediction, cell: Cell, notebook: Notebook) -
             inputs |= dict.fromkeys(version.in_flight)
             found.update(version.in_flight)
         prediction.open_files |= version.open_files
-        if version.open_files or (version.in_memory_database and DATABASE in access.writes):
+        is_counted = version.is_marker and "cache" in version.info.traits
+        if (
+            is_counted
+            or version.open_files
+            or (version.in_memory_database and DATABASE in access.writes)
+        ):
             found.add(resource)
     access.writes |= (found - access.may_write) | set(map(file, prediction.open_files))
     if prediction.may_sample and not prediction.libraries.isdisjoint(libraries.MAY_DRAW_FROM_NUMPY):
         access.may_write.add(NUMPY_RANDOM)
+    if prediction.plots and keeps_figures():
+        access.writes.add(FIGURES)
     prediction.mutates = {resource for resource in access.changes if resource.kind in _IN_PLACE}
 
 

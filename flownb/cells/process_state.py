@@ -13,15 +13,26 @@ from flownb.cache.keys import hashed_name
 from flownb.cells.cell import Cell, CellPrediction, CellVersion
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
-from flownb.engine.access import GENERATORS, NUMPY_RANDOM, Kind, Resource, of_kind
+from flownb.engine.access import (
+    FIGURES,
+    GENERATORS,
+    NUMPY_RANDOM,
+    POLARS_RANDOM,
+    Kind,
+    Resource,
+    of_kind,
+)
 from flownb.flow.version import Lost
-from flownb.tracing import module_globals, state
+from flownb.tracing import module_globals, pyplot, state
 from flownb.values import libraries
 from flownb.values.digests import as_details, digest_of
 from flownb.values.info import NOTHING
 
 # Files and variables are traced as they are used, and the other settings change no result.
 _KEYED = frozenset({"decimal", "matplotlib", "numpy", "pandas", "sklearn"})
+_KEYED_AS_DETAILS = frozenset({"calendar", "csv"})
+_BLANK = digest_of(repr(""))  # of the state in which no figure is open
+_ASKS_LOGGER = ("level", "getEffectiveLevel", "isEnabledFor")
 
 
 def settings_at(cell: Cell | None, notebook: Notebook) -> dict[Resource, CellVersion]:
@@ -37,25 +48,36 @@ def _library_of(setting: Resource) -> str:
 
 def settings_digest(cell: Cell, notebook: Notebook) -> str:
     """Return a digest of the settings above a cell that belong to libraries within its reach."""
-    if not notebook.index.setters:
+    prediction, index = predict(cell, notebook), notebook.index
+    hidden = (index.version(resource, cell) for resource in hidden_state(prediction))
+    details = [version.digest for version in hidden if version and version.digest != _BLANK]
+    if not (index.setters or details):
         return ""
-    prediction = predict(cell, notebook)
     reached = prediction.libraries | ({"matplotlib"} if prediction.plots else set())
     if not reached.isdisjoint(libraries.MAY_DRAW_FROM_NUMPY):
         reached |= {"numpy", "pandas"}
     keyed = (reached & _KEYED) | {state.PATCHED.owner}
-    versions = settings_at(cell, notebook).items()
+    versions = sorted(settings_at(cell, notebook).items())
     digests = sorted((hashed_name(r), v.digest) for r, v in versions if _library_of(r) in keyed)
-    configured = notebook.index.version(state.CONFIGURED, cell)
-    return (digest_of(digests) if digests else "") + (
-        as_details(configured.digest) if configured else ""
-    )
+    keyed = (reached & _KEYED_AS_DETAILS) | {state.CONFIGURED.owner}
+    keyed |= set() if prediction.members.isdisjoint(_ASKS_LOGGER) else {"logging"}
+    details += [version.digest for r, version in versions if r.owner in keyed]
+    return (digest_of(digests) if digests else "") + (as_details(*details) if details else "")
+
+
+def hidden_state(prediction: CellPrediction) -> list[Resource]:
+    """Return the state that cannot be read back, and that a cell goes on from."""
+    if not prediction.mutates:
+        return []
+    return of_kind(Kind.STATE, prediction.mutates - prediction.access.binds)
 
 
 def library_settings(cell: Cell, notebook: Notebook) -> dict[Resource, Any]:
     """Return the settings that travel with a cell to another process."""
     versions = settings_at(cell, notebook).items()
-    return {r: version.get() for r, version in versions if _library_of(r) in _KEYED}
+    return {
+        r: version.get() for r, version in versions if _library_of(r) in _KEYED | _KEYED_AS_DETAILS
+    }
 
 
 def install_settings(cell: Cell | None, notebook: Notebook) -> dict[Resource, Any]:
@@ -128,13 +150,27 @@ class StateGuard:
         self._cell, self._notebook, self._prediction = cell, notebook, predict(cell, notebook)
         used = state_used(self._prediction, globals_)
         self.inputs = {resource: notebook.index.version(resource, cell) for resource in used}
+        hidden = hidden_state(self._prediction)
+        self._hidden = {resource: notebook.index.version(resource, cell) for resource in hidden}
         self._before: dict[Resource, Any] = {}
         self._objects: dict[Resource, object] = {}  # that the modules' globals held
         self._origin: list[str] = []
         self._settings: dict[Resource, Any] | None = None
 
+    def require_hidden(self) -> None:
+        """Raise `Lost` unless a library's hidden state is as the cells above leave it."""
+        for resource, version in self._hidden.items():
+            if version and version.digest != _BLANK:
+                version.get()
+            elif resource == FIGURES and self._notebook.index.writers(FIGURES):
+                pyplot.close_figures()
+
     def start(self, *, install: bool = True) -> None:
         notebook, prediction = self._notebook, self._prediction
+        for resource in of_kind(Kind.STATE, prediction.mutates):
+            if held := notebook.installed.pop(resource, None):
+                held.digest = held.digest
+                held.lose()
         if install:
             _install(self.inputs, self._cell, notebook)
         self._before = {resource: state.get(resource) for resource in self.inputs}
@@ -150,6 +186,10 @@ class StateGuard:
         if prediction.alone:
             self._settings = state.settings() | state.attributes(prediction.patches)
             self._origin = _origin_of_patches(self._cell, prediction, notebook)
+
+    @property
+    def is_unseeded(self) -> bool:
+        return self._hidden.get(POLARS_RANDOM, True) is None
 
     def moved(self) -> list[Resource]:
         """Return the generators and globals that are not as the cell found them."""
@@ -183,6 +223,11 @@ class StateGuard:
             elif resource in seeds or self.inputs[resource] is not None:
                 found[resource] = state.get(resource)
         found = {resource: value for resource, value in found.items() if value is not None}
+        for resource in of_kind(Kind.STATE, self._prediction.mutates):
+            goes_on = self._hidden.get(resource, True)  # from a seed, if it is a generator
+            is_set = pyplot.open_figures() if resource == FIGURES else goes_on
+            if is_set or goes_on:
+                found[resource] = os.urandom(16).hex() if is_set else ""
         if self._settings is not None:
             # What an attribute was before its library was loaded cannot be known, or put back.
             patched = state.attributes(self._prediction.patches)

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
@@ -14,16 +14,26 @@ from flownb.cache.cache import Payload, Stale
 from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import Key, Part
 from flownb.cache.rules import ReusePolicy
-from flownb.cells import keys, outputs
+from flownb.cells import keys, markers, outputs
 from flownb.cells.attempt import CellAttempt
 from flownb.cells.cell import Cell, CellEvent, Result, State
 from flownb.cells.dependencies import Need, dependencies
+from flownb.cells.index import can_share
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.source import Source
 from flownb.cells.staleness import LeftByLowerCell, is_on_disk, learn, outdated, stale_reason
 from flownb.cells.validation import validate_files
-from flownb.engine.access import GENERATORS, Hazard, Kind, Resource, conflicts, of_kind, variable
+from flownb.engine.access import (
+    GENERATORS,
+    POLARS_RANDOM,
+    Hazard,
+    Kind,
+    Resource,
+    conflicts,
+    of_kind,
+    variable,
+)
 from flownb.engine.errors import FlowError, TaskError
 from flownb.engine.events import Output
 from flownb.engine.graph import Node
@@ -35,10 +45,11 @@ from flownb.flow.version import Lost
 from flownb.lanes.job import Job
 from flownb.tracing import files
 from flownb.tracing.trace import Trace
+from flownb.values.aliases import Walk
 from flownb.values.fingerprint import traits_of
 from flownb.values.info import NOTHING
 
-_TEMPORARY = re.compile(r"[._]context|catch_|redirect_|contextlib|patch")
+_TEMPORARY = re.compile(r"[._]context|catch_|redirect_|contextlib|patch(?!.*start)")
 
 
 class ConflictError(Exception):
@@ -180,7 +191,6 @@ class CellRunnable(Splittable):
         result = Result(cell, cell.source, cell.code, trace=entry.trace, facts=entry.facts)
         result.created = result.started = entry.created
         result.output, result.from_task = entry.output, True
-        result.tests_identity = "id()" in predict(cell, notebook).members
         result.settings = self.key.parts.get(Part.SETTINGS, "")
         result.mutated = frozenset(map(variable, conditions.get("changed", ())))
         generators = (Resource(Kind.GENERATOR, name) for name in conditions.get("generators", ()))
@@ -201,6 +211,9 @@ class CellRunnable(Splittable):
         except (LookupError, ImportError, Lost):
             _retire(result)
             return Code.DAMAGED()
+        if reason := markers.missed(result, notebook.index):
+            _retire(result)
+            return reason
         self.result = result
         self._accept(result, CellEvent.VERIFIED)
         return None
@@ -255,6 +268,8 @@ class CellRunnable(Splittable):
 
     def _note_unseeded(self, moved: Collection[Resource]) -> None:
         attempt, prediction = self.attempt, self.attempt.prediction
+        if attempt.state.is_unseeded:
+            self.trace.outside(Code.UNSEEDED(), external=False)
         for generator in {*GENERATORS} - {*prediction.seeds}:
             # If a cell that is known to draw ran meanwhile, the generator's moving is its doing.
             is_its_doing = generator in prediction.mutates or generator not in attempt.others_draw
@@ -344,8 +359,13 @@ class CellRunnable(Splittable):
     def prepare_item(self, job: Job, item: object) -> None:
         self.attempt.give_item(job, item)
 
+    @cached_property
+    def lent(self) -> Mapping[str, Walk]:  # type: ignore[override]
+        inputs = (self.attempt.inputs.get(r) for r in sorted(self.attempt.prediction.item_inputs))
+        return {v.name: v.walk for v in inputs if v and can_share(v) and v.walk.nodes}
+
     def item_result(self, value: Any, trace: Trace) -> Any:
-        if self.attempt.prediction.generators:
+        if self.attempt.prediction.generators or POLARS_RANDOM in self.attempt.prediction.mutates:
             trace.outside(Code.DRAWS_RANDOM(), external=False)
         return self.attempt.unpack(value)[0] if self.lane in REMOTE else value
 
@@ -365,7 +385,8 @@ class CellRunnable(Splittable):
         result.created = items.oldest or result.started
         resource = variable(self.cell.name)
         self._add_outputs(result, written | {resource: items.value}, self._states, self.key.digest)
-        result.outputs[resource].digest = items.fingerprint.digest
+        if not result.outputs[resource].is_marker:
+            result.outputs[resource].digest = items.fingerprint.digest
         self.commit(None, items.output)
 
     def _items_change(self, resource: Resource) -> FlowError:

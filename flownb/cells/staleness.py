@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 
+from flownb.cells import markers
 from flownb.cells.cell import Cell, Result
 from flownb.cells.index import VersionIndex
 from flownb.cells.notebook import Notebook
@@ -29,6 +30,8 @@ def outdated(result: Result, notebook: Notebook) -> Reason | None:
     reads = predict(cell, notebook).inputs if cell.name else ()
     if violation := validate(result, notebook.index, reads):
         return learn(cell, violation)
+    if reason := markers.missed(result, notebook.index):
+        return reason
     if cell.name and result.settings != settings_digest(cell, notebook):
         return Code.CHANGED(Code.PART_SETTINGS())
     for name, seen in result.trace.environ.items():

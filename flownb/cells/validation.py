@@ -54,7 +54,7 @@ def validate(
 
 def _needs_identity(result: Result, old: CellVersion, new: CellVersion) -> bool:
     """Whether it matters which objects an input has, so that an equal one will not do."""
-    if result.tests_identity or (old.resource in result.mutated and len(result.mutated) > 1):
+    if old.resource in result.mutated and len(result.mutated) > 1:
         return True
     if any(ancestor in old.group for v in result.outputs.values() for ancestor in v.ancestors()):
         return True

@@ -18,6 +18,7 @@ class Kind(StrEnum):
     SERVICE = auto()  # a library that reaches outside, a database or a queue
     SETTING = auto()  # one value of a library's or of the process; its owner is its group
     GENERATOR = auto()  # a global random generator
+    STATE = auto()  # a library's, which cannot be read: only its cells can bring it back
     GLOBAL = auto()  # a variable of a module, which is its owner
 
 
@@ -39,6 +40,8 @@ _VARIABLE = Kind.VARIABLE  # looking a member up on its class is slow
 RANDOM = Resource(Kind.GENERATOR, "random")
 NUMPY_RANDOM = Resource(Kind.GENERATOR, "numpy.random")
 GENERATORS = (RANDOM, NUMPY_RANDOM)
+POLARS_RANDOM = Resource(Kind.STATE, "polars.random")
+FIGURES = Resource(Kind.STATE, "the open figures")
 FOLDERS = Resource(Kind.FOLDERS, "")
 DATABASE = Resource(Kind.SERVICE, "a database")
 QUEUE = Resource(Kind.SERVICE, "a queue")

@@ -45,6 +45,7 @@ class Code(Enum):
     CLOCK_WAS_AHEAD = "its result is dated in the future"
     TIME_ZONE_CHANGED = "the time zone changed"
     SETS_UP_KERNEL = "it changes a setting, which each kernel needs anew"
+    COMPARED_BY_IDENTITY = "a cell can tell `{0}` from a stored copy, as with `is`"
     DAMAGED = "its stored value is damaged"
     INPUT_LOST = "an input has to be made again"
     INPUT_UNDEFINED = "it reads `{0}`, which no cell above defines"
@@ -219,6 +220,7 @@ ENGLISH = {code: code.value for code in Code}
 MUST_RUN = {
     Code.CHANGE_UNDONE,
     Code.CHANGED_WHILE_USED,
+    Code.COMPARED_BY_IDENTITY,
     Code.DAMAGED,
     Code.FILE_NEEDED,
     Code.LEFT_OUT,

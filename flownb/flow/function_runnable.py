@@ -27,7 +27,7 @@ from flownb.tracing.tracer import traced
 from flownb.values import libraries
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import digest_again, fingerprint
-from flownb.values.pickling import ATOMS, unpack
+from flownb.values.pickling import ATOMS, pack, unpack
 
 
 class FunctionRunnable(Splittable):
@@ -162,7 +162,7 @@ class FunctionRunnable(Splittable):
 
     def pack(self) -> Payload:
         known = None if type(self._value) in ATOMS else tokens_for(self.key.definitions)[0]
-        return pack_value(self._value, self._found, known, self._info)
+        return pack_value(self._value, self._found, self._info, partial(pack, known=known))
 
     def commit(self, entry: CacheEntry | None, output: Output) -> None:
         version = self._version(self._info["digest"], self._found.traits, entry)

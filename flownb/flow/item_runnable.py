@@ -15,10 +15,12 @@ from flownb.flow.runnable import Gathered, Runnable, Splittable, pack_value, tok
 from flownb.lanes.job import Job
 from flownb.tracing.output import shell
 from flownb.tracing.trace import Trace
+from flownb.values import aliases
+from flownb.values.aliases import AliasPacker, Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import Fingerprint, digest_again, fingerprint
 from flownb.values.info import is_fixed
-from flownb.values.pickling import unpack
+from flownb.values.pickling import Packed, pack, unpack
 
 MAX_REPEATED = 100  # stored outside items that a run fetches again without asking
 _EXPIRED = (Code.SNAPSHOT_EXPIRED, Code.NOT_FROM_TODAY, Code.TOO_OLD)
@@ -54,7 +56,7 @@ class ItemRunnable(Runnable):
         batch = self._batch
         assert batch.cache is not None
         try:
-            value = unpack(batch.cache.store.load(entry, 0), batch.definitions.__getitem__)
+            value = unpack(batch.cache.store.load(entry, 0), self._resolve)
         except Exception:
             return Code.DAMAGED()
         found = Fingerprint(entry.info["digest"], traits=entry.info.get("traits", {}))
@@ -86,9 +88,28 @@ class ItemRunnable(Runnable):
             problem = Code.CHANGES_ELEMENT()
             payload = Payload([], info | {"unstored": problem.to_json()}, problem)
         else:
-            payload = pack_value(self._value, self._found, self._batch.tokens, info)
+            payload = pack_value(self._value, self._found, info, self._pack)
         self._batch.problem = self._batch.problem or payload.problem
         return payload
+
+    @cached_property
+    def _parents(self) -> dict[str, Walk]:
+        """The values with which its result may share objects. The element has no name."""
+        return {"": Walk(self._batch.values[self.index]), **self._batch.parent.lent}
+
+    def _pack(self, value: object) -> Packed:
+        batch = self._batch
+        if batch.is_lent and (self._before or batch.parent.lent) and not is_fixed(value):
+            walk = Walk(value)
+            parents = self._parents.items()
+            if shared := {n: p for n, p in parents if not p.numbers.keys().isdisjoint(walk.keys)}:
+                return AliasPacker([walk], shared, batch.tokens, None).pack(value)
+        return pack(value, batch.tokens)
+
+    def _resolve(self, token: Any) -> Any:
+        if isinstance(token, str):
+            return self._batch.definitions[token]
+        return aliases.find(self._parents[token[0]], token)
 
     def commit(self, entry: CacheEntry | None, output: ev.Output) -> None:
         batch = self._batch

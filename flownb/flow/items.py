@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -140,6 +140,8 @@ def split(task: str, collection: Any) -> list[Any]:
         collection = (row for _, row in collection.astype(object).iterrows())
     elif isinstance(collection, Mapping):
         collection = collection.values()
+    elif isinstance(collection, groupby):  # each group ends when the next is asked for
+        collection = ((key, iter(list(group))) for key, group in collection)
     values = list(islice(collection, MAX_ITEMS + 1))
     if len(values) > MAX_ITEMS:
         raise TaskError(f'task "{task}" has more than {MAX_ITEMS:,} items. Put them in batches.')

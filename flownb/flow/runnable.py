@@ -5,7 +5,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from flownb.analysis.effects import Prediction
@@ -20,9 +20,10 @@ from flownb.engine.reasons import Code, Reason
 from flownb.flow.options import Options
 from flownb.lanes.job import Job
 from flownb.tracing.trace import Trace
+from flownb.values.aliases import Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import Fingerprint
-from flownb.values.pickling import pack
+from flownb.values.pickling import Packed
 from flownb.values.secrets import mask, without_secrets
 
 _NOT_IN_MEMORY = Stale(NEW)
@@ -111,6 +112,7 @@ class Splittable(Runnable):
     node: Node
     options: Options
     lends_items = False  # an item's change to its element is one to the collection
+    lent: Mapping[str, Walk] = {}  # its other inputs, into which an item's result may refer
 
     @abstractmethod
     def collection(self) -> Any: ...
@@ -158,13 +160,16 @@ def expected_trace(key: Key, prediction: Prediction) -> Trace:
 
 
 def pack_value(
-    value: object, found: Fingerprint, known: Mapping[int, object] | None, info: dict[str, Any]
+    value: object,
+    found: Fingerprint,
+    info: dict[str, Any],
+    packer: Callable[[object], Packed],
 ) -> Payload:
     """Pack the result of a function or an item."""
     try:
         if "client" in found.traits:
             raise TypeError(f"a {found.traits['client']} belongs to this process")
-        return Payload([without_secrets(pack(value, known))], info)
+        return Payload([without_secrets(packer(value))], info)
     except Exception as error:
         problem = Code.VALUE_UNSTORABLE(type(value).__name__, mask(str(error)))
         return Payload([], info | {"unstored": problem.to_json()}, problem)

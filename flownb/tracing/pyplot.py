@@ -4,6 +4,7 @@ The scheduler keeps apart the cells whose source shows that they draw. Any other
 when it first reaches for a figure, which may be deep inside a library.
 """
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -68,14 +69,31 @@ class PyplotLock:
                 self._patches = None
 
 
+def keeps_figures() -> bool:
+    """Whether figures stay open for the next cell, as they do with any backend but the inline."""
+    settings = getattr(sys.modules.get("matplotlib"), "rcParams", {})
+    backend = dict.get(settings, "backend")  # asking it properly would make it choose one
+    return "inline" not in (backend if isinstance(backend, str) else os.getenv("MPLBACKEND", ""))
+
+
+def open_figures() -> list[int]:
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    return pyplot.get_fignums() if hasattr(pyplot, "get_fignums") else []  # type: ignore[union-attr]
+
+
+def close_figures() -> None:
+    if open_figures():
+        sys.modules["matplotlib.pyplot"].close("all")
+
+
 def _show_figures(display: Callable[..., object]) -> None:
     """Do what the inline backend does at the end of a cell."""
     pyplot: Any = sys.modules.get("matplotlib.pyplot")
-    if not hasattr(pyplot, "get_fignums") or not pyplot.get_fignums():
+    if not open_figures():
         return
     if shell() is None:
         display(*map(pyplot.figure, pyplot.get_fignums()))
-        pyplot.close("all")
+        close_figures()
     elif "inline" in pyplot.get_backend():
         sys.modules["matplotlib_inline.backend_inline"].flush_figures()
 

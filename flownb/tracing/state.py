@@ -21,6 +21,7 @@ PATCHED = Resource(Kind.SETTING, "", "patches")
 CONFIGURED = Resource(Kind.SETTING, "", "procedures")
 """The same, for those that are only suspected from a call that returns nothing."""
 _ATTRIBUTE = "attribute"
+_MAY_LACK = ("os.environ", "logging")
 PER_THREAD = frozenset({"decimal", "numpy", "numpy errors", "sklearn"})
 
 
@@ -62,15 +63,33 @@ def _decimal(decimal: Any) -> dict[str, Any]:
 
 
 def _put_decimal(decimal: Any, name: str, value: Any) -> None:
-    context = decimal.getcontext().copy()  # the old one may be shared with other threads
-    setattr(context, name, value)
-    decimal.setcontext(context)
+    setattr(decimal.getcontext(), name, value)
+
+
+def _loggers(logging: Any) -> dict[str, Any]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    levels = {f"level of {each.name}": each.level for each in loggers if getattr(each, "level", 0)}
+    return levels | {"handlers": tuple(logging.root.handlers)}
+
+
+def _put_logger(logging: Any, name: str, value: Any) -> None:
+    if name == "handlers":  # `basicConfig` sets no level while there are any
+        logging.root.handlers[:] = value
+    else:
+        logging.getLogger(name.removeprefix("level of ")).setLevel(0 if value is NOTHING else value)
+
+
+def _single(module: str, getter: str, setter: str) -> SettingGroup:
+    return SettingGroup(
+        module, lambda m: {"": getattr(m, getter)()}, lambda m, _, v: getattr(m, setter)(v)
+    )
 
 
 _GROUPS = {
-    "working folder": SettingGroup(
-        "os", lambda os: {"": os.getcwd()}, lambda os, _, v: os.chdir(v)
-    ),
+    "working folder": _single("os", "getcwd", "chdir"),
+    "csv": _single("csv", "field_size_limit", "field_size_limit"),
+    "calendar": _single("calendar", "firstweekday", "setfirstweekday"),
+    "logging": SettingGroup("logging", _loggers, _put_logger),
     "os.environ": SettingGroup("os", lambda os: dict(os.environ), _put_variable),
     "sys.path": SettingGroup(
         "sys",
@@ -164,13 +183,13 @@ def put(resource: Resource, value: Any) -> None:
         module_globals.put(resource, value)
     elif resource.owner == _ATTRIBUTE:
         _put_attribute(resource.name, value)
-    elif resource.owner in _GROUPS and (value is not NOTHING or resource.owner == "os.environ"):
+    elif resource.owner in _GROUPS and (value is not NOTHING or resource.owner in _MAY_LACK):
         group = _GROUPS[resource.owner]
         group.put(import_module(group.module), resource.name, value)
 
 
 def digest(resource: Resource, value: Any) -> str:
-    if resource.kind is Kind.SETTING:  # its text says it all
+    if resource.kind in (Kind.SETTING, Kind.STATE):  # its text says it all
         return digest_of(repr(value))
     if isinstance(value, module_globals.PickledState):
         return value.saved.digest

@@ -9,8 +9,8 @@ import sys
 import types
 from array import array as packed
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, MappingView
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, MappingView
+from functools import cached_property, lru_cache
 from itertools import compress, count
 from typing import Any
 
@@ -28,7 +28,6 @@ from flownb.values.pickling import (
 
 # As unique as `id`, which is several times slower once any audit hook is installed.
 identity = object.__hash__
-MARKERS = (tuple, frozenset)  # they cannot change, but `is` tells equal ones apart
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
 _SKIP, _PASS, _CONTAINER, _OTHER = range(4)
 _PLAIN_METACLASSES = ("builtins", "abc", "enum", "typing")
@@ -52,7 +51,6 @@ class Walk:
     def __init__(self, value: object) -> None:
         self._found: dict[int, Any] = {}  # by identity
         self._others: list[Any] = []  # than plain containers
-        self._root = identity(value)
         self.tuples: list[Any] = []  # and frozensets
         self._states = packed("q")  # those of the objects' `__dict__`s
         # What frames hold and do not share with each other, as they copy it before a change.
@@ -89,7 +87,7 @@ class Walk:
                 del fresh[key]
             found |= fresh
             level = gc.get_referents(*fresh.values()) + inside
-        self.tuples = [obj for obj in passed.values() if type(obj) in MARKERS]
+        self.tuples = [obj for obj in passed.values() if isinstance(obj, tuple | frozenset)]
 
     def _open(self, obj: Any) -> Iterable[Any]:
         kind: Any = type(obj)
@@ -136,7 +134,18 @@ class Walk:
             *(part for part in gc.get_referents(obj) if part is not state),
         ]
 
-    def numbers_of(self, keys: Container[int]) -> Iterator[int]:
+    @property
+    def ties(self) -> set[int]:
+        """All through which a change to another value could reach this one."""
+        return {*self.keys, *self._states, *self.memory, *self.axes}
+
+    @cached_property
+    def numbers(self) -> dict[int, int]:
+        return dict(zip(self.keys, count()))
+
+    def numbers_of(self, keys: set[int]) -> Iterator[int]:
+        if "numbers" in vars(self):  # worth its memory only to a value that is asked often
+            return iter(sorted(map(self.numbers.__getitem__, self.numbers.keys() & keys)))
         return compress(count(), map(keys.__contains__, self.keys))
 
     def shared_with(self, other: "Walk") -> list[tuple[int, int]]:
@@ -144,7 +153,7 @@ class Walk:
         if len(self.keys) > len(other.keys):
             return sorted((here, there) for there, here in other.shared_with(self))
         mine = dict(zip(self.keys, count()))
-        return sorted((mine[other.keys[n]], n) for n in other.numbers_of(mine)) if mine else []
+        return sorted((mine[other.keys[n]], n) for n in other.numbers_of({*mine})) if mine else []
 
     def overlaps(self, other: "Walk") -> bool:
         """Whether they share what a copy could not: a frame's memory or index, or a `__dict__`."""
@@ -155,11 +164,17 @@ class Walk:
             if one.memory
             for array in two.arrays
         )
-        is_state = any(two._root in one._states for one, two in pairs)
-        lazy = (obj for one, _ in pairs for obj in one._others if _is_pickled_flat(obj))
-        if any(True for _ in lazy) and self.shared_with(other):
+        if any(map(_is_pickled_flat, (*self._others, *other._others))) and self.shared_with(other):
             return True
+        is_state = any(one._lends_state(two) for one, two in pairs if one._states)
         return is_state or not self.axes.isdisjoint(other.axes) or any(viewed)
+
+    def _lends_state(self, other: "Walk") -> bool:
+        """Whether the other has the `__dict__` of one of these objects, other than through it."""
+        states = set(self._states)
+        return not states.isdisjoint(other.keys) or (
+            len(states.intersection(other._states)) > len(self.shared_with(other))
+        )
 
     @property
     def arrays(self) -> list[Any]:
@@ -247,10 +262,9 @@ class AliasPacker(Packer):
         walks: list[Walk],
         parents: dict[str, Walk],
         known: dict[int, object],
-        namespace: dict[str, Any],
-        markers: Mapping[int, tuple[Any, ...]],
+        namespace: dict[str, Any] | None,
     ) -> None:
-        self._tokens = dict(markers)
+        self._tokens: dict[int, tuple[Any, ...]] = {}
         self._roots: dict[int, tuple[Any, ...]] = {}
         own = set().union(*(walk.keys for walk in walks)) if parents else set()
         for name, walk in parents.items():
@@ -268,6 +282,7 @@ class AliasPacker(Packer):
         arrays = {identity(array): array for walk in walks for array in walk.arrays}
         users = Counter(map(_memory_key, arrays.values()))
         self._viewed = {key for key, number in users.items() if number > 1} | self._roots.keys()
+        self._arrays = arrays
         self._memories: dict[int, _Memory] = {}
 
     def _token(self, obj: object) -> Any:
@@ -288,6 +303,8 @@ class AliasPacker(Packer):
             raise TypeError("a copy would no longer follow what it is a view of")
         if isinstance(obj, type) and id(obj) not in self._known and _has_creation_hook(obj):
             raise TypeError(f"making the class {obj.__name__} again would run other code")
+        if isinstance(obj, BaseException) and obj.__traceback__:
+            raise TypeError("a copy would have no traceback")
         if type(obj) is _Memory:
             return _load_memory, (pickle.PickleBuffer(_bytes_of(obj.root)),)
         if _is_array(obj) and (key := _memory_key(obj)) in self._viewed:
@@ -295,7 +312,23 @@ class AliasPacker(Packer):
                 raise TypeError("it is a kind of view that cannot be made again")
             memory = self._memories.setdefault(key, _Memory(root_of(obj)))
             return _view, (memory, obj.dtype, *_layout(obj)[:3])
+        if identity(obj) in self._arrays and _has_gaps(obj):
+            return _with_gaps, (obj.copy(), *_layout(obj))
         return super().reduce(obj)
+
+
+def _has_gaps(array: Any) -> bool:
+    """Whether `ravel` and `reshape` copy it, as they would not copy what a pickle gives back."""
+    is_plain = type(array) is sys.modules["numpy"].ndarray and not array.dtype.hasobject
+    return is_plain and array.flags.writeable and root_of(array).flags.forc and not array.flags.forc
+
+
+def _with_gaps(content: Any, offset: int, shape: Any, strides: Any, size: int) -> Any:
+    import numpy
+
+    array = _view(numpy.empty(size, "u1"), content.dtype, offset, shape, strides)
+    array[...] = content
+    return array
 
 
 def _has_creation_hook(kind: type) -> bool:

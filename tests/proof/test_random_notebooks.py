@@ -11,7 +11,7 @@ from tests.cells import test_random_notebooks as simple
 from tests.notebook import Notebook
 
 FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:40").split(":"))
-HARD = (42, 61, 63, 68)  # they reach corners that few others do
+HARD = (42, 61, 63, 68, 158, 167, 358)  # they reach corners that few others do
 
 NAMES = simple.NAMES | {"V": "v0 v1", "S": "s0 s1", "T": "t0 t1", "U": "u0 u1", "M": "m0 m1"}
 NAMES |= {"W": "w0 w1", "C": "c0 c1", "G": "g0 g1"}
@@ -38,7 +38,7 @@ G.loc[0, 'v'] = float(X) | G.iloc[1, 0] = float(K) | G = G * 2 | G = G.copy() | 
 G = pd.DataFrame({'v': V}) | G.index.name = 'i K' | X = len(str(G.index.name)) | G.note = X
 X = getattr(G, 'note', 0) | S = G.v.astype(int) | S = S * K | S.iloc[0] = X | X = S.weigh()
 pd.Series.weigh = lambda s: int(s.sum()) + x0 + K | X = len(np.add(A, K, A))
-X = int(np.cumsum(A, 0, None, A)[0]) | X = len(np.frombuffer(A.data, 'u1'))
+X = int(np.cumsum(A, 0, None, A)[0]) | X = len(A.data)
 T = (X, 0) | T = T | U = [T, T, np.nan] | U.append(T) | U = list(U) | U = U + [float('nan')]
 X = sum(e is T for e in U) | X = U.count(np.nan) | U.append(np.nan)
 M = L.append | M = O.bump | M = M | M(K) | X = M(K) or 0 | M = N[0].append | M = D['a'].append

@@ -1,0 +1,60 @@
+"""Values such as `BLANK = (0, 0)`, which cannot change but which some cell compares with `is`.
+
+A stored copy of one is another object. So a marker, and whatever holds it, is not stored, and has
+a digest that no other execution has: all that reads it runs again with the very same object. A
+cached function is one too, if a cell asks for its `cache_info`.
+"""
+
+import os
+
+from flownb.cells.cell import CellVersion, Result
+from flownb.cells.index import VersionIndex
+from flownb.engine.access import variable
+from flownb.engine.reasons import Code, Reason
+from flownb.flow.version import Lost
+from flownb.values.aliases import identity
+from flownb.values.pickling import CachedFunction
+
+_MARKERS = (tuple, frozenset, str, bytes, CachedFunction)
+
+
+def missed(result: Result, index: VersionIndex) -> Reason | None:
+    """Return why a result will not do, if it was made before any cell compared its marker."""
+    for version in result.outputs.values() if index.compared else ():
+        if _is_unmarked(version, index):
+            return Code.COMPARED_BY_IDENTITY(version.name)
+    return None
+
+
+def _is_unmarked(version: CellVersion, index: VersionIndex) -> bool:
+    """Whether it has turned out to be a marker since it was made."""
+    if version.is_marker or not version.resource.is_variable or version.name not in index.compared:
+        return False
+    if index.compared[version.name]:
+        return isinstance(version.info.value, _MARKERS)
+    try:
+        return bool(version.walk.tuples)
+    except Lost:
+        return False
+
+
+def mark(result: Result, index: VersionIndex) -> None:
+    """Find the markers among the live outputs of a cell, and the outputs that hold one."""
+    if not index.compared:
+        return
+    outputs = [v for v in result.outputs.values() if v.resource.is_variable and v.is_live]
+    for version in outputs:
+        version.is_marker = _is_unmarked(version, index)
+    named = (version for name in index.compared for version in _versions(name, result, index))
+    known = {identity(t) for v in named if v.is_marker and v.is_live for t in v.walk.tuples}
+    for version in outputs if known else ():
+        version.is_marker |= not known.isdisjoint(map(identity, version.walk.tuples))
+    for version in outputs:
+        if version.is_marker:
+            version.digest = os.urandom(16).hex()
+
+
+def _versions(name: str, result: Result, index: VersionIndex) -> list[CellVersion]:
+    resource = variable(name)
+    results = [result, index.base, *(cell.result for cell in index.writers(resource))]
+    return [r.outputs[resource] for r in results if r and resource in r.outputs]
