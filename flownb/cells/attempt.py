@@ -1,6 +1,7 @@
 """One attempt at a cell within a run: its namespace before, and what it has changed afterwards."""
 
 from collections.abc import Collection, Iterable
+from functools import cache
 from typing import Any
 
 from flownb.cache import rules
@@ -22,14 +23,16 @@ from flownb.lanes.job import Job
 from flownb.lanes.remote import transfer_error
 from flownb.tracing.trace import Trace
 from flownb.tracing.tracer import traced
+from flownb.values.aliases import AliasPacker, Walk, find
 from flownb.values.fingerprint import SLOW_TO_HASH, digest_again
-from flownb.values.info import NOTHING
-from flownb.values.pickling import CachedFunction, Packed, Packer, unpack
+from flownb.values.info import NOTHING, kind_of
+from flownb.values.pickling import CachedFunction, Packed, unpack
 
 Pins = dict[Resource, object]
 """For each thing that the process has only one of, the version that a cell needs it to hold."""
 WRITING, _UNTOUCHED = object(), object()
 _SETTINGS = Resource(Kind.SETTING, "the settings")
+_LENT = ("data", "flat", "object", "array")  # the kinds that an item's result may share a part of
 _ENVIRONMENT = ("__name__", "__builtins__", "get_ipython")
 
 
@@ -219,11 +222,14 @@ class CellAttempt(InputGuard):
 
     def give_item(self, job: Job, item: object) -> None:
         """Give the job the call for an item, which gets a namespace of its own."""
+        self.give(job, self.trace.copy(), self.unpack_item(item))
+
+    def unpack_item(self, item: object) -> dict[str, Any]:
         assert self.cell.each is not None
         bound = {ITEM: item}
         exec(self.cell.each.target.compile(()), {}, bound)
         del bound[ITEM]
-        self.give(job, self.trace.copy(), bound)
+        return bound
 
     def give(self, job: Job, trace: Trace, item: dict[str, Any] | None = None) -> None:
         real = self.notebook.namespace.values
@@ -240,20 +246,33 @@ class CellAttempt(InputGuard):
         prediction, given = self.prediction, self._named_values
         if item:
             given = {n: v for n, v in given.items() if variable(n) in prediction.item_inputs} | item
-        packer = Packer(namespace=self.notebook.namespace.values)
+        shared = [given.get(name) for kin in self._families if kin[1:] for name in kin]
+        real = self.notebook.namespace.values
+        packer = AliasPacker([Walk([] if item else shared)], {}, {}, real, exact=False)
         try:
             packed = packer.pack((given, packer.copied))
         except Exception as error:
             raise transfer_error(self.cell.label, given, error) from None
         self._copied = packer.copied
         if item:
-            return program.run_elsewhere, self.program, packed, [], []
+            lent = [name for name, value in given.items() if kind_of(value) in _LENT]
+            return program.run_elsewhere, self.program, packed, None, [lent]
         binds = sorted(resource.name for resource in prediction.outputs if resource.is_variable)
         return program.run_elsewhere, self.program, packed, binds, self._families
 
-    def unpack(self, returned: Packed) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    def unpack(self, returned: Packed, item: object = NOTHING) -> Any:
         """Return what `program.run_elsewhere` has sent back."""
-        return unpack(returned, self._copied.__getitem__, self.notebook.namespace.values)  # type: ignore[no-any-return]
+
+        def resolve(token: Any) -> Any:
+            if isinstance(token, int):
+                return self._copied[token]
+            return find(walk_of(token[0]), token)
+
+        @cache
+        def walk_of(name: str) -> Walk:
+            return Walk((self._named_values | self.unpack_item(item))[name])
+
+        return unpack(returned, resolve, self.notebook.namespace.values)
 
     def observe(
         self, running: Iterable["CellAttempt"]

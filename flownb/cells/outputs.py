@@ -11,6 +11,7 @@ from flownb.cells import markers
 from flownb.cells.cell import CellVersion, Result
 from flownb.cells.index import can_share
 from flownb.cells.notebook import Notebook
+from flownb.cells.prediction import lasting_reads
 from flownb.engine.access import Kind, Resource, variable
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.version import Version
@@ -61,11 +62,15 @@ def add_outputs(
 def _groups(versions: Group) -> list[Group]:
     """Versions that share an object go together. So do the cell's own classes and functions."""
     groups: list[tuple[list[CellVersion], set[int]]] = []
+    has_columns = len(versions) > 1 and any(version.walk.has_columns for version in versions)
+    has_both = has_columns and any(version.walk.arrays for version in versions)
     for version in versions:
         value = version.get()
         keys = version.walk.ties if len(versions) > 1 else set()
         if kind_of(value) == "definition" and getattr(value, "__module__", "") == "__main__":
             keys.add(0)
+        if has_both and (version.walk.has_columns or version.walk.arrays):
+            keys.add(1)
         joined = [group for group in groups if not keys.isdisjoint(group[1])]
         groups = [group for group in groups if not any(group is other for other in joined)]
         members = [member for group in joined for member in group[0]]
@@ -88,6 +93,7 @@ def _find_parents(group: Group, inputs: Mapping[str, CellVersion]) -> None:
             (version.name, other.name, walk.shared_with(other.walk)) for other in group[:number]
         ]
         version.overlaps = any(walk.overlaps(v.walk) for v in group if v is not version)
+        version.overlaps |= "figure" in version.info.traits  # a copy has no callbacks
         if walk.nodes or walk.axes:
             for name, parent in inputs.items():
                 shared = walk.shared_with(parent.walk)
@@ -176,6 +182,9 @@ def _pack(group: Group, notebook: Notebook) -> Packed:
         traits = version.fingerprint.traits
         if "cache" in traits and version.resource in version.origin.mutated:
             raise TypeError("a copy would have an empty cache")
+        is_plan = version.info.hides_code and "polars" in version.info.libraries
+        if is_plan and lasting_reads(version.origin.cell, notebook):
+            raise TypeError("a copy would have its own copy of the notebook's variables")
         if kind := traits.get("client") or traits.get("signal"):
             raise TypeError(f"its {kind} belongs to this process")
     tokens: dict[int, object] = {}

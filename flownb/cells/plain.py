@@ -2,10 +2,12 @@
 
 import ast
 import re
+import sys
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
+from flownb.analysis.summary import RECEIVER
 from flownb.cells import keys, markers, process_state
 from flownb.cells.attempt import WRITING, mutated_in_use, pinned_by_both, pins_of
 from flownb.cells.cell import Cell, CellEvent, CellVersion
@@ -23,6 +25,7 @@ from flownb.flow.version import Lost, Version, family
 from flownb.tracing.trace import Trace
 from flownb.values.info import NOTHING
 
+MAX_WATCHED_BYTES, MAX_WATCHED_ELEMENTS = 1 << 26, 1000
 _RUNS_THE_FLOW = re.compile(r"('flow', '|%flow +)(run|compare)")
 _GIVES_WORK = ("add", "add_once", "retry", "resume")  # a queue's methods
 
@@ -185,7 +188,8 @@ class PlainAttempt(InputGuard):
                 space.published.get(version.name) is not version or version.origin.from_task
             ):
                 space.show(version)
-            self.take(resource, version, watch=self._is_awaited(resource))
+            watch = self._is_handed_over(version) or self._is_awaited(resource)
+            self.take(resource, version, watch=watch)
         except Lost:  # so it reads what is there, and its result says that it did
             shown = space.published.get(resource.name)
             if not (shown and shown.is_live):
@@ -194,6 +198,17 @@ class PlainAttempt(InputGuard):
                 )
                 shown.retired = True
             self.take(resource, shown, watch=False)
+
+    def _is_handed_over(self, version: CellVersion | None) -> bool:
+        """Whether a call is given the value, and so might change it, and it is quick to hash."""
+        uses = self.source.summary.uses.get(version.name, ()) if version else ()
+        if not (version and any(use.place != RECEIVER for use in uses)):
+            return False
+        info = version.info
+        if info.kind == "array":
+            return bool(version.get().nbytes <= MAX_WATCHED_BYTES)
+        is_plain_data = info.kind == "data" and info.libraries <= sys.stdlib_module_names
+        return is_plain_data and len(version.get()) <= MAX_WATCHED_ELEMENTS
 
     def _is_awaited(self, resource: Resource) -> bool:
         """Whether a task above has yet to read the value, and so must not miss a change to it."""

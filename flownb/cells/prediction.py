@@ -55,8 +55,9 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
             infos[name] = info_at(name, cell, notebook)
         return infos[name]
 
-    held = _read_by_libraries(cell, notebook)
-    reads = list(dict.fromkeys([*_named_in(cell, notebook, lookup), *held]))
+    named = _named_in(cell, notebook, lookup)
+    held = [*_read_by_libraries(cell, notebook), *_read_by_values(named, cell, notebook)]
+    reads = list(dict.fromkeys([*named, *held]))
     prediction.globals_read.update(held)
     predict_cell(prediction, source.summary, reads, lookup, notebook.namespace.values)
     reads += _read_through_code(cell, notebook, prediction, infos)
@@ -124,6 +125,31 @@ def _read_by_libraries(cell: Cell, notebook: Notebook) -> list[str]:
             if theirs.patches or theirs.leaves_code:
                 names |= patcher.source.names.nested | theirs.globals_read
     return sorted(name for name in names if notebook.index.givers(variable(name)))
+
+
+def _read_by_values(names: list[str], cell: Cell, notebook: Notebook) -> list[str]:
+    """Return the globals of the code that may be hidden inside these variables."""
+    found: set[str] = set()
+    todo = [v for name in names if (v := notebook.index.version(variable(name), cell))]
+    seen = set()
+    for version in todo:  # grows
+        result = version.origin
+        if (
+            result not in seen
+            and result.source
+            and version.resource.is_variable
+            and version.info.hides_code
+        ):
+            seen.add(result)
+            found |= lasting_reads(result.cell, notebook)
+            todo += filter(None, result.inputs.values())
+    return sorted(name for name in found if notebook.index.givers(variable(name)))
+
+
+def lasting_reads(cell: Cell, notebook: Notebook) -> set[str]:
+    """Return the globals that the functions which a cell makes or uses may look up later."""
+    names = cell.source.names
+    return predict(cell, notebook).globals_read | (names.nested if names.lasting else set())
 
 
 def _read_through_code(

@@ -31,6 +31,7 @@ from flownb.values.info import NOTHING
 # Files and variables are traced as they are used, and the other settings change no result.
 _KEYED = frozenset({"decimal", "matplotlib", "numpy", "pandas", "sklearn"})
 _KEYED_AS_DETAILS = frozenset({"calendar", "csv"})
+_TRAVELLING = _KEYED | _KEYED_AS_DETAILS | {"recursion"}
 _BLANK = digest_of(repr(""))  # of the state in which no figure is open
 _ASKS_LOGGER = ("level", "getEffectiveLevel", "isEnabledFor")
 
@@ -75,9 +76,7 @@ def hidden_state(prediction: CellPrediction) -> list[Resource]:
 def library_settings(cell: Cell, notebook: Notebook) -> dict[Resource, Any]:
     """Return the settings that travel with a cell to another process."""
     versions = settings_at(cell, notebook).items()
-    return {
-        r: version.get() for r, version in versions if _library_of(r) in _KEYED | _KEYED_AS_DETAILS
-    }
+    return {r: version.get() for r, version in versions if _library_of(r) in _TRAVELLING}
 
 
 def install_settings(cell: Cell | None, notebook: Notebook) -> dict[Resource, Any]:

@@ -17,10 +17,10 @@ from flownb.lanes.job import awaited
 from flownb.tracing import state
 from flownb.tracing.output import shell
 from flownb.tracing.pyplot import pyplot_lock
-from flownb.values.aliases import Walk
+from flownb.values.aliases import AliasPacker, Walk
 from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING
-from flownb.values.pickling import Packed, pack, unpack
+from flownb.values.pickling import Packed, unpack
 
 
 @dataclass(eq=False)
@@ -72,16 +72,18 @@ def _display() -> Callable[..., object]:
 
 
 def run_elsewhere(
-    program: Program, inputs: Packed, binds: list[str], families: list[list[str]]
+    program: Program, inputs: Packed, binds: list[str] | None, families: list[list[str]]
 ) -> Packed:
     """Return the last value, the names that were bound, and any inputs that must go back too.
 
     Those are the families of which the cell changed or kept a part, as copies would lose that.
+    An item has no `binds`, and its value refers into the inputs that it has left as they were.
     """
     space: dict[str, Any] = {"__name__": "__main__"}
     given, copied = unpack(inputs, namespace=space)
     space |= given
     before = {name: fingerprint(given[name]).digest for names in families for name in names}
+    walks = {name: Walk(given[name]) for name in before if binds is None}
     classes = {c: fingerprint(c).digest for c in copied if isinstance(c, type)}
     last = run(program, space, space)
     last = awaited(last) if program.code.co_flags & CO_COROUTINE else last
@@ -91,21 +93,26 @@ def run_elsewhere(
                 f"the task changed the class `{kind.__name__}`, of which another process has only "
                 "a copy. Run it with --on thread."
             )
-    bound = {name: space.get(name, NOTHING) for name in binds if name in space or name in given}
-    made = set(Walk(list(bound.values())).keys)
+    bound = {n: space.get(n, NOTHING) for n in binds or () if n in space or n in given}
+    made = Walk([last] if binds is None else list(bound.values()))
+
+    def is_shared(name: str) -> bool:
+        return len(made.keys) > 1 and bool(made.shared_with(walks.get(name) or Walk(given[name])))
+
+    def has_changed(name: str) -> bool:
+        return fingerprint(given[name]).digest != before[name]
+
+    parents = {name: walks[name] for name in walks if is_shared(name) and not has_changed(name)}
     back = {
         name: given[name]
         for names in families
-        if any(
-            fingerprint(given[name]).digest != before[name]
-            or (len(made) > 1 and not made.isdisjoint(Walk(given[name]).keys))
-            for name in names
-        )
+        if binds is not None and any(has_changed(name) or is_shared(name) for name in names)
         for name in names
     }
     known: dict[int, object] = {id(definition): number for number, definition in enumerate(copied)}
     try:
-        return pack((None if binds else last, bound, back), known, space)
+        packer = AliasPacker([made, Walk(back)], parents, known, space, exact=False)
+        return packer.pack((None if binds else last, bound, back))
     except Exception as error:
         task = getattr(current.get(), "task", "")
         raise remote.transfer_error(task, {"its result": last, **bound}, error) from None

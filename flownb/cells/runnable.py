@@ -364,10 +364,10 @@ class CellRunnable(Splittable):
         inputs = (self.attempt.inputs.get(r) for r in sorted(self.attempt.prediction.item_inputs))
         return {v.name: v.walk for v in inputs if v and can_share(v) and v.walk.nodes}
 
-    def item_result(self, value: Any, trace: Trace) -> Any:
+    def item_result(self, item: object, value: Any, trace: Trace) -> Any:
         if self.attempt.prediction.generators or POLARS_RANDOM in self.attempt.prediction.mutates:
             trace.outside(Code.DRAWS_RANDOM(), external=False)
-        return self.attempt.unpack(value)[0] if self.lane in REMOTE else value
+        return self.attempt.unpack(value, item)[0] if self.lane in REMOTE else value
 
     def validate_items(self) -> None:
         attempt = self.attempt

@@ -76,7 +76,8 @@ class ItemRunnable(Runnable):
         parent.prepare_item(job, item)
 
     def validate(self, value: Any) -> bool:
-        self._value = self._batch.parent.item_result(value, self.trace)
+        batch = self._batch
+        self._value = batch.parent.item_result(batch.values[self.index], value, self.trace)
         self._found = fingerprint(self._value)
         return self._value is not None
 

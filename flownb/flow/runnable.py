@@ -124,7 +124,7 @@ class Splittable(Runnable):
     @abstractmethod
     def prepare_item(self, job: Job, item: object) -> None: ...
 
-    def item_result(self, value: Any, trace: Trace) -> Any:
+    def item_result(self, item: object, value: Any, trace: Trace) -> Any:
         return value
 
     @abstractmethod

@@ -21,7 +21,7 @@ _HOUSEKEEPING = frozenset(
 )
 # These also serve the user, when called directly.
 _READS_SOURCE = frozenset({"linecache", "tokenize"})
-_IMPORTING = frozenset({"_find_and_load", "_find_spec", "reload", "invalidate_caches"})
+_IMPORTING = frozenset({"_find_and_load", "_find_spec", "invalidate_caches"})
 # IPython's own `open`, and how `Image(filename)` and the like read their file.
 _FOR_THE_USER = ("_modified_open", "reload", "__init__", "_safe_exists")
 _CACHED_CODE = re.compile(r"(.*)__pycache__[/\\]([^.]+)\..*pyc")

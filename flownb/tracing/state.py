@@ -87,6 +87,7 @@ def _single(module: str, getter: str, setter: str) -> SettingGroup:
 
 _GROUPS = {
     "working folder": _single("os", "getcwd", "chdir"),
+    "recursion": _single("sys", "getrecursionlimit", "setrecursionlimit"),
     "csv": _single("csv", "field_size_limit", "field_size_limit"),
     "calendar": _single("calendar", "firstweekday", "setfirstweekday"),
     "logging": SettingGroup("logging", _loggers, _put_logger),

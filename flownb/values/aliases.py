@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 import types
+import weakref
 from array import array as packed
 from collections import Counter
 from collections.abc import Iterable, Iterator, MappingView
@@ -56,6 +57,7 @@ class Walk:
         # What frames hold and do not share with each other, as they copy it before a change.
         self.memory: set[int] = set()
         self.axes: set[int] = set()  # these they do share, and a stored copy cannot
+        self.has_columns = False  # in Arrow's format, which may be any array's own memory
         if libraries.is_a(type(value), "pandas.Index"):
             self.axes.add(identity(value))
         self._descend(value)
@@ -107,7 +109,10 @@ class Walk:
         if library == "numpy" and hasattr(obj, "base"):
             # Its memory always takes a number of its own, whether the array owns it or not.
             self._found[_memory_key(obj)] = None
-            return obj.ravel().tolist() if obj.dtype.hasobject else ()
+            return obj.ravel().tolist() if obj.dtype.hasobject else [_exporter(obj)]
+        if isinstance(obj, weakref.ref):
+            return [obj()]
+        self.has_columns |= library in ("polars", "pyarrow") and hasattr(kind, "__len__")
         if "opaque" in traits:
             return ()
         if "figure" in traits:
@@ -166,6 +171,8 @@ class Walk:
         )
         if any(map(_is_pickled_flat, (*self._others, *other._others))) and self.shared_with(other):
             return True
+        if any(one.has_columns and two.arrays for one, two in pairs):
+            return True
         is_state = any(one._lends_state(two) for one, two in pairs if one._states)
         return is_state or not self.axes.isdisjoint(other.axes) or any(viewed)
 
@@ -219,11 +226,14 @@ def _has_only_a_dict(kind: type) -> bool:
 
 
 def _is_pickled_flat(obj: object) -> bool:
-    """Whether it looks into a container, of which its pickle has only the present content."""
-    looks = issubclass(kind := type(obj), Iterator) and kind.__name__.startswith(
-        ("dict_", "odict_", "set_")
-    )
-    return looks or isinstance(obj, types.MappingProxyType)
+    """Whether it looks into another object, of which a copy would have only the present content."""
+    if _is_array(obj):
+        return _exporter(obj) is not None
+    if issubclass(kind := type(obj), Iterator):
+        return kind.__name__.startswith(("dict_", "odict_", "set_"))
+    restore = getattr(kind, "__setstate__", None)
+    is_compiled = restore is not None and not isinstance(restore, types.FunctionType)
+    return (is_compiled and not traits_of(kind).get("iterator")) or kind is types.MappingProxyType
 
 
 def remembered_by(function: object) -> list[Any]:
@@ -239,9 +249,22 @@ def _is_array(obj: object) -> bool:
 
 def root_of(array: Any) -> Any:
     """Return the array that owns the memory which this one looks at."""
-    while _is_array(array.base):
-        array = array.base
-    return array
+    while True:
+        base = array.base if _is_array(array.base) else _behind(array.base)
+        if not _is_array(base):
+            return array
+        array = base
+
+
+def _behind(base: Any) -> Any:
+    """`frombuffer` and `as_strided` put an object between a view and what it looks at."""
+    return base.obj if isinstance(base, memoryview) else getattr(base, "base", base)
+
+
+def _exporter(array: Any) -> Any:
+    """Return what owns an array's memory, if that is a buffer that Python code can change."""
+    owner = _behind(root_of(array).base)
+    return owner if isinstance(owner, bytearray | packed) else None
 
 
 def _memory_key(array: Any) -> int:
@@ -263,7 +286,11 @@ class AliasPacker(Packer):
         parents: dict[str, Walk],
         known: dict[int, object],
         namespace: dict[str, Any] | None,
+        *,
+        exact: bool = True,
     ) -> None:
+        """Unless it has to be `exact`, it takes what no copy could stand in for."""
+        self._is_exact = exact
         self._tokens: dict[int, tuple[Any, ...]] = {}
         self._roots: dict[int, tuple[Any, ...]] = {}
         own = set().union(*(walk.keys for walk in walks)) if parents else set()
@@ -290,7 +317,7 @@ class AliasPacker(Packer):
             return self._roots.get(_memory_key(obj.root))
         return self._tokens.get(identity(obj))
 
-    def reduce(self, obj: Any) -> Any:
+    def _refuse_if_inexact(self, obj: Any) -> None:
         if libraries.is_a(type(obj), *libraries.SETTINGS_TYPES):
             raise TypeError("a copy would no longer be the process's settings")
         if isinstance(obj, enum.EnumType) and id(obj) not in self._known and is_copied(obj):
@@ -305,14 +332,20 @@ class AliasPacker(Packer):
             raise TypeError(f"making the class {obj.__name__} again would run other code")
         if isinstance(obj, BaseException) and obj.__traceback__:
             raise TypeError("a copy would have no traceback")
+
+    def reduce(self, obj: Any) -> Any:
+        if self._is_exact:
+            self._refuse_if_inexact(obj)
         if type(obj) is _Memory:
             return _load_memory, (pickle.PickleBuffer(_bytes_of(obj.root)),)
         if _is_array(obj) and (key := _memory_key(obj)) in self._viewed:
-            if obj.dtype.hasobject or type(obj).__name__ != "ndarray":
+            root = root_of(obj)
+            if type(obj).__name__ == "ndarray" and root.flags.forc and not obj.dtype.hasobject:
+                memory = self._memories.setdefault(key, _Memory(root))
+                return _view, (memory, obj.dtype, *_layout(obj)[:3], obj.flags.writeable)
+            if self._is_exact:
                 raise TypeError("it is a kind of view that cannot be made again")
-            memory = self._memories.setdefault(key, _Memory(root_of(obj)))
-            return _view, (memory, obj.dtype, *_layout(obj)[:3])
-        if identity(obj) in self._arrays and _has_gaps(obj):
+        if self._is_exact and identity(obj) in self._arrays and _has_gaps(obj):
             return _with_gaps, (obj.copy(), *_layout(obj))
         return super().reduce(obj)
 
@@ -363,8 +396,6 @@ def find(walk: Walk, token: tuple[Any, ...]) -> Any:
 
 
 def _bytes_of(root: Any) -> Any:
-    if not root.flags.forc:
-        raise TypeError("it is a view of memory that has gaps")
     return root.ravel(order="K").view("u1")
 
 
@@ -374,7 +405,11 @@ def _load_memory(buffer: Any) -> Any:
     return numpy.frombuffer(buffer, "u1")
 
 
-def _view(memory: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+def _view(
+    memory: Any, dtype: Any, offset: int, shape: Any, strides: Any, writeable: bool = True
+) -> Any:
     import numpy
 
-    return numpy.ndarray(shape, dtype, memory, offset, strides)
+    view = numpy.ndarray(shape, dtype, memory, offset, strides)
+    view.flags.writeable &= writeable
+    return view

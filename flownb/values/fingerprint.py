@@ -340,6 +340,8 @@ class _Hasher(pickle.Pickler):
         except Exception:
             return self._opaque(obj)
         if isinstance(reduced, str):
+            if not reduced.replace(".", "").isidentifier():  # so no module has it
+                return self._opaque(obj)
             self._library(getattr(obj, "__module__", None))
             return _record("global", getattr(obj, "__module__", None), reduced)
         if extra := left_out(obj, reduced):

@@ -37,6 +37,12 @@ class ValueInfo:
     imported: str = ""
     defined: Mapping[str, object] | None = None
 
+    @property
+    def hides_code(self) -> bool:
+        """Whether it could hold a function that no fingerprint finds."""
+        is_plan = "polars" in self.libraries and self.kind in ("object", "client", "data")
+        return is_plan or "figure" in self.traits or "opaque" in self.traits
+
 
 UNKNOWN = ValueInfo()
 

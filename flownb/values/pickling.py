@@ -29,6 +29,7 @@ import cloudpickle
 from flownb.values import libraries
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_DATA = ATOMS | {list, tuple, set, dict}
 CachedFunction = type(functools.cache(len))
 DEFINITIONS = (types.FunctionType, type, CachedFunction)
 _FUNCTION_STATE = (
@@ -107,10 +108,13 @@ def left_out(obj: Any, reduced: Any = ()) -> dict[str, Any]:
     if libraries.is_a(kind, "pandas.NDFrame"):
         known = {*kind._internal_names_set, *kind._metadata, *kind._accessors, "_attrs"}
         return {name: value for name, value in vars(obj).items() if name not in known}
-    # With `__setstate__` or a `__reduce__` of its own, a class has its way to bring them back.
-    if len(reduced) < 2 or libraries.library_of(kind) or hasattr(kind, "__setstate__"):
+    if len(reduced) < 2 or libraries.library_of(kind):
         return {}
     state = (reduced[2] if len(reduced) > 2 else None) or {}
+    if hasattr(kind, "__setstate__"):  # which makes anew what is not data, such as a lock
+        kept = state if type(state) is dict else {}
+        data = (p for p in getattr(obj, "__dict__", {}).items() if type(p[1]) in _DATA)
+        return {k: v for k, v in data if kept.get(k, kept) is not v}
     if type(state) is not dict or (reduced[0] is not _NEW and _reduces_itself(kind)):
         return {}
     own = getattr(obj, "__dict__", {}).items()
@@ -328,10 +332,8 @@ def _fill(obj: object, state: dict[str, Any]) -> None:
 
 def _restore(obj: Any, states: tuple[Any, dict[str, Any]]) -> None:
     own, extra = states
-    if hasattr(obj, "__setstate__"):
-        obj.__setstate__(own)
-    else:
-        vars(obj).update(own or {})
+    if own is not None:
+        getattr(obj, "__setstate__", vars(obj).update)(own)
     vars(obj).update(extra)
 
 
