@@ -125,7 +125,7 @@ CHANGES_SETTING = re.compile(
     r"(os\.environ|sys\.path|sys\.modules|matplotlib.*\.rcParams)\.(?!get|copy|keys|items|index)\w+|"
     r"warnings\.(\w*filter\w*|resetwarnings|catch_warnings)|\w*decimal\.[gs]etcontext|"
     r"pandas.*\.((re)?set_option|option_context)|numpy.*\.(set_printoptions|seterr)|"
-    r"matplotlib.*\.(use|context|rc|rcdefaults|rc_context|switch_backend|xkcd)|"
+    r"matplotlib.*\.(use|context|rc|rcdefaults|rc_context|set_cmap|switch_backend|xkcd)|"
     r"seaborn.*\.(set|set_theme|set_style|set_context|set_palette)|sklearn.*\.set_config|"
     r"dotenv.*\.load_dotenv|locale\.setlocale|logging\.basicConfig|importlib\.reload|"
     r"csv\.field_size_limit|calendar\.(\w+\.)?setfirstweekday|"
@@ -176,6 +176,9 @@ def library_call(
     if dotted == "builtins.input":  # a kernel's own raises no audit event
         prediction.is_snapshot(Code.ASKS_FOR_INPUT())
     prediction.pickles |= library in ("pickle", "joblib", "shelve") or name == "read_pickle"
+    prediction.pickles |= text("allow_pickle") == "True"
+    if library == "inspect" and name.startswith(("getsource", "getcomments")):
+        prediction.is_snapshot(Code.CALLS(dotted))  # comments are no part of a key
     prediction.plots |= library in libraries.DRAWING
     _random_call(prediction, dotted, call, text)
     if _reads_clock(dotted, call, summary, text):
@@ -190,6 +193,8 @@ def method_call(prediction: Prediction, call: Call) -> None:
     """Add what a method does to a library, whichever of its objects it is called on."""
     if call.name in ("setLevel", "addHandler", "removeHandler"):
         prediction.settings.add("logging")
+    if call.name == "__subclasses__":  # a class from before an edit lingers in its process
+        prediction.is_snapshot(Code.CALLS(call.name))
     if call.name == "start" and (mocks := {n for n in prediction.settings if "mock.patch" in n}):
         prediction.patches |= {f"{name}.start" for name in mocks}
 

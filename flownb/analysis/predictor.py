@@ -185,7 +185,7 @@ class _Predictor:
         members = list((info.defined or {}).items())
         for definition in info.definitions:
             if isinstance(definition, type):
-                members += [(n, getattr(m, "__func__", m)) for n, m in vars(definition).items()]
+                members += [(n, _unbound(m)) for n, m in vars(definition).items()]
             members.append(("", definition))
         for name, member in members:
             if scope := self._add_member(name, member, None):
@@ -387,6 +387,9 @@ class _Predictor:
             prediction.globals_read.update(re.findall(r"@(\w+)", text(0) or ""))
             if text(0) == "*" and "pandas" in prediction.libraries:  # it may name any variable
                 prediction.opaque = prediction.opaque or name
+        if name in ("eval", "sql") and dotted:  # a library's own takes bare names
+            words = re.findall(r"[^\W\d]\w*", text(0) or "")
+            prediction.globals_read.update(w for w in words if self._lookup(w) is not UNKNOWN)
         effects.file_call(prediction, name, dotted.partition(".")[0], text)
         prediction.plots |= bool(effects.PLOTS.fullmatch(name))
         prediction.spawns |= call.name in effects.SPAWNS
@@ -537,6 +540,12 @@ _REACH = {"frame": SAME, "flat": SAME, "array": PART}
 def _is_the_users(function: FunctionType) -> bool:
     space = function.__globals__
     return "__file__" not in space or libraries.is_local(space.get("__name__"))
+
+
+def _unbound(member: object) -> object:
+    return (
+        member.__func__ if isinstance(member, classmethod | staticmethod | MethodType) else member
+    )
 
 
 def _dotted_name(value: object) -> str:

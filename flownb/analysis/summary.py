@@ -33,6 +33,7 @@ _GIVES_PART = frozenset(
     "get pop popitem popleft setdefault reshape ravel view transpose squeeze swapaxes".split()
 )
 _GIVES_SELF = frozenset("fit partial_fit set_params asarray asanyarray getattr".split())
+_HOLDS_STEPS = frozenset({"Pipeline", "make_pipeline"})  # fitting it fits those very objects
 _GIVES_COPY = frozenset(
     "copy dict enumerate filter items iter list reversed set sorted tuple values zip".split()
 )
@@ -436,6 +437,8 @@ class _Summarizer(ast.NodeVisitor):
             return _copied(subject)
         if name in _GIVES_PART or name in _GIVES_ELEMENT:
             return made | _part(subject)
+        if name in _HOLDS_STEPS:
+            return frozenset(Link(k.root, k.relation) for k in passed)
         if name in _GIVES_SELF:
             return receiver if name in ("fit", "partial_fit", "set_params") else made | passed
         return made | _wrapped(passed)

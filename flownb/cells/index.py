@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from flownb.analysis.summary import MADE, SAME
 from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.source import Source
-from flownb.engine.access import Kind, Resource, file
+from flownb.engine.access import Kind, Resource, file, variable
 from flownb.flow.version import Version, family
 from flownb.values.aliases import Walk, remembered_by
 from flownb.values.digests import digest_of
@@ -81,7 +81,7 @@ class VersionIndex:
         results, self._unlinked = self._unlinked, {}
         for result in results:
             if result.cell.result is result:
-                _link(result)
+                _link(result, self)
 
     def _table(self, resource: Resource) -> dict[Resource, list[Cell]]:
         return self._file_writers if resource.kind is Kind.FILE else self._writers
@@ -180,7 +180,7 @@ def _written(result: Result | None) -> list[Resource]:
     return [*result.outputs, *map(file, result.trace.writes)] if result else []
 
 
-def _link(result: Result) -> None:
+def _link(result: Result, index: VersionIndex) -> None:
     earlier = [v for _, v in sorted(result.inputs.items()) if v and can_share(v)]
     for _, version in sorted(result.outputs.items()):
         if not can_share(version):
@@ -197,5 +197,10 @@ def _link(result: Result) -> None:
             definition = other.info.value if other.info.kind == "definition" else None
             if any(used is definition for used in version.info.definitions):
                 version.adopt({}, {label: other})
+        for used in filter(None, version.info.definitions):  # its cell need not name its class
+            upper = index.version(variable(used.__name__), result.cell)
+            if upper and upper.peek() is used and upper.resource not in result.outputs:
+                version.adopt({}, {upper.name: upper})
+                result.inputs.setdefault(upper.resource, upper)
         version.links = digest_of(links) if links else version.links
         earlier.append(version)

@@ -1,7 +1,7 @@
 """A cell's inputs while it runs, and what it turns out to have changed in place."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -27,7 +27,7 @@ class InputGuard:
         self.values: dict[Resource, Any] = {}
         self.trace = Trace()
         self._before: dict[Resource, tuple[str, bool]] = {}  # digest, and whether it shows all
-        self._shapes: dict[Resource, Sequence[int]] = {}
+        self._shapes: dict[Resource, object] = {}
         self._presumed: set[Resource] = set()
 
     def take(self, resource: Resource, version: CellVersion | None, *, watch: bool) -> None:
@@ -51,8 +51,8 @@ class InputGuard:
                 or ("iterator" in found.traits and found.blind)
             )
             self._before[resource] = (found.digest, not is_hidden)
-            if may_change and kind in ("data", "object", "flat"):
-                self._shapes[resource] = version.walk.keys
+            if may_change and kind in ("data", "object", "flat", "frame"):
+                self._shapes[resource] = version.walk.shape
         elif may_change:
             self._presumed.add(resource)
 
@@ -74,7 +74,7 @@ class InputGuard:
             is_presumed = presuming and not shows_all and resource in self.prediction.mutates
             if is_presumed or digest_again(value) != digest:
                 changed.add(resource)
-            elif resource in self._shapes and Walk(value).keys != self._shapes[resource]:
+            elif resource in self._shapes and Walk(value).shape != self._shapes[resource]:
                 changed.add(resource)  # an equal object took another's place, which aliases notice
         return changed
 

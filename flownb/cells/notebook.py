@@ -231,7 +231,8 @@ class Notebook:
                     and self.index.version(version.resource, cell) is version
                 ):
                     return False
-        return not any(child.is_live for child in version.children or ())
+        live = (child for child in version.children or () if child.is_live)
+        return all("opaque" in child.info.traits for child in live)  # those are never loaded again
 
 
 def _may_read(cell: Cell, version: CellVersion) -> bool:

@@ -1,5 +1,6 @@
 """Predicts what a cell will touch, from its source and from the versions above it."""
 
+import os
 import re
 
 from flownb.analysis.effects import Prediction
@@ -15,11 +16,13 @@ from flownb.engine.access import (
     NUMPY_RANDOM,
     Kind,
     file,
+    may_meet,
+    of_kind,
     variable,
 )
 from flownb.engine.reasons import Code
 from flownb.tracing.pyplot import keeps_figures
-from flownb.tracing.state import CONFIGURED, PATCHED
+from flownb.tracing.state import CONFIGURED, PATCHED, log_files
 from flownb.values import libraries
 from flownb.values.info import UNKNOWN, ValueInfo
 
@@ -57,6 +60,7 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
 
     named = _named_in(cell, notebook, lookup)
     held = [*_read_by_libraries(cell, notebook), *_read_by_values(named, cell, notebook)]
+    held += _read_by_annotations(named, cell, notebook, lookup)
     reads = list(dict.fromkeys([*named, *held]))
     prediction.globals_read.update(held)
     predict_cell(prediction, source.summary, reads, lookup, notebook.namespace.values)
@@ -85,6 +89,8 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.alone = Code.MAY_CHANGE_SETTING()
     elif prediction.asks:
         prediction.alone = Code.ASKS_ABOUT_PAST(prediction.asks)
+    elif _reads_a_log(prediction):
+        prediction.alone = Code.READS_LOG()
 
     prediction.inputs = dict.fromkeys(map(variable, [*reads, *cell.options.shared]))
     _add_mutations(prediction, cell, notebook)
@@ -92,6 +98,11 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
     _choose_namespace(prediction, cell, own)
     prediction.consulted = {*map(variable, infos), *prediction.inputs, *GENERATORS}
     return prediction
+
+
+def _reads_a_log(prediction: Prediction) -> bool:
+    read = [r.name for r in of_kind(Kind.FILE, prediction.access.reads) if "*" not in r.name]
+    return any(may_meet(path, os.path.basename(log)) for path in read for log in log_files())
 
 
 def _named_in(cell: Cell, notebook: Notebook, lookup: Lookup) -> list[str]:
@@ -146,6 +157,19 @@ def _read_by_values(names: list[str], cell: Cell, notebook: Notebook) -> list[st
     return sorted(name for name in found if notebook.index.givers(variable(name)))
 
 
+def _read_by_annotations(
+    names: list[str], cell: Cell, notebook: Notebook, lookup: Lookup
+) -> list[str]:
+    """Return the names in quoted annotations that are looked up only when this cell asks."""
+    asks = "get_type_hints()" in cell.source.summary.members
+    definitions = (d for name in names for d in lookup(name).definitions if d)
+    # pydantic asks for those of a model that it could not complete when the model was defined.
+    pending = (d for d in definitions if asks or vars(d).get("__pydantic_complete__") is False)
+    hints = (hint for d in pending for hint in getattr(d, "__annotations__", {}).values())
+    words = {word for hint in hints for word in re.findall(r"[^\W\d]\w*", repr(hint))}
+    return sorted(word for word in words if notebook.index.givers(variable(word)))
+
+
 def lasting_reads(cell: Cell, notebook: Notebook) -> set[str]:
     """Return the globals that the functions which a cell makes or uses may look up later."""
     names = cell.source.names
@@ -163,10 +187,10 @@ def _read_through_code(
     ]
     already = frozenset.intersection(*holders) if holders else frozenset(names.sure)
     reads = sorted((prediction.globals_read | prediction.globals_bound) - already)
-    # A pickle names its classes, and looks for them in the namespace.
+    # A pickle names its classes and functions, and looks for them in the namespace.
     if prediction.pickles or "__subclasses__()" in prediction.members:
         upper = (other.source.summary.defines for other in notebook.cells[: cell.position])
-        classes = {name for found in upper for name, members in found.items() if "" not in members}
+        classes = {name for found in upper for name in found}
         reads += sorted(classes - names.sure)
         prediction.globals_read |= classes
     return reads

@@ -2,8 +2,9 @@
 
 import ast
 import re
+import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from itertools import filterfalse
@@ -94,6 +95,10 @@ class CellRunnable(Splittable):
         self.name, self.task, self.flow = node.name, cell.name, cell.section.flow
         self.lane, self.options, self.is_cached = node.lane, cell.options, bool(cell.name)
         self.is_split = bool(cell.options.each)
+        # Items that seed a global generator take turns, and the last leaves its state behind.
+        self._items_seed = self.is_split and bool(predict(cell, run.notebook).seeds)
+        if self._items_seed:
+            self.options = replace(cell.options, limit=1)
 
     @cached_property
     def key(self) -> Key:  # type: ignore[override]
@@ -115,7 +120,9 @@ class CellRunnable(Splittable):
             policy.resumed_since = notebook.resumed_since  # the kernel's first run began resuming
         if notebook.active:  # a mere preview resumes nothing
             cell.holds_since = min(cell.holds_since, policy.resumed_since or cell.holds_since)
-        policy.held_since = cell.holds_since
+        policy.held_since = (
+            time.time() if self._items_seed and stale_reason(cell, notebook) else cell.holds_since
+        )
         policy.excused = LeftByLowerCell(cell, notebook.index)
         policy.overwritten = self._overwritten
         if cell.options.after or predict(cell, notebook).services:

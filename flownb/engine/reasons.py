@@ -163,6 +163,7 @@ class Code(Enum):
     MAGIC = "a magic or shell command"
     MAY_CHANGE_SETTING = "it may change a setting"
     ASKS_ABOUT_PAST = "it calls `{0}`"
+    READS_LOG = "it reads a file that a logger writes"
     USES_LOCAL_STATE = "it uses `{0}`, which lives in this process"
     THREAD_BOUND = "a {0} works only on its own thread"
     MOVED_TO_SYNC = "moved to sync: {0}"

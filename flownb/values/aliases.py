@@ -53,7 +53,7 @@ class Walk:
         self._found: dict[int, Any] = {}  # by identity
         self._others: list[Any] = []  # than plain containers
         self.tuples: list[Any] = []  # and frozensets
-        self._states = packed("q")  # those of the objects' `__dict__`s
+        self._states = packed("q")  # of the objects' `__dict__`s, and of what is weakly held
         # What frames hold and do not share with each other, as they copy it before a change.
         self.memory: set[int] = set()
         self.axes: set[int] = set()  # these they do share, and a stored copy cannot
@@ -111,7 +111,8 @@ class Walk:
             self._found[_memory_key(obj)] = None
             return obj.ravel().tolist() if obj.dtype.hasobject else [_exporter(obj)]
         if isinstance(obj, weakref.ref):
-            return [obj()]
+            self._states.extend([] if obj() is None else [identity(obj())])
+            return ()
         self.has_columns |= library in ("polars", "pyarrow") and hasattr(kind, "__len__")
         if "opaque" in traits:
             return ()
@@ -143,6 +144,11 @@ class Walk:
     def ties(self) -> set[int]:
         """All through which a change to another value could reach this one."""
         return {*self.keys, *self._states, *self.memory, *self.axes}
+
+    @property
+    def shape(self) -> object:
+        """Differs between two walks of a value if an equal object has taken another's place."""
+        return self.keys, self.memory, self.axes
 
     @cached_property
     def numbers(self) -> dict[int, int]:
