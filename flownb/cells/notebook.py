@@ -231,8 +231,7 @@ class Notebook:
                     and self.index.version(version.resource, cell) is version
                 ):
                     return False
-        live = (child for child in version.children or () if child.is_live)
-        return all("opaque" in child.info.traits for child in live)  # those are never loaded again
+        return not any(c.is_live and not c.walk.is_weak for c in version.children or ())
 
 
 def _may_read(cell: Cell, version: CellVersion) -> bool:

@@ -146,6 +146,11 @@ class Walk:
         return {*self.keys, *self._states, *self.memory, *self.axes}
 
     @property
+    def is_weak(self) -> bool:
+        """Whether it is no more than some weak references, which must keep nothing alive."""
+        return bool(self._others) and all(isinstance(o, weakref.ref) for o in self._others)
+
+    @property
     def shape(self) -> object:
         """Differs between two walks of a value if an equal object has taken another's place."""
         return self.keys, self.memory, self.axes

@@ -23,6 +23,7 @@ from flownb.engine.reasons import Code
 from flownb.flow import executor
 from tests.cli.command import flownb as command
 from tests.cli.command import notebook as saved_notebook
+from tests.notebook import Notebook
 
 
 @pytest.fixture(autouse=True)
@@ -329,3 +330,16 @@ def test_a_slow_snapshot_names_its_cause_and_its_cure(monkeypatch):
     flow.task(lambda: uuid.uuid4(), name="task")
     notes = [getattr(event, "text", None) for event in flow.run().events]
     assert [note.code for note in notes if note][1:] == [Code.SNAPSHOT, Code.SLOW_SNAPSHOT]
+
+
+def _read_log():
+    book = Notebook(
+        "import logging\nlogging.basicConfig(filename='run.log', format='%(message)s')\n---\n"
+        "%%task a\nlogging.warning('loaded')\n---\n%%task b\nlog = open('run.log').read()"
+    ).run_all()
+    book.run()
+    return book.show("log")
+
+
+def test_a_log_is_read_after_the_tasks_above_have_written_it(new_process):
+    assert new_process(_read_log) == repr("loaded\n")
