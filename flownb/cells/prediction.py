@@ -21,8 +21,9 @@ from flownb.engine.access import (
     variable,
 )
 from flownb.engine.reasons import Code
+from flownb.tracing.files import log_files
 from flownb.tracing.pyplot import keeps_figures
-from flownb.tracing.state import CONFIGURED, PATCHED, log_files
+from flownb.tracing.state import CONFIGURED, PATCHED
 from flownb.values import libraries
 from flownb.values.info import UNKNOWN, ValueInfo
 

@@ -95,8 +95,6 @@ def _on_open(trace: Trace, callers: Callers, given: Any, mode: Any, flags: int) 
         return
     if any(module == "tempfile" for module, _ in callers) and os.path.isdir(path):
         return
-    if any(module == "logging" for module, _ in callers):  # it grows with no further event
-        return
     if is_read:
         trace.read("read", path)
     else:

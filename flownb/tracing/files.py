@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 import time
 from fnmatch import fnmatchcase
 from os import readlink as _readlink
@@ -33,7 +34,7 @@ def content(path: str, earlier: str = "", *, largest: int | None = None) -> str:
     """
     try:
         status = _stat(path)
-        if not stat.S_ISREG(status.st_mode):
+        if earlier == PRESENT or not stat.S_ISREG(status.st_mode):
             return FOLDER if stat.S_ISDIR(status.st_mode) else PRESENT
         stamp = f"{status.st_size},{status.st_mtime_ns},{status.st_ctime_ns},{status.st_ino}"
         if earlier.startswith("~") or (largest is not None and status.st_size > largest):
@@ -54,6 +55,12 @@ def content(path: str, earlier: str = "", *, largest: int | None = None) -> str:
         _remembered.clear()
     _remembered[path] = found = f"{digest.hexdigest()} {stamp}"
     return found
+
+
+def log_files() -> list[str]:
+    """Return the files that loggers write to, which raises no event."""
+    handlers = (each() for each in getattr(sys.modules.get("logging"), "_handlerList", ()))
+    return [h.baseFilename for h in handlers if hasattr(h, "baseFilename")]
 
 
 def status(how: str, path: str) -> str:

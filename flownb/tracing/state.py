@@ -79,12 +79,6 @@ def _put_logger(logging: Any, name: str, value: Any) -> None:
         logging.getLogger(name.removeprefix("level of ")).setLevel(0 if value is NOTHING else value)
 
 
-def log_files() -> list[str]:
-    """Return the files that loggers write to, which raises no event."""
-    handlers = (each() for each in getattr(sys.modules.get("logging"), "_handlerList", ()))
-    return [h.baseFilename for h in handlers if hasattr(h, "baseFilename")]
-
-
 def _single(module: str, getter: str, setter: str) -> SettingGroup:
     return SettingGroup(
         module, lambda m: {"": getattr(m, getter)()}, lambda m, _, v: getattr(m, setter)(v)

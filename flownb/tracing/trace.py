@@ -109,6 +109,10 @@ class Trace:
                 if "*" not in pattern:
                     self.read("read", os.path.abspath(pattern))
         for path in list(self.writes):
+            if path in files.log_files():  # it will grow, so it only has to be there
+                self.writes[path] = files.PRESENT
+                self.appends.pop(path, None)
+                continue
             largest = _MAX_HASHED_LOG if path in self.appends else self.max_hashed
             state = self.writes[path] = files.content(path, largest=largest)
             self.reads.pop(("test", path), None)  # the answer is its own doing from now on
