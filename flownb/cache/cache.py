@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from flownb.cache import rules
@@ -50,6 +51,11 @@ class Cache:
         self._sources: object = None  # of the last result
         self._rows: dict[tuple[str, str], list[Any]] | None = None
 
+    @cached_property
+    def others(self) -> list[str]:
+        """The other flows that have run in this store."""
+        return self.store.other_flows(self.flow)
+
     def prefetch(self, tasks: int) -> None:
         """Read the flow's rows at once, if that pays for about this many lookups."""
         self._rows = self.store.find_all(self.flow, 2 * tasks)
@@ -79,6 +85,17 @@ class Cache:
             if trace.snapshot or not (other_inputs or trace.changed_input(policy.excused)):
                 replaces.append(entry.id)
         return stale or self.explain(task, key) or Stale(NEW)
+
+    def find_elsewhere(
+        self, task: str, key: Key, policy: ReusePolicy, unmet: Callable[[CacheEntry], Reason | None]
+    ) -> CacheEntry | None:
+        """Return a result that will do from another flow, such as the notebook that was copied."""
+        for entry in self.store.find_in(self.others, task, key.digest):
+            is_lasting = policy.keep or not entry.trace.snapshot
+            broken = unmet(entry) or rules.first_broken(entry, policy) or self._unusable(entry)
+            if is_lasting and not broken:
+                return entry
+        return None
 
     def _entries(self, task: str, key: str) -> list[CacheEntry]:
         if self._rows is None or task in self._saved:

@@ -210,6 +210,23 @@ class Store:
                 )
         return found
 
+    def find_in(self, flows: Sequence[str], task: str, key: str) -> list[CacheEntry]:
+        where = "flow in (select value from json_each(?)) and task = ? and key = ?"
+        query = f"select {_COLUMNS} from results where {where} order by id desc limit 10"
+        return self.entries(self.sql(query, encode(flows), task, key))
+
+    def other_flows(self, flow: str) -> list[str]:
+        return [
+            name for (name,) in self.sql("select distinct flow from runs where flow != ?", flow)
+        ]
+
+    def rename_flow(self, old: str, new: str) -> None:
+        with self.lock:
+            self.commit()
+            with sqlite.translate_errors(self.path), sqlite.transaction(self._db):
+                for table in ("results", "written", "unfinished", "runs"):
+                    self.sql(f"update or replace {table} set flow = ? where flow = ?", new, old)
+
     def other_with(self, key: str, flow: str, task: str) -> tuple[str, str] | None:
         """Return the flow and name of another task that has items under this key."""
         query = """select flow, substr(task, 1, instr(task, '[') - 1) as name from results

@@ -150,7 +150,7 @@ class CellAttempt(InputGuard):
         cell, index = self.cell, self.notebook.index
         hint = suggest(name, (v.name for v in index.variables() if index.version(v, cell)))
         if any(other.position > cell.position for other in index.binders(name)):
-            hint = " A cell below it does: move that one up, and save the notebook."
+            hint = " A cell below it does: move that one up."
         return f'task "{cell.label}" reads `{name}`, but no cell above it defines that name.{hint}'
 
     def set_up(self, thread_settings: dict[Resource, Any]) -> None:

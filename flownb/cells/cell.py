@@ -17,6 +17,9 @@ from flownb.flow.version import Lost, Version
 from flownb.tracing.trace import Trace
 from flownb.values.digests import digest_of
 
+NO_ID = "\1"
+"""Starts the id that a cell is given if the front end sends none."""
+
 
 class State(Enum):
     DECLARED = auto()  # it has no result, or has been executed since its result was checked
@@ -106,6 +109,10 @@ class Result:
     remade: bool = False  # for a cell that could not get the earlier one
     last: Any = None  # the value of its last expression
 
+    @property
+    def written_names(self) -> list[str]:
+        return [resource.name for resource in self.outputs if resource.is_variable]
+
     def identify(self, version: Version[Any]) -> str:
         """Return a digest of the code and the inputs that built a value."""
         code, used = getattr(self.source, "digest", ""), self.inputs
@@ -134,6 +141,7 @@ class Cell:
     name: str = ""  # a plain cell has none
     options: Options = NO_OPTIONS
     each: Each | None = None
+    typed: str = ""  # its text, as it was last executed
     title: str = ""  # what messages call a plain cell
     position: int = 0
     section: Section = Section("")
@@ -170,6 +178,10 @@ class Cell:
         """Why no earlier result of it will do."""
         reason = self.reason if self.state is State.STALE else None
         return reason if isinstance(reason, Reason) and reason.must_run else None
+
+    @property
+    def has_id(self) -> bool:
+        return not self.id.startswith(NO_ID)
 
     @property
     def label(self) -> str:

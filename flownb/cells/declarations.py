@@ -1,73 +1,119 @@
-"""Adds cells to the notebook and removes them. After a mistake, the notebook is as it was."""
+"""Adds cells to the notebook and removes them."""
 
 import ast
 import copy
 import keyword
 import time
+import uuid
+from collections.abc import Container
+from contextlib import suppress
 
 from flownb.analysis.predictor import predict_call
 from flownb.cells import parameters
-from flownb.cells.cell import Cell, CellEvent, Each
+from flownb.cells.cell import NO_ID, Cell, CellEvent, Each
 from flownb.cells.dependencies import needed
 from flownb.cells.nodes import Nodes
 from flownb.cells.notebook import Notebook
+from flownb.cells.outline import Entry
 from flownb.cells.source import ITEM, Source
 from flownb.engine.access import variable
 from flownb.engine.errors import FlowError
 from flownb.flow.functions import NO_OPTIONS, FunctionTask
 from flownb.flow.options import Options
+from flownb.flow.version import Lost
 from flownb.values.info import UNKNOWN
+
+
+def arrive(notebook: Notebook, cell_id: str | None, typed: str) -> Cell:
+    """Return the cell that a request executes, in its place. A new one has no code yet."""
+    page = notebook.page
+    page.begin()
+    follow_page(notebook, spare=cell_id)
+    cell = notebook.by_id.get(cell_id) if cell_id else _known_as(typed, notebook)
+    cell = cell or _new_cell(notebook, cell_id)
+    cell.typed = typed
+    for skipped in page.put(cell):
+        remove(notebook, skipped, keep_variables=True)
+    notebook.follow_page()
+    return cell
+
+
+def _new_cell(notebook: Notebook, cell_id: str | None) -> Cell:
+    cell = Cell(cell_id or f"{NO_ID}{uuid.uuid4()}", Source("", []))
+    notebook.add(cell)
+    return cell
+
+
+def _known_as(typed: str, notebook: Notebook) -> Cell | None:
+    """Without an id, a task is known by its name, or else by its code."""
+    name, unreached = Entry("", typed).task, notebook.page.unreached
+    if name is None:
+        return notebook.page.known_as(typed)
+    flow = notebook.cells[-1].opens or notebook.cells[-1].section if notebook.cells else None
+    for cell in unreached or [task for task in notebook.tasks if task.section == flow]:
+        if cell.name == name if name else cell.typed.split() == typed.split():
+            return cell
+    return None
+
+
+def cell_for(notebook: Notebook, cell_id: str | None) -> Cell:
+    """Return a cell that is declared other than by being executed."""
+    if (cell := notebook.by_id.get(cell_id or "")) is None:
+        notebook.page.place(cell := _new_cell(notebook, cell_id))
+        notebook.follow_page()
+    return cell
+
+
+def follow_page(notebook: Notebook, spare: str | None = None) -> None:
+    """Take the page's order, and remove the cells that it has lost."""
+    page = notebook.page
+    if page.follow():
+        notebook.reorder()
+    for cell in page.gone():
+        if cell.id != spare and cell is not notebook.executing:
+            is_sure = page.live or cell.name or page.outline.places.keys() & notebook.by_id.keys()
+            remove(notebook, cell, keep_variables=not is_sure)
 
 
 def declare_task(
     notebook: Notebook,
-    cell_id: str | None,
+    cell: Cell,
     name: str | None,
     source: Source,
     options: Options,
     each: Each | None = None,
 ) -> Cell:
-    """Add a task cell, or take in its new code. Without an id, a task is known by its name."""
-    cell = notebook.by_id.get(cell_id or "")
-    flow = (cell.section if cell else notebook.section_for(cell_id)).flow
-    others = {c.name: c for c in notebook.tasks if c.section.flow == flow and c is not cell}
-    name = name or _default_name(source, cell, others, cell_id)
+    """Make a cell a task, or take in its new code."""
+    flow = cell.section.flow
+    namesakes = {c.name: c for c in notebook.tasks if c.section.flow == flow and c is not cell}
+    others = {n for n, other in namesakes.items() if notebook.page.still_has(other, cell)}
+    name = name or _default_name(source, cell, others)
     if each and (not name.isidentifier() or keyword.iskeyword(name)):
         raise FlowError(
             f'the results of --each are bound to the task\'s name, so "{name}" will not do.'
         )
     if each and not source.has_value and not source.summary.calls:
         raise FlowError("an --each cell ends with an expression, which is the item's result.")
-    if name in others and cell_id and not notebook.saved.has_lost(others[name].id):
+    if name in others:
         raise FlowError(
             f'another cell is already the task "{name}". Rename one of them, or if that cell has '
             f"gone, use `%flow remove {name}`."
         )
     for other in options.after:
         notebook.task(other, flow)
-    if name in others and cell_id:
-        notebook.remove(others[name])
-    cell = cell if cell_id else others.get(name)
+    if name in namesakes:
+        notebook.remove(namesakes[name])
     before = copy.copy(cell)
-    if cell is None:
-        cell = Cell(cell_id or f"task {flow} {name}", source, name, options, each)
-        notebook.add(cell)
-    else:
-        if cell.name != name:
-            notebook.set_result(cell, None)
-        notebook.rewrite(
-            cell, source, name=name, options=options, each=each, written=None, opens=None
-        )
+    if cell.name != name:
+        notebook.set_result(cell, None)
+    notebook.rewrite(cell, source, name=name, options=options, each=each, written=None, opens=None)
     try:
         if any(notebook.task(other, flow).position >= cell.position for other in options.after):
             Nodes(notebook, flow).plan(needed([cell], notebook))  # refuses a cycle
     except FlowError:
-        if before is None:
-            notebook.remove(cell)
-        else:
-            notebook.rewrite(
-                cell, before.source, name=before.name, options=before.options, each=before.each
-            )
+        notebook.rewrite(
+            cell, before.source, name=before.name, options=before.options, each=before.each
+        )
         raise
     notebook.apply(cell, CellEvent.EXECUTED)
     cell.executed_at = cell.holds_since = time.time()
@@ -77,33 +123,45 @@ def declare_task(
     return cell
 
 
-def declare_plain(notebook: Notebook, cell_id: str | None, source: Source, title: str) -> Cell:
-    cell = notebook.by_id.get(cell_id or "")
-    if cell is None:
-        cell = Cell(cell_id or f"cell {time.time_ns()} {len(notebook.by_id)}", source, title=title)
-        notebook.add(cell)
-    else:
-        if cell.name:
-            notebook.set_result(cell, None)
-        if cell.view:
-            cell.view.close()
-            cell.view = None
-        _remove_functions(notebook, cell)
-        reopens = cell.opens is not None
-        plain = {"name": "", "options": NO_OPTIONS, "each": None, "written": None, "opens": None}
-        notebook.rewrite(cell, source, title=title, failure=None, **plain)
-        if reopens:
-            notebook.reorder()
+def declare_broken(notebook: Notebook, cell: Cell, error: Exception) -> None:
+    """Have a task fail whose new text was refused, as its old code is no longer on the page."""
+    text = f"raise SyntaxError({str(error)!r})\n{' = '.join([*cell.bound_names, 'None'])}"
+    notebook.rewrite(cell, Source.parse(text, text, cell.name), each=None, written=None)
+    notebook.apply(cell, CellEvent.EXECUTED)
+
+
+def declare_plain(notebook: Notebook, cell: Cell, source: Source, title: str) -> Cell:
+    if cell.name:
+        notebook.set_result(cell, None)
+    if cell.view:
+        cell.view.close()
+        cell.view = None
+    _remove_functions(notebook, cell)
+    reopens = cell.opens is not None
+    plain = {"name": "", "options": NO_OPTIONS, "each": None, "written": None, "opens": None}
+    notebook.rewrite(cell, source, title=title, failure=None, **plain)
+    if reopens:
+        notebook.reorder()
     cell.executed_at = time.time()
     _prepare(cell, notebook)
     return cell
 
 
-def remove(notebook: Notebook, cell: Cell) -> None:
+def remove(notebook: Notebook, cell: Cell, *, keep_variables: bool = False) -> None:
+    """With `keep_variables`, those that no other cell gives stay, as in plain Jupyter."""
+    index, kept = notebook.index, {}
+    for resource, version in cell.result.outputs.items() if keep_variables and cell.result else ():
+        is_its_own = index.givers(resource) == {cell} and resource not in index.base.outputs
+        with suppress(Lost):
+            if resource.is_variable and is_its_own and not version.is_deleted:
+                kept[resource] = version.get()
+    had_result = cell.result is not None
     _remove_functions(notebook, cell)
     notebook.remove(cell)
-    if cell.name and notebook.active is None:
-        notebook.publish()
+    for resource, value in kept.items():
+        notebook.namespace.show(notebook.add_output(index.base, resource, value))
+    if had_result and notebook.active is None:
+        notebook.namespace.withdraw(cell)
 
 
 def _remove_functions(notebook: Notebook, host: Cell) -> None:
@@ -144,20 +202,17 @@ def provide_last_value(cell: Cell, notebook: Notebook) -> None:
             return
 
 
-def _default_name(
-    source: Source, cell: Cell | None, others: dict[str, Cell], cell_id: str | None
-) -> str:
+def _default_name(source: Source, cell: Cell, others: Container[str]) -> str:
     names = source.names
     variables = [name for name in names.binds if name not in names.deletes and name != "_"]
     stem = next((name for name in reversed(variables) if name in names.sure), None)
     stem = stem or (variables[-1] if variables else "cell")
     number, name = 1, stem
-    # With no id to go by, only the same code is taken for the same cell.
-    while name in others and (cell_id or others[name].source.digest != source.digest):
+    while name in others:
         number += 1
         name = f"{stem}_{number}"
-    kept = cell and cell.name.rpartition("_")[0] == stem and cell.name.rpartition("_")[2].isdigit()
-    return cell.name if cell and kept else name
+    kept = cell.name.rpartition("_")[0] == stem and cell.name.rpartition("_")[2].isdigit()
+    return cell.name if kept else name
 
 
 def declare_function(notebook: Notebook, host: Cell | None, task: FunctionTask) -> Cell:
@@ -201,10 +256,11 @@ def declare_function(notebook: Notebook, host: Cell | None, task: FunctionTask) 
         c for c in notebook.tasks if c.function and c.name == task.name and c.id != cell_id
     ]:
         notebook.remove(old)
-    cell = declare_task(
-        notebook, cell_id, task.name, Source.parse(text, text, task.name), task.options, each
-    )
-    cell.function = True
+    source = Source.parse(text, text, task.name)
+    if (cell := notebook.by_id.get(cell_id)) is None:
+        notebook.add(cell := Cell(cell_id, Source("", []), function=True))
+        notebook.reorder()
+    declare_task(notebook, cell, task.name, source, task.options, each)
     notebook.reorder()
     return cell
 

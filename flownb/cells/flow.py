@@ -45,15 +45,17 @@ class CellFlow(Flow):
     def work(self, wanted: Sequence[str], options: RunOptions) -> CellWork:
         notebook = self.notebook
         with notebook.lock:
+            declarations.follow_page(notebook)
             notebook.reorder()
-            notebook.drop_departed()
             roots = [notebook.task(name, self.name) for name in wanted]
             options.params = {**options.params, **notebook.fixed_params}
             if options.params or notebook.params:
                 parameters.use(options.params, notebook)
             if options.resume is None:
                 options.resume = self.section.resume
-            roots = roots or [cell for cell in notebook.tasks if cell.section.flow == self.name]
+            later = set(notebook.page.unreached)
+            own = (cell for cell in notebook.tasks if cell.section.flow == self.name)
+            roots = roots or [cell for cell in own if cell not in later]
             return self._make_work(notebook, self.name, options, Goal(roots, wanted))
 
     @property

@@ -70,6 +70,17 @@ class Namespace:
             elif from_task or at is None or (shown and shown.retired):
                 self._publish(version)
 
+    def withdraw(self, cell: Cell) -> None:
+        """Replace the values of a cell that has gone. A task's go even if nothing replaces them."""
+        for name, shown in list(self.published.items()):
+            if shown.origin.cell is not cell or name in self.busy:
+                continue
+            if version := self._index.version(shown.resource, None):
+                self._publish(version)
+            elif cell.name:
+                self._put(name, NOTHING)
+                del self.published[name]
+
     def _publish(self, version: CellVersion) -> None:
         unloaded = () if version.is_live else (v for v in family([version]) if not v.is_live)
         try:

@@ -6,12 +6,11 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from flownb.cells import positions
 from flownb.cells.cell import Cell, CellEvent, CellVersion, Result, Section
 from flownb.cells.index import VersionIndex
 from flownb.cells.namespace import Namespace
+from flownb.cells.page import Page, needs
 from flownb.cells.source import Source
-from flownb.db.folder import flow_name
 from flownb.engine.access import Resource, variable
 from flownb.engine.errors import FlowError, suggest
 from flownb.flow.version import CHEAP
@@ -22,21 +21,18 @@ from flownb.values.info import kind_of
 
 
 class Notebook:
-    def __init__(
-        self, namespace: dict[str, Any], hidden: Mapping[str, Any], path: Path | None, folder: Path
-    ) -> None:
+    def __init__(self, namespace: dict[str, Any], hidden: Mapping[str, Any], folder: Path) -> None:
         decimal.getcontext()  # so that tasks inherit this one, and do not each make their own
         self.index = VersionIndex()
         self.namespace = Namespace(self.index, namespace, hidden)
         self.folder = folder  # of the store
-        self.saved = positions.SavedNotebook(path)
+        self.page = Page()
         # Notebooks whose path is unknown cannot be told apart, so none resumes another's run.
-        self.section = (
-            Section(flow_name(path, folder)) if path else Section("notebook", resume=False)
-        )
+        self.section = Section("notebook", resume=False)
         self.lock = threading.RLock()
         self.cells: list[Cell] = []  # by position
         self.by_id: dict[str, Cell] = {}  # in order of first execution
+        self.departed: list[Cell] = []  # removed, and not yet shown to be
         self.verified: set[Cell] = set()  # valid, with all that they rest on, since the last change
         self.edits = 0  # changes by the user, as opposed to by a run
         self.active: Work | None = None
@@ -51,7 +47,6 @@ class Notebook:
         self.installed: dict[Resource, CellVersion] = {}  # the process's own state
         self.initial_globals = InitialGlobals()
         self._awaited: set[str] = set()  # names that a task needed before any cell bound them
-        self._dropped_by = 0.0  # the time of the saved notebook that was last compared
 
     @property
     def tasks(self) -> list[Cell]:
@@ -69,28 +64,8 @@ class Notebook:
 
     # Cells and their order.
 
-    def section_for(self, cell_id: str | None) -> Section:
-        """Return the section of a cell that is about to be added."""
-        self.drop_departed()
-        places = self.saved.places
-        place = places.get(cell_id or "", len(places))
-        above = [cell for cell in self.cells if cell.opens and places.get(cell.id, -1) < place]
-        return above[-1].opens or self.section if above else self.section
-
-    def drop_departed(self) -> None:
-        """Remove the cells that the saved notebook has lost, or has as Markdown."""
-        if self.saved.refresh():
-            self.reorder()
-        if self._dropped_by == self.saved.time:
-            return
-        self._dropped_by = self.saved.time
-        for cell in list(self.cells):
-            host = cell.id.partition("\0")[0]
-            gone = host in self.saved.prose or self.saved.has_lost(host)
-            if gone and cell.executed_at < self.saved.time:
-                self.remove(cell)
-
     def add(self, cell: Cell) -> None:
+        """Add a cell that the page has placed, or a function task."""
         if not self.by_id:
             self.adopt_strays()
         self.by_id[cell.id] = cell
@@ -99,18 +74,20 @@ class Notebook:
         cell.section = (last.opens or last.section) if last else self.section
         self.cells.append(cell)
         self._add_source(cell)
-        is_awaited = not self._awaited.isdisjoint(cell.source.names.binds)
-        if self.saved.refresh() or is_awaited or not self.saved.allows_last(self.cells):
+
+    def follow_page(self) -> None:
+        if self.cells != self.page.order:
             self.reorder()
 
     def rewrite(self, cell: Cell, source: Source, **others: Any) -> None:
         """Give a cell other code, or other attributes."""
-        old, bound = cell.source, cell.bound_names
+        bound = cell.bound_names
         self.index.remove_source(cell)
         vars(cell).update(others, source=source, prediction=None)
         self._add_source(cell)
         self._changed(cell, set(map(variable, bound + cell.bound_names)))
-        if self.saved.refresh() or (cell.id not in self.saved.places and old.text != source.text):
+        is_awaited = not self._awaited.isdisjoint(source.names.binds)
+        if is_awaited or (cell is not self.cells[-1] and not self.page.entry(cell)):
             self.reorder()
 
     def remove(self, cell: Cell) -> None:
@@ -118,8 +95,8 @@ class Notebook:
         self.set_result(cell, None)
         self.index.remove_source(cell)
         del self.by_id[cell.id]
-        if cell.view:
-            cell.view.close()
+        self.page.remove(cell)
+        self.departed.append(cell)
         for other in self.cells:
             other.follows.pop(cell, None)
         self.reorder()
@@ -128,11 +105,11 @@ class Notebook:
         self.edits += 1
         self.index.add_source(cell)
         if cell.name:
-            self._awaited.update(n for n in positions.needs(cell) if not self.index.binders(n))
+            self._awaited.update(n for n in needs(cell) if not self.index.binders(n))
 
     def reorder(self) -> None:
-        self.saved.refresh()
-        cells = positions.in_order(self.by_id, self.saved, self.index)
+        functions = [c for c in self.by_id.values() if c.function and c not in self.page.order]
+        cells = self.page.cells(functions, self.index)
         if cells != self.cells:
             self.verified.clear()
             for cell in cells:

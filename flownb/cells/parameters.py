@@ -74,7 +74,8 @@ def owner(name: str, notebook: Notebook) -> Cell | None:
     cells = [
         c for c in notebook.index.binders(name) if name in assigned((c.written or c.source).body)
     ]
-    return min(cells, key=lambda c: (c.id not in notebook.saved.tagged, c.position), default=None)
+    tagged = [cell for cell in cells if notebook.page.is_tagged(cell, "parameters")]
+    return min(tagged or cells, key=lambda cell: cell.position, default=None)
 
 
 def apply(cell: Cell, notebook: Notebook) -> None:

@@ -193,6 +193,15 @@ class CellRunnable(Splittable):
             return Reason.from_json(conditions["partial"])
         return keys.unmet_condition(conditions, self.cell, self._notebook)
 
+    def rescue(self, stale: Stale) -> bool:
+        assert self._run.store is not None
+        cache = self._run.store.cache(self.flow)
+        may_have_twin = cache.others and self.flow == self._notebook.section.flow
+        entry = may_have_twin and cache.find_elsewhere(self.task, self.key, self.policy, self.unmet)
+        if entry:
+            cache.adopt(self.task, self.key, entry, as_current=False)
+        return bool(entry)
+
     def restore(self, entry: CacheEntry) -> Reason | None:
         cell, notebook, conditions = self.cell, self._notebook, entry.info["conditions"]
         result = Result(cell, cell.source, cell.code, trace=entry.trace, facts=entry.facts)

@@ -61,15 +61,22 @@ def has_same_code(result: Result) -> bool:
     )
 
 
-def root_causes(notebook: Notebook) -> dict[Cell, Reason]:
+def changed_files(notebook: Notebook) -> dict[Cell, Reason]:
+    """Return the results that have read a file which is different now."""
+    readers = ((c, c.result) for c in notebook.cells if c.result and c.result.trace.reads)
+    reasons = ((c, r.trace.changed_file(LeftByLowerCell(c, notebook.index))) for c, r in readers)
+    return {cell: reason for cell, reason in reasons if reason}
+
+
+def root_causes(notebook: Notebook, known: dict[Cell, Reason]) -> dict[Cell, Reason]:
     """Return the results that an edit has made stale, each with the first cause above it.
 
-    It is quick enough to ask after any cell, as files and time are left to a run.
+    It is quick enough to ask after any cell, as files and time are left to the `known` causes.
     """
-    causes: dict[Cell, Reason] = {}
+    causes = dict(known)
     for cell in notebook.cells:
         result = cell.result
-        if result is None or not result.from_task:
+        if result is None or cell in causes:
             continue
         writers = (notebook.index.file_writer(path, cell) for _, path in result.trace.reads)
         origins = (version and version.origin for version in result.inputs.values())
@@ -77,9 +84,13 @@ def root_causes(notebook: Notebook) -> dict[Cell, Reason]:
         cause = next((causes[giver] for giver in givers if giver in causes), None)
         if cell.name and not has_same_code(result):
             cause = Code.EDITED(cell.name)
-        elif not cause and (
-            result.trace.reads
-            or any(notebook.index.version(r, cell) is not v for r, v in result.inputs.items())
+        elif (
+            not cause
+            and result.from_task
+            and (
+                result.trace.reads
+                or any(notebook.index.version(r, cell) is not v for r, v in result.inputs.items())
+            )
         ):
             cause = stale_reason(cell, notebook)
         if cause:

@@ -20,6 +20,7 @@ from flownb.cells.keys import modules_key
 from flownb.cells.nodes import Nodes
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
+from flownb.cells.renaming import is_orphan, take_over_renamed
 from flownb.cells.runnable import CellRunnable, ConflictError, Goal, RunState
 from flownb.cells.sequencer import Sequencer
 from flownb.cells.source import LAST, Source
@@ -58,6 +59,8 @@ class CellWork(Work):
         self.notebook = notebook
         self.shown = False  # whether the status lines follow it
         self.nodes = self.make_nodes()
+        if options.reuse and flow == notebook.section.flow and not notebook.has_run:
+            take_over_renamed(notebook)
         store = RunStore(self, notebook.folder, options.params) if options.reuse else None
         self.run = RunState(notebook, goal, store)
         self.executor = Executor(self, store)
@@ -152,7 +155,7 @@ class CellWork(Work):
         notebook = self.notebook
         if any(cell.section.flow == flow for cell in notebook.cells):
             return any((cell.section.flow, cell.name) == (flow, task) for cell in notebook.tasks)
-        return not flow.endswith(".ipynb") or (notebook.folder.parent / flow).exists()
+        return not is_orphan(flow, notebook)
 
     # A cell's turn.
 
@@ -411,7 +414,9 @@ class CellWork(Work):
     def close(self, state: str) -> None:
         notebook = self.notebook
         if self.run.store:
-            more_to_come = self.goal.partial or notebook.saved.tasks - notebook.by_id.keys()
+            more_to_come = self.goal.partial or len(notebook.page.outline.tasks) > len(
+                notebook.tasks
+            )
             self.run.store.close(state, None if more_to_come else [c.name for c in notebook.tasks])
 
     @_locked

@@ -11,12 +11,13 @@ from typing import NoReturn
 from flownb.cells.cell import Cell, CellEvent
 from flownb.cells.dependencies import Need, dependencies
 from flownb.cells.notebook import Notebook
+from flownb.cells.outline import TASK_LINE
 from flownb.cells.plain import PlainAttempt
 from flownb.cells.prediction import predict
 from flownb.cells.runnable import Goal
 from flownb.cells.source import LAST, Source
 from flownb.cells.work import CellWork
-from flownb.cli.unattended import TASK_LINE, UnattendedSession
+from flownb.cli.unattended import UnattendedSession
 from flownb.engine import events as ev
 from flownb.engine.context import run_guard
 from flownb.engine.reasons import Code, Reason, code_of

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -56,7 +56,7 @@ class Execution:
                 return await self._kernel.ask("finish")
 
         try:
-            return list(asyncio.run(look()))
+            return list(_run(look()))
         except DeadKernelError:
             raise FlowError("the kernel died.") from None
 
@@ -65,7 +65,7 @@ class Execution:
         screen.events, self._screen = self._events, screen
         self._kernel.on_events, self._kernel.on_print = self._take, self._show
         self._kernel.on_warning = screen.warn
-        asyncio.run(self._run(stop))
+        _run(self._run(stop))
         for number, cell, row in self.rows():
             # A plain cell keeps what it showed in its place, even if a run executed it again.
             if row and (not row.node.plain or (row.attempts and cell.execution_count is None)):
@@ -183,3 +183,9 @@ def _tags(cell: Any) -> list[str]:
 
 def _reason(error: dict[str, Any]) -> str:
     return mask(": ".join(filter(None, [error["ename"], error["evalue"]])))
+
+
+def _run(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    # Windows' default loop cannot watch pyzmq's sockets.
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        return runner.run(coroutine)

@@ -6,17 +6,18 @@ do. All tasks belong to one run, whose events go to the command.
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from flownb.analysis.scopes import names_of
 from flownb.cells import declarations, parameters
 from flownb.cells.cell import Cell
 from flownb.cells.dependencies import dependencies
 from flownb.cells.notebook import Notebook
+from flownb.cells.outline import TASK_LINE, Entry, Outline
 from flownb.cells.runnable import Goal
 from flownb.cells.source import Source
 from flownb.cells.work import CellWork
@@ -28,14 +29,13 @@ from flownb.engine.reasons import Code
 from flownb.flow.functions import NO_OPTIONS
 from flownb.flow.options import RunOptions
 from flownb.flow.run import Run, RunFailed, RunRecord
-from flownb.ipython import extension
+from flownb.ipython import extension, front_end
 from flownb.ipython.session import Session
 from flownb.lanes.job import user_traceback
 from flownb.queue.errors import on_warning
 from flownb.tracing import patches
 from flownb.tracing.output import shell
 
-TASK_LINE = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)*[ \t]*%%task\b[ \t]*([^\s#-]\S*)?.*")
 _STARTS_A_RUN = re.compile(r"%flow\s+(run|compare|debug)\b")
 # Output that a task's log cannot hold, and what only the kernel's own execution provides.
 _STAYS_PLAIN = re.compile(
@@ -43,12 +43,6 @@ _STAYS_PLAIN = re.compile(
     r"|ipywidgets|\bwidgets\.[A-Z]|tqdm\.(auto|notebook)"
     r"|os\.system|subprocess\.(?!check_output)(?!.*(capture_output|PIPE))"
 )
-
-
-class CodeCell(NamedTuple):
-    id: str
-    text: str
-    tags: Sequence[str]
 
 
 def _show_users_lines(shell: Any, kind: type, error: FlowError, *_: Any, **options: Any) -> None:
@@ -59,7 +53,8 @@ def _show_users_lines(shell: Any, kind: type, error: FlowError, *_: Any, **optio
 class UnattendedSession(Session):
     link: CommandLink
     request: Request
-    cells: list[CodeCell]
+    cells: list[Entry]
+    _outline = Outline()
     _trouble = ""  # "task" once one has failed, "cell" once a plain cell has
 
     @classmethod
@@ -84,11 +79,9 @@ class UnattendedSession(Session):
 
     def begin(self, cells: list[tuple[str, str, list[str]]], request: dict[str, Any]) -> None:
         """Refuse unknown names now, before any cell has had an effect."""
-        self.cells, self.request = [CodeCell(*cell) for cell in cells], Request(**request)
+        self.cells, self.request = [Entry(*cell) for cell in cells], Request(**request)
         # The file may have no ids, and may be edited while we run.
-        saved = self.notebook.saved
-        saved.path, saved.places = None, {cell.id: n for n, cell in enumerate(self.cells)}
-        saved.tagged = {cell.id for cell in self.cells if "parameters" in cell.tags}
+        self.notebook.page.live = self._outline = Outline(self.cells)
         try:
             until = declarations.parse_condition(self.request.until) if self.request.until else None
             self._owners = {name: self._owner(name) for name in self.request.params}
@@ -116,7 +109,7 @@ class UnattendedSession(Session):
         python: str = self.shell.input_transformer_manager.transform_cell(text)
         return "\n" * text[: len(text) - len(text.lstrip())].count("\n") + python.lstrip("\n")
 
-    def _statements(self) -> Iterator[tuple[CodeCell, list[ast.stmt]]]:
+    def _statements(self) -> Iterator[tuple[Entry, list[ast.stmt]]]:
         for cell in sorted(self.cells, key=lambda cell: "parameters" not in cell.tags):
             with suppress(SyntaxError):  # the kernel will say so when the cell's turn comes
                 yield cell, ast.parse(self._python(TASK_LINE.sub("", cell.text))).body
@@ -190,6 +183,12 @@ class UnattendedSession(Session):
     def say(self, text: str) -> None:
         """Say nothing, as the command has the events."""
 
+    def live_page(self, request: front_end.Request) -> Outline:
+        return self._outline
+
+    def take_edits(self) -> None:
+        """Take none, as nobody types."""
+
     def stop_file(self) -> None:
         """Return none, as the command has one."""
 
@@ -208,7 +207,7 @@ class UnattendedSession(Session):
                 return range(number, number + 1 + len(list(usual)))
         return range(0)
 
-    def _is_usual(self, offered: CodeCell) -> bool:
+    def _is_usual(self, offered: Entry) -> bool:
         """Whether a cell is plain and is simply to be executed, if all goes well until then."""
         if self._is_halted() or self.request.every_cell or self.holds_back():
             return False
@@ -241,31 +240,36 @@ class UnattendedSession(Session):
             if self.request.every_cell and not special:
                 self._make_task(offered.id, source)
                 return False
-            cell = declarations.declare_plain(notebook, offered.id, source, title)
+            cell = self._declare_plain(offered, source, title)
             notebook.executing = None
         if self._trouble:
             self._work.bar(cell, "blocked", Code.CELL_ABOVE_FAILED())
         return not halted and (not self.holds_back() or self.consider(cell))
 
-    def _declare(self, offered: CodeCell) -> bool:
-        self.cell_id = offered.id
+    def _declare_plain(self, offered: Entry, source: Source, title: str) -> Cell:
+        cell = declarations.cell_for(self.notebook, offered.id)
+        return declarations.declare_plain(self.notebook, cell, source, title)
+
+    def _declare(self, offered: Entry) -> bool:
+        self.cell = declarations.cell_for(self.notebook, offered.id)
         try:
             exec(self._python(offered.text), {"get_ipython": shell})
         except Exception:  # the kernel will show it in its place, when it meets it again
             return False
         finally:
-            self.cell_id = self.notebook.executing = None
+            self.cell = self.notebook.executing = None
         return True
 
     def _make_task(self, cell_id: str, source: Source) -> None:
         """A cell that assigns nothing is named by its first line, which survives its moving."""
         notebook = self.notebook
-        cell = declarations.declare_task(notebook, cell_id, None, source, NO_OPTIONS)
+        cell = declarations.cell_for(notebook, cell_id)
+        declarations.declare_task(notebook, cell, None, source, NO_OPTIONS)
         name = cell.name if source.names.binds else cell.first_line
         while name in self._named or any(name == c.name for c in notebook.tasks if c is not cell):
             name += "'"
         if name != cell.name:
-            declarations.declare_task(notebook, cell_id, name, source, NO_OPTIONS)
+            declarations.declare_task(notebook, cell, name, source, NO_OPTIONS)
         self.announce(cell)
 
     def holds_back(self) -> bool:
@@ -285,9 +289,7 @@ class UnattendedSession(Session):
         with notebook.lock:
             cell = notebook.by_id.get(offered.id)  # there is none if it could not be parsed
             source = Source(offered.text, [])
-            cell = cell or declarations.declare_plain(
-                notebook, offered.id, source, f"cell [{number}]"
-            )
+            cell = cell or self._declare_plain(offered, source, f"cell [{number}]")
             notebook.set_result(cell, None)
         if by_task:
             work.bar(cell, "blocked", Code.CELL_ABOVE_FAILED())

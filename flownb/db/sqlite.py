@@ -14,7 +14,9 @@ import apsw
 from flownb.db.folder import StoreError, prepare
 
 BUSY_TIMEOUT = 60
-NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "ceph", "9p", "fuse")
+NETWORK_FILE_SYSTEMS = tuple(
+    "9p afp afs beegfs ceph cifs fuse gpfs lustre nfs smb virtiofs webdav".split()
+)
 ERRORS = (
     OSError,
     apsw.FullError,
@@ -58,6 +60,7 @@ def connect(
         wal = not on_network(path) if moved else db.pragma("journal_mode") == "wal"
         _set_journal(db, "wal" if wal else "delete")
         db.pragma("synchronous", "normal" if wal and not fsync else "full")
+        db.pragma("fullfsync", fsync)  # on macOS, a plain sync stops at the drive's cache
         if moved:
             db.pragma("application_id", device)
         if found < len(migrations):

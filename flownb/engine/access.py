@@ -120,8 +120,8 @@ def _overlaps(hazard: Hazard, ours: set[Resource], theirs: set[Resource]) -> Ite
 
 
 def may_meet(one: str, other: str) -> bool:
-    """Whether two patterns may name one file. Only last parts count: folders have aliases."""
-    (*above_a, a), (*above_b, b) = (re.split(r"[/\\]", pattern) for pattern in (one, other))
+    """Whether two patterns may name one file. Folders have aliases, and disks may ignore case."""
+    (*above_a, a), (*above_b, b) = (re.split(r"[/\\]", pattern.lower()) for pattern in (one, other))
     if a in above_b or b in above_a:
         return True
     parts_a, parts_b = (re.split(r"[*?]|\[.*?\]", name) for name in (a, b))

@@ -25,9 +25,9 @@ from flownb.engine.graph import Claim, Node
 from flownb.engine.reasons import Code
 
 FIRST_BACKOFF, MAX_BACKOFF = 0.2, 30.0
-ABANDONED_TIMEOUT = (
-    10.0  # seconds that a run with nothing else to do waits for an abandoned attempt
-)
+# Seconds that a run with nothing else to do waits for an abandoned attempt: for one that timed
+# out, and for one that was only stopped, and so is likely to end.
+ABANDONED_TIMEOUT, STOPPED_TIMEOUT = 10.0, 600.0
 OPEN = ("pending", "ready", "active")
 
 
@@ -74,6 +74,9 @@ class Scheduler:
         self.unfinished = 0
         self.halted = ""  # once set, nothing starts, and what has not started ends in this state
         self.abandoned: dict[str, tuple[Claim, ...]] = {}
+        self._stopped: set[str] = (
+            set()
+        )  # those of them that an earlier run left when it was stopped
         self._fail_fast = fail_fast
         self._seed = seed
         self._active: dict[str, TaskState] = {}
@@ -100,8 +103,9 @@ class Scheduler:
             self._detect_stall()
         return out
 
-    def inherit(self, task: str, claims: tuple[Claim, ...]) -> None:
+    def inherit(self, task: str, claims: tuple[Claim, ...], *, stopped: bool = False) -> None:
         """Take over an attempt that an earlier run abandoned."""
+        self._stopped.update([task] * stopped)
         self.abandoned[task] = claims
         for resource, _ in claims:
             self.resources.holders.setdefault(resource, set()).add(task)
@@ -408,7 +412,11 @@ class Scheduler:
         ):
             return
         if self.abandoned:
-            self._give_up = self._give_up or self._now + ABANDONED_TIMEOUT
+            stopped = not self._stopped.isdisjoint(self.abandoned)
+            if stopped and not self._give_up:
+                self._out.append(ev.Noted(self._now, "", Code.WAITS_FOR_ABANDONED()))
+            patience = STOPPED_TIMEOUT if stopped else ABANDONED_TIMEOUT
+            self._give_up = self._give_up or self._now + patience
             if self._now < self._give_up:
                 self._wake_at(self._give_up)
                 return

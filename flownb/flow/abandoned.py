@@ -26,7 +26,7 @@ def inherit(heir: WorkHost, heirs_flow: str) -> None:
             name = node.name if flow == heirs_flow else f"{flow}/{node.name}"
             if name not in heir.scheduler.abandoned:
                 _heirs[job][heir] = name
-                heir.scheduler.inherit(name, node.uses)
+                heir.scheduler.inherit(name, node.uses, stopped=job.host.stopping)
 
 
 def disown(heir: WorkHost) -> None:

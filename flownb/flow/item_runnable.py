@@ -45,7 +45,11 @@ class ItemRunnable(Runnable):
             stale.earlier = next(iter(cache.store.find(twin[0], theirs, self.key.digest)), None)
             if stale.earlier and not (renamed := not batch.has_task(*twin)):
                 stale.reason = Code.ITEMS_ELSEWHERE(twin[1], twin[0])
-        if not stale.earlier or not (batch.adopt or renamed):
+        is_copy = twin and twin[0] != self.flow and twin[1] == batch.parent.task
+        is_kept = stale.earlier and (self.policy.keep or not stale.earlier.trace.snapshot)
+        is_its_twins = stale.reason.code is Code.ITEMS_ELSEWHERE
+        is_shared = is_copy and is_kept and is_its_twins and batch.parent.lends_items
+        if not stale.earlier or not (batch.adopt or renamed or is_shared):
             return False
         cache.adopt(self.task, self.key, stale.earlier, as_current=batch.adopt)
         if renamed:

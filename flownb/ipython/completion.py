@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
+from IPython.core import completer
 
 from flownb.cells.notebook import Notebook
 from flownb.engine.graph import LANES
@@ -12,15 +12,18 @@ _VALUES = {"--on": LANES, "--keep": ("1h", "today", "forever", "never"), "auto":
 
 
 def matcher(notebook: Notebook) -> Any:
-    @context_matcher(identifier="flownb", priority=100)  # type: ignore[untyped-decorator]
-    def complete(context: CompletionContext) -> Any:
+    if not hasattr(completer, "context_matcher"):  # IPython 7 cannot tell a matcher the line
+        return lambda text: []
+
+    @completer.context_matcher(identifier="flownb", priority=100)  # type: ignore[untyped-decorator]
+    def complete(context: completer.CompletionContext) -> Any:
         *before, word = context.text_until_cursor.lstrip().rpartition("= ")[2].split(" ")
         word = word.rpartition(",")[2]
         found = [
             c for c in _candidates([w for w in before if w], word, notebook) if c.startswith(word)
         ]
         return {
-            "completions": [SimpleCompletion(text, type="keyword") for text in found],
+            "completions": [completer.SimpleCompletion(text, type="keyword") for text in found],
             "matched_fragment": word,
             "suppress": bool(found),
         }

@@ -1,9 +1,7 @@
 """`%load_ext flownb`, and undoing it."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from IPython.core.magic import no_var_expand
@@ -14,11 +12,10 @@ from flownb.engine.errors import FlowError
 from flownb.flow import interrupts
 from flownb.ipython import arguments, completion
 from flownb.ipython.hooks import ShellHooks
-from flownb.ipython.magics import Commands, briefly, declare
+from flownb.ipython.magics import Commands, briefly
 from flownb.ipython.session import Session
 from flownb.lanes import processes
 from flownb.tracing.output import shell as running_shell
-from flownb.views import status
 
 _loaded: dict[int, tuple[Session, ShellHooks, Any]] = {}  # by shell
 
@@ -26,16 +23,13 @@ _loaded: dict[int, tuple[Session, ShellHooks, Any]] = {}  # by shell
 def load_ipython_extension(shell: Any, kind: type[Session] = Session) -> None:
     if id(shell) in _loaded:
         return
-    path = os.environ.get("JPY_SESSION_NAME", "")
-    # An old server gives a path from its own root, and the kernel starts in the notebook's folder.
-    found = Path(path) if os.path.isabs(path) else Path(Path(path).name).absolute()
-    session = kind(shell, found if path.endswith(".ipynb") else None)
+    session = kind(shell)
     commands = Commands(session)
 
     @no_var_expand
     def task(line: str, cell: str) -> None:
         with _as_magic():
-            declare(session, line, cell)
+            session.declare(line, cell)
 
     @no_var_expand
     def flow(line: str) -> Any:
@@ -67,12 +61,9 @@ def unload_ipython_extension(shell: Any) -> None:
         work.driver.closed.wait()
     with session.notebook.lock:  # nobody will load a value on demand any more
         session.notebook.namespace.load(session.notebook.namespace.published)
-        for cell in session.notebook.cells:
-            if cell.view:
-                cell.view.close()
     processes.reap_idle()
     hooks.remove()
-    status.close_bridge()
+    session.close()
     shell.Completer.custom_matchers.remove(matcher)
     for kind, name in (("cell", "task"), ("line", "flow")):
         del shell.magics_manager.magics[kind][name]

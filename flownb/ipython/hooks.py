@@ -17,8 +17,9 @@ from flownb.cells.source import Source
 from flownb.engine.context import current, observer
 from flownb.engine.errors import FlowError
 from flownb.flow import interrupts
-from flownb.ipython.magics import briefly, declare
+from flownb.ipython.magics import briefly
 from flownb.ipython.session import Session
+from flownb.lanes.job import cell_titles
 from flownb.tracing import patches
 from flownb.tracing.pyplot import pyplot_lock
 from flownb.tracing.trace import Trace
@@ -34,12 +35,17 @@ class ShellHooks:
     def install(self) -> None:
         self._patches = patches.around_cells(self._shell, self._run_ast_nodes)
         self._shell.input_transformers_cleanup.append(_lift_task_line)
+        self._shell.events.register("post_run_cell", self._on_idle)
 
     def remove(self) -> None:
         self._patches.undo()
         self._shell.input_transformers_cleanup.remove(_lift_task_line)
+        self._shell.events.unregister("post_run_cell", self._on_idle)
         self._removed = True
         self._guard_figures()
+
+    def _on_idle(self, result: object) -> None:
+        self._session.notebook.page.end()
 
     async def _run_ast_nodes(
         self, nodes: list[ast.stmt], name: str, *args: Any, **options: Any
@@ -54,11 +60,11 @@ class ShellHooks:
             return await self._original(nodes, name, *args, **options)
         try:
             with interrupts.held():
-                self._inside, self._session.cell_id = True, getattr(info, "cell_id", None)
+                self._inside = True
                 try:
                     return await self._execute(nodes, name, result, args, options)
                 finally:
-                    self._inside, notebook.executing, self._session.cell_id = False, None, None
+                    self._inside, notebook.executing, self._session.cell = False, None, None
                     self._session.after_cell()
                     self._guard_figures()
         except (Exception, KeyboardInterrupt) as error:
@@ -69,15 +75,16 @@ class ShellHooks:
     ) -> Any:
         """Execute a cell, and return whether it failed, as `run_ast_nodes` does."""
         session, notebook = self._session, self._session.notebook
-        self._drop_deleted(session.cell_id)
+        cell = session.arrive(getattr(result.info, "cell_id", None), result.info.raw_cell)
         if task := _task_magic(nodes):
-            declare(session, *task)
+            session.declare(*task)
             return False
         if not nodes:
-            self._drop(session.cell_id)
+            with notebook.lock:
+                declarations.remove(notebook, cell)
             return False
         text, number = result.info.raw_cell, result.execution_count
-        cell = self._declare_plain(session.cell_id, text, nodes, name, number)
+        self._declare_plain(cell, text, nodes, name, number)
         if exposed := exposed_part(cell):
             session.make_ready(exposed)
         with notebook.lock:
@@ -95,17 +102,15 @@ class ShellHooks:
         return failed
 
     def _declare_plain(
-        self, cell_id: str | None, text: str, nodes: list[ast.stmt], name: str, number: int | None
-    ) -> Cell:
+        self, cell: Cell, text: str, nodes: list[ast.stmt], name: str, number: int | None
+    ) -> None:
         notebook = self._session.notebook
         source = Source(
             text, nodes, name, self._shell.compile.flags & ~ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         )
+        title = cell_titles[name] = f"cell [{number or len(notebook.cells)}]"
         with notebook.lock:
-            notebook.executing = declarations.declare_plain(
-                notebook, cell_id, source, f"cell [{number or len(notebook.cells) + 1}]"
-            )
-            return notebook.executing
+            notebook.executing = declarations.declare_plain(notebook, cell, source, title)
 
     def _refuse(self, error: BaseException, result: Any) -> bool:
         result.error_before_exec = error
@@ -116,19 +121,6 @@ class ShellHooks:
                 briefly(error)
             self._shell.showtraceback()
         return True
-
-    def _drop_deleted(self, executing: str | None) -> None:
-        kernel = getattr(self._shell, "kernel", None)
-        request = kernel.get_parent() if kernel else {}
-        for cell_id in request.get("metadata", {}).get("deletedCells", ()):
-            if cell_id != executing:  # cutting and pasting a cell reports it as deleted too
-                self._drop(cell_id)
-
-    def _drop(self, cell_id: str | None) -> None:
-        notebook = self._session.notebook
-        with notebook.lock:
-            if cell_id in notebook.by_id:
-                declarations.remove(notebook, notebook.by_id[cell_id])
 
     def _guard_figures(self) -> None:
         """After every cell the inline backend takes all open figures, even a running task's."""

@@ -1,6 +1,5 @@
 """`%%task` and `%flow`."""
 
-import re
 from argparse import Namespace
 from typing import Any
 
@@ -13,7 +12,7 @@ from flownb.cells.source import Source
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.events import Event
 from flownb.flow import interrupts
-from flownb.flow.options import Options, RunOptions, parse_keep
+from flownb.flow.options import RunOptions, parse_keep
 from flownb.flow.run import Run
 from flownb.ipython import arguments
 from flownb.ipython.session import Session
@@ -24,29 +23,6 @@ def briefly(error: BaseException) -> BaseException:
     """Have IPython show an error as its message alone: our frames would only hide it."""
     vars(error)["_render_traceback_"] = lambda: [f"{type(error).__name__}: {error}"]
     return error
-
-
-def declare(session: Session, line: str, body: str) -> None:
-    given = arguments.TASK.read(line)
-    if given is None:
-        return
-    values = {k: ",".join(v) if isinstance(v, list) else v for k, v in vars(given).items() if v}
-    name, each = values.pop("name", None), None
-    if "each" in values:
-        target, _, collection = re.sub(r"\sin\s", " in ", values["each"]).partition(" in ")
-        each = declarations.parse_each(target.strip(), collection.strip(), name or "task")
-    options = Options.parse(values)
-    shell = session.shell
-    # The transformer drops leading blank lines, and an error should name the cell's own line.
-    blank = len(body) - len(body.lstrip("\r\n \t"))
-    python = shell.input_transformer_manager.transform_cell(body)
-    python = "\n" * (1 + body[:blank].count("\n")) + python.lstrip("\r\n")
-    source = Source.parse(f"%%task {line}\n{body}", python, name or "task", shell.compile.flags)
-    with session.notebook.lock:
-        cell = declarations.declare_task(
-            session.notebook, session.cell_id, name, source, options, each
-        )
-    session.announce(cell)
 
 
 class Commands:
@@ -64,6 +40,8 @@ class Commands:
                 f"%flow has no command `{command}`.{suggest(command, arguments.COMMANDS)}"
             )
         given = arguments.COMMANDS[command].read(rest)
+        if given and command in ("run", "why", "graph", "compare"):
+            self._session.take_edits()
         return given and getattr(self, command)(given)
 
     def run(self, given: Namespace) -> Run | None:
@@ -161,7 +139,7 @@ class Commands:
         notebook = self._notebook
         with notebook.lock:
             cell = notebook.executing or declarations.declare_plain(
-                notebook, None, Source("", []), "%flow use"
+                notebook, declarations.cell_for(notebook, None), Source("", []), "%flow use"
             )
             cell.opens = Section(given.name, keep, False if given.fresh else None)
             notebook.reorder()

@@ -4,15 +4,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-from flownb.cells import plain, process_state
-from flownb.cells.cell import Cell, Section
+from flownb.cells import declarations, plain, process_state
+from flownb.cells.cell import Cell, CellEvent, Section, State
+from flownb.cells.dependencies import needed
 from flownb.cells.flow import CellFlow
 from flownb.cells.notebook import Notebook
+from flownb.cells.outline import Outline
 from flownb.cells.prediction import predict
 from flownb.cells.runnable import Goal
+from flownb.cells.staleness import changed_files
 from flownb.cells.work import CellWork
 from flownb.db.folder import store_folder
 from flownb.engine.errors import FlowError
@@ -21,19 +23,28 @@ from flownb.flow import interrupts
 from flownb.flow.options import RunOptions
 from flownb.flow.run import Run, RunRecord
 from flownb.flow.stop_file import StopFile
+from flownb.ipython import edits, front_end
+from flownb.ipython.follower import PageFollower
 from flownb.ipython.status_lines import StatusLines
-from flownb.views import display
+from flownb.views import display, kernel
 
 
 class Session:
-    def __init__(self, shell: Any, path: Path | None) -> None:
+    def __init__(self, shell: Any) -> None:
         self.shell = shell
-        self.notebook = Notebook(shell.user_ns, shell.user_ns_hidden, path, store_folder())
-        self.cell_id: str | None = None  # of the cell that is executing
+        self.notebook = Notebook(shell.user_ns, shell.user_ns_hidden, store_folder())
+        self.cell: Cell | None = None  # that is executing
         self.auto = False
         self.last: RunRecord | None = None
         self._flows: dict[Section, CellFlow] = {}
-        self._lines = StatusLines(self.notebook)
+        self._lines = StatusLines(self.notebook, self._on_run, self._on_stop)
+        self._follower = PageFollower(shell, self.notebook, self._lines.mark_stale)
+        self._restore_interrupts = kernel.on_idle_interrupt(lambda: self._on_stop(now=True))
+
+    def close(self) -> None:
+        self._restore_interrupts()
+        self._follower.close()
+        self._lines.close()
 
     @property
     def active(self) -> CellWork | None:
@@ -42,6 +53,7 @@ class Session:
     def flow(self) -> CellFlow:
         """Return the flow of the cell that is executing, or else of the last."""
         notebook = self.notebook
+        self._follower.find_file()
         cell = notebook.executing or (notebook.cells[-1] if notebook.cells else None)
         section = (cell.opens or cell.section) if cell else notebook.section
         return self._flows.setdefault(section, CellFlow(notebook, section, self.make_work))
@@ -51,13 +63,62 @@ class Session:
 
     def work_for(self, goal: Goal) -> CellWork:
         """Return the work for cells that the user has not asked for with `%flow run`."""
+        self._follower.find_file()
         section = goal.roots[-1].section if goal.roots else self.notebook.section
         options = RunOptions(self.notebook.params, resume=section.resume)
         return self.make_work(self.notebook, section.flow, options, goal)
 
+    def arrive(self, cell_id: str | None, text: str) -> Cell:
+        """Return the cell that the kernel is about to execute, in its place on the page."""
+        request = front_end.request(self.shell, cell_id)
+        with self.notebook.lock:
+            self._follower.follow(request, self.live_page(request))
+            self.cell = declarations.arrive(self.notebook, request.cell_id, text)
+        return self.cell
+
+    def live_page(self, request: front_end.Request) -> Outline | None:
+        return self._follower.outline(request.page)
+
+    def declare(self, line: str, body: str) -> None:
+        with self.notebook.lock:
+            cell = self.cell or declarations.arrive(self.notebook, None, f"%%task {line}\n{body}")
+            is_declared = edits.declare_task(self.shell, self.notebook, cell, line, body)
+        if is_declared:
+            self.announce(cell)
+
+    def take_edits(self) -> None:
+        """Take in what has been typed over the cells' code, and the tasks that have come back."""
+        notebook = self.notebook
+        with notebook.lock:
+            declarations.follow_page(notebook)
+            self._lines.note_departures()
+            typed = edits.edited(notebook)
+            typed.pop(notebook.executing, None)  # type: ignore[arg-type]
+            for entry in [*typed.values(), *self._lines.returned(typed)]:
+                if task := edits.take(self.shell, notebook, entry):
+                    self._lines.renew(task)
+
+    def _on_run(self, cell_id: str) -> None:
+        """Handle the Run button of a task's line."""
+        notebook = self.notebook
+        with notebook.lock:
+            self._follower.follow_latest()
+            self.take_edits()
+            if (cell := notebook.by_id.get(cell_id)) is None:
+                raise FlowError("execute its cell to bring it back.")
+            changed = changed_files(notebook)
+            for other in needed([cell], notebook):
+                if other.state is State.FAILED or other in changed:
+                    notebook.apply(other, CellEvent.EXECUTED)
+        self.start([cell])
+
+    def _on_stop(self, *, now: bool) -> None:
+        if work := self.active:
+            work.driver.stop(now=now or work.driver.stopping)
+
     def announce(self, cell: Cell) -> None:
         """Show a task cell that has just been executed."""
-        self._lines.add(cell, lambda: self.start([cell]))
+        self._lines.add(cell)
         if self.auto:
             self.start([cell])
 
@@ -113,7 +174,7 @@ class Session:
 
     def stop_file(self) -> StopFile | None:
         """Return the stop file that `flownb stop` writes to."""
-        return StopFile(self.notebook.folder, self.notebook.saved.path or "a notebook")
+        return StopFile(self.notebook.folder, self.notebook.page.saved.path or "a notebook")
 
     def show(self, work: CellWork, run: RunRecord) -> None:
         self._lines.show_run(work.nodes, run.progress)

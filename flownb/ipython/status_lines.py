@@ -1,6 +1,8 @@
 """What the line under each task cell says: before a run, during one, and after an edit."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
+from functools import partial
 from operator import attrgetter
 
 from flownb.cells.cell import Cell, Result
@@ -8,36 +10,88 @@ from flownb.cells.dependencies import Dependency, dependencies
 from flownb.cells.index import nearest
 from flownb.cells.nodes import Nodes, placement
 from flownb.cells.notebook import Notebook
+from flownb.cells.outline import Entry
 from flownb.cells.prediction import info_at, predict
-from flownb.cells.staleness import has_same_code, root_causes
+from flownb.cells.staleness import changed_files, has_same_code, root_causes
 from flownb.engine.access import variable
 from flownb.engine.errors import suggest
+from flownb.engine.reasons import Code, Reason
 from flownb.flow.progress import Progress
+from flownb.ipython import edits
 from flownb.values.info import kind_of
-from flownb.views.status import StatusLine
+from flownb.views import kernel
+from flownb.views.status import StatusLine, close_bridge
 
 MAX_WAITS_SHOWN = 3
+FILE_SECONDS = 2.0  # between two looks at the files that the results on show have read
 
 
 class StatusLines:
-    def __init__(self, notebook: Notebook) -> None:
-        self._notebook = notebook
+    def __init__(
+        self, notebook: Notebook, on_run: Callable[[str], None], on_stop: Callable[..., None]
+    ) -> None:
+        """`on_run` is given the id of a line's cell."""
+        self._notebook, self._on_run, self._on_stop = notebook, on_run, on_stop
         self._shown: dict[Cell, Result | None] = {}  # the result whose run each line shows
-        self._any_stale = False
+        self._departed: dict[str, StatusLine] = {}  # by the id of a cell that may come back
+        self._changed_files: dict[Cell, Reason] = {}
+        self._any_stale = self._is_watching = False
 
-    def add(self, cell: Cell, on_run: Callable[[], object]) -> None:
+    def add(self, cell: Cell) -> None:
         """Put a line under a task cell that has just been executed."""
-        if cell.view:
-            cell.view.close()
+        self.note_departures()
+        if old := cell.view or self._departed.pop(cell.id, None):
+            old.close()
+        cell.view = self._line_for(cell)
+        cell.view.show()
+
+    def renew(self, cell: Cell) -> None:
+        """Replace the line of a task that has new code, if it has a line."""
+        if old := cell.view or self._departed.pop(cell.id, None):
+            cell.view = self._line_for(cell)
+            cell.view.show(in_place_of=old)
+
+    def _line_for(self, cell: Cell) -> StatusLine:
         with self._notebook.lock:
             where = placement(cell, self._notebook)
             inputs, notes = _inputs(cell, self._notebook)
             notes = [*filter(None, [where.reason]), *notes, *_waits(cell, self._notebook)]
-        cell.view = StatusLine(
-            cell.name, lane=where.lane, inputs=inputs, notes=notes, on_run=on_run
-        )
         self._shown.pop(cell, None)
-        cell.view.show()
+        run, stop = partial(self._on_run, cell.id), partial(self._on_stop, now=False)
+        return StatusLine(
+            cell.name, lane=where.lane, inputs=inputs, notes=notes, on_run=run, on_stop=stop
+        )
+
+    def note_departures(self) -> None:
+        notebook = self._notebook
+        for cell in notebook.departed:
+            self._any_stale = True
+            self._shown.pop(cell, None)
+            if cell.view:
+                cell.view.set_stale(Code.OUT_OF_FLOW())
+                if notebook.page.live:
+                    self._departed[cell.id] = cell.view
+                else:
+                    cell.view.close()
+        notebook.departed.clear()
+
+    def returned(self, edited: Collection[Cell]) -> list[Entry]:
+        """Return the page's tasks that have the cell or the name of one that it had lost."""
+        notebook = self._notebook
+        names = {line.name for line in self._departed.values()} | {cell.name for cell in edited}
+        return [
+            task
+            for task in (notebook.page.live.tasks if notebook.page.live else ())
+            if task.id not in notebook.by_id
+            and (task.id in self._departed or (task.task and task.task in names))
+        ]
+
+    def close(self) -> None:
+        for line in [*self._departed.values(), *(cell.view for cell in self._notebook.cells)]:
+            if line:
+                line.close()
+        self._shown.clear()
+        close_bridge()
 
     def show_run(self, nodes: Nodes, progress: Progress) -> None:
         for name, cell in list(nodes.cells.items()):
@@ -54,11 +108,9 @@ class StatusLines:
                     self._shown.pop(cell, None)
 
     def after_cell(self, *, flow_ran: bool) -> None:
+        self.note_departures()
         if self._shown and (flow_ran or self._last_cell_matters()):
             self.mark_stale()
-        if len(self._shown) > len(self._notebook.cells):
-            for cell in self._shown.keys() - set(self._notebook.cells):
-                del self._shown[cell]
 
     def _last_cell_matters(self) -> bool:
         cell = max(self._notebook.cells, key=attrgetter("executed_at"), default=None)
@@ -72,11 +124,35 @@ class StatusLines:
         with self._notebook.lock:
             if self._notebook.active:
                 return
-            causes = root_causes(self._notebook)
+            causes = root_causes(self._notebook, self._known_causes())
             self._any_stale = not causes.keys().isdisjoint(self._shown)
             for cell in list(self._shown):
                 if cell.view and cell.result:
                     cell.view.set_stale(causes.get(cell, ""))
+            if self._shown and not self._is_watching:
+                self._is_watching = kernel.when_idle(self._watch_files, FILE_SECONDS)
+
+    def _known_causes(self) -> dict[Cell, Reason]:
+        notebook = self._notebook
+        if self._changed_files:  # a run may have made up for some
+            self._changed_files = changed_files(notebook)
+        typed = {c: Code.CELL_EDITED(_subject(c)) for c in edits.edited(notebook)}
+        gone = notebook.page.gone() if notebook.page.live else ()
+        return self._changed_files | typed | {c: Code.DELETED(_subject(c)) for c in gone}
+
+    def _watch_files(self) -> None:
+        began, notebook = time.monotonic(), self._notebook
+        if self._shown and not (notebook.active or notebook.executing):
+            with notebook.lock:
+                before, self._changed_files = self._changed_files, changed_files(notebook)
+            if before != self._changed_files:
+                self.mark_stale()
+        pause = max(FILE_SECONDS, 100 * (time.monotonic() - began))
+        self._is_watching = bool(self._shown) and kernel.when_idle(self._watch_files, pause)
+
+
+def _subject(cell: Cell) -> str:
+    return f"`{cell.name}`" if cell.name else cell.label
 
 
 def _inputs(cell: Cell, notebook: Notebook) -> tuple[list[tuple[str, str]], list[str]]:
@@ -97,12 +173,6 @@ def _inputs(cell: Cell, notebook: Notebook) -> tuple[list[tuple[str, str]], list
             continue
         if not _is_import(name, giver, cell, notebook):
             inputs.append((name, (giver or index.base.cell).label))
-        is_unsaved = any(other.id not in notebook.saved.places for other in (cell, *givers))
-        if giver and len(givers) > 1 and is_unsaved and notebook.saved.path:
-            notes.append(
-                f"Several cells write `{name}`; it is taken from `{giver.label}`. Saving "
-                "the notebook settles the order."
-            )
     return inputs, notes
 
 

@@ -113,13 +113,12 @@ class Cells(Subject):
             inputs = real.namespace.values.keys() - (results - self._given.keys())
             self._start = {name: real.namespace.values[name] for name in inputs}
         self._put_back(self._start)  # what the tasks assigned does not outlive a crash
-        notebook = Notebook(
-            real.namespace.values, real.namespace.hidden, None, store or real.folder
-        )
+        notebook = Notebook(real.namespace.values, real.namespace.hidden, store or real.folder)
         for cell in self._tasks:
             twin = Cell(cell.id, cell.source, cell.name, cell.options, cell.each)
             twin.function = cell.function
             notebook.add(twin)
+            notebook.page.place(twin)
         options = copy.copy(self._options)
         options.resume = resume
         return CellFlow(notebook, notebook.section).work([], options)

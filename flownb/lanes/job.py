@@ -1,6 +1,7 @@
 """A job: one call on its way through a lane, and how it ended."""
 
 import os
+import re
 import threading
 import traceback
 from collections.abc import Callable, Coroutine, Iterable, Mapping
@@ -19,6 +20,8 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB_RUNNERS = tuple(
     os.path.join(os.path.dirname(os.__file__), name, "") for name in ("asyncio", "concurrent")
 )
+cell_titles: dict[str, str] = {}
+"""What to call a plain cell in a traceback, by the temporary name that the kernel gave it."""
 
 
 class Stopped(Exception):
@@ -93,8 +96,13 @@ class Job(Attempt):
                 ". It uses an object that belongs to another event loop: make that object in a "
                 "task, or use `await flow.run_async()`, which runs on the caller's loop."
             )
+        trace = re.sub(r'(?<=File ")[^"]*', lambda file: _title(file[0]), trace)
         reason = _truncate(mask(reason), MAX_REASON_LENGTH)
         return reason, _truncate(mask(trace), MAX_TRACEBACK_LENGTH)
+
+
+def _title(file: str) -> str:
+    return f"<{cell_titles[file]}>" if file in cell_titles else file
 
 
 def _truncate(text: str, limit: int) -> str:

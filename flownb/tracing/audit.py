@@ -95,10 +95,11 @@ def _on_open(trace: Trace, callers: Callers, given: Any, mode: Any, flags: int) 
         return
     if any(module == "tempfile" for module, _ in callers) and os.path.isdir(path):
         return
-    if is_read:
-        trace.read("read", path)
-    else:
-        trace.write(path, keeps_content=not flags & (os.O_TRUNC | os.O_EXCL))
+    for name in files.names_of(path):
+        if is_read:
+            trace.read("read", name)
+        else:
+            trace.write(name, keeps_content=not flags & (os.O_TRUNC | os.O_EXCL))
 
 
 def on_stat(trace: Trace, callers: Callers, given: Any) -> None:
@@ -109,6 +110,11 @@ def on_stat(trace: Trace, callers: Callers, given: Any) -> None:
             trace.read("test", path)
         else:
             trace.read("size" if "getsize" in names else _status_read(trace), path)
+
+
+def on_test(trace: Trace, callers: Callers, given: Any) -> None:
+    if (path := _path(given)) and not any(name in ("makedirs", "mkdir") for _, name in callers):
+        trace.read("test", path)
 
 
 def _status_read(trace: Trace) -> str:
@@ -159,9 +165,13 @@ def _on_mkdir(trace: Trace, callers: Callers, given: Any, *rest: Any) -> None:
 
 
 def _on_rename(trace: Trace, callers: Callers, source: Any, target: Any, *rest: Any) -> None:
+    _on_copy(trace, callers, source, target)
+    _on_write(trace, callers, source)
+
+
+def _on_copy(trace: Trace, callers: Callers, source: Any, target: Any, *rest: Any) -> None:
     if path := _path(source):
         trace.read("read", path)
-    _on_write(trace, callers, source)
     _on_write(trace, callers, target)
 
 
@@ -205,6 +215,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "os.link": lambda trace, callers, _, link, *rest: _on_write(trace, callers, link),
     "os.mkdir": _on_mkdir,
     "os.rename": _on_rename,
+    "_winapi.CopyFile2": _on_copy,
     "sqlite3.connect": _on_sqlite,
     "pickle.find_class": _on_unpickling,
     "builtins.input": lambda trace, *_: trace.outside(Code.ASKS_FOR_INPUT()),

@@ -4,7 +4,9 @@ import os
 import stat
 import sys
 import time
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from os import readlink as _readlink
 from os import stat as _stat  # bound now, so that our own looking is never observed
 
@@ -18,6 +20,7 @@ _SETTLED_NS = 2_000_000_000  # a younger file could change again without its tim
 _CLUTTER = frozenset({".flownb", ".ipynb_checkpoints", "__pycache__", ".DS_Store"})
 _MAX_REMEMBERED = 200_000
 _remembered: dict[str, str] = {}
+_first_links: dict[int, str] = {}  # by inode
 
 
 def presence(path: str) -> str:
@@ -55,6 +58,32 @@ def content(path: str, earlier: str = "", *, largest: int | None = None) -> str:
         _remembered.clear()
     _remembered[path] = found = f"{digest.hexdigest()} {stamp}"
     return found
+
+
+def names_of(path: str) -> list[str]:
+    """Return a path and, if that differs, the one that all the names of its file have in common."""
+    common = os.path.realpath(path) if os.path.islink(path) else _in_real_folder(path)
+    with suppress(OSError):
+        if (found := _stat(common)).st_nlink > 1 and stat.S_ISREG(found.st_mode):
+            first = _first_links.get(found.st_ino, common)
+            is_same = os.path.exists(first) and os.path.samestat(_stat(first), found)
+            common = _first_links[found.st_ino] = first if is_same else common
+    folder, name = os.path.split(common)
+    if name != name.lower() and ignores_case(folder):
+        common = os.path.join(folder, name.lower())
+    return [path] if common == path else [path, common]
+
+
+def _in_real_folder(path: str) -> str:
+    folder, name = os.path.split(path)
+    return path if folder == os.getcwd() else os.path.join(os.path.realpath(folder), name)
+
+
+@lru_cache(maxsize=1024)
+def ignores_case(folder: str) -> bool:
+    with suppress(OSError):
+        return folder != folder.swapcase() and os.path.samefile(folder, folder.swapcase())
+    return False
 
 
 def log_files() -> list[str]:

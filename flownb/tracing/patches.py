@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache, partial, wraps
+from inspect import isbuiltin
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from flownb.engine.context import current, observer
@@ -94,7 +95,11 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "readlink": audit.on_readlink,
     "getcwd": audit.on_getcwd,
 }
-_WRAPPED = [(n, getattr(os, n), _tracing(getattr(os, n), h)) for n, h in _HANDLERS.items()]
+# On Windows these are compiled, and do not go through `os.stat`.
+_TESTS = ("exists", "lexists", "isfile", "isdir", "islink")
+_REAL = [(os, name, getattr(os, name), handler) for name, handler in _HANDLERS.items()]
+_REAL += [(os.path, n, t, audit.on_test) for n in _TESTS if isbuiltin(t := getattr(os.path, n))]
+_WRAPPED = [(owner, name, real, _tracing(real, handler)) for owner, name, real, handler in _REAL]
 
 
 class _TracedEnviron(_Environ):  # type: ignore[misc]
@@ -119,9 +124,9 @@ class _TracingPatches(Patches):
         if self.users > 1:
             return
         _add_audit_hook()
-        for name, real, tracing in _WRAPPED:
-            if getattr(os, name) is real:
-                self.replace(os, name, tracing)
+        for owner, name, real, tracing in _WRAPPED:
+            if getattr(owner, name) is real:
+                self.replace(owner, name, tracing)
         for environ in (os.environ, getattr(os, "environb", None)):
             if type(environ) is _Environ:
                 environ.__class__ = _TracedEnviron

@@ -135,6 +135,9 @@ class Trace:
                 return (
                     Code.ENVIRONMENT_VARIABLE_CHANGED(name) if name else Code.ENVIRONMENT_CHANGED()
                 )
+        return self.changed_file(excused)
+
+    def changed_file(self, excused: Container[str]) -> Reason | None:
         for (how, path), state in self.reads.items():
             if path not in excused and not files.same(files.state(how, path, state), state):
                 code = Code.FOLDER_CHANGED if how.startswith("list") else Code.FILE_CHANGED

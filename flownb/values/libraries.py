@@ -45,7 +45,8 @@ INSTALLED = tuple(
     os.path.join(folder, "")
     for folder in (
         os.path.dirname(os.__file__),
-        *site.getsitepackages(),
+        # On Windows these include the environment's root, which may hold the user's project.
+        *(folder for folder in site.getsitepackages() if folder.endswith("-packages")),
         site.getusersitepackages(),
     )
 )

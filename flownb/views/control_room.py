@@ -22,9 +22,9 @@ from flownb.queue.queue import Queue, WorkProgress
 from flownb.queue.schema import STATES
 from flownb.tracing.output import shell
 from flownb.views import kernel, macros
-from flownb.views.dashboard import Widget, asset
 from flownb.views.display import watch
 from flownb.views.labels import STYLES
+from flownb.views.page import Widget, asset, publish
 
 PAGE_SIZE, THROUGHPUT_BARS, MAX_EVENTS, MAX_ROOMS = 10, 30, 100, 50
 POLL_FACTOR = 20  # the page waits this many times as long as the last answer took
@@ -74,7 +74,7 @@ class ControlRoom:
         _rooms[self.id] = self
         if len(_rooms) > MAX_ROOMS:
             del _rooms[next(iter(_rooms))]
-        kernel.publish(saved, self.id, new=True)
+        publish(saved, self.id, new=True)
         # An output of its own, since replacing the saved one would take the focus from a field.
         shell().display_pub.publish({"text/html": str(TEMPLATE.place(self.id)), "text/plain": ""})
 
@@ -112,7 +112,7 @@ class ControlRoom:
         # Only when something has happened, or the notebook would never stay saved.
         if (seen := (summary, self._table({}))) != self._saved_state:
             self._saved_state = seen
-            kernel.publish(self.saved(self._last_top), self.id, new=False)
+            publish(self.saved(self._last_top), self.id, new=False)
         return self._last_top
 
     def _perform(self, request: dict[str, Any], view: dict[str, Any]) -> str:

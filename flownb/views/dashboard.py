@@ -4,31 +4,22 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from importlib.resources import files
 from queue import SimpleQueue
 from typing import Any
 
-import anywidget
 import traitlets
 
 from flownb.engine.errors import FlowError
 from flownb.flow.run import Run
-from flownb.views import graph, kernel, markup, output, text
+from flownb.views import graph, kernel, markup, output, page, text
 from flownb.views.layout import Layout, lay_out, shape_of
+from flownb.views.page import Widget, asset
 from flownb.views.sampled_progress import SampledProgress
 
 # Of one core, for drawing each part: a costly one is followed by a long pause.
 CPU_SHARE, CPU_SHARE_WHILE_WAITING = 0.008, 0.04
 MAX_BYTES_PER_SECOND = 500_000  # of HTML that a page takes in and still answers clicks
 MAX_PAUSE = 10.0
-
-
-def asset(name: str) -> str:
-    return files("flownb.views").joinpath("browser", name).read_text(encoding="utf-8")
-
-
-class Widget(anywidget.AnyWidget):
-    layout = None  # by default it is a second widget, which closing this one would leave behind
 
 
 class TextDashboard:
@@ -81,7 +72,7 @@ class Dashboard:
         widget.receives_clicks = kernel.listen(widget.model_id, self._clicks.put) or not blocking
         view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
         bundle = {"application/vnd.jupyter.widget-view+json": view, "text/plain": "running…"}
-        kernel.publish(bundle, self._id, new=True)
+        page.publish(bundle, self._id, new=True)
 
     def refresh(self) -> None:
         while not self._clicks.empty():
@@ -151,7 +142,7 @@ class Dashboard:
         try:
             progress = self._run.progress
             html, plain = markup.dashboard(progress, self._open), text.timings(progress)
-            kernel.publish({"text/html": html, "text/plain": plain}, self._id, new=False)
+            page.publish({"text/html": html, "text/plain": plain}, self._id, new=False)
         finally:
             self._layout_thread.shutdown(wait=False)
             kernel.unlisten(self._widget.model_id)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from importlib.util import find_spec
 
 from flownb.engine.errors import FlowError
 
@@ -25,7 +26,7 @@ while True:
 
 
 class NotDrawn(FlowError):
-    """The graph is past a limit."""
+    """The graph is past a limit, or Graphviz is missing."""
 
 
 class GraphvizProcess:
@@ -36,6 +37,11 @@ class GraphvizProcess:
 
     def draw(self, source: str, form: str) -> bytes:
         """Convert DOT source to one of Graphviz's output formats."""
+        if find_spec("pygraphviz") is None:
+            raise NotDrawn(
+                "The graph needs pygraphviz, which has no wheel for this machine. Install "
+                "Graphviz, and then run `pip install pygraphviz`."
+            )
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._kill()

@@ -4,15 +4,17 @@ A click does not reach a widget while a cell blocks, because the kernel handles 
 time. So the messages for our own dashboards are picked off the shell socket as they arrive.
 """
 
+import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import Context
+from functools import partial
 from typing import Any
 
 from flownb.tracing import patches
 from flownb.tracing.output import shell
 
+_WIDGET_CONTROL = "jupyter.widget.control"  # through which a reloaded page asks for its widgets
 _listeners: dict[str, Callable[[Any], None]] = {}
 
 
@@ -21,15 +23,13 @@ def running() -> Any:
     return getattr(shell(), "kernel", None)
 
 
-def publish(data: dict[str, Any], display_id: str, metadata: Any = None, *, new: bool) -> None:
-    """Show an output in the running cell, or replace one wherever it is."""
-    options = {"transient": {"display_id": display_id}, "update": not new}
-    if new:
-        shell().display_pub.publish(data, metadata, **options)
-    else:
-        # Outside any context it is sent in the name of the cell that runs now. nbclient
-        # ignores it otherwise.
-        Context().run(shell().display_pub.publish, data, metadata, **options)
+def request() -> dict[str, Any]:
+    """Return the message that the kernel is handling."""
+    return running().get_parent("shell") or {}
+
+
+def request_text() -> str:
+    return str(request().get("content", {}).get("code", ""))
 
 
 def listen(comm_id: str, handle: Callable[[Any], None]) -> bool:
@@ -52,6 +52,7 @@ class _Interceptor:
     def __init__(self, receive: Callable[[Any], Any], session: Any) -> None:
         self._receive = receive
         self._session = session
+        self._control = ""
 
     def __call__(self, frames: Any) -> Any:
         if _listeners:
@@ -59,13 +60,23 @@ class _Interceptor:
                 _, parts = self._session.feed_identities(frames, copy=False)
                 # This checks the signature, but does not yet count the message as seen.
                 message = self._session.deserialize(parts, content=False, copy=False)
-                if message["msg_type"] == "comm_msg":
-                    content = self._session.unpack(message["content"])
-                    handle = _listeners.get(content["comm_id"])
-                    if handle and content["data"]["method"] == "custom":
-                        self._session.deserialize(parts, copy=False)  # now it counts
-                        return handle(content["data"]["content"])
+                if handle := self._handler(message):
+                    return handle(self._session.deserialize(parts, copy=False))  # now it counts
         return self._receive(frames)
+
+    def _handler(self, message: Any) -> Callable[[Any], object] | None:
+        kind = message["msg_type"]
+        if kind not in ("comm_open", "comm_msg"):
+            return None
+        content = self._session.unpack(message["content"])
+        if content.get("target_name") == _WIDGET_CONTROL:
+            self._control = content["comm_id"]
+        if content["comm_id"] == self._control:
+            return partial(getattr(running().comm_manager, kind), None, None)
+        listener = _listeners.get(content["comm_id"])
+        if listener and content["data"]["method"] == "custom":
+            return lambda message: listener(message["content"]["data"]["content"])
+        return None
 
 
 def message_pump() -> Callable[[], object]:
@@ -82,8 +93,8 @@ def message_pump() -> Callable[[], object]:
     return stream.flush  # type: ignore[no-any-return]
 
 
-def between_cells(call: Callable[[], None]) -> None:
-    """Have the main thread make a call when it is free. JupyterLab sends clicks to another."""
+def when_idle(call: Callable[[], None], delay: float = 0.0, *, is_brief: bool = True) -> bool:
+    """Have the main thread make a call once no cell holds it. Returns False without a kernel."""
     kernel = running()
 
     def interruptibly() -> None:
@@ -93,7 +104,19 @@ def between_cells(call: Callable[[], None]) -> None:
         finally:
             kernel.post_handler_hook()
 
-    if threading.current_thread() is threading.main_thread():
-        call()
-    else:
-        kernel.io_loop.add_callback(interruptibly)
+    if loop := getattr(kernel, "io_loop", None):
+        loop.add_callback(loop.call_later, delay, call if is_brief else interruptibly)
+    return bool(loop)
+
+
+def on_idle_interrupt(call: Callable[[], None]) -> Callable[[], None]:
+    """Have an interrupt between cells make a call. Returns what makes it ignored again."""
+    kernel = running()
+    if getattr(kernel, "saved_sigint_handler", None) != signal.SIG_IGN:
+        return lambda: None
+
+    def handle(*_: object) -> None:
+        kernel.io_loop.asyncio_loop.call_soon_threadsafe(call)
+
+    kernel.saved_sigint_handler = handle
+    return partial(setattr, kernel, "saved_sigint_handler", signal.SIG_IGN)

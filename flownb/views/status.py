@@ -1,8 +1,8 @@
 """The status line that a `%%task` cell shows under itself.
 
 A status line is plain HTML that is replaced in place, so it is cheap, and whatever it shows can be
-saved. Its Run button is hidden until one widget, shared by all lines, reveals and wires it. A
-notebook that is exported or opened without its kernel thus has no dead button.
+saved. Its button is hidden until one widget, shared by all lines, reveals and wires it. A notebook
+that is exported or opened without its kernel thus has no dead button.
 """
 
 import threading
@@ -10,7 +10,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterable
 from functools import cache
-from itertools import count
 from typing import Any, NamedTuple
 
 import traitlets
@@ -19,10 +18,11 @@ from flownb.engine.events import SUCCEEDED, Displayed
 from flownb.flow.progress import LIVE, Progress, Row
 from flownb.flow.run import RunEnded
 from flownb.lanes.job import summary
-from flownb.views import kernel, labels, output
-from flownb.views.dashboard import MAX_BYTES_PER_SECOND, Widget, asset
+from flownb.views import kernel, labels, output, page
+from flownb.views.dashboard import MAX_BYTES_PER_SECOND
 from flownb.views.labels import NOT_RUN, OUT_OF_DATE, STYLES, StateStyle, one_line
 from flownb.views.macros import PARTS
+from flownb.views.page import Widget, asset
 
 MAX_LIVE_TASKS = 50  # in a larger run, transient states are not shown
 
@@ -36,24 +36,24 @@ class StatusBridge(Widget):
 
 @cache
 def _bridge() -> StatusBridge:
-    pages = count()
-
-    def on_message(_: object, message: Any, buffers: object) -> None:
+    def on_message(message: Any) -> None:
         match message:
-            case {"do": "run", "line": str(line)} if line in _lines:
-                kernel.between_cells(_lines[line].run)
-            case {"do": "greet"} if next(pages):
-                for each in list(_lines.values()):
-                    each.mirror()
+            case {"do": "Run", "line": str(line)} if line in _lines:
+                kernel.when_idle(_lines[line].run, is_brief=False)
+            case {"do": "Stop" | "Stop now", "line": str(line)} if line in _lines:
+                _lines[line].stop()
 
     widget = StatusBridge(session=uuid.uuid4().hex)
-    widget.on_msg(on_message)
+    widget.on_msg(lambda _, message, buffers: on_message(message))
+    kernel.listen(widget.model_id, on_message)
     return widget
 
 
 def close_bridge() -> None:
-    """Close the widget behind the Run buttons. The next status line makes a new one."""
+    """Close the widgets behind the lines. The next status line makes new ones."""
+    page.close_reader()
     if _bridge.cache_info().currsize:
+        kernel.unlisten(_bridge().model_id)
         _bridge().close()
         _bridge.cache_clear()
 
@@ -65,13 +65,19 @@ def _is_transient(row: Row, progress: Progress) -> bool:
     return row.start is None or time.time() - progress.opened.clock - row.start < 1
 
 
+def _button(row: Row, progress: Progress) -> str:
+    if row.state not in LIVE or progress.opened.preview:
+        return "" if row.state in SUCCEEDED else "Run"
+    return "Stop now" if progress.state == "stopping" else "Stop"
+
+
 class StatusFields(NamedTuple):
     style: StateStyle
     lane: str
     reason: str = ""
     took: str = ""
     fraction: float = 0.0
-    button: bool = True
+    button: str = "Run"
 
 
 class StatusLine:
@@ -83,30 +89,31 @@ class StatusLine:
         inputs: Iterable[tuple[str, str]],
         notes: Iterable[str],
         on_run: Callable[[], object],
+        on_stop: Callable[[], object] = lambda: None,
     ) -> None:
         self.name = name
         self._fields = StatusFields(NOT_RUN, lane)
         self._stale_reason = ""
         self._notes = [*_sources(inputs), *notes]
-        self._on_run = on_run
+        self._on_run, self.stop = on_run, on_stop
         self._id = uuid.uuid4().hex
         self._lock = threading.Lock()
         self._signature: tuple[object, ...] = ()
         self._state = ""
         self._due = 0.0
         self._html = self._output = self._text = ""
-        self._mirrored = False
         self._front_end_output: Displayed | None = None
 
-    def show(self) -> None:
+    def show(self, in_place_of: "StatusLine | None" = None) -> None:
         if kernel.running() is None:
             facts = [f"{self.name}: {NOT_RUN.word}", self._fields.lane, *self._notes]
             print(one_line(" · ".join(facts), 1_000))
             return
+        self._id = in_place_of._id if in_place_of else self._id
         _lines[self._id] = self
-        kernel.publish(self._bundle(), self._id, new=True)
+        page.publish(self._bundle(), self._id, new=not in_place_of)
         # A place for the one kind of output that HTML cannot hold.
-        kernel.publish({}, f"{self._id}-special", new=True)
+        page.publish({}, f"{self._id}-special", new=not in_place_of)
 
     def update(self, row: Row, progress: Progress) -> None:
         """Show the task as it is in this run. May be called from any thread, at any time."""
@@ -115,7 +122,16 @@ class StatusLine:
         live = row.state in LIVE
         counts = row.count and (row.count.total, row.count.done, row.count.failed)
         run = progress.opened.clock
-        signature = (run, row.state, row.end, row.attempts, row.reason, counts, row.edits)
+        signature: tuple[object, ...] = (
+            run,
+            row.state,
+            row.end,
+            row.attempts,
+            row.reason,
+            counts,
+            row.edits,
+        )
+        signature += (_button(row, progress),)
         with self._lock:
             if signature == self._signature:
                 return
@@ -133,7 +149,7 @@ class StatusLine:
                 took=took,
                 reason=labels.reason_text(row, progress),
                 fraction=labels.fraction_done(row) if live else 0.0,
-                button=row.state not in SUCCEEDED and (progress.opened.preview or not live),
+                button=_button(row, progress),
             )
             self._replace()
             self._due = time.monotonic() + len(self._html) / MAX_BYTES_PER_SECOND
@@ -161,18 +177,8 @@ class StatusLine:
         """Stop updating. What is shown stays."""
         _lines.pop(self._id, None)
 
-    def mirror(self) -> None:
-        """Redraw this line through the bridge from now on, although the page will not save that.
-
-        A page that has been loaded since `show` ignores updates to older outputs.
-        """
-        self._mirrored = True
-        _bridge().send({"line": self._id, "html": self._html})
-
     def _replace(self) -> None:
-        kernel.publish(self._bundle(), self._id, new=False)
-        if self._mirrored:
-            self.mirror()
+        page.publish(self._bundle(), self._id, new=False)
 
     def _take_output(self, row: Row) -> None:
         self._output, self._text = output.html(row, own_cell=True), output.plain(row)
@@ -181,18 +187,18 @@ class StatusLine:
         if latest is not self._front_end_output:
             self._front_end_output = latest
             data, metadata = (latest.data, latest.metadata) if latest else ({}, None)
-            kernel.publish(data, f"{self._id}-special", metadata, new=False)
+            page.publish(data, f"{self._id}-special", metadata, new=False)
 
     def _bundle(self) -> dict[str, Any]:
         style, lane, reason, took, fraction, button = self._fields
         if self._stale_reason:
-            style, reason, took, button = OUT_OF_DATE, self._stale_reason, "", True
+            style, reason, took, button = OUT_OF_DATE, self._stale_reason, "", "Run"
         facts = [one_line(fact, 1_000) for fact in (took, lane, reason) if fact]
         first = " · ".join([f"{self.name}: {style.word}", *facts])
         facts += [note for note in self._notes if note not in reason]
         session, faded = _bridge().session if button else "", bool(self._stale_reason)
         html = PARTS.status(
-            self._id, self.name, style, facts, fraction, session, self._output, faded
+            self._id, self.name, style, facts, fraction, session, button, self._output, faded
         )
         self._html = str(html)
         return {"text/html": self._html, "text/plain": f"{first}\n{self._text}".rstrip("\n")}

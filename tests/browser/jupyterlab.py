@@ -26,7 +26,7 @@ SETTINGS = {
 class Lab:
     """The server. Its kernels use this Python, and find no `dot` on their PATH."""
 
-    def __init__(self, home, settings=SETTINGS):
+    def __init__(self, home, settings=SETTINGS, application="jupyterlab"):
         self._chosen = settings
         self.root = home / "root"
         self.root.mkdir()
@@ -42,6 +42,7 @@ class Lab:
             f"--ServerApp.root_dir={self.root}",
             f"--LabApp.user_settings_dir={self.settings}",
             "--LabApp.expose_app_in_browser=True",
+            "--JupyterNotebookApp.expose_app_in_browser=True",
             "--LabApp.extension_manager=readonly",
             "--LabApp.news_url=None",
             "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -49,7 +50,7 @@ class Lab:
         ]
         self.log = home / "server.log"
         with self.log.open("w") as log:
-            command = [sys.executable, "-m", "jupyterlab", *options]
+            command = [sys.executable, "-m", application, *options]
             self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
         self._announcement = home / "JUPYTER_RUNTIME_DIR" / f"jpserver-{self.process.pid}.json"
 
@@ -67,7 +68,7 @@ class Lab:
             time.sleep(0.05)
         self.url = f"http://127.0.0.1:{json.loads(self._announcement.read_text())['port']}"
 
-    def open(self, browser, *cells, width=1280, height=1000, scale=1):
+    def open(self, browser, *cells, width=1280, height=1000, scale=1, kind=None):
         """A new notebook with these code cells, or a copy of the one at a `Path`."""
         folder = self.root / secrets.token_hex(4)
         folder.mkdir()
@@ -81,7 +82,7 @@ class Lab:
         viewport = {"width": width, "height": height}
         page = browser.new_page(viewport=viewport, device_scale_factor=scale)
         page.set_default_timeout(PATIENCE * 1000)
-        return Notebook(self, page, path)
+        return (kind or Notebook)(self, page, path)
 
     def close(self):
         self.process.terminate()
@@ -100,11 +101,14 @@ class Notebook:
         """Load the page afresh. A kernel that is running stays."""
         name = self.path.relative_to(self.lab.root).as_posix()
         self.page.goto(f"{self.lab.url}/lab/tree/{name}?reset&token={self.lab.token}")
+        self.wait_until_idle()
+        self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def wait_until_idle(self):
         self.page.wait_for_function(
             f"window.jupyterapp && {CURRENT}?.sessionContext?.session?.kernel?.status === 'idle'"
         )
-        self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
-        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
     def command(self, name, *, wait=True, **args):
         """Execute one of JupyterLab's commands."""
@@ -126,6 +130,27 @@ class Notebook:
     def edit(self, index, source):
         model = f"{CURRENT}.content.widgets[index].model.sharedModel"
         self.page.evaluate(f"([index, source]) => {model}.setSource(source)", [index, source])
+
+    def cells(self):
+        """The text of each cell on the page, or None if it is not code."""
+        text = "cell.cell_type === 'code' ? cell.getSource() : null"
+        return self.page.evaluate(f"{CURRENT}.context.model.sharedModel.cells.map(cell => {text})")
+
+    def outputs(self, index):
+        """As they would be saved, also for a cell that is out of sight."""
+        return self.page.evaluate(f"{CURRENT}.context.model.cells.get({index}).outputs.toJSON()")
+
+    def insert(self, index, source):
+        self.select(index - 1)
+        self.command("notebook:insert-cell-below")
+        self.edit(index, source)
+
+    def restart(self):
+        self.page.evaluate(f"{CURRENT}.sessionContext.restartKernel()")
+
+    def rename(self, name):
+        self.page.evaluate(f"name => {CURRENT}.context.rename(name)", name)
+        self.path = self.folder / name
 
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)

@@ -87,7 +87,8 @@ def test_a_syntax_error_names_the_cells_own_line(notebook):
     with pytest.raises(SyntaxError) as error:
         book.edit("b = a + 1", "\nx = 1\nb = a +")
     assert (error.value.lineno, error.value.text.strip()) == (4, "b = a +")
-    assert book.run()["b"] == 2
+    with pytest.raises(RunFailed, match='task "b" failed: SyntaxError'):
+        book.run()
 
 
 def test_an_unknown_name_gets_the_nearest_match(notebook):
@@ -109,7 +110,7 @@ def test_a_traceback_shows_the_cells_lines_and_none_of_ours(lane, notebook):
     with pytest.raises(RunFailed) as failure:
         book.run()
     trace = failure.value.run.progress.rows["a"].traceback
-    assert all(text in trace for text in ("line 3", "f(0)", "return 1 / x"))
+    assert all(text in trace for text in ("line 3", "f(0)", "return 1 / x", '"<cell [2]>"'))
     assert "flownb/" not in trace
 
 
@@ -445,20 +446,35 @@ def test_paid_items_survive_a_new_name_for_the_task_and_for_the_notebook(noteboo
     assert (book.show("sum(bought)"), payments()) == ("5050", 101)
 
 
-@pytest.mark.parametrize("change", ["edit", "copy"])
-def test_a_run_asks_before_paying_again_and_adopt_keeps_the_items(change, notebook):
+def test_a_run_asks_before_paying_again_and_adopt_keeps_the_items(notebook):
     book = notebook(PAID)
     book.run()
-    if change == "edit":
-        book.edit("return x", "return x + 0")
-    else:
-        book.name = "copy.ipynb"
-        book.restart().run_all()
+    book.edit("return x", "return x + 0")
     with pytest.raises(RunStopped, match=r"101 stored items would be fetched again.*--adopt"):
         book.run()
     book.run("paid --adopt")
     book.restart().run_all().run()
     assert (book.show("sum(paid)"), payments()) == ("5050", 101)
+
+
+def test_a_copy_of_a_notebook_finds_its_results_and_leaves_them_to_the_original(notebook):
+    book = notebook(f"{PAID}\n---\n%%task total\ntotal = sum(paid)")
+    book.run()
+    for name in ("copy.ipynb", "book.ipynb"):
+        book.name = name
+        book.restart().run_all().run()
+        assert (book.show("total"), payments(), book.ran()) == ("5050", 101, set())
+
+
+def test_a_renamed_notebook_resumes_its_unfinished_run(notebook):
+    fetch = "assert x < 6 or __import__('os').path.exists('up')\nopen('paid', 'a').write('x')\nx"
+    book = notebook(f"%%task fetched --each x in range(20) --limit 1\n{fetch}")
+    with pytest.raises(RunFailed):
+        book.run()
+    book.name = Path("book.ipynb").rename("sales.ipynb").name
+    Path("up").touch()
+    book.restart().run_all().run()
+    assert Path("paid").read_text() == "x" * 20
 
 
 def test_a_requested_stop_keeps_the_items_in_flight(notebook):

@@ -30,16 +30,18 @@ class Reply:
 
 class Kernel:
     def __init__(self, folder, *, plain=False, name="book.ipynb"):
-        env = {**os.environ, "JPY_SESSION_NAME": str(folder / name)}
+        """`name` is that of its session: "" gives the folder alone, and None no name."""
+        env = {**os.environ, "JPY_SESSION_NAME": "" if name is None else str(folder / name)}
         self.manager, self.client = start_new_kernel(cwd=str(folder), env=env)
         self.displays = {}  # the latest content of each display that can be updated
         if not plain:
             self.execute("%load_ext flownb")
 
-    def send(self, code, cell_id=None, deleted=()):
+    def send(self, code, cell_id=None, deleted=(), metadata=None):
         content = {"code": code, "silent": False, "allow_stdin": True, "stop_on_error": False}
-        metadata = {"cellId": cell_id, "deletedCells": list(deleted)} if cell_id else {}
-        message = self.client.session.msg("execute_request", content, metadata=metadata)
+        if cell_id:
+            metadata = {"cellId": cell_id, "deletedCells": list(deleted)}
+        message = self.client.session.msg("execute_request", content, metadata=metadata or {})
         self.client.shell_channel.send(message)
         return message["header"]["msg_id"]
 
@@ -60,8 +62,8 @@ class Kernel:
                 reply.status = message["content"]["status"]
         return reply
 
-    def execute(self, code, cell_id=None, deleted=()):
-        return self.collect(self.send(code, cell_id, deleted))
+    def execute(self, code, cell_id=None, deleted=(), metadata=None):
+        return self.collect(self.send(code, cell_id, deleted, metadata))
 
     def under(self, reply):
         """The HTML that now stands under the cell that gave this reply."""

@@ -1,5 +1,6 @@
-// Reveals the Run buttons of this kernel's status lines, reports clicks on them, and redraws
-// the lines that a reloaded page would not.
+// Reveals the buttons of this kernel's status lines, and reports clicks on them.
+
+const EVENTS = ["pointerdown", "click"];
 
 function initialize({ model }) {
   const ours = `button[data-flownb-session="${model.get("session")}"]`;
@@ -19,11 +20,13 @@ function initialize({ model }) {
     }
     ${ours}:hover { background: rgba(128, 128, 128, 0.25); }`;
 
-  function clicked({ target }) {
+  // A live line may be redrawn while the pointer is down, so only the keyboard waits for a click.
+  function clicked({ target, type, detail, button: which }) {
     const button = target.closest?.(ours);
-    if (!button) return;
+    if (!button || which || (type === "click" && detail)) return;
     try {
-      model.send({ do: "run", line: button.closest("[data-flownb-line]").dataset.flownbLine });
+      const line = button.closest("[data-flownb-line]").dataset.flownbLine;
+      model.send({ do: button.textContent, line });
     } catch {
       withdraw(); // the kernel has gone
     }
@@ -31,15 +34,11 @@ function initialize({ model }) {
 
   function withdraw() {
     style.remove();
-    document.removeEventListener("click", clicked);
+    for (const type of EVENTS) document.removeEventListener(type, clicked, true);
   }
 
-  document.addEventListener("click", clicked);
+  for (const type of EVENTS) document.addEventListener(type, clicked, true);
   model.on("comm_live_update", withdraw);
-  model.on("msg:custom", ({ line, html }) => {
-    for (const old of document.querySelectorAll(`[data-flownb-line="${line}"]`)) old.outerHTML = html;
-  });
-  model.send({ do: "greet" });
   return withdraw;
 }
 
