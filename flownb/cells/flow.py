@@ -53,7 +53,7 @@ class CellFlow(Flow):
                 parameters.use(options.params, notebook)
             if options.resume is None:
                 options.resume = self.section.resume
-            later = set(notebook.page.unreached)
+            later = set(notebook.page.dormant)
             own = (cell for cell in notebook.tasks if cell.section.flow == self.name)
             roots = roots or [cell for cell in own if cell not in later]
             return self._make_work(notebook, self.name, options, Goal(roots, wanted))

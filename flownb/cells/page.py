@@ -11,7 +11,7 @@ import builtins
 import math
 import re
 import time
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from flownb.cells.cell import Cell
 from flownb.cells.index import VersionIndex
@@ -33,6 +33,7 @@ class Page:
         self._seen: set[Cell] = set()  # in some outline
         self._guessed: set[Cell] = set()
         self._pass: list[Cell] | None = None
+        self._frontier: Cell | None = None  # the last cell that is not dormant
         self._streak: list[Cell] = []  # executed with no pause between them
         self._idle_since = -math.inf
         self._is_prompt = self._is_just_saved = self._streak_has_top = False
@@ -53,6 +54,12 @@ class Page:
         """The cells that Run All has yet to come to, if it is under way. Some may have gone."""
         is_running = self._pass is not None and self._is_prompt and not self.live
         return self.order[self._cursor :] if is_running else []
+
+    @property
+    def dormant(self) -> list[Cell]:
+        """The cells below all that has been executed since Run All began. They may have gone."""
+        is_known = self._frontier in self.order and not self.live
+        return self.order[self.order.index(self._frontier) + 1 :] if is_known else []  # type: ignore[arg-type]
 
     @property
     def _cursor(self) -> int:
@@ -77,7 +84,7 @@ class Page:
             for cell in self.order:  # one that it lacks stays below the cell that it followed
                 keys[cell] = place = places.get(cell, place)
             self.order.sort(key=keys.__getitem__)
-            self._pass, self._is_just_saved = None, is_saved
+            self._pass, self._frontier, self._is_just_saved = None, None, is_saved
         else:  # the file is older than the passes so far
             for cell in [cell for cell in self.order if cell in self._guessed and cell in places]:
                 self.order.remove(cell)
@@ -111,7 +118,7 @@ class Page:
 
     def still_has(self, task: Cell, newcomer: Cell) -> bool:
         """Whether a task is there under its name, which another cell may want."""
-        if task in self.unreached:
+        if task in self.unreached or task in self.dormant:
             return False
         if self.live and task in self._seen:
             entry = self.entry(task)
@@ -145,7 +152,7 @@ class Page:
 
     def put(self, cell: Cell) -> list[Cell]:
         """Place a cell that is being executed. Returns those that a pass has thereby skipped."""
-        is_new, skipped = cell not in self.order, []
+        is_new, skipped, dormant = cell not in self.order, [], self.dormant
         if (place := self._find(cell)) is not None and (is_new or self.live):
             self._places[cell] = place
             self._seen.add(cell)
@@ -158,22 +165,25 @@ class Page:
             self._pass.append(cell)
         else:
             if is_new:
-                self.place(cell)
+                self.place(cell, above=() if "%flow" in cell.typed else dormant)
             elif not self.live:
                 self._lift_above(cell)
             self._pass = [cell] if self._is_top(cell, is_new) else None
         if self._pass is not None and self._is_prompt:
             self._guessed.discard(cell)
+        is_run_all = self._pass and self._is_prompt and self._pass[1:]
+        if is_run_all or cell in self.dormant:
+            self._frontier = cell
         self._streak.append(cell)
         return skipped
 
-    def place(self, cell: Cell) -> None:
-        """Add a cell where the outline has it, or else at the bottom."""
+    def place(self, cell: Cell, above: Sequence[Cell] = ()) -> None:
+        """Add a cell where the outline has it, or else at the bottom, but `above` these."""
         if self.live and cell.id in self.live.places:
             self._places[cell] = self.live.places[cell.id]
         place = self._places.get(cell, math.inf)
         below = (n for n, other in enumerate(self.order) if self._places.get(other, -1) > place)
-        self.order.insert(next(below, len(self.order)), cell)
+        self.order.insert(next(below, len(self.order) - (cell not in self._places) * len(above)), cell)
         if cell not in self._places:
             self._guessed.add(cell)
 

@@ -142,7 +142,8 @@ def _version_for(resource: Resource, cell: Cell, notebook: Notebook) -> CellVers
     if version is None or shown is None:
         return version or shown
     is_a_tasks = version.origin.from_task or shown.origin.from_task
-    return version if is_a_tasks or not shown.is_live else shown
+    is_older = shown.origin.finished < version.origin.finished  # a run has put it back
+    return version if is_a_tasks or is_older or not shown.is_live else shown
 
 
 class PlainAttempt(InputGuard):

@@ -213,6 +213,17 @@ def test_a_skipped_cell_keeps_its_variables_and_is_not_applied(kind, kernel, tmp
 
 
 @pytest.mark.parametrize("kind", OTHERS)
+def test_a_last_cell_that_was_deleted_is_not_applied_for_a_later_one(kind, kernel, tmp_path):
+    cells = ["x = 1", "%flow run", "%%task big\nx = x * 100"]
+    page = kind(kernel, tmp_path, [pages.TOP[0], *cells])
+    page.run_all()
+    page.take_out(3)
+    page.run_all()
+    page.cells.append(Cell("print(x)"))
+    assert [page.execute(n).text() for n in (2, 3)] == ["", "1\n"]
+
+
+@pytest.mark.parametrize("kind", OTHERS)
 def test_the_top_cell_and_then_a_run_is_no_run_all(kind, kernel, tmp_path):
     page = kind(
         kernel, tmp_path, [f"{pages.TOP[0]}\nx = 1", "%%task y\ny = x * 10", "%flow run\nprint(y)"]
