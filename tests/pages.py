@@ -45,7 +45,7 @@ def commented(text):
 
 
 def tidied(cells):
-    """The cells as a person leaves them after a merge or a copy: one `%%task` each, no name twice."""
+    """The cells as a person leaves them after a merge or a copy: each task named once."""
     names = set()
     for text in cells:
         if text is not None:

@@ -103,6 +103,7 @@ READ_ONLY_METHOD = re.compile(
 HARMLESS = _words(
     "debug display error exception info pprint print raise_for_status sleep warn warning"
 )
+LOGS = _words("critical() debug() error() exception() info() log() warning()")
 SHOWS_OR_SAVES = re.compile(
     "|".join([*HARMLESS, r"(assert|display|dump|plot|print|save|show|write)\w*"])
 )
@@ -175,7 +176,8 @@ def library_call(
         prediction.thread_bound = "running event loop"
     if dotted == "builtins.input":  # a kernel's own raises no audit event
         prediction.is_snapshot(Code.ASKS_FOR_INPUT())
-    prediction.pickles |= library in ("pickle", "joblib", "shelve") or name == "read_pickle"
+    prediction.pickles |= library in ("pickle", "joblib", "shelve", "multiprocessing")
+    prediction.pickles |= name in ("read_pickle", "ProcessPoolExecutor")
     prediction.pickles |= text("allow_pickle") == "True"
     if library == "inspect" and name.startswith(("getsource", "getcomments")):
         prediction.is_snapshot(Code.CALLS(dotted))  # comments are no part of a key
@@ -295,6 +297,7 @@ def writes_to_service(call: Call, discarded: bool, text: ArgumentText) -> bool:
     return bool(
         (discarded and not OUTSIDE_READ.fullmatch(call.name))
         or OUTSIDE_WRITE.fullmatch(call.name)
+        or call.chain == ("shelve", "open")
         or SQL_WRITE.match(text(0) or "")
     )
 

@@ -405,7 +405,7 @@ class _Predictor:
         """Whether a call is given no data to change, and so may be there to change its library."""
         roots = {link.root for links in call.arguments.values() for link in links}
         own = scope.summary.defines
-        infos = (self._global(root, scope).info for root in roots if root not in own)
+        infos = (self._global(root, scope).info for root in roots - {*own, *vars(builtins)})
         return (
             all(self._is_global(root, scope) or root in own for root in roots)
             and all(i.kind in ("fixed", "module", "definition") or i.defined for i in infos)

@@ -206,6 +206,13 @@ class Cache:
         query = "select task, state from written where flow = ? and path = ?"
         return next(iter(self.store.sql(query, self.flow, _printable(path))), None)
 
+    def written_by(self, task: str) -> list[tuple[str, str]]:
+        """Return the files that a task or its items wrote last, with the state that they left."""
+        query = (
+            "select path, state from written where flow = ? and (task = ? or instr(task, ?) = 1)"
+        )
+        return self.store.sql(query, self.flow, task, f"{task}[")
+
     def left_by(self, path: str) -> str | None:
         """Return the task that left a file as it is now, if any did."""
         task, state = self.last_write(path) or (None, "")

@@ -17,6 +17,7 @@ class VersionIndex:
         cell = Cell("", Source("", []), title="an earlier cell", position=-1)
         self.base = cell.result = Result(cell)  # holds what no known cell has made
         self.setters: list[Cell] = []  # the cells that changed a setting
+        self.clearers: set[Cell] = set()  # those that have removed a folder
         self._writers: dict[Resource, list[Cell]] = {}  # by their results
         self._file_writers: dict[Resource, list[Cell]] = {}
         self._binders: dict[str, list[Cell]] = {}  # by their source
@@ -58,6 +59,7 @@ class VersionIndex:
         self.setters = [other for other in self.setters if other is not cell]
         if result and any(resource.kind is Kind.SETTING for resource in result.outputs):
             self.setters.append(cell)
+        (self.clearers.add if result and result.trace.cleared else self.clearers.discard)(cell)
         changed = {*_written(old), *_written(result)}
         if old:
             for version in old.outputs.values():

@@ -1,5 +1,6 @@
 """A cell's inputs while it runs, and what it turns out to have changed in place."""
 
+import io
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,7 +11,9 @@ from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.engine.access import Resource
 from flownb.flow.version import Lost, family
+from flownb.tracing.files import log_buffers
 from flownb.tracing.trace import Trace
+from flownb.values import libraries
 from flownb.values.aliases import Walk
 from flownb.values.fingerprint import digest_again
 from flownb.values.info import NOTHING, kind_of
@@ -51,7 +54,9 @@ class InputGuard:
                 or ("iterator" in found.traits and found.blind)
             )
             self._before[resource] = (found.digest, not is_hidden)
-            if may_change and kind in ("data", "object", "flat", "frame"):
+            # A library's object may put equal parts in place of its own when it is only used.
+            is_a_librarys = kind == "object" and libraries.library_of(type(value))
+            if is_a_librarys or (may_change and kind in ("data", "object", "flat", "frame")):
                 self._shapes[resource] = version.walk.shape
         elif may_change:
             self._presumed.add(resource)
@@ -120,6 +125,7 @@ class InputGuard:
         has_files = result.trace.writes or any(version.open_files for version in inputs)
         for version in outputs:
             info = version.info
+            version.is_log = isinstance(info.value, io.StringIO) and info.value in log_buffers()
             if info.kind in ("fixed", "module", "flat", "frame"):
                 continue
             for member in version.group:

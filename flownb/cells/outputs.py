@@ -172,6 +172,8 @@ def _pack(group: Group, notebook: Notebook) -> Packed:
     first, values = group[0], {version.name: version.get() for version in group}
     if first.resource.kind in (Kind.SETTING, Kind.STATE):
         raise TypeError("it belongs to this process")
+    if any(version.is_log for version in group):
+        raise TypeError("a logger writes to it")
     if any(version.is_marker for version in group):
         raise TypeError("a cell can tell it from a copy, as with `is`")
     if not first.resource.is_variable or all(type(value) in ATOMS for value in values.values()):

@@ -183,7 +183,9 @@ class Page:
             self._places[cell] = self.live.places[cell.id]
         place = self._places.get(cell, math.inf)
         below = (n for n, other in enumerate(self.order) if self._places.get(other, -1) > place)
-        self.order.insert(next(below, len(self.order) - (cell not in self._places) * len(above)), cell)
+        self.order.insert(
+            next(below, len(self.order) - (cell not in self._places) * len(above)), cell
+        )
         if cell not in self._places:
             self._guessed.add(cell)
 

@@ -22,6 +22,7 @@ from flownb.engine.events import SUCCEEDED
 from flownb.engine.reasons import Code
 from flownb.engine.scheduler import OPEN
 from flownb.flow.version import Lost, Version, family
+from flownb.tracing.state import PATCHED
 from flownb.tracing.trace import Trace
 from flownb.values.info import NOTHING
 
@@ -240,6 +241,8 @@ class PlainAttempt(InputGuard):
         # A name that no cell above defines is taken as given.
         result.inputs = {r: v if index.version(r, cell) else None for r, v in self.inputs.items()}
         result.inputs |= {r: v for r, v in self._state.read(moved).items() if r in moved}
+        if self.source.uses_anything:
+            result.inputs[PATCHED] = index.version(PATCHED, cell)
         result.last, result.in_order = last, False
         values = {resource: value for resource, value in written.items() if value is not NOTHING}
         values |= {variable(name): value for name, value in bound.items()}

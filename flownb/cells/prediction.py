@@ -3,7 +3,7 @@
 import os
 import re
 
-from flownb.analysis.effects import Prediction
+from flownb.analysis.effects import LOGS, Prediction
 from flownb.analysis.predictor import Lookup, predict_cell
 from flownb.cells.cell import Cell, CellPrediction
 from flownb.cells.index import nearest
@@ -21,7 +21,7 @@ from flownb.engine.access import (
     variable,
 )
 from flownb.engine.reasons import Code
-from flownb.tracing.files import log_files
+from flownb.tracing.files import log_buffers, log_files
 from flownb.tracing.pyplot import keeps_figures
 from flownb.tracing.state import CONFIGURED, PATCHED
 from flownb.values import libraries
@@ -61,6 +61,7 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
 
     named = _named_in(cell, notebook, lookup)
     held = [*_read_by_libraries(cell, notebook), *_read_by_values(named, cell, notebook)]
+    held += _log_buffers(cell, notebook)
     held += _read_by_annotations(named, cell, notebook, lookup)
     reads = list(dict.fromkeys([*named, *held]))
     prediction.globals_read.update(held)
@@ -131,7 +132,7 @@ def patchers_above(cell: Cell, notebook: Notebook) -> list[Cell]:
 def _read_by_libraries(cell: Cell, notebook: Notebook) -> list[str]:
     """Return the globals of the code that cells above have left with a library."""
     names: set[str] = set()
-    if notebook.index.setters and cell.name and cell.source.uses_anything:
+    if notebook.index.setters and cell.source.uses_anything:
         for patcher in patchers_above(cell, notebook):
             theirs = predict(patcher, notebook)
             if theirs.patches or theirs.leaves_code:
@@ -156,6 +157,14 @@ def _read_by_values(names: list[str], cell: Cell, notebook: Notebook) -> list[st
             found |= lasting_reads(result.cell, notebook)
             todo += filter(None, result.inputs.values())
     return sorted(name for name in found if notebook.index.givers(variable(name)))
+
+
+def _log_buffers(cell: Cell, notebook: Notebook) -> list[str]:
+    """Return the variables that hold a buffer to which the cell's logging may add."""
+    if cell.source.summary.members.isdisjoint(LOGS) or not log_buffers():
+        return []
+    visible = (notebook.index.version(resource, cell) for resource in notebook.index.variables())
+    return [v.name for v in visible if v and v.is_log]
 
 
 def _read_by_annotations(
@@ -190,8 +199,11 @@ def _read_through_code(
     reads = sorted((prediction.globals_read | prediction.globals_bound) - already)
     # A pickle names its classes and functions, and looks for them in the namespace.
     if prediction.pickles or "__subclasses__()" in prediction.members:
-        upper = (other.source.summary.defines for other in notebook.cells[: cell.position])
-        classes = {name for found in upper for name in found}
+        upper = [c.source for c in notebook.cells[: cell.position] if c.source.summary.defines]
+        classes = {name for source in upper for name in source.summary.defines}
+        if prediction.pickles:  # and what their code looks up
+            looked_up = {name for source in upper for name in source.names.nested}
+            classes |= {name for name in looked_up if notebook.index.givers(variable(name))}
         reads += sorted(classes - names.sure)
         prediction.globals_read |= classes
     return reads

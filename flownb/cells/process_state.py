@@ -31,7 +31,7 @@ from flownb.values.info import NOTHING
 # Files and variables are traced as they are used, and the other settings change no result.
 _KEYED = frozenset({"decimal", "matplotlib", "numpy", "pandas", "sklearn"})
 _KEYED_AS_DETAILS = frozenset({"calendar", "csv"})
-_TRAVELLING = _KEYED | _KEYED_AS_DETAILS | {"recursion"}
+_TRAVELLING = _KEYED | _KEYED_AS_DETAILS | {"digits", "recursion"}
 _BLANK = digest_of(repr(""))  # of the state in which no figure is open
 _ASKS_LOGGER = ("level", "getEffectiveLevel", "isEnabledFor")
 

@@ -1,6 +1,7 @@
 """A cell on its way through the executor."""
 
 import ast
+import os
 import re
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -23,7 +24,14 @@ from flownb.cells.index import can_share
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.source import Source
-from flownb.cells.staleness import LeftByLowerCell, is_on_disk, learn, outdated, stale_reason
+from flownb.cells.staleness import (
+    LeftByLowerCell,
+    cleared_folders,
+    is_on_disk,
+    learn,
+    outdated,
+    stale_reason,
+)
 from flownb.cells.validation import validate_files
 from flownb.engine.access import (
     GENERATORS,
@@ -353,6 +361,17 @@ class CellRunnable(Splittable):
             result.modules = keys.modules_digest(result, self._notebook)
             self._notebook.set_result(self.cell, result)
             self._notebook.apply(self.cell, event)
+            self._clear_leftovers()
+
+    def _clear_leftovers(self) -> None:
+        """A cell above that removes a folder would remove what this one wrote there last time."""
+        cleared = tuple(cleared_folders(self.cell, self._notebook))
+        if not (cleared and self._run.store and self._notebook.active):
+            return
+        for path, state in self._run.store.cache(self.flow).written_by(self.task):
+            is_left = path.startswith(cleared) and not self._notebook.index.file_writer(path, None)
+            if is_left and os.path.isfile(path) and is_on_disk(path, state):
+                os.remove(path)
 
     # Items.
 

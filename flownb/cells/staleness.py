@@ -146,6 +146,13 @@ def lost_files(cell: Cell, earlier: Trace | None, notebook: Notebook) -> Iterato
             yield upper.cell, path
 
 
+def cleared_folders(cell: Cell, notebook: Notebook) -> Iterator[str]:
+    """Yield each folder, with a last separator, that a cell above removes with all in it."""
+    for upper in notebook.index.clearers:
+        if upper.result and upper.position < cell.position:
+            yield from (os.path.join(path, "") for path in upper.result.trace.cleared)
+
+
 class LeftByLowerCell:
     """The files whose state on disk says nothing about a cell, as a lower cell left them so."""
 

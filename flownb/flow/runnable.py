@@ -149,6 +149,9 @@ def expected_trace(key: Key, prediction: Prediction) -> Trace:
         path = os.path.abspath(file.name)
         if "*" in file.name:
             trace.outside(Code.USES_UNSEEN_FILE(), external=False)
+            folder, name = os.path.split(path)
+            if file in native.reads and "*" not in folder and file.name != "*":  # perhaps a glob
+                trace.read(f"list {name}", folder)
             continue
         if file in native.reads:
             inside = glob.glob(os.path.join(glob.escape(path), "**"), recursive=True)

@@ -24,6 +24,7 @@ _READS_SOURCE = frozenset({"linecache", "tokenize"})
 _IMPORTING = frozenset({"_find_and_load", "_find_spec", "invalidate_caches"})
 # IPython's own `open`, and how `Image(filename)` and the like read their file.
 _FOR_THE_USER = ("_modified_open", "reload", "__init__", "_safe_exists")
+_RUNS_A_FILE = ("execfile", "get_cells")  # for `%run`
 _CACHED_CODE = re.compile(r"(.*)__pycache__[/\\]([^.]+)\..*pyc")
 _ANY_FIELD = ("getattr(", "getatime", "getctime", "getmtime")
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
@@ -44,6 +45,8 @@ def handle(handler: Callable[..., None], args: tuple[Any, ...]) -> None:
     frame: FrameType | None = sys._getframe(2)
     while frame and not libraries.is_local_file(frame.f_code.co_filename):
         module = (dotted := str(frame.f_globals.get("__name__"))).partition(".")[0]
+        if module == "IPython" and frame.f_code.co_name in _RUNS_A_FILE:
+            break
         if module == "IPython" and frame.f_code.co_name in _FOR_THE_USER:
             frame = frame.f_back
             continue
@@ -159,6 +162,12 @@ def _on_write(trace: Trace, callers: Callers, given: Any, *rest: Any) -> None:
         trace.write(path)
 
 
+def _on_clearing(trace: Trace, callers: Callers, given: Any, *rest: Any) -> None:
+    if (path := _path(given)) and not any(module == "tempfile" for module, _ in callers):
+        trace.cleared = [*trace.cleared, path]
+    _on_write(trace, callers, given)
+
+
 def _on_mkdir(trace: Trace, callers: Callers, given: Any, *rest: Any) -> None:
     if path := _path(given):
         trace.make_folder(path)
@@ -219,7 +228,8 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "sqlite3.connect": _on_sqlite,
     "pickle.find_class": _on_unpickling,
     "builtins.input": lambda trace, *_: trace.outside(Code.ASKS_FOR_INPUT()),
-    **dict.fromkeys(["os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"], _on_write),
+    **dict.fromkeys(["os.remove", "os.rmdir", "os.truncate"], _on_write),
+    "shutil.rmtree": _on_clearing,
     **dict.fromkeys(["socket.connect", "socket.sendto", "socket.bind"], _on_network),
     **dict.fromkeys(["socket.getaddrinfo", "http.client.send"], _on_network),
     **dict.fromkeys(["subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"], _on_process),

@@ -1,5 +1,6 @@
 """The state of a file or folder, as text that can be stored and compared later."""
 
+import io
 import os
 import stat
 import sys
@@ -9,6 +10,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from os import readlink as _readlink
 from os import stat as _stat  # bound now, so that our own looking is never observed
+from typing import Any
 
 import xxhash
 
@@ -86,10 +88,18 @@ def ignores_case(folder: str) -> bool:
     return False
 
 
+def _log_handlers() -> list[Any]:
+    return [each() for each in getattr(sys.modules.get("logging"), "_handlerList", ())]
+
+
 def log_files() -> list[str]:
     """Return the files that loggers write to, which raises no event."""
-    handlers = (each() for each in getattr(sys.modules.get("logging"), "_handlerList", ()))
-    return [h.baseFilename for h in handlers if hasattr(h, "baseFilename")]
+    return [handler.baseFilename for handler in _log_handlers() if hasattr(handler, "baseFilename")]
+
+
+def log_buffers() -> list[io.StringIO]:
+    streams = (getattr(handler, "stream", None) for handler in _log_handlers())
+    return [stream for stream in streams if isinstance(stream, io.StringIO)]
 
 
 def status(how: str, path: str) -> str:

@@ -88,6 +88,7 @@ def _single(module: str, getter: str, setter: str) -> SettingGroup:
 _GROUPS = {
     "working folder": _single("os", "getcwd", "chdir"),
     "recursion": _single("sys", "getrecursionlimit", "setrecursionlimit"),
+    "digits": _single("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
     "csv": _single("csv", "field_size_limit", "field_size_limit"),
     "calendar": _single("calendar", "firstweekday", "setfirstweekday"),
     "logging": SettingGroup("logging", _loggers, _put_logger),

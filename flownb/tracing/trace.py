@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ class Trace:
     reads: dict[tuple[str, str], str] = field(default_factory=dict)  # (how, path) → state seen
     writes: dict[str, str] = field(default_factory=dict)  # path → state left
     appends: dict[str, str] = field(default_factory=dict)  # the writes that built on this state
+    cleared: Sequence[str] = ()  # the folders that it removed with all in them
     environ: dict[str, str] = field(default_factory=dict)  # name → digest of the value
     folder: str = ""  # the working folder, if it used any file
     snapshot: Reason | None = None  # why its result is only a snapshot
@@ -170,7 +171,7 @@ class Trace:
         return trace
 
 
-_STORED_AS_IS = ("writes", "appends", "environ", "folder", "every_run")
+_STORED_AS_IS = ("writes", "appends", "cleared", "environ", "folder", "every_run")
 
 
 def digest_if_set_to(value: object) -> str:

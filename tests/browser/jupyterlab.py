@@ -97,11 +97,13 @@ class Notebook:
         self.folder = path.parent  # the kernel's working folder
         self.load()
 
-    def load(self):
+    def load(self, *, busy=False):
         """Load the page afresh. A kernel that is running stays."""
         name = self.path.relative_to(self.lab.root).as_posix()
         self.page.goto(f"{self.lab.url}/lab/tree/{name}?reset&token={self.lab.token}")
-        self.wait_until_idle()
+        self.page.wait_for_function(f"window.jupyterapp && {CURRENT}?.context?.isReady")
+        if not busy:
+            self.wait_until_idle()
         self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 

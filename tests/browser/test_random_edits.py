@@ -52,8 +52,8 @@ def act(notebook, kind, index, rng):
             cell = f"{CURRENT}.content.activeCell"
             place = f"{{line: {text.count(chr(10))}, column: 0}}"
             notebook.page.evaluate(
-                f"async () => {{ await {CURRENT}.content.scrollToItem({index}); await {cell}.ready; "
-                f"{cell}.editor.setCursorPosition({place}) }}"
+                f"async () => {{ await {CURRENT}.content.scrollToItem({index}); "
+                f"await {cell}.ready; {cell}.editor.setCursorPosition({place}) }}"
             )
             notebook.command("notebook:split-cell-at-cursor")
             assert len(notebook.cells()) == len(cells) + 1

@@ -11,7 +11,20 @@ from tests.cells import test_random_notebooks as simple
 from tests.notebook import Notebook
 
 FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:40").split(":"))
-HARD = (42, 61, 63, 68, 158, 167, 358, 472, 806, 923, 1071)  # they reach corners that few others do
+HARD = (
+    42,
+    61,
+    63,
+    68,
+    158,
+    167,
+    358,
+    472,
+    806,
+    923,
+    1071,
+    1795,
+)  # they reach corners that few others do
 
 NAMES = simple.NAMES | {"V": "v0 v1", "S": "s0 s1", "T": "t0 t1", "U": "u0 u1", "M": "m0 m1"}
 NAMES |= {"W": "w0 w1", "C": "c0 c1", "G": "g0 g1"}
