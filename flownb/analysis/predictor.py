@@ -33,7 +33,7 @@ from flownb.engine.access import (
 )
 from flownb.engine.reasons import Code
 from flownb.values import bytecode, libraries
-from flownb.values.info import NOTHING, UNKNOWN, ValueInfo, describe
+from flownb.values.info import NOTHING, UNKNOWN, ValueInfo, acts_as, describe
 
 Lookup = Callable[[str], ValueInfo]
 Arguments = Mapping[int | str, tuple[str, ValueInfo]]
@@ -529,7 +529,7 @@ class _Predictor:
         if ref.resource is None or info.kind in ("fixed", "module", "signal", "client"):
             return
         # How far from a value a change still reaches it. A cache keeps what it makes.
-        reach = MADE if "cache" in info.traits else _REACH.get(info.kind, MADE - 1)
+        reach = MADE if "cache" in info.traits else _REACH.get(acts_as(info.kind), MADE - 1)
         if ref.relation <= reach:
             (self._access.writes if sure else self._access.may_write).add(ref.resource)
 

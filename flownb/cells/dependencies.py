@@ -26,6 +26,7 @@ from flownb.engine.access import (
     variable,
 )
 from flownb.engine.reasons import Code, Reason
+from flownb.values.info import acts_as
 
 _PREDICTION, _ONLY_BINDS = attrgetter("prediction"), attrgetter("prediction.only_binds")
 
@@ -301,7 +302,7 @@ def _future_aliases(
             likely = wary or not depth or relation == ELEMENT
             if not likely or root == name or variable(root) not in inputs:
                 continue
-            if relation <= _SHARES.get(info_at(root, cell, notebook).kind, MADE - 1):
+            if relation <= _SHARES.get(acts_as(info_at(root, cell, notebook).kind), MADE - 1):
                 yield variable(name), variable(root)
 
 

@@ -113,7 +113,7 @@ class FunctionRunnable(Splittable):
         is_pandas = (
             version.info.kind == "frame" and hasattr(value, "iloc") and hasattr(value, "_mgr")
         )
-        return value.copy(deep=False) if is_pandas else value
+        return value.copy(deep=libraries.frames_share_changes()) if is_pandas else value
 
     def validate(self, value: Any) -> bool:
         self.validate_items()

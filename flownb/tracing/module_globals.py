@@ -174,7 +174,7 @@ def _contents(node: Any) -> Any:
     if isinstance(node, list | deque | dict | set) or kind_of(node) == "array":
         return copy.copy(node)
     if kind_of(node) == "frame" and hasattr(node, "_mgr"):
-        return node.copy(deep=False).__getstate__()
+        return node.copy(deep=libraries.frames_share_changes()).__getstate__()
     if hasattr(type(node), "__setstate__"):
         with suppress(Exception):
             return copy.deepcopy(node.__reduce_ex__(5)[2])

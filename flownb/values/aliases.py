@@ -121,7 +121,7 @@ class Walk:
         if "client" in traits:
             return [obj.connection] if "iterator" in traits and hasattr(obj, "connection") else ()
         if library == "pandas" and hasattr(obj, "_mgr"):
-            arrays = (getattr(b.values, "_ndarray", b.values) for b in obj._mgr.blocks)
+            arrays = (_numbers_of(b.values) for b in obj._mgr.blocks)
             self.memory.update(map(_memory_key, filter(_is_array, arrays)))
             self.axes.update(map(identity, obj.axes))
             cells = (b.values for b in obj._mgr.blocks if b.dtype == object)
@@ -183,6 +183,8 @@ class Walk:
         if any(map(_is_pickled_flat, (*self._others, *other._others))) and self.shared_with(other):
             return True
         if any(one.has_columns and two.arrays for one, two in pairs):
+            return True
+        if not self.memory.isdisjoint(other.memory) and libraries.frames_share_changes():
             return True
         is_state = any(one._lends_state(two) for one, two in pairs if one._states)
         return is_state or not self.axes.isdisjoint(other.axes) or any(viewed)
@@ -252,6 +254,10 @@ def remembered_by(function: object) -> list[Any]:
     if not isinstance(function, CachedFunction):
         return []
     return [part for part in gc.get_referents(function) if part is not vars(function)]
+
+
+def _numbers_of(column: Any) -> Any:
+    return getattr(column, "_ndarray", getattr(column, "_data", column))
 
 
 def _is_array(obj: object) -> bool:

@@ -93,6 +93,11 @@ def kind_of(value: Any) -> str:
     return "object"
 
 
+def acts_as(kind: str) -> str:
+    """Return the kind that a value has as far as changes to its parts go."""
+    return "array" if kind == "frame" and libraries.frames_share_changes() else kind
+
+
 def describe(value: Any, found: Fingerprint | None = None) -> ValueInfo:
     """Describe a value by its fingerprint if there is one, else by a sample of its parts."""
     kind = kind_of(value)

@@ -139,6 +139,13 @@ def is_client(kind: type) -> bool:
     return False
 
 
+def frames_share_changes() -> bool:
+    """Whether a change to a frame shows in its views, as it does without copy-on-write."""
+    pandas = sys.modules.get("pandas")
+    is_old = getattr(pandas, "__version__", "3") < "3"
+    return is_old and pandas.get_option("mode.copy_on_write") is not True  # type: ignore[union-attr]
+
+
 def version(library: str) -> str:
     """Return the version that is loaded, else the one that an import would load."""
     if library == "Python":

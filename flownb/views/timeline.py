@@ -30,7 +30,9 @@ class Axis:
 
     def ticks(self) -> list[tuple[float, str]]:
         times = (self.step * index for index in range(5))
-        return [(self.percent(t), f"{t:g} s") for t in times if t <= self.seconds * 0.88]
+        return [
+            (self.percent(t), f"{t:g}" if t else "0 s") for t in times if t <= self.seconds * 0.88
+        ]
 
     def percent(self, seconds: float) -> float:
         return round(100 * seconds / self.seconds, 2)

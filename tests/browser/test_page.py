@@ -55,7 +55,9 @@ def test_the_lines_below_a_cell_that_has_gone_say_so(how, open_notebook):
     if how in ("empty", "comment"):
         notebook.edit(3, "# %%task a2\n# a += 10" * (how == "comment"))
     else:
-        notebook.command(f"notebook:{'delete-cell' if how == 'delete' else 'change-cell-to-markdown'}")
+        notebook.command(
+            f"notebook:{'delete-cell' if how == 'delete' else 'change-cell-to-markdown'}"
+        )
     last = 4 - (how == "delete")
     says(notebook, last, "out of date", "a2 was", "1200")
     notebook.run(last + 1)
