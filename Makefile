@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: lab demo test lint bench
+.PHONY: lab demo test test-colab lint bench
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab notebooks/01-quickstart.ipynb $(ARGS)
@@ -13,6 +13,12 @@ demo: $(VENV)/.lab
 
 test: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n auto --dist loadfile $(ARGS)
+
+# The cases, and a kernel, on the old versions that Colab has.
+test-colab:
+	$(MAKE) VENV=$(VENV)-colab $(VENV)-colab/.cases PINS="--requirement tests/colab.txt"
+	$(VENV)-colab/bin/pytest -n auto tests/proof/on_old_pins.py tests/kernel/test_kernel.py
+	$(VENV)-colab/bin/pytest tests/kernel/test_front_ends.py -k Colab
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -32,5 +38,5 @@ $(BIN)/python:
 
 # One stamp for each extra that has been installed.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS) --editable ".[$*]"
 	touch $@

@@ -46,14 +46,15 @@ def _new_cell(notebook: Notebook, cell_id: str | None) -> Cell:
 
 def _known_as(typed: str, notebook: Notebook) -> Cell | None:
     """Without an id, a task is known by its name, or else by its code."""
-    name, unreached = Entry("", typed).task, notebook.page.unreached
+    name, page = Entry("", typed).task, notebook.page
     if name is None:
-        return notebook.page.known_as(typed)
-    flow = notebook.cells[-1].opens or notebook.cells[-1].section if notebook.cells else None
-    for cell in unreached or [task for task in notebook.tasks if task.section == flow]:
-        if cell.name == name if name else cell.typed.split() == typed.split():
-            return cell
-    return None
+        return page.known_as(typed)
+    last = notebook.cells[-1] if notebook.cells else None
+    tasks = [c for c in notebook.tasks if last and c.section == (last.opens or last.section)]
+    if name:
+        return next((cell for cell in [*page.unreached, *tasks] if cell.name == name), None)
+    tasks = page.unreached if page.is_running_all else tasks
+    return next((cell for cell in tasks if cell.typed.split() == typed.split()), None)
 
 
 def cell_for(notebook: Notebook, cell_id: str | None) -> Cell:

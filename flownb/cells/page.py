@@ -50,10 +50,13 @@ class Page:
         return bool((entry := self.entry(cell)) and tag in entry.tags)
 
     @property
+    def is_running_all(self) -> bool:
+        return self._pass is not None and self._is_prompt and not self.live
+
+    @property
     def unreached(self) -> list[Cell]:
         """The cells that Run All has yet to come to, if it is under way. Some may have gone."""
-        is_running = self._pass is not None and self._is_prompt and not self.live
-        return self.order[self._cursor :] if is_running else []
+        return self.order[self._cursor :] if self.is_running_all else []
 
     @property
     def dormant(self) -> list[Cell]:
@@ -123,7 +126,8 @@ class Page:
         if self.live and task in self._seen:
             entry = self.entry(task)
             return entry is not None and entry.task in ("", task.name)
-        return self._places.get(task, -1) != self._places.get(newcomer)  # else cut and pasted
+        is_pasted = self._places.get(task, -1) == self._places.get(newcomer)
+        return self.is_running_all or not is_pasted
 
     # Executions.
 
@@ -145,7 +149,7 @@ class Page:
         """Return the cell that a request without an id is for, if its text tells."""
         if _LOADER.search(text):
             return next((cell for cell in self.order if _LOADER.search(cell.typed)), None)
-        if self.unreached:
+        if self.is_running_all:
             return next((cell for cell in self.unreached if cell.typed == text), None)
         is_unique = len(self.outline.by_text.get(text.strip(), ())) == 1
         return next((cell for cell in self.order if is_unique and cell.typed == text), None)

@@ -13,7 +13,7 @@ import nbformat
 from playwright.sync_api import expect
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-PATIENCE = int(os.environ.get("PAT", 60))  # seconds; only a failing test waits this long
+PATIENCE = 60  # seconds; only a failing test waits this long
 CURRENT = "jupyterapp.shell.currentWidget"
 SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},  # keeps every cell in the page

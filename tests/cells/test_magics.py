@@ -8,6 +8,7 @@ from IPython.core.completer import provisionalcompleter
 
 import flownb
 from flownb import FlowError, RunFailed, RunStopped
+from tests.queue.helpers import eventually
 
 TWO = "%%task a\na = 1\n---\n%%task b\nb = a + 1"
 
@@ -475,6 +476,22 @@ def test_a_renamed_notebook_resumes_its_unfinished_run(notebook):
     Path("up").touch()
     book.restart().run_all().run()
     assert Path("paid").read_text() == "x" * 20
+
+
+def test_a_run_waits_for_the_items_that_a_stop_left_running_and_says_so(notebook, monkeypatch):
+    monkeypatch.setattr("flownb.engine.scheduler.ABANDONED_TIMEOUT", 0)
+    book = notebook(
+        "import threading\nbegun, go = threading.Semaphore(0), threading.Event()\n---\n"
+        "%%task t --each x in range(20) --limit 2\nbegun.release(), go.wait(20); x"
+    )
+    run, space = book.run("--background"), book.shell.user_ns
+    assert space["begun"].acquire(timeout=20) and space["begun"].acquire(timeout=20)
+    run.stop()
+    run.wait()
+    run = book.run("--background")
+    eventually(lambda: "Waiting for the calls" in str(run.progress.notes) or run.state != "running")
+    space["go"].set()
+    assert run.wait()["t"] == list(range(20))
 
 
 def test_a_requested_stop_keeps_the_items_in_flight(notebook):

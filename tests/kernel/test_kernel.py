@@ -47,7 +47,8 @@ def test_an_error_is_one_message_without_our_frames(kernel):
     syntax = re.sub(r"\x1b\[[\d;]*m", "", one.execute("%%task a\nx = 1\nx +", "a").error)
     one.execute("%%task a\nx = 1\n1 / 0", "a")
     failure = one.execute("%flow run", "run").error
-    assert (":3" in syntax, "line 3" in failure, "1 / 0" in failure) == (True, True, True)
+    assert re.search(r"(:|line )3\b", syntax)
+    assert ("line 3" in failure, "1 / 0" in failure) == (True, True)
     assert "flownb/" not in syntax + failure
 
 

@@ -12,7 +12,10 @@ from tests.cells import test_cases as promises
 from tests.notebook import Notebook
 from tests.proof import test_cases as proofs
 
-VIEW = "import pandas as pd\n---\n%%task df\ndf = pd.DataFrame({'v': [1.0, 2.0], 'w': [3.0, 4.0]})\n---\n"
+VIEW = (
+    "import pandas as pd\n---\n%%task df\ndf = "
+    "pd.DataFrame({'v': [1.0, 2.0], 'w': [3.0, 4.0]})\n---\n"
+)
 WITHOUT_COPY_ON_WRITE = [
     {"name": name, "cells": VIEW + cells, "show": "r", "edit": ["7", "8"]}
     for name, cells in {
