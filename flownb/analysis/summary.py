@@ -218,13 +218,11 @@ class _Summarizer(ast.NodeVisitor):
     def visit_Compare(self, node: ast.Compare) -> Links:
         operands = [node.left, *node.comparators]
         links = list(map(self.visit, operands))
-        for place, operator in enumerate(node.ops):
-            if isinstance(operator, ast.Is | ast.IsNot) and not isinstance(
-                operands[place + 1], ast.Constant
-            ):
+        for place, (operator, right) in enumerate(zip(node.ops, node.comparators, strict=True)):
+            if isinstance(operator, ast.Is | ast.IsNot) and not isinstance(right, ast.Constant):
                 pair = links[place] | links[place + 1]
-                self.summary.compared.update(k.root for k in pair if k == Link(k.root))
-                self.summary.compared.add(getattr(operands[place + 1], "id", ""))
+                self.summary.compared.update(link.root for link in pair if link == Link(link.root))
+                self.summary.compared.update([right.id] if isinstance(right, ast.Name) else [])
         return NONE
 
     def visit_Constant(self, node: ast.Constant) -> Links:

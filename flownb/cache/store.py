@@ -213,7 +213,9 @@ class Store:
     def find_in(self, flows: Sequence[str], task: str, key: str) -> list[CacheEntry]:
         where = "flow in (select value from json_each(?)) and task = ? and key = ?"
         query = f"select {_COLUMNS} from results where {where} order by id desc limit 10"
-        return self.entries(self.sql(query, encode(flows), task, key))
+        with suppress(StoreError):  # another flow may have another secret
+            return self.entries(self.sql(query, encode(flows), task, key))
+        return []
 
     def other_flows(self, flow: str) -> list[str]:
         return [

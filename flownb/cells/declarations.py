@@ -125,9 +125,9 @@ def declare_task(
 
 
 def declare_broken(notebook: Notebook, cell: Cell, error: Exception) -> None:
-    """Have a task fail whose new text was refused, as its old code is no longer on the page."""
+    """Have a cell fail whose new text was refused, as its old code is no longer on the page."""
     text = f"raise SyntaxError({str(error)!r})\n{' = '.join([*cell.bound_names, 'None'])}"
-    notebook.rewrite(cell, Source.parse(text, text, cell.name), each=None, written=None)
+    notebook.rewrite(cell, Source.parse(text, text, cell.label), each=None, written=None)
     notebook.apply(cell, CellEvent.EXECUTED)
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from flownb.analysis.summary import MADE, SAME
+from flownb.analysis.summary import Link
 from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.source import Source
 from flownb.engine.access import Kind, Resource, file, variable
@@ -22,25 +22,16 @@ class VersionIndex:
         self._file_writers: dict[Resource, list[Cell]] = {}
         self._binders: dict[str, list[Cell]] = {}  # by their source
         self._unlinked: dict[Result, None] = {}
-        # The names that cells compare with `is`, or (as False) take such a name's value out of.
-        self.compared: dict[str, bool] = {}
+        self.compared: set[str] = set()  # the names that cells compare with `is`, and their aliases
 
     def add_source(self, cell: Cell) -> None:
         for name in cell.bound_names:
             self._binders.setdefault(name, []).append(cell)
-        self._compare(cell.source.summary.compared | self.compared.keys() & {*cell.bound_names})
-
-    def _compare(self, names: Iterable[str]) -> None:
-        todo = [(name, self.compared.get(name, True)) for name in names]
-        seen = set(todo)
-        for name, is_whole in todo:  # grows
-            self.compared[name] = is_whole and self.compared.get(name, True)
-            for binder in self.binders(name):
-                for root, relation, depth in binder.source.summary.derives.get(name, ()):
-                    source = (root, is_whole and relation == SAME)
-                    if relation < MADE and not (depth and is_whole) and source not in seen:
-                        seen.add(source)
-                        todo.append(source)
+        todo = [*cell.source.summary.compared, *self.compared.intersection(cell.bound_names)]
+        for name in todo:  # grows
+            self.compared.add(name)
+            links = (k for c in self.binders(name) for k in c.source.summary.derives.get(name, ()))
+            todo += {link.root for link in links if link == Link(link.root)} - self.compared
 
     def remove_source(self, cell: Cell) -> None:
         for name in cell.bound_names:

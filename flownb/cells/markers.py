@@ -11,7 +11,6 @@ from flownb.cells.cell import CellVersion, Result
 from flownb.cells.index import VersionIndex
 from flownb.engine.access import variable
 from flownb.engine.reasons import Code, Reason
-from flownb.flow.version import Lost
 from flownb.values.aliases import identity
 from flownb.values.pickling import CachedFunction
 
@@ -28,14 +27,8 @@ def missed(result: Result, index: VersionIndex) -> Reason | None:
 
 def _is_unmarked(version: CellVersion, index: VersionIndex) -> bool:
     """Whether it has turned out to be a marker since it was made."""
-    if version.is_marker or not version.resource.is_variable or version.name not in index.compared:
-        return False
-    if index.compared[version.name]:
-        return isinstance(version.info.value, _MARKERS)
-    try:
-        return bool(version.walk.tuples)
-    except Lost:
-        return False
+    is_compared = version.name in index.compared and version.resource.is_variable
+    return is_compared and not version.is_marker and isinstance(version.info.value, _MARKERS)
 
 
 def mark(result: Result, index: VersionIndex) -> None:

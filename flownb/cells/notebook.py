@@ -81,13 +81,14 @@ class Notebook:
 
     def rewrite(self, cell: Cell, source: Source, **others: Any) -> None:
         """Give a cell other code, or other attributes."""
-        bound = cell.bound_names
+        old, bound = cell.source, cell.bound_names
         self.index.remove_source(cell)
         vars(cell).update(others, source=source, prediction=None)
         self._add_source(cell)
         self._changed(cell, set(map(variable, bound + cell.bound_names)))
         is_awaited = not self._awaited.isdisjoint(source.names.binds)
-        if is_awaited or (cell is not self.cells[-1] and not self.page.entry(cell)):
+        is_guessed = cell is not self.cells[-1] and not self.page.entry(cell)
+        if is_awaited or (is_guessed and old.text != source.text):
             self.reorder()
 
     def remove(self, cell: Cell) -> None:

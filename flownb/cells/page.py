@@ -19,6 +19,7 @@ from flownb.cells.outline import Entry, Outline, SavedFile
 
 PAUSE = 2.0  # seconds between two requests, past which a person has sent them one by one
 _BUILTINS = frozenset(dir(builtins))
+_BLANK = Outline()
 _LOADER = re.compile(r"(?m)^\s*%(re)?load_ext\s+flownb\b")
 
 
@@ -29,7 +30,8 @@ class Page:
         self.order: list[Cell] = []  # without function tasks, which follow their cell
         self.top_loads = False  # whether the page has a `%load_ext`, which marks its top
         self._places: dict[Cell, int] = {}  # in the outline
-        self._followed: Outline | None = None
+        self._followed = self.saved.outline
+        self._has_been_live = False
         self._seen: set[Cell] = set()  # in some outline
         self._guessed: set[Cell] = set()
         self._pass: list[Cell] | None = None
@@ -41,7 +43,7 @@ class Page:
     @property
     def outline(self) -> Outline:
         """The live page, or else the file, if that has been seen to be this notebook's."""
-        return self.live or (self.saved.outline if self._places else Outline())
+        return self._followed if self.live or self._places else _BLANK
 
     def entry(self, cell: Cell) -> Entry | None:
         return self.outline.entries[self._places[cell]] if cell in self._places else None
@@ -73,21 +75,23 @@ class Page:
 
     def follow(self) -> bool:
         """Take the order from the live page or the file, if that is new. Returns whether it is."""
-        was_read = bool(self.saved.time)
-        is_saved = not self.live and self.saved.refresh()
-        if not (is_saved or (self.live and self.live is not self._followed)):
+        was_read = self._followed is self.saved.outline and bool(self.saved.time)
+        if not self.live:
+            self.saved.refresh()
+        if (self.live or self.saved.outline) is self._followed:
             return False
-        is_first_live = self.live and self._followed is None
-        self._followed = self.live or self._followed
+        self._followed = self.live or self.saved.outline
         places = {cell: place for cell in self.order if (place := self._find(cell)) is not None}
         self._places = places  # none, if another notebook has taken the file's name
-        self._seen.update(self.order if is_first_live else places)
+        # What the first live page lacks was deleted during the Run All that came before it.
+        self._seen.update(self.order if self.live and not self._has_been_live else places)
+        self._has_been_live |= bool(self.live)
         if self.live or (was_read and places):
             keys, place = {}, -1
             for cell in self.order:  # one that it lacks stays below the cell that it followed
                 keys[cell] = place = places.get(cell, place)
             self.order.sort(key=keys.__getitem__)
-            self._pass, self._frontier, self._is_just_saved = None, None, is_saved
+            self._pass, self._frontier, self._is_just_saved = None, None, not self.live
         else:  # the file is older than the passes so far
             for cell in [cell for cell in self.order if cell in self._guessed and cell in places]:
                 self.order.remove(cell)
@@ -96,9 +100,9 @@ class Page:
         return True
 
     def _find(self, cell: Cell) -> int | None:
+        outline = self._followed
         if self.live:
-            return self.live.places.get(cell.id)
-        outline = self.saved.outline
+            return outline.places.get(cell.id)
         if cell.id not in outline.places and any(c.id in outline.places for c in self.order[:3]):
             return None  # the file has this front end's ids, so the same text is another cell's
         place = outline.place_of(cell.id, cell.typed)
@@ -183,8 +187,8 @@ class Page:
 
     def place(self, cell: Cell, above: Sequence[Cell] = ()) -> None:
         """Add a cell where the outline has it, or else at the bottom, but `above` these."""
-        if self.live and cell.id in self.live.places:
-            self._places[cell] = self.live.places[cell.id]
+        if self.live and cell.id in self._followed.places:
+            self._places[cell] = self._followed.places[cell.id]
         place = self._places.get(cell, math.inf)
         below = (n for n, other in enumerate(self.order) if self._places.get(other, -1) > place)
         self.order.insert(

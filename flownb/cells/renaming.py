@@ -1,8 +1,11 @@
 """A flow is named after its notebook's file, which may be renamed while no kernel watches."""
 
+from contextlib import suppress
+
 from flownb.cache.keys import Part
 from flownb.cache.store import open_store
 from flownb.cells.notebook import Notebook
+from flownb.db.folder import StoreError
 from flownb.engine.context import unobserved
 
 
@@ -13,7 +16,7 @@ def is_orphan(flow: str, notebook: Notebook) -> bool:
 def take_over_renamed(notebook: Notebook) -> None:
     """Give a new flow the results, history and unfinished run of a vanished one with its code."""
     flow, path = notebook.section.flow, notebook.page.saved.path
-    with unobserved():
+    with unobserved(), suppress(StoreError):  # another flow may have another secret
         if not (path and path.exists() and notebook.folder.exists()):
             return
         store = open_store(notebook.folder)

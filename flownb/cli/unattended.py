@@ -82,6 +82,8 @@ class UnattendedSession(Session):
         self.cells, self.request = [Entry(*cell) for cell in cells], Request(**request)
         # The file may have no ids, and may be edited while we run.
         self.notebook.page.live = self._outline = Outline(self.cells)
+        self.notebook.page.follow()
+        self._follower.use_session_name(None)
         try:
             until = declarations.parse_condition(self.request.until) if self.request.until else None
             self._owners = {name: self._owner(name) for name in self.request.params}

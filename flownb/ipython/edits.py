@@ -72,14 +72,19 @@ def edited(notebook: Notebook) -> dict[Cell, Entry]:
 def take(shell: Any, notebook: Notebook, entry: Entry) -> Cell | None:
     """Declare a cell as the page has it, without executing it. Returns it if it is a task."""
     cell = declarations.cell_for(notebook, entry.id)
-    if line := TASK_LINE.match(entry.text):
-        body = entry.text[line.end() + 1 :]
-        declare_task(shell, notebook, cell, line[0].rpartition("%%task")[2].strip(), body)
-    else:
-        title = cell.title or f"cell `{cell.name}`"
-        source = Source.parse(entry.text, _python(entry.text), title, shell.compile.flags)
-        opens = cell.opens
-        declarations.declare_plain(notebook, cell, source, title).opens = opens
-        notebook.reorder()
+    try:
+        if line := TASK_LINE.match(entry.text):
+            body = entry.text[line.end() + 1 :]
+            declare_task(shell, notebook, cell, line[0].rpartition("%%task")[2].strip(), body)
+        else:
+            title, opens = cell.title or f"cell `{cell.name}`", cell.opens
+            source = Source.parse(entry.text, _python(entry.text), title, shell.compile.flags)
+            declarations.declare_plain(notebook, cell, source, title).opens = opens
+            notebook.reorder()
+    except (
+        SyntaxError,
+        FlowError,
+    ) as error:  # it is half typed, which matters only if it is needed
+        declarations.declare_broken(notebook, cell, error)
     cell.typed = entry.text
     return cell if cell.name else None

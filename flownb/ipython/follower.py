@@ -13,6 +13,7 @@ from flownb.db.folder import flow_name
 from flownb.ipython import front_end
 from flownb.views import kernel, page
 
+RETRY_SECONDS = 0.3
 MAX_VERSIONS = 100  # of the page, for the requests that are still queued
 
 
@@ -21,6 +22,7 @@ class PageFollower:
         self._shell, self._notebook, self._on_edit = shell, notebook, on_edit
         self._outlines: dict[str | None, Outline] = {}  # by version, the latest last
         self._name = ""  # of the notebook, on the live page
+        self._is_due = False  # the latest version is about to be shown
         self._deleted: set[str] = set()
         self._searched = -1  # how many cells there were at the last search for the file
         page.readers.append(self._receive)
@@ -40,20 +42,26 @@ class PageFollower:
         recent = list(self._outlines.items())[-MAX_VERSIONS:]
         self._outlines = dict([*recent, (version, Outline(Entry(*cell) for cell in cells))])
         self._name = name
-        kernel.when_idle(self._show_latest)
+        if not self._is_due:
+            self._is_due = True
+            kernel.when_idle(self._show_latest)
 
     def _show_latest(self) -> None:
-        notebook = self._notebook
-        if notebook.executing is None and self._receive in page.readers:
-            with notebook.lock:
-                self.follow_latest()
-            self._on_edit()
+        notebook, self._is_due = self._notebook, False
+        if self._receive not in page.readers:
+            return
+        if notebook.executing or notebook.active:
+            self._is_due = kernel.when_idle(self._show_latest, RETRY_SECONDS)
+            return
+        with notebook.lock:
+            self.follow_latest()
+        self._on_edit()
 
     def follow_latest(self) -> None:
         """Take the live page's order. A cell that has gone stays for now, as it may be pasted."""
         notebook = self._notebook
         notebook.page.live = next(reversed(self._outlines.values()), None)
-        if notebook.page.live and notebook.page.follow():
+        if notebook.page.follow():
             notebook.reorder()
         self._follow_name()
 
@@ -79,7 +87,11 @@ class PageFollower:
         if request.is_colabs:  # it has no file, but keeps its cells' ids
             if notebook.section.resume is False:
                 self._name_flow(f"notebook {request.cell_id}")
-        elif request.cell_id and (path := front_end.notebook_path(self._shell, request.cell_id)):
+        elif request.cell_id:
+            self.use_session_name(request.cell_id)
+
+    def use_session_name(self, cell_id: str | None) -> None:
+        if path := front_end.notebook_path(self._shell, cell_id):
             self._use(path)
 
     def find_file(self) -> None:

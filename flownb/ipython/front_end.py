@@ -34,7 +34,7 @@ def notebook_path(shell: Any, cell_id: str | None) -> Path | None:
     if not name and (cell_id or "").startswith("vscode-notebook-cell:"):
         name = unquote(urlsplit(cell_id or "").path)
     name = name or _REMOTE_SUFFIX.sub("", os.environ.get("JPY_SESSION_NAME", ""))
-    if not name or os.path.isdir(name):
+    if not Path(name).suffix or os.path.isdir(name):  # a console's session has none
         return None
     # A kernel starts in its notebook's folder, whatever the server or the editor calls that.
     path = Path(name)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection
 from functools import partial
 from operator import attrgetter
+from weakref import WeakMethod
 
 from flownb.cells.cell import Cell, Result
 from flownb.cells.dependencies import Dependency, dependencies
@@ -130,7 +131,7 @@ class StatusLines:
                 if cell.view and cell.result:
                     cell.view.set_stale(causes.get(cell, ""))
             if self._shown and not self._is_watching:
-                self._is_watching = kernel.when_idle(self._watch_files, FILE_SECONDS)
+                self._is_watching = self._watch_later(FILE_SECONDS)
 
     def _known_causes(self) -> dict[Cell, Reason]:
         notebook = self._notebook
@@ -140,6 +141,10 @@ class StatusLines:
         gone = notebook.page.gone() if notebook.page.live else ()
         return self._changed_files | typed | {c: Code.DELETED(_subject(c)) for c in gone}
 
+    def _watch_later(self, seconds: float) -> bool:
+        watch = WeakMethod(self._watch_files)  # or the timer would outlast `%unload_ext`
+        return kernel.when_idle(lambda: (watch() or bool)(), seconds)
+
     def _watch_files(self) -> None:
         began, notebook = time.monotonic(), self._notebook
         if self._shown and not (notebook.active or notebook.executing):
@@ -148,7 +153,7 @@ class StatusLines:
             if before != self._changed_files:
                 self.mark_stale()
         pause = max(FILE_SECONDS, 100 * (time.monotonic() - began))
-        self._is_watching = bool(self._shown) and kernel.when_idle(self._watch_files, pause)
+        self._is_watching = bool(self._shown) and self._watch_later(pause)
 
 
 def _subject(cell: Cell) -> str:

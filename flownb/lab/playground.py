@@ -69,7 +69,8 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         self._arrange()
 
     def _clicked(self, button: Any) -> None:
-        kernel.when_idle(self.run, is_brief=False)
+        if not kernel.when_idle(self.run, is_brief=False):
+            self.run()
 
     def run(self) -> None:
         """Run the branches, as the button does. `last` is the run, for `replay` or `what_if`."""

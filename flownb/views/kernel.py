@@ -93,7 +93,7 @@ def message_pump() -> Callable[[], object]:
     return stream.flush  # type: ignore[no-any-return]
 
 
-def when_idle(call: Callable[[], None], delay: float = 0.0, *, is_brief: bool = True) -> bool:
+def when_idle(call: Callable[[], object], delay: float = 0.0, *, is_brief: bool = True) -> bool:
     """Have the main thread make a call once no cell holds it. Returns False without a kernel."""
     kernel = running()
 

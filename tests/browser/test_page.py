@@ -64,6 +64,16 @@ def test_the_lines_below_a_cell_that_has_gone_say_so(how, open_notebook):
     says(notebook, last, r"done.*\b200")
 
 
+def test_a_half_typed_cell_fails_only_the_run_that_needs_it(open_notebook):
+    notebook = run_all(open_notebook(*CHAIN, "%flow run", "scratch = 1"))
+    notebook.edit(6, "scratch = (")
+    notebook.run(5)
+    says(notebook, 5, "3 reused")
+    notebook.edit(1, "size = (")
+    notebook.run(5)
+    says(notebook, 5, "SyntaxError")
+
+
 def test_a_task_that_is_put_back_joins_the_flow_again(open_notebook):
     notebook = run_all(open_notebook(*CHAIN, "%flow run"))
     notebook.select(3)

@@ -267,11 +267,11 @@ def test_the_reader_of_a_file_is_out_of_date_with_its_writer(notebook):
     )
     book.run()
     book.edit("n = 1", "n = 2")
-    assert {cell.name for cell in root_causes(book.book)} == {"a", "b"}
+    assert {cell.name for cell in root_causes(book.book, {})} == {"a", "b"}
     book.execute("%flow why", "why")
     assert "b ← a" in book.printed and "up to date" not in book.printed
     book.run("a")
-    assert {cell.name for cell in root_causes(book.book)} == {"b"}
+    assert {cell.name for cell in root_causes(book.book, {})} == {"b"}
 
 
 def test_asking_for_a_databases_size_keeps_its_lock(notebook):
