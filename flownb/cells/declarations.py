@@ -5,7 +5,7 @@ import copy
 import keyword
 import time
 import uuid
-from collections.abc import Container
+from collections.abc import Callable
 from contextlib import suppress
 
 from flownb.analysis.predictor import predict_call
@@ -87,15 +87,18 @@ def declare_task(
     """Make a cell a task, or take in its new code."""
     flow = cell.section.flow
     namesakes = {c.name: c for c in notebook.tasks if c.section.flow == flow and c is not cell}
-    others = {n for n, other in namesakes.items() if notebook.page.still_has(other, cell)}
-    name = name or _default_name(source, cell, others)
+
+    def is_taken(name: str) -> bool:
+        return name in namesakes and notebook.page.still_has(namesakes[name], cell)
+
+    name = name or _default_name(source, cell, is_taken)
     if each and (not name.isidentifier() or keyword.iskeyword(name)):
         raise FlowError(
             f'the results of --each are bound to the task\'s name, so "{name}" will not do.'
         )
     if each and not source.has_value and not source.summary.calls:
         raise FlowError("an --each cell ends with an expression, which is the item's result.")
-    if name in others:
+    if is_taken(name):
         raise FlowError(
             f'another cell is already the task "{name}". Rename one of them, or if that cell has '
             f"gone, use `%flow remove {name}`."
@@ -203,13 +206,13 @@ def provide_last_value(cell: Cell, notebook: Notebook) -> None:
             return
 
 
-def _default_name(source: Source, cell: Cell, others: Container[str]) -> str:
+def _default_name(source: Source, cell: Cell, is_taken: Callable[[str], bool]) -> str:
     names = source.names
     variables = [name for name in names.binds if name not in names.deletes and name != "_"]
     stem = next((name for name in reversed(variables) if name in names.sure), None)
     stem = stem or (variables[-1] if variables else "cell")
     number, name = 1, stem
-    while name in others:
+    while is_taken(name):
         number += 1
         name = f"{stem}_{number}"
     kept = cell.name.rpartition("_")[0] == stem and cell.name.rpartition("_")[2].isdigit()

@@ -33,6 +33,7 @@ class Page:
         self._followed = self.saved.outline
         self._has_been_live = False
         self._seen: set[Cell] = set()  # in some outline
+        self._lacking: list[Cell] = []
         self._guessed: set[Cell] = set()
         self._pass: list[Cell] | None = None
         self._frontier: Cell | None = None  # the last cell that is not dormant
@@ -97,6 +98,11 @@ class Page:
                 self.order.remove(cell)
                 self.place(cell)
         self._guessed -= places.keys()
+        self._lacking = [
+            cell
+            for cell in (self.order if self.live or places else ())
+            if (not entry.text.strip() if (entry := self.entry(cell)) else cell in self._seen)
+        ]
         return True
 
     def _find(self, cell: Cell) -> int | None:
@@ -113,15 +119,8 @@ class Page:
 
     def gone(self) -> list[Cell]:
         """Return the cells that the outline has lost, or has as empty or as Markdown."""
-        if not (self.live or self._places):
-            return []
         since = math.inf if self.live else self.saved.time
-        lacking = (
-            cell
-            for cell in self.order
-            if (not entry.text.strip() if (entry := self.entry(cell)) else cell in self._seen)
-        )
-        return [cell for cell in lacking if cell.executed_at < since]
+        return [cell for cell in self._lacking if cell.executed_at < since]
 
     def still_has(self, task: Cell, newcomer: Cell) -> bool:
         """Whether a task is there under its name, which another cell may want."""
@@ -190,7 +189,9 @@ class Page:
         if self.live and cell.id in self._followed.places:
             self._places[cell] = self._followed.places[cell.id]
         place = self._places.get(cell, math.inf)
-        below = (n for n, other in enumerate(self.order) if self._places.get(other, -1) > place)
+        is_last = not self.order or self._places.get(self.order[-1], math.inf) <= place
+        others = enumerate(() if is_last else self.order)
+        below = (n for n, other in others if self._places.get(other, -1) > place)
         self.order.insert(
             next(below, len(self.order) - (cell not in self._places) * len(above)), cell
         )
@@ -201,6 +202,7 @@ class Page:
         if cell in self.order:
             self.order.remove(cell)
         self._places.pop(cell, None)
+        self._lacking = [other for other in self._lacking if other is not cell]
         self._seen.discard(cell)
         self._guessed.discard(cell)
 
