@@ -73,15 +73,22 @@ def root_causes(notebook: Notebook, known: dict[Cell, Reason]) -> dict[Cell, Rea
 
     It is quick enough to ask after any cell, as files and time are left to the `known` causes.
     """
-    causes = dict(known)
+    causes, awaited = dict(known), dict[Resource, Cell]()
     for cell in notebook.cells:
         result = cell.result
+        if result is None and cell.name:  # a new task, which may come between two results
+            prediction = predict(cell, notebook)
+            awaited |= dict.fromkeys(prediction.outputs | prediction.access.writes, cell)
         if result is None or cell in causes:
             continue
         writers = (notebook.index.file_writer(path, cell) for _, path in result.trace.reads)
         origins = (version and version.origin for version in result.inputs.values())
         givers = [origin.cell for origin in (*origins, *writers) if origin]
         cause = next((causes[giver] for giver in givers if giver in causes), None)
+        if awaited:
+            new = (awaited[r] for r in result.inputs if r in awaited)
+            cause = cause or next((Code.YET_TO_RUN(task.name) for task in new), None)
+            awaited = {r: task for r, task in awaited.items() if r not in result.outputs}
         if cell.name and not has_same_code(result):
             cause = Code.EDITED(cell.name)
         elif (

@@ -26,6 +26,7 @@ class Code(Enum):
     INPUT_CHANGED = "`{0}` changed"
     EDITED = "`{0}` was edited"
     CELL_EDITED = "{0} was edited"
+    YET_TO_RUN = "`{0}` has yet to run"
     DELETED = "{0} was deleted"
     OUT_OF_FLOW = "it has left the flow"
     MODULE_CHANGED = "a local module changed"

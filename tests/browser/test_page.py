@@ -74,6 +74,15 @@ def test_a_half_typed_cell_fails_only_the_run_that_needs_it(open_notebook):
     says(notebook, 5, "SyntaxError")
 
 
+def test_a_new_task_puts_the_lines_below_it_out_of_date(open_notebook):
+    notebook = run_all(open_notebook(*CHAIN, "%flow run"))
+    notebook.insert(3, "%%task double\na *= 2")
+    notebook.run(3)
+    says(notebook, 5, "out of date", "double has yet to run", "1200")
+    press(notebook, 5, "Run")
+    says(notebook, 5, "done", "1400")
+
+
 def test_a_task_that_is_put_back_joins_the_flow_again(open_notebook):
     notebook = run_all(open_notebook(*CHAIN, "%flow run"))
     notebook.select(3)
