@@ -37,7 +37,7 @@ class Page:
         self._guessed: set[Cell] = set()
         self._pass: list[Cell] | None = None
         self._frontier: Cell | None = None  # the last cell that is not dormant
-        self._streak: list[Cell] = []  # executed with no pause between them
+        self._streak: list[Cell] = []  # new cells, executed with no pause between them
         self._idle_since = -math.inf
         self._is_prompt = self._is_just_saved = self._streak_has_top = False
 
@@ -181,7 +181,8 @@ class Page:
         is_run_all = self._pass and self._is_prompt and self._pass[1:]
         if is_run_all or cell in self.dormant:
             self._frontier = cell
-        self._streak.append(cell)
+        if is_new:
+            self._streak.append(cell)
         return skipped
 
     def place(self, cell: Cell, above: Sequence[Cell] = ()) -> None:
@@ -207,14 +208,15 @@ class Page:
         self._guessed.discard(cell)
 
     def _start_at_loader(self, loader: Cell) -> None:
-        # What came just before it is above it, unless that was the end of another pass.
-        may_be_above = self.order
-        if self._streak_has_top:
-            may_be_above = self.order[: self.order.index(loader)] if loader in self.order else []
-        above = [cell for cell in self._streak if cell in may_be_above]
+        # New cells just before it are above it, unless they were the end of another pass.
+        above = self.order[: self.order.index(loader)] if loader in self.order else []
+        if not self._streak_has_top:
+            place = self._places.get(loader, math.inf)
+            new = (cell for cell in self._streak if cell in self.order and not cell.name)
+            above += [cell for cell in new if self._places.get(cell, -1) < place]
         self._pass = list(dict.fromkeys([*above, loader]))
         self.order = self._pass + [cell for cell in self.order if cell not in self._pass]
-        self._streak, self._streak_has_top, self.top_loads = self._pass[:-1], True, True
+        self._streak, self._streak_has_top, self.top_loads = [], True, True
 
     def _is_top(self, cell: Cell, is_new: bool) -> bool:
         if self.live or self.top_loads or self.order[0] is not cell:

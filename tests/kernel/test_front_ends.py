@@ -252,6 +252,14 @@ def test_a_cell_above_the_one_that_loads_flownb_stays_there(kernel, tmp_path):
         assert page.run_all() == f"{x}0\n"
 
 
+def test_a_cell_that_is_executed_just_before_run_all_stays_where_it_is(kernel, tmp_path):
+    page = Colab(kernel, tmp_path, [pages.TOP[0], "%%task x\nx = 1", "x *= 10", "print(x)"])
+    page.run_all()
+    time.sleep(PAUSE)
+    page.execute(2)
+    assert page.run_all() == "10\n"
+
+
 def test_a_kernel_that_inherits_its_parents_name_does_not_take_its_flow(kernel, tmp_path):
     FrontEnd(kernel, tmp_path, [pages.TOP[0], "%%task parent\nparent = 1"])
     child = kernel()
