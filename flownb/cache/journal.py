@@ -6,7 +6,7 @@ import platform
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import datetime
 from typing import Any
 
 import apsw
@@ -17,28 +17,39 @@ from flownb.engine.errors import FlowError
 from flownb.engine.reasons import Code, Reason
 from flownb.values.digests import digest_of
 
+GRACE = 600.0  # seconds after its last result in which a run is resumed, or longer if it was long
+_NOTE_SECONDS = 1.0
+_WRITE = "insert or replace into unfinished values (?, ?, ?, ?, ?, ?)"
+
 
 class Journal:
-    """One flow's entry, for one set of parameters."""
+    """One flow's entry, for one set of parameters. `left_at` is when its last result was made."""
 
-    def __init__(self, store: Store, flow: str, params: str, resume: bool | None) -> None:
+    def __init__(
+        self, store: Store, flow: str, params: str, resume: bool | None, *, watched: bool
+    ) -> None:
         self._store = store
         self._id = (flow, params)
         self._lock: Any = None
         self.note: Reason | None = None
         self.since: float | None = None  # results from this time on belong to the resumed run
-        self._left_at = time.time()
+        self.dropped_since: float | None = None  # the same, for today's run that it does not resume
+        self._left_at = self._noted_at = now = time.time()
         self._outstanding: set[str] = set()
         self._whole = True  # else only the failed items of the outstanding tasks are unfinished
         query = "select since, left_at, tasks, whole from unfinished where flow = ? and params = ?"
-        for since, left_at, tasks, whole in store.sql(query, *self._id):
+        self._found = store.sql(query, *self._id)
+        for since, left_at, tasks, whole in self._found:
             when = datetime.fromtimestamp(left_at)
-            if resume or (resume is None and when.date() == date.today()):
+            is_todays = when.date() == datetime.fromtimestamp(now).date()
+            is_prompt = whole and now - left_at <= max(GRACE, left_at - since)
+            if resume or (resume is None and (is_prompt or (watched and is_todays))):
                 self.since, self._left_at = since, left_at
                 self._outstanding, self._whole = set(json.loads(tasks)), whole
                 self.note = Code.RESUMING(f"{when:%H:%M}", f"{when:%Y-%m-%d}")
-            elif resume is None:
-                self.note = Code.NOT_RESUMING(f"{when:%Y-%m-%d}")
+            elif resume is None and whole:
+                self.note = Code.NOT_RESUMING(f"{when:%Y-%m-%d %H:%M}")
+                self.dropped_since = since if is_todays else None
 
     @property
     def whole_since(self) -> float | None:
@@ -79,6 +90,21 @@ class Journal:
                 lock.close()
                 raise
 
+    def note_result(self) -> None:
+        """Note that a task or item has been done, in a way that outlasts a kill."""
+        self._left_at = time.time()
+        if self._left_at - self._noted_at > _NOTE_SECONDS:
+            self._noted_at = self._left_at
+            update = "update unfinished set left_at = ? where flow = ? and params = ?"
+            self._store.sql(update, self._left_at, *self._id)
+
+    def put_back(self) -> None:
+        """Leave the entry as it was found, so that `--resume` still continues the earlier run."""
+        try:
+            self._store.sql(_WRITE, *self._id, *self._found[0])
+        finally:
+            self.unlock()
+
     def close(
         self,
         unfinished: set[str] | None,
@@ -107,6 +133,6 @@ class Journal:
 
     def _write(self, since: float, tasks: set[str], *, whole: bool) -> None:
         self._store.sql(
-            "insert or replace into unfinished values (?, ?, ?, ?, ?, ?)",
+            _WRITE,
             *(*self._id, since, self._left_at, encode(list(tasks)), whole),
         )

@@ -38,6 +38,7 @@ class ReusePolicy:
     keep: str | float | None = None
     resumed_since: float | None = None
     forced: bool = False
+    dropped_since: float | None = None  # when today's unfinished run began, if it is not resumed
     held_since: float | None = None  # a kernel holds what was taken since the cell's execution
     not_before: float = 0.0  # when the last of the tasks that it follows had its effect
     excused: Container[str] = ()  # files whose state on disk says nothing about this task

@@ -354,7 +354,7 @@ class CellWork(Work):
     def ended(self, event: ev.Ended) -> None:
         super().ended(event)
         if self.run.store:
-            self.run.store.save_log_if_due()
+            self.run.store.ended(event)
         if (cell := self.nodes.cells.get(event.task)) is None:
             return
         self.sequencer.ended.add(cell)

@@ -1,6 +1,7 @@
 """The `flownb` command. What is slow to import is imported by the command that needs it."""
 
 import io
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -146,6 +147,7 @@ def _run_options(given: dict[str, Any]) -> dict[str, Any]:
     names = ("workers", "force", "adopt", "fail_fast", "resume", "on")
     taken = {name: given.pop(name) for name in names}
     options = {name: value for name, value in taken.items() if value}
+    options |= {"watched": True} if os.isatty(0) else {}
     options |= {"workers": 1} if given.pop("sequential") else {}
     return options | ({"resume": False} if given.pop("fresh") else {})
 

@@ -133,6 +133,10 @@ class Code(Enum):
         "{0:,} stored items would be fetched again ({1}). To keep them, give it --keep 1d or "
         "--keep forever. To repeat them, run `{2}` by name with --force."
     )
+    WOULD_REPEAT_ITEMS = (
+        "starting afresh would repeat {0:,} items that wrote outside in today's unfinished run. "
+        "Give --resume to go on with that run, or --fresh to repeat them."
+    )
     ITEMS_OUTDATED = (
         "{0:,} stored items would be fetched again ({1}). To keep them, run with --adopt. "
         "To repeat them, run `{2}` by name with --force."

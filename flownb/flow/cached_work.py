@@ -149,7 +149,7 @@ class CachedWork(FunctionWork):
         if self.batches:
             super().ended(event)
         if event.state != "reused":
-            self.store.save_log_if_due()
+            self.store.ended(event)
         if task := self.tasks.get(event.task):
             for name in task.needs:
                 self._unread[name] -= 1

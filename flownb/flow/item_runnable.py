@@ -9,11 +9,11 @@ from flownb.cache.cache import NEW, Cache, Payload, Stale
 from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import source_of
 from flownb.engine import events as ev
-from flownb.engine.reasons import Code, Reason, joined
+from flownb.engine.reasons import Code, Reason, code_of, joined
 from flownb.flow.items import Batch
 from flownb.flow.runnable import Gathered, Runnable, Splittable, pack_value, tokens_for
 from flownb.lanes.job import Job
-from flownb.tracing.output import shell
+from flownb.tracing.output import is_watched_kernel
 from flownb.tracing.trace import Trace
 from flownb.values import aliases
 from flownb.values.aliases import AliasPacker, Walk
@@ -146,6 +146,7 @@ class CachedBatch(Batch):
         self.output: ev.Output = []
         self._first_reason = NEW
         self._repeats: list[Reason] = []  # for each stored outside item that would run again
+        self._written = 0  # how many of those wrote outside, in a run that was left unfinished
         self._digests = [""] * len(self.values)
         self._traits: dict[str, str] = {}
         shape = getattr(collection, "index", 0)
@@ -176,6 +177,11 @@ class CachedBatch(Batch):
         earlier = stale.earlier
         if earlier and earlier.trace.snapshot and stale.reason.code is not Code.FORCED:
             self._repeats.append(stale.reason)
+        if earlier and stale.reason.code is Code.SNAPSHOT_EXPIRED:
+            since, effect = item.policy.dropped_since, code_of(earlier.trace.external)
+            # Mere use of the network is a read: a write would have been predicted as one.
+            may_have_written = effect not in (None, Code.USES_NETWORK)
+            self._written += bool(since and earlier.created >= since and may_have_written)
         if not self.stale:
             self._first_reason = stale.reason
         stale.earlier = None  # a million entries would fill the memory
@@ -205,10 +211,12 @@ class CachedBatch(Batch):
     def launch(self, now: float) -> list[ev.Event]:
         name = self.node.name
         # With nobody to ask, a schedule must go on, unless it was told never to pay twice.
-        may_stop = self.parent.policy.keep == "forever" or _someone_is_watching()
+        may_stop = self.parent.policy.keep == "forever" or is_watched_kernel()
+        request = Code.WOULD_REPEAT_ITEMS(self._written) if self._written else None
         if len(self._repeats) > MAX_REPEATED and may_stop:
             code = Code.ITEMS_EXPIRED if self._repeats[0].code in _EXPIRED else Code.ITEMS_OUTDATED
-            request = code(len(self._repeats), self._repeats[0], name)
+            request = request or code(len(self._repeats), self._repeats[0], name)
+        if request:
             asks = ev.Noted(now, "", Code.TASK_ASKS(name, request))
             return [asks, ev.Ended(now, name, "stopped", 0, request)]
         reason = self.reason()
@@ -227,9 +235,3 @@ class CachedBatch(Batch):
         if self.problem:
             end.reason = joined(end.reason, Code.ITEM_UNSTORABLE(self.problem))
         return end
-
-
-def _someone_is_watching() -> bool:
-    """Whether a person is there. A notebook that a program executes does not offer input."""
-    running = shell()
-    return running is not None and getattr(getattr(running, "kernel", None), "_allow_stdin", True)

@@ -59,7 +59,8 @@ class RunOptions:
     force: bool = False  # redo the named tasks, or all
     adopt: bool = False  # the stored items of the named tasks, or all, count as up to date
     fail_fast: bool = False
-    resume: bool | None = None  # None: only if the flow was left unfinished today
+    resume: bool | None = None  # None: only if the flow was left unfinished lately
+    watched: bool = False  # by a person at another process's terminal
     reuse: bool = True  # False: run everything, and neither read nor write the store
     on: str | None = None  # one lane for every task, to compare lanes
 

@@ -1,5 +1,6 @@
 """One run's use of the store: a cache for each flow, the journal entry and the history."""
 
+import os
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -11,8 +12,10 @@ from flownb.cache.rules import ReusePolicy
 from flownb.cache.store import open_store
 from flownb.engine import events as ev
 from flownb.engine.context import observer
+from flownb.engine.reasons import Code, code_of
 from flownb.engine.scheduler import OPEN, TaskState
 from flownb.flow.work import Work
+from flownb.tracing.output import is_watched_kernel
 from flownb.values.digests import digest_of, without_details
 from flownb.values.fingerprint import fingerprint
 
@@ -28,6 +31,7 @@ class RunStore:
         self._journals: dict[str, Journal] = {}
         self._locked: list[Journal] = []
         self._recorders: dict[str, Recorder] = {}
+        self._would_repeat = False  # it stopped, rather than do again what an unfinished run did
         self.incomplete: set[str] = set()  # tasks that succeeded with failed items
         unseen = observer.set(None)  # a task that runs a flow does not depend on the store's files
         try:
@@ -45,8 +49,10 @@ class RunStore:
 
     def journal_of(self, flow: str) -> Journal:
         if flow not in self._journals:
+            options = self._work.options
+            watched = options.watched or is_watched_kernel() or os.isatty(0)
             self._journals[flow] = Journal(
-                self._store, flow, self._params, self._work.options.resume
+                self._store, flow, self._params, options.resume, watched=watched
             )
         return self._journals[flow]
 
@@ -55,7 +61,7 @@ class RunStore:
         options = self._work.options
         forced = options.force and (task in named if named else keep != "forever")
         since = None if options.resume is False else self.journal.resumed_since(task)
-        return ReusePolicy(keep, since, forced)
+        return ReusePolicy(keep, since, forced, dropped_since=self.journal.dropped_since)
 
     def resumed_since(self) -> float | None:
         """Return from when the results of all tasks belong to this run."""
@@ -81,7 +87,10 @@ class RunStore:
                 self._locked.pop().unlock()
                 raise
 
-    def save_log_if_due(self) -> None:
+    def ended(self, event: ev.Ended) -> None:
+        if event.state == "done":
+            self.journal.note_result()
+        self._would_repeat |= code_of(event.reason) is Code.WOULD_REPEAT_ITEMS
         for recorder in self._recorders.values():
             recorder.save_if_due()
 
@@ -106,4 +115,7 @@ class RunStore:
         finally:
             for journal in self._locked:
                 left = None if state == "done" else unfinished
-                journal.close(left, settled, self.incomplete, declared)
+                if self._would_repeat and journal.dropped_since:
+                    journal.put_back()
+                else:
+                    journal.close(left, settled, self.incomplete, declared)

@@ -173,3 +173,9 @@ def echo(event: Printed | Displayed | Cleared, shown: set[str]) -> None:
         running.display_pub.publish(event.data, event.metadata, **options)
     else:
         running.display_pub.publish(event.data, event.metadata)
+
+
+def is_watched_kernel() -> bool:
+    """Whether a person is there. A notebook that a program executes does not offer input."""
+    running = shell()
+    return running is not None and getattr(getattr(running, "kernel", None), "_allow_stdin", True)

@@ -298,7 +298,7 @@ def test_a_stopped_run_resumes_in_a_new_process_with_its_snapshot(script, server
     assert script(code, server.url) == "done 2 False"
 
 
-def test_resuming_is_for_today_and_for_the_same_parameters(server, monkeypatch):
+def test_resuming_is_for_a_while_and_for_the_same_parameters(server, monkeypatch):
     flow = flownb.Flow("test")
     flow.task(lambda url: int(urlopen(url).read()), name="fetch")
     flow.task(lambda fetch: 1 / 0, name="broken")
@@ -312,7 +312,7 @@ def test_resuming_is_for_today_and_for_the_same_parameters(server, monkeypatch):
         2,
         3,
     ]
-    yesterday = "update unfinished set left_at = left_at - 86400"
+    yesterday = "update unfinished set left_at = left_at - 86400, since = since - 86400"
     store = sys.modules["flownb.cache.store"].open_store(flow.folder)
     store.sql(yesterday)
     assert fetched(resume=True) == 3

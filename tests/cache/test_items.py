@@ -63,12 +63,12 @@ def flaky(x):
     ("allowed", "state"), [(0, "failed"), (1, "done"), ("25%", "done"), ("24%", "failed")]
 )
 def test_a_failed_item_keeps_the_others_and_alone_runs_again(allowed, state):
-    run = each(flaky, [1, 2, 3, 4], allow_failures=allowed)
+    run = each(flaky, [1, 2, 3, 4], allow_failures=allowed, keep="1h")
     assert run.state == state
     assert list(run.items("t").error) == ["", "ValueError: two", "", ""]
     assert state == "failed" or run["t"] == [1, None, 3, 4]
     Path("mended").touch()
-    assert each(flaky, [1, 2, 3, 4], allow_failures=allowed)["t"] == [1, 2, 3, 4]
+    assert each(flaky, [1, 2, 3, 4], allow_failures=allowed, keep="1h")["t"] == [1, 2, 3, 4]
     assert Counter(Path("calls").read_text().split()) == {"1": 1, "2": 2, "3": 1, "4": 1}
 
 
