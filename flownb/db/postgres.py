@@ -5,7 +5,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import xxhash
@@ -30,11 +30,12 @@ _DEFAULTS = {
 }
 # A frozen client must not keep its locks. And a queue's tables change too fast for the planner's
 # statistics, which would otherwise choose a scan for a table that was empty a second ago.
-_SESSION = """
-set search_path = {schema}; set idle_in_transaction_session_timeout = '30s';
-set default_transaction_isolation = 'read committed'; set synchronous_commit = {synchronous};
-set enable_seqscan = off; set enable_bitmapscan = off; set jit = off
+_SETTINGS = """
+set {local} search_path = {schema}; set {local} idle_in_transaction_session_timeout = '30s';
+set {local} synchronous_commit = {synchronous}; set {local} jit = off;
+set {local} enable_seqscan = off; set {local} enable_bitmapscan = off
 """
+_START = "begin isolation level read committed"
 _CREATE = """
 create schema if not exists {schema};
 create table format (number integer not null);
@@ -43,7 +44,7 @@ create table receipts (client uuid primary key, serial bigint not null, time tim
 """
 # The receipt is how a client learns whether a commit got through when the answer did not.
 _BEGIN = """
-begin; select pg_advisory_xact_lock{shared}({lock});
+{start}; select pg_advisory_xact_lock{shared}({lock});
 insert into receipts values ('{client}', {serial}, now())
 on conflict (client) do update set serial = excluded.serial, time = excluded.time
 returning extract(epoch from clock_timestamp())::float8
@@ -79,7 +80,8 @@ class Postgres(Database):
         self._migrations = migrations
         self._fsync = fsync
         self._cursor: Any = None
-        self._has_connected = False
+        self._has_connected = self._is_pooled = False
+        self._start = _START
         self._client = uuid.uuid4()
         self._serial = 0
 
@@ -91,8 +93,21 @@ class Postgres(Database):
         self._disconnect = weakref.finalize(self, connection.close)
         self._cursor = connection.cursor()
         try:
-            synchronous = "on" if self._fsync else "off"
-            self._cursor.execute(_SESSION.format(schema=self._schema, synchronous=synchronous))
+            # A pooler makes up a process id. It may give each transaction another session, so
+            # nothing may be set or prepared for longer than that.
+            [(pid,)] = self.execute("select pg_backend_pid()")
+            self._is_pooled = pid != connection.info.backend_pid
+            settings = _SETTINGS.format(
+                local="local" * self._is_pooled,
+                schema=self._schema,
+                synchronous="on" if self._fsync else "off",
+            )
+            if self._is_pooled:
+                connection.prepare_threshold, self._start = None, f"{_START}; {settings}"
+            else:
+                self._cursor.execute(
+                    f"{settings}; set default_transaction_isolation = 'read committed'"
+                )
             if self._migrations and not self._has_connected:
                 self._migrate()
         except BaseException:
@@ -102,7 +117,7 @@ class Postgres(Database):
 
     def _migrate(self) -> None:
         wanted = len(self._migrations)
-        with self._cursor.connection.transaction():
+        with self._transaction(self._start):
             self.execute("select pg_advisory_xact_lock(?)", [self._lock_number("format")])
             exists = "select 1 from pg_tables where schemaname = ? and tablename = 'format'"
             if not self.execute(exists, [self._schema]):
@@ -117,6 +132,16 @@ class Postgres(Database):
                 self._cursor.execute(self._sql[script])
                 self.execute("update format set number = number + 1")
             self.execute("delete from receipts where time < now() - interval '7 days'")
+
+    @contextmanager
+    def _transaction(self, begin: str) -> Iterator[None]:
+        try:
+            self._cursor.execute(begin, prepare=False)
+            yield
+            self._cursor.execute("commit", prepare=False)
+        except BaseException:
+            self._roll_back()
+            raise
 
     def _lock_number(self, name: str) -> int:
         return xxhash.xxh3_64_intdigest(f"{self._schema} {name}".encode()) >> 1
@@ -160,25 +185,21 @@ class Postgres(Database):
         in_doubt: list[T] = []
 
         def once() -> T:
-            if in_doubt and self.execute(_RECEIPT, [self._client]) == [(self._serial,)]:
+            if in_doubt and self._execute_alone(_RECEIPT, [self._client]) == [(self._serial,)]:
                 return in_doubt[0]
             in_doubt.clear()
             self._serial += 1
             begin = _BEGIN.format(
+                start=self._start,
                 shared="" if exclusive else "_shared",
                 lock=self._lock_number("write"),
                 client=self._client,
                 serial=self._serial,
             )
-            try:
-                self._cursor.execute(begin, prepare=False)
+            with self._transaction(begin):
                 while self._cursor.nextset():
                     pass
                 in_doubt.append(change(self._cursor.fetchone()[0], *args))
-                self._cursor.execute("commit", prepare=False)
-            except BaseException:
-                self._roll_back()
-                raise
             return in_doubt[0]
 
         return self._with_retries(once)
@@ -190,7 +211,11 @@ class Postgres(Database):
             self.close()
 
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
-        return self._with_retries(lambda: self.execute(sql, values))
+        return self._with_retries(lambda: self._execute_alone(sql, values))
+
+    def _execute_alone(self, sql: str, values: Sequence[Any]) -> list[Row]:
+        with self._transaction(self._start) if self._is_pooled else nullcontext():
+            return self.execute(sql, values)
 
     def execute(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         cursor = self._cursor.execute(self._sql[sql], values)
@@ -215,7 +240,11 @@ class Postgres(Database):
     def advisory_lock(self, name: str) -> Iterator[None]:
         try:
             connection = self._open()
-            connection.execute("select pg_advisory_lock(%s)", [self._lock_number(f"turn {name}")])
+            # A transaction's lock, as a pooler would keep a session's after we have gone.
+            connection.execute(
+                f"{_START}; set local idle_in_transaction_session_timeout = 0; "
+                f"select pg_advisory_xact_lock({self._lock_number(f'turn {name}')})"
+            )
         except psycopg.Error as error:
             raise self._unreachable(error) from None
         try:
@@ -224,7 +253,8 @@ class Postgres(Database):
             connection.close()
 
     def vacuum(self, *tables: str) -> None:
-        self.read(f"vacuum (full, analyze) {', '.join(tables)}")
+        named = ", ".join(f"{self._schema}.{table}" for table in tables)
+        self._with_retries(lambda: self.execute(f"vacuum (full, analyze) {named}"))
 
     def close(self) -> None:
         with self.lock:

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,28 @@ class Server:
     def __exit__(self, *error):
         self.stop()
         shutil.rmtree(self.folder)
+
+
+@contextmanager
+def pooler(server):
+    """PgBouncer in transaction mode, with so few sessions that clients must share them."""
+    program, port = shutil.which("pgbouncer", path=f"{os.defpath}:/usr/sbin"), free_port()
+    if program is None:
+        pytest.skip("PgBouncer is not installed")
+    (server.folder / "users").write_text(f'"flownb" "{PASSWORD}"')
+    (server.folder / "pooler.ini").write_text(
+        f"[databases]\npostgres = host=127.0.0.1 port={server.port}\n"
+        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+        "auth_type = scram-sha-256\nauth_file = users\npool_mode = transaction\n"
+        "default_pool_size = 2\nserver_round_robin = 1\nlog_connections = 0\n"
+    )
+    options = {"cwd": server.folder, "user": server._user, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([program, "pooler.ini"], **options) as process:
+        try:
+            assert any("process up" in line for line in process.stderr)
+            yield server.url.replace(f":{server.port}/", f":{port}/")
+        finally:
+            process.kill()
 
 
 @pytest.fixture(scope="session")
