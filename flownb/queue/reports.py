@@ -293,7 +293,11 @@ def _write_workbook(file: Any, names: list[str], rows: Iterable[Sequence[Any]]) 
                 if cell is None or cell == "":
                     continue
                 if type(cell) is str:
-                    if sheet.write_string(row_number, column, cell):
+                    # An older xlsxwriter takes such text for its own XML, unless it is in parts.
+                    is_like_xml = cell.startswith("<r>") and cell.endswith("</r>")
+                    write = sheet.write_rich_string if is_like_xml else sheet.write_string
+                    parts = (cell[0], cell[1], cell[2:]) if is_like_xml else (cell,)
+                    if write(row_number, column, *parts):
                         raise _too_big(
                             f"the text in {names[column]} of item {row[0]}", MAX_EXCEL_TEXT
                         )

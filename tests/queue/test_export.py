@@ -12,7 +12,7 @@ from flownb.queue import reports
 from flownb.queue.errors import QueueError
 from tests.queue.helpers import numbered
 
-TEXTS = ["=1+1", "{=A1}", "<r>x</r>", "http://example.com", "007", "Müller\nGmbH"]
+TEXTS = ["=1+1", "{=A1}", "<r>A & B</r>", "http://example.com", "007", "Müller\nGmbH"]
 CELLS = [
     *zip(TEXTS, TEXTS, strict=True),
     (-5, -5),
