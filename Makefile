@@ -1,4 +1,5 @@
 PYTHON ?= python3
+COLAB_PYTHON ?= python3.12
 VENV ?= .venv
 BIN = $(VENV)/bin
 
@@ -14,11 +15,12 @@ demo: $(VENV)/.lab
 test: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest -n auto --dist loadfile $(ARGS)
 
-# The cases, and a kernel, on the old versions that Colab has.
-test-colab:
-	$(MAKE) VENV=$(VENV)-colab $(VENV)-colab/.cases PINS="--requirement tests/colab.txt"
+# The cases, and a kernel, on the old versions that Colab has. Its Python is also our second one.
+test-colab: $(VENV)/.test
+	$(MAKE) PYTHON=$(COLAB_PYTHON) VENV=$(VENV)-colab $(VENV)-colab/.cases PINS="--requirement tests/colab.txt"
 	$(VENV)-colab/bin/pytest -n auto tests/proof/on_old_pins.py tests/kernel/test_kernel.py
-	$(VENV)-colab/bin/pytest tests/kernel/test_front_ends.py -k Colab
+	$(VENV)-colab/bin/pytest tests/kernel/test_front_ends.py tests/queue/test_export.py -k "Colab or sqlite"
+	OTHER_PYTHON="$(abspath $(VENV)-colab/bin/python)" $(BIN)/pytest -n auto tests/cache/on_two_pythons.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

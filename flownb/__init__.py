@@ -8,6 +8,8 @@ from flownb.engine.errors import FlowError
 from flownb.flow.flow import Flow
 from flownb.flow.run import Displayable, Run, RunFailed, RunStopped
 from flownb.flow.waits import bookmark, uses
+from flownb.tracing import output as _output
+from flownb.tracing import patches as _patches
 
 if TYPE_CHECKING:
     from flownb.flow.launch import run, start
@@ -98,3 +100,4 @@ def _view(subject: object) -> None:
 
 
 Displayable.viewer = _view
+_patches.notice_passwords(getattr(_output.shell(), "kernel", None))

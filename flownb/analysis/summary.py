@@ -16,6 +16,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from flownb.analysis.paths import ANYTHING, Template, template
+from flownb.values import sources
 
 SAME, PART, ELEMENT, MADE, DERIVED = range(5)
 """The object itself; a piece or view of it; an element, via a copy; made by it; made by that."""
@@ -138,14 +139,14 @@ def summary_of(code: CodeType) -> Summary | None:
 @lru_cache(maxsize=16384)
 def _from_file(code: CodeType, filename: str) -> Summary | None:
     # The name is for the cache, as code objects compare equal across files.
-    found = _functions_of(filename).get((code.co_firstlineno, code.co_name), [])
+    found = _functions_of(filename).get((code.co_name, code.co_firstlineno), [])
     count = code.co_argcount + code.co_kwonlyargcount
     count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
     body = [part for f in found for part in (f.body if isinstance(f.body, list) else [f.body])]
     return summarize(body, code.co_varnames[:count]) if found else None
 
 
-_Functions = dict[tuple[int, str], list[ast.FunctionDef | ast.Lambda]]  # by line and name
+_Functions = dict[sources.Place, list[sources.Function]]
 _parsed: dict[str, tuple[list[str], _Functions]] = {}  # by file, with the lines that were parsed
 
 
@@ -159,16 +160,10 @@ def _functions_of(filename: str) -> _Functions:
 
 
 def _functions_in(source: str) -> _Functions:
-    found: _Functions = {}
     try:
-        nodes = ast.walk(ast.parse(re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", source)))
+        return sources.functions_in(ast.parse(re.sub(r"(?m)^(\s*)[%!].*", r"\1pass", source)))
     except SyntaxError:
-        return found
-    for node in nodes:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            line = min(n.lineno for n in [node, *getattr(node, "decorator_list", ())])
-            found.setdefault((line, getattr(node, "name", "<lambda>")), []).append(node)  # type: ignore[arg-type]
-    return found
+        return {}
 
 
 def _part(links: Links) -> Links:

@@ -1,23 +1,26 @@
 """One flow's results in the store: finding one that will do, saying why none does, and saving."""
 
 import difflib
-from collections.abc import Callable, Sequence
+import math
+import os
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from flownb.cache import rules
+from flownb.cache import cleaning, rules
 from flownb.cache.entry import CacheEntry, output_to_json
 from flownb.cache.keys import Key, change_of, changed_parts, source_of
 from flownb.cache.rules import ReusePolicy
-from flownb.cache.store import Damaged, Store
+from flownb.cache.store import Damaged, Retention, Store
 from flownb.engine.events import Output
 from flownb.engine.reasons import Code, Reason
 from flownb.tracing import files
-from flownb.tracing.trace import Trace
+from flownb.tracing.trace import Trace, moved_here
 from flownb.values.digests import without_details
 from flownb.values.pickling import Packed
+from flownb.values.secrets import mask_code
 
 NEW = Code.NEW()
 TRIVIAL_SECONDS = 0.001
@@ -46,7 +49,7 @@ class Cache:
     def __init__(self, store: Store, flow: str) -> None:
         self.store = store
         self.flow = flow
-        self._used: dict[bool, list[int]] = {False: [], True: []}  # by whether they are pinned
+        self._used: dict[Retention, list[int]] = {}
         self._saved: set[str] = set()
         self._sources: object = None  # of the last result
         self._rows: dict[tuple[str, str], list[Any]] | None = None
@@ -76,7 +79,7 @@ class Cache:
         replaces: list[int] = []
         for entry in entries:
             other_inputs = unmet(entry)
-            reason = other_inputs or rules.first_broken(entry, policy) or self._unusable(entry)
+            reason = other_inputs or self._objection(entry, policy)
             if reason is None:
                 return entry
             stale = stale or Stale(reason, entry, replaces)
@@ -92,10 +95,26 @@ class Cache:
         """Return a result that will do from another flow, such as the notebook that was copied."""
         for entry in self.store.find_in(self.others, task, key.digest):
             is_lasting = policy.keep or not entry.trace.snapshot
-            broken = unmet(entry) or rules.first_broken(entry, policy) or self._unusable(entry)
+            broken = unmet(entry) or self._objection(entry, policy)
             if is_lasting and not broken:
                 return entry
         return None
+
+    def find_portable(
+        self, key: Key, policy: ReusePolicy, portable: str, narrowed: Collection[str]
+    ) -> CacheEntry | None:
+        """Return a kept result whose key differs only by Python, a package or unread fields."""
+        for entry in self.store.find_portable(self.flow, portable):
+            is_explained = {*changed_parts(entry.info["parts"], key.parts)} <= {*narrowed}
+            is_explained |= entry.facts["packages"] != rules.facts_of(key)["packages"]
+            if is_explained and not self._objection(entry, policy):
+                return entry
+        return None
+
+    def find_in_format_1(self, task: str, key: str, policy: ReusePolicy) -> CacheEntry | None:
+        found = self.store.find(self.flow, without_details(task), key)
+        usable = (e for e in found if "format" in e.facts and not self._objection(e, policy))
+        return next(usable, None)
 
     def _entries(self, task: str, key: str) -> list[CacheEntry]:
         if self._rows is None or task in self._saved:
@@ -114,9 +133,17 @@ class Cache:
             self._saved.add(task)
         return found
 
-    def _unusable(self, entry: CacheEntry) -> Reason | None:
+    def _objection(self, entry: CacheEntry, policy: ReusePolicy) -> Reason | None:
+        stored = entry.info.get("trace")
+        if stored and "folder" in stored and stored["folder"] != os.getcwd():
+            entry.info["trace"] = moved_here(stored, is_kept=bool(policy.keep))
+        if reason := rules.first_broken(entry, policy):
+            return reason
         if "unstored" in entry.info:
             return Reason.from_json(entry.info["unstored"])
+        for lock in (lock for locks in entry.info.get("locks", {}).values() for lock in locks):
+            if not self.store.vault.key_to(lock):
+                return Code.SECRET_CHANGED(lock[0])
         return None if self.store.is_whole(entry) else Code.DAMAGED()
 
     def explain(self, task: str, key: Key, *, partial: bool = False) -> Stale | None:
@@ -138,13 +165,13 @@ class Cache:
         for part in changed_parts(earlier.info["parts"], key.parts):
             old = self.store.source(earlier.info["parts"].get(part, ""))
             if old and key.parts.get(part) in key.sources:
-                new = source_of(key.sources[key.parts[part]])
+                new = mask_code(source_of(key.sources[key.parts[part]]))
                 changes = difflib.unified_diff(old.splitlines(), new.splitlines(), n=2, lineterm="")
                 lines += [line for line in list(changes)[2:] if not line.startswith("@@")]
         return "".join(f"{line}\n" for line in lines)
 
     def use(self, entry: CacheEntry, policy: ReusePolicy) -> None:
-        self._used[policy.keep == "forever"].append(entry.id)
+        self._used.setdefault(_retention(entry.info, policy), []).append(entry.id)
 
     def load(self, entry: CacheEntry, index: int) -> Packed:
         try:
@@ -158,12 +185,20 @@ class Cache:
         self.forget_rows()
 
     def save(
-        self, task: str, key: Key, payload: Payload, trace: Trace, output: Output, *, pin: bool
+        self,
+        task: str,
+        key: Key,
+        payload: Payload,
+        trace: Trace,
+        output: Output,
+        policy: ReusePolicy,
     ) -> CacheEntry:
         store, info = self.store, payload.info
         info["parts"], info["facts"] = key.parts, rules.facts_of(key)
         if touched := trace.to_json():
             info["trace"] = touched
+        if TRIVIAL_SECONDS < trace.seconds < math.inf:
+            info["seconds"] = round(trace.seconds, 3)
         if output and "unstored" not in info:
             info["output"] = list(map(output_to_json, output))
         if key.sources is not self._sources:  # a task's items have the same
@@ -171,7 +206,9 @@ class Cache:
             self._sources = key.sources
         for path, state in trace.writes.items():
             self.mark_written(path, task, state)
-        entry = store.save(self.flow, task, key.digest, info, payload.values, pin)
+        entry = store.save(
+            self.flow, task, key.digest, info, payload.values, _retention(info, policy)
+        )
         # In a long series of results that touched nothing and cost less to make than to commit,
         # losing the last few to a kill loses nothing.
         if touched or trace.seconds > TRIVIAL_SECONDS or len(self._saved) < _COMMITTED_SINGLY:
@@ -181,19 +218,29 @@ class Cache:
         self._saved.add(task)
         return entry
 
-    def adopt(self, task: str, key: Key, entry: CacheEntry, *, as_current: bool) -> None:
+    def adopt(
+        self,
+        task: str,
+        key: Key,
+        entry: CacheEntry,
+        policy: ReusePolicy,
+        *,
+        as_current: bool = False,
+    ) -> None:
         """Store a copy of another's result under this task and key. It keeps its age.
 
         `as_current` also declares that it follows from today's files, variables and packages.
         """
         info = {**entry.info, "parts": key.parts}
+        info.pop("portable", None)
         if as_current:
             info["facts"] = rules.facts_of(key)
             info["trace"] = entry.trace.read_again().to_json()
         with suppress(Damaged):
             values = [self.store.load(entry, n) for n in range(len(info["values"]))]
             self.store.keep_sources(key.sources)
-            self.store.save(self.flow, task, key.digest, info, values, False, entry.created)
+            retention = _retention(info, policy)
+            self.store.save(self.flow, task, key.digest, info, values, retention, entry.created)
             self.store.commit()
             self._saved.add(task)
 
@@ -220,11 +267,16 @@ class Cache:
 
     def close(self, started: float) -> None:
         self.forget_rows()
-        for pinned, ids in self._used.items():
-            if ids:
-                self.store.touch(ids, pin=pinned)
+        for retention, ids in self._used.items():
+            self.store.touch(ids, retention)
         if self._saved:
-            self.store.evict(started)
+            cleaning.evict(self.store, started)
+
+
+def _retention(info: dict[str, Any], policy: ReusePolicy) -> Retention:
+    keep = policy.keep
+    seconds = cleaning.DAY if keep == "today" else keep if isinstance(keep, float) else 0.0
+    return Retention(keep == "forever", seconds if "snapshot" in info.get("trace", ()) else None)
 
 
 def _printable(path: str) -> str:

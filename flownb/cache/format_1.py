@@ -25,6 +25,16 @@ MIGRATION = f"""
         where {_COMMAND} and params = '{digest_of([], [], "the notebook")}'
         on conflict do update set since = min(since, excluded.since), whole = 1;
     delete from unfinished where {_COMMAND};
+    alter table unfinished add column ran real not null default 0;
+    alter table unfinished add column failures blob not null default x'';
+    update unfinished set ran = left_at - since;
+    create table redone(
+        flow text not null, params text not null, task text not null, since real not null,
+        primary key (flow, params, task)) without rowid;
+    alter table results add column seconds real not null default 0;
+    alter table results add column kept_until real not null default 0;
+    alter table results add column portable text;
+    create index results_by_portable on results(portable) where portable is not null;
 """
 _PARTS = {
     "its code": Part.CODE,

@@ -4,7 +4,7 @@ import json
 import os
 import platform
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -13,13 +13,14 @@ import apsw
 
 from flownb.cache.store import Store, encode
 from flownb.db import sqlite
+from flownb.db.folder import StoreError
 from flownb.engine.errors import FlowError
 from flownb.engine.reasons import Code, Reason
 from flownb.values.digests import digest_of
 
 GRACE = 600.0  # seconds after its last result in which a run is resumed, or longer if it was long
 _NOTE_SECONDS = 1.0
-_WRITE = "insert or replace into unfinished values (?, ?, ?, ?, ?, ?)"
+_WRITE = "insert or replace into unfinished values (?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 class Journal:
@@ -34,19 +35,28 @@ class Journal:
         self.note: Reason | None = None
         self.since: float | None = None  # results from this time on belong to the resumed run
         self.dropped_since: float | None = None  # the same, for today's run that it does not resume
-        self._left_at = self._noted_at = now = time.time()
+        self.failures: list[Any] = []  # of the resumed run, if nobody has asked for it
+        self._left_at = self.began = now = time.time()
+        self._noted_at = self._ran = 0.0  # `_ran` is for how long it ran before this resumption
         self._outstanding: set[str] = set()
         self._whole = True  # else only the failed items of the outstanding tasks are unfinished
-        query = "select since, left_at, tasks, whole from unfinished where flow = ? and params = ?"
-        self._found = store.sql(query, *self._id)
-        for since, left_at, tasks, whole in self._found:
+        mine = "where flow = ? and params = ?"
+        columns = "since, left_at, tasks, whole, ran, failures"
+        self._found = store.sql(f"select {columns} from unfinished {mine}", *self._id)
+        self.redone: dict[str, float] = dict(
+            store.sql(f"select task, since from redone {mine}", *self._id)
+        )
+        for since, left_at, tasks, whole, ran, failures in self._found:
             when = datetime.fromtimestamp(left_at)
             is_todays = when.date() == datetime.fromtimestamp(now).date()
-            is_prompt = whole and now - left_at <= max(GRACE, left_at - since)
+            is_prompt = whole and now - left_at <= max(GRACE, ran)
             if resume or (resume is None and (is_prompt or (watched and is_todays))):
-                self.since, self._left_at = since, left_at
+                self.since, self._left_at, self._ran = since, left_at, ran
                 self._outstanding, self._whole = set(json.loads(tasks)), whole
                 self.note = Code.RESUMING(f"{when:%H:%M}", f"{when:%Y-%m-%d}")
+                with suppress(StoreError, ValueError):  # it has another secret now
+                    if failures and not (resume or watched):
+                        self.failures = json.loads(store.unseal(failures, store.sealing))
             elif resume is None and whole:
                 self.note = Code.NOT_RESUMING(f"{when:%Y-%m-%d %H:%M}")
                 self.dropped_since = since if is_todays else None
@@ -95,8 +105,23 @@ class Journal:
         self._left_at = time.time()
         if self._left_at - self._noted_at > _NOTE_SECONDS:
             self._noted_at = self._left_at
-            update = "update unfinished set left_at = ? where flow = ? and params = ?"
-            self._store.sql(update, self._left_at, *self._id)
+            update = "update unfinished set left_at = ?, ran = ? where flow = ? and params = ?"
+            # Ahead of time, for the results that come before the next note.
+            self._store.sql(update, self._left_at + _NOTE_SECONDS, self._time_run(), *self._id)
+
+    def _time_run(self) -> float:
+        """A retry that gets nothing done does not lengthen the grace."""
+        return self._ran + (time.time() - self.began if self._noted_at else 0.0)
+
+    def begin_redo(self, task: str) -> None:
+        self.redone[task] = now = time.time()
+        self._store.sql("insert or replace into redone values (?, ?, ?, ?)", *self._id, task, now)
+
+    def end_redo(self, task: str) -> None:
+        del self.redone[task]
+        self._store.sql(
+            "delete from redone where flow = ? and params = ? and task = ?", *self._id, task
+        )
 
     def put_back(self) -> None:
         """Leave the entry as it was found, so that `--resume` still continues the earlier run."""
@@ -111,6 +136,7 @@ class Journal:
         settled: set[str],
         incomplete: set[str],
         declared: Collection[str] | None,
+        failures: list[Any],
     ) -> None:
         """Record how the run ended: `unfinished` is None if it succeeded.
 
@@ -120,7 +146,7 @@ class Journal:
             earlier = self._outstanding if declared is None else self._outstanding & {*declared}
             left = (earlier - settled) | (unfinished or set())
             if unfinished is not None or (left and self._whole):
-                self._write(self._start, left | incomplete, whole=True)
+                self._write(self._start, left | incomplete, failures, whole=True)
             elif left or incomplete:
                 self._write(self.since or self._start, left | incomplete, whole=False)
             else:
@@ -131,8 +157,9 @@ class Journal:
     def unlock(self) -> None:
         self._lock.close()
 
-    def _write(self, since: float, tasks: set[str], *, whole: bool) -> None:
-        self._store.sql(
-            _WRITE,
-            *(*self._id, since, self._left_at, encode(list(tasks)), whole),
-        )
+    def _write(
+        self, since: float, tasks: set[str], failures: Sequence[Any] = (), *, whole: bool
+    ) -> None:
+        sealed = self._store.seal(encode(failures).encode()) if failures else b""
+        about = (since, self._left_at, encode(list(tasks)), whole, self._time_run(), sealed)
+        self._store.sql(_WRITE, *self._id, *about)

@@ -16,7 +16,7 @@ from xxhash import xxh3_128_hexdigest
 
 from flownb.engine.access import Kind, Resource
 from flownb.engine.reasons import Code, Reason
-from flownb.values import bytecode, libraries
+from flownb.values import bytecode, libraries, secrets
 from flownb.values.digests import as_details, digest_text
 from flownb.values.fingerprint import Fingerprint, Global, fingerprint, members_digest
 from flownb.values.info import kind_of
@@ -58,6 +58,7 @@ class Key:
     traits: dict[str, str] = field(default_factory=dict)
     modules: set[str] = field(default_factory=set)  # the local modules that it reaches
     variables: list[Global] = field(default_factory=list)  # the globals that are data, not code
+    classes: dict[str, type] = field(default_factory=dict)  # by part, those of libraries too
     _hashed: dict[str, str] | None = None  # the parts that `_digest` is of
     _digest: str = ""
 
@@ -77,6 +78,7 @@ class Key:
             self.traits,
             self.modules,
             self.variables,
+            self.classes,
         )
 
     def add(self, part: str, found: Fingerprint, value: object = None) -> None:
@@ -84,6 +86,8 @@ class Key:
         self.libraries |= found.libraries
         self.definitions += found.definitions
         self.traits |= found.traits
+        if isinstance(value, type):
+            self.classes[part] = value
         if isinstance(value, (*DEFINITIONS, str)) and (found.definitions or part == Part.CODE):
             self.sources[found.digest] = value
 
@@ -106,9 +110,10 @@ class Key:
             if (found := known.get(id(value))) is None:
                 found = known[id(value)] = find(value)
                 todo += found.reads
-            self.add(part_for(_qualified(space, name), value), found, value)
+            self.add(part_for(qualified(space, name), value), found, value)
             if kind_of(value) not in ("module", "definition"):
                 self.variables.append((space, name))
+                secrets.note_values({name: value})
 
     def forget_set_order(self) -> None:
         """Leave out the order of each global set of which its code only asks `in`."""
@@ -117,7 +122,7 @@ class Key:
         tested.difference_update(*(code.iterated for code in codes))
         for space, name in self.variables:
             if name in tested and (digest := members_digest(space[name])):
-                self.parts[Part.VARIABLE.of(_qualified(space, name))] = digest
+                self.parts[Part.VARIABLE.of(qualified(space, name))] = digest
 
     def snapshot_cause(self) -> Reason | None:
         """Return what, among the things that it reaches, makes its result a snapshot."""
@@ -132,7 +137,7 @@ class Key:
         return Code.USES_LIBRARY(unknown[0]) if unknown else None
 
 
-def _qualified(space: dict[str, Any], name: str) -> str:
+def qualified(space: dict[str, Any], name: str) -> str:
     module = space.get("__name__", "__main__")
     return name if module == "__main__" else f"{module}.{name}"
 

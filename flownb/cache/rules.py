@@ -38,6 +38,8 @@ class ReusePolicy:
     keep: str | float | None = None
     resumed_since: float | None = None
     forced: bool = False
+    redone_since: float | None = None  # when the forced redo began, if it goes on from a cut
+    retaken_before: float = 0.0  # what it only fetched before then has made a task below it fail
     dropped_since: float | None = None  # when today's unfinished run began, if it is not resumed
     held_since: float | None = None  # a kernel holds what was taken since the cell's execution
     not_before: float = 0.0  # when the last of the tasks that it follows had its effect
@@ -45,11 +47,12 @@ class ReusePolicy:
     # Whether a file is as a later task of the flow left it.
     overwritten: Callable[[str], bool] = lambda path: False
 
-    def refusal(self) -> Reason | None:
-        """Return why no result at all will do."""
+    def refusal(self, created: float = 0.0) -> Reason | None:
+        """Return why a result of this time will not do, whatever it rests on."""
         if self.keep == "never":
             return Code.NEVER_KEPT()
-        return Code.FORCED() if self.forced else None
+        is_redone = self.redone_since is not None and created >= self.redone_since
+        return Code.FORCED() if self.forced and not is_redone else None
 
 
 def facts_of(key: Key) -> dict[str, Any]:
@@ -78,7 +81,7 @@ def files_changed(result: Recorded, policy: ReusePolicy) -> Reason | None:
 
 
 def package_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
-    if policy.keep != "forever":
+    if not policy.keep:
         for name, version in result.facts["packages"].items():
             if version != (now := libraries.version(name)):
                 return Code.PACKAGE_CHANGED(name, version, now)
@@ -123,6 +126,8 @@ def too_old(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | Non
         return None
     if created > time.time() + MAX_CLOCK_SKEW:
         return Code.CLOCK_WAS_AHEAD()
+    if keep is None and not trace.may_have_written and created < policy.retaken_before:
+        return Code.FAILED_ON_IT()
     if _is_held(created, policy, policy.resumed_since):
         return None
     if keep is None:

@@ -7,26 +7,25 @@ so a torn write shows as damage and nothing needs to be synced.
 
 import json
 import os
-import re
 import threading
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from flownb.cache import format_1
 from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import source_of
+from flownb.cache.vault import Vault
 from flownb.db import sqlite
 from flownb.db.cipher import Cipher, Tampered
 from flownb.db.folder import StoreError
 from flownb.values.pickling import Packed
-from flownb.values.secrets import mask
+from flownb.values.secrets import mask_code
 
 MIGRATIONS = (
     """
@@ -55,17 +54,20 @@ MIGRATIONS = (
     """,
     format_1.MIGRATION,
 )
-DEFAULT_CAP = "10GB"
 GROUP_SECONDS = 0.25  # items' names are hashes, so each commit rewrites much of the index
 MAX_INLINE_BYTES = 1 << 15
-_ORPHAN_SECONDS = 3600  # a younger file without a row may be about to get one
 _COLUMNS = "id, key, created, sealed, checksum, info, inline"
 _KEEP_SOURCE = "insert or ignore into sources values (?, ?, ?)"
 _FILES = 8  # the place of that column
-_FREE_TO_GO = """not exists (
-    select 1 from unfinished where unfinished.flow = results.flow and results.used >= since)"""
 _decode = json.JSONDecoder().raw_decode
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
+
+
+class Retention(NamedTuple):
+    """What protects a result from the cap."""
+
+    is_pinned: bool
+    seconds: float | None  # for which it is kept, if it is a snapshot
 
 
 class Damaged(Exception):
@@ -87,7 +89,8 @@ class Store:
         self._timer: threading.Timer | None = None
         self._last_id = 0
         self._sources: set[str] = set()
-        self._cipher = Cipher(secret, self.sql("select salt from salt")[0][0]) if secret else None
+        [(salt,)] = self.sql("select salt from salt")
+        self._cipher, self.vault = Cipher(secret, salt) if secret else None, Vault(salt)
         self.was_format_1 = bool(self.sql("select 1 from was_format_1"))
         if self.sql("select 1 from format_1_results limit 1"):
             self._migrate_results()
@@ -116,7 +119,8 @@ class Store:
         update = "update results set task = coalesce(?, task), key = ?, info = ?, checksum = ?"
         for (inline,) in self.sql("select inline from results where id = ?", entry.id):
             checksum = xxhash.xxh3_128_hexdigest(text + inline)
-            self.sql(f"{update} where id = ?", task, key, text, checksum, entry.id)
+            values = (task, key, text, checksum, info.get("portable"), entry.id)
+            self.sql(f"{update}, portable = ? where id = ?", *values)
 
     def sql(self, statement: str, *values: Any) -> list[Any]:
         try:
@@ -136,7 +140,7 @@ class Store:
             try:
                 if rows:
                     with sqlite.transaction(self._db):
-                        self._db.executemany(f"insert into results values (?{', ?' * 12})", rows)
+                        self._db.executemany(f"insert into results values (?{', ?' * 15})", rows)
                         self._db.executemany(_KEEP_SOURCE, self._texts)
                     self._texts = []
             except BaseException:
@@ -217,6 +221,10 @@ class Store:
             return self.entries(self.sql(query, encode(flows), task, key))
         return []
 
+    def find_portable(self, flow: str, portable: str) -> list[CacheEntry]:
+        query = f"select {_COLUMNS} from results where portable = ? and +flow = ? order by id desc"
+        return self.entries(self.sql(query, portable, flow))
+
     def other_flows(self, flow: str) -> list[str]:
         return [
             name for (name,) in self.sql("select distinct flow from runs where flow != ?", flow)
@@ -226,7 +234,7 @@ class Store:
         with self.lock:
             self.commit()
             with sqlite.translate_errors(self.path), sqlite.transaction(self._db):
-                for table in ("results", "written", "unfinished", "runs"):
+                for table in ("results", "written", "unfinished", "redone", "runs"):
                     self.sql(f"update or replace {table} set flow = ? where flow = ?", new, old)
 
     def other_with(self, key: str, flow: str, task: str) -> tuple[str, str] | None:
@@ -242,14 +250,17 @@ class Store:
         key: str,
         info: dict[str, Any],
         values: Sequence[Packed],
-        pin: bool,
+        retention: Retention,
         created: float | None = None,
     ) -> CacheEntry:
         """Add a result. It is to be followed by `commit` or `commit_soon`."""
         inline, names, size = b"", [], 0
         places = info["values"] = []
+        info.pop("locks", None)
         try:
-            for value in values:
+            for value, locks in map(self.vault.lock, values):
+                if locks:
+                    info.setdefault("locks", {})[str(len(places))] = locks
                 if value.buffers or len(value.data) > MAX_INLINE_BYTES:
                     names.append(os.urandom(16).hex())
                     places.append(self._write_file(names[-1], value))
@@ -263,12 +274,14 @@ class Store:
         text, stored, now = self.seal(encode(info).encode()), self.seal(inline), time.time()
         content = (self.sealing, xxhash.xxh3_128_hexdigest(text + stored), text, stored)
         size += len(text) + len(stored)
-        about = (flow, task, key, created or now, now, size, pin, " ".join(names))
+        about = (flow, task, key, created or now, now, size, retention.is_pinned, " ".join(names))
+        kept_until = 0 if retention.seconds is None else (created or now) + retention.seconds
+        worth = (info.get("seconds", 0.0), kept_until, info.get("portable"))
         with self.lock:
             # The time, with the process in its last digits, so that processes need not agree.
             id_ = max(time.time_ns() // 1024 * 1024 + os.getpid() % 1024, self._last_id + 1024)
             self._last_id = id_
-            self._rows.append((id_, *about, *content))
+            self._rows.append((id_, *about, *content, *worth))
         return CacheEntry(id_, key, created or now, info, inline, self.sealing)
 
     def _write_file(self, name: str, value: Packed) -> list[Any]:
@@ -299,6 +312,12 @@ class Store:
         return self.folder / "values" / name
 
     def load(self, entry: CacheEntry, index: int) -> Packed:
+        locks = entry.info.get("locks", {}).get(str(index), ())
+        if (value := self.vault.unlock(self._read(entry, index), locks)) is None:
+            raise Damaged
+        return value
+
+    def _read(self, entry: CacheEntry, index: int) -> Packed:
         place = entry.info["values"][index]
         if len(place) == 2:
             return Packed(entry.inline[place[0] : place[0] + place[1]])
@@ -321,19 +340,24 @@ class Store:
     def keep_sources(self, sources: dict[str, Any]) -> None:
         """Keep code for diffs. It is committed with the next result."""
         for digest in sources.keys() - self._sources:
-            text = self.seal(mask(source_of(sources[digest])).encode(errors="replace"))
+            text = self.seal(mask_code(source_of(sources[digest])).encode(errors="replace"))
             with self.lock:
                 self._texts.append((digest, self.sealing, text))
             self._sources.add(digest)
+
+    def forget_sources(self) -> None:
+        self.sql("delete from sources")
+        self._sources.clear()
 
     def source(self, digest: str) -> str:
         rows = self.sql("select text, sealed from sources where digest = ?", digest)
         return self.unseal(*rows[0]).decode() if rows else ""
 
-    def touch(self, ids: Iterable[int], *, pin: bool) -> None:
+    def touch(self, ids: Iterable[int], retention: Retention) -> None:
         self.sql(
-            "update results set used = ?, pinned = ? where id in (select value from json_each(?))",
-            *(time.time(), pin, encode(list(ids))),
+            """update results set used = ?, pinned = ?, kept_until = coalesce(created + ?, 0)
+            where id in (select value from json_each(?))""",
+            *(time.time(), *retention, encode(list(ids))),
         )
 
     def delete(self, ids: Iterable[int]) -> int:
@@ -346,45 +370,6 @@ class Store:
         self.sql(f"delete from {chosen}", listed)
         return sum(size for _, size in rows)
 
-    def clean(self, flow: str | None = None, tasks: Sequence[str] = ()) -> tuple[int, int]:
-        """Free a flow's results, or all. Returns how many went, and their size in bytes.
-
-        Those of an unfinished run stay, and so do those kept for ever unless their task is named.
-        """
-        query = (
-            f"select id, task, pinned from results where flow = coalesce(?, flow) and {_FREE_TO_GO}"
-        )
-        ids = [
-            id_
-            for id_, task, pinned in self.sql(query, flow)
-            if (re.sub(r"\[\w+ \d+\]$", "", task) in tasks if tasks else not pinned)
-        ]
-        freed = self.delete(ids)
-        self._tidy()
-        return len(ids), freed
-
-    def evict(self, spare_since: float) -> None:
-        """Bring the store under its cap, least recently used results first."""
-        ((in_files,),) = self.sql("select total(size) from results where files != ''")
-        ((pages,),), ((page,),) = self.sql("pragma page_count"), self.sql("pragma page_size")
-        if in_files + pages * page <= cap():
-            return
-        excess = self.sql("select total(size) from results")[0][0] - cap()
-        spare = f"not pinned and used < ? and {_FREE_TO_GO}"
-        rows = self.sql(f"select id, size from results where {spare} order by used", spare_since)
-        before = accumulate((size for _, size in rows), initial=0)
-        self.delete(id_ for (id_, _), freed in zip(rows, before, strict=False) if freed < excess)
-        self._tidy()
-
-    def _tidy(self) -> None:
-        rows = self.sql("select files from results where files != ''")
-        named = {name for (names,) in rows for name in names.split()}
-        for path in (self.folder / "values").glob("*"):
-            with suppress(OSError):
-                if path.name not in named and time.time() - path.stat().st_mtime > _ORPHAN_SECONDS:
-                    path.unlink()
-        self.sql("pragma incremental_vacuum")
-
     def _unlink(self, names: Iterable[str]) -> None:
         for name in names:
             with suppress(OSError):
@@ -395,14 +380,6 @@ class Store:
             return self.path.stat().st_ino == self._identity
         except OSError:
             return False
-
-
-def cap() -> float:
-    text = os.environ.get("FLOWNB_STORE_CAP", DEFAULT_CAP)
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([KMGT]?)B?\s*", text.upper())
-    if not match:
-        raise StoreError(f"FLOWNB_STORE_CAP must be a size such as 500MB or 10GB, not {text!r}.")
-    return float(float(match[1]) * 1000 ** " KMGT".index(match[2] or " "))
 
 
 def open_store(folder: Path) -> Store:

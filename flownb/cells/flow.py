@@ -53,10 +53,12 @@ class CellFlow(Flow):
                 parameters.use(options.params, notebook)
             if options.resume is None:
                 options.resume = self.section.resume
-            later = set(notebook.page.dormant)
+            later = dict.fromkeys(notebook.page.dormant)
             own = (cell for cell in notebook.tasks if cell.section.flow == self.name)
             roots = roots or [cell for cell in own if cell not in later]
-            return self._make_work(notebook, self.name, options, Goal(roots, wanted))
+            left_out = next(iter(later), None) if later.keys().isdisjoint(roots) else None
+            goal = Goal(roots, wanted, left_out=left_out)
+            return self._make_work(notebook, self.name, options, goal)
 
     @property
     def folder(self) -> Path:

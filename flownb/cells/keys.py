@@ -8,7 +8,9 @@ from enum import Enum
 from importlib import import_module
 from typing import Any
 
+from flownb.analysis.fields import Fields, fields_read
 from flownb.cache.keys import Key, Part, part_for
+from flownb.cache.portable import PortableKey, may_differ
 from flownb.cells.cell import Cell, CellPrediction, CellVersion, Result
 from flownb.cells.index import family_above
 from flownb.cells.notebook import Notebook
@@ -18,9 +20,9 @@ from flownb.engine.access import GENERATORS, Kind, Resource, variable
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.version import Lost
 from flownb.tracing.module_globals import homes_of
-from flownb.values import bytecode, libraries
+from flownb.values import bytecode, libraries, secrets
 from flownb.values.digests import digest_of, without_details
-from flownb.values.fingerprint import Fingerprint, fingerprint, members_digest
+from flownb.values.fingerprint import BLIND, Fingerprint, fingerprint, members_digest
 from flownb.values.info import NOTHING
 
 
@@ -36,6 +38,7 @@ def key_of(cell: Cell, notebook: Notebook, unknown: Collection[Resource] = ()) -
             continue
         inputs.append(version)
         digest, info = version.digest, version.info
+        secrets.note_values({resource.name: info.value})
         definitions = list(filter(None, info.definitions))
         definition = info.value if info.kind == "definition" else None
         if "set" in info.traits and not prediction.sees_all:
@@ -51,10 +54,40 @@ def key_of(cell: Cell, notebook: Notebook, unknown: Collection[Resource] = ()) -
     modules = modules_key(cell, inputs, notebook)
     key.parts |= modules.parts
     key.sources |= modules.sources
+    key.classes |= modules.classes
     key.libraries |= modules.libraries
     key.traits |= modules.traits
     key.modules, key.variables = modules.modules, modules.variables
     return key
+
+
+def complete_portable_key(made: PortableKey, cell: Cell, notebook: Notebook) -> None:
+    made.put_code(Part.CODE, cell.source.body, cell.source.shows_value)
+    if cell.each:
+        made.put_code(Part.ITEM, cell.each.target.body)
+    for resource in predict(cell, notebook).inputs:
+        version, name = notebook.index.version(resource, cell), resource.name
+        parts = made.parts.keys() & {
+            kind.of(name) for kind in (Part.VARIABLE, Part.FUNCTION, Part.CLASS)
+        }
+        if version and parts and version.info.traits.keys().isdisjoint(BLIND):
+            fields = fields_of(name, cell, notebook) if version.info.kind == "frame" else None
+            if (differs := may_differ(version.info)) or fields:
+                made.put(parts.pop(), version.get(), fields, only_fields=not differs)
+
+
+def fields_of(name: str, cell: Cell, notebook: Notebook) -> Fields:
+    """Return the only fields that a cell reads of a variable, if that can be shown."""
+    prediction, source = predict(cell, notebook), cell.source
+    is_exposed = name in prediction.globals_read | source.summary.quoted
+    if is_exposed or prediction.sees_all or variable(name) in prediction.access.writes:
+        return None
+
+    def value_of(other: str) -> object:
+        version = notebook.index.version(variable(other), cell)
+        return version.get() if version and version.info.kind == "definition" else None
+
+    return fields_read(name, source.body, value_of)
 
 
 def _unordered_digest(version: CellVersion, cell: Cell, prediction: CellPrediction) -> str | None:
@@ -160,7 +193,10 @@ def unmet_condition(conditions: Mapping[str, Any], cell: Cell, notebook: Noteboo
     if "family" in conditions:
         relatives = index.relatives(map(variable, conditions["changed"]), cell)
         digest = _family_digest(relatives.values(), cell)
-        if conditions["family"] not in (digest, without_details(digest)):  # as format 1 has it
+        # If they are all inputs, the key has vouched for them, and a portable one in any Python.
+        is_keyed = relatives.keys() == {*map(variable, conditions["changed"])}
+        is_keyed &= relatives.keys() <= predict(cell, notebook).inputs.keys()
+        if not is_keyed and conditions["family"] not in (digest, without_details(digest)):
             return Code.ALIAS_CHANGED(conditions["changed"][0])
     for name, digest in conditions.get("generators", {}).items():
         version = index.version(Resource(Kind.GENERATOR, name), cell)

@@ -22,7 +22,7 @@ from flownb.values.digests import digest_of
 from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING, ValueInfo, kind_of
 from flownb.values.pickling import ATOMS, Packed, pack, unpack
-from flownb.values.secrets import mask, without_secrets
+from flownb.values.secrets import mask
 
 Group = Sequence[CellVersion]
 _SIBLING = "beside it: "  # before the name of a definition that the same cell made
@@ -150,7 +150,7 @@ def pack_outputs(result: Result, notebook: Notebook) -> Payload:
         about["overlapping"] = [version.name for version in group if version.overlaps]
         payload.info["groups"].append(about)
         try:
-            payload.values.append(without_secrets(_pack(group, notebook)))
+            payload.values.append(_pack(group, notebook))
             about["value"] = len(payload.values) - 1
         except Exception as error:
             payload.problem = payload.problem or _problem(group, mask(str(error)))

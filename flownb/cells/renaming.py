@@ -10,7 +10,7 @@ from flownb.engine.context import unobserved
 
 
 def is_orphan(flow: str, notebook: Notebook) -> bool:
-    return flow.endswith(".ipynb") and not (notebook.folder.parent / flow).exists()
+    return flow.endswith((".ipynb", ".py")) and not (notebook.folder.parent / flow).exists()
 
 
 def take_over_renamed(notebook: Notebook) -> None:

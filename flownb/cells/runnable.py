@@ -4,17 +4,19 @@ import ast
 import os
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib import import_module
 from itertools import filterfalse
 from typing import Any
 
+from flownb.analysis.fields import Fields
 from flownb.cache import rules
 from flownb.cache.cache import Payload, Stale
 from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import Key, Part
+from flownb.cache.portable import PortableKey
 from flownb.cache.rules import ReusePolicy
 from flownb.cells import keys, markers, outputs
 from flownb.cells.attempt import CellAttempt
@@ -78,6 +80,12 @@ class Goal:
     partial: bool = False  # it looks at nothing outside for a cell that was not executed since
     background: bool = False
     until: Source | None = None
+    left_out: Cell | None = None  # the first of the cells at the bottom that may have gone
+
+    @property
+    def end(self) -> Cell | None:
+        """The cell down to which the run goes, and whose variables it leaves. None for all."""
+        return self.pull_for or self.left_out
 
 
 @dataclass
@@ -120,9 +128,9 @@ class CellRunnable(Splittable):
     def policy(self) -> ReusePolicy:  # type: ignore[override]
         cell, notebook, run = self.cell, self._notebook, self._run
         keep = "never" if cell.options.shared else cell.options.keep or cell.section.keep
-        policy = (
-            run.store.policy(cell.name, keep, run.goal.named) if run.store else ReusePolicy(keep)
-        )
+        policy = ReusePolicy(keep)
+        if run.store and cell.name:
+            policy = run.store.policy(cell.name, keep, run.goal.named, is_split=self.is_split)
         policy.forced &= cell not in run.forced
         if cell.result is None and policy.resumed_since is None and cell.executions == 1:
             policy.resumed_since = notebook.resumed_since  # the kernel's first run began resuming
@@ -191,7 +199,11 @@ class CellRunnable(Splittable):
         if result.pulled and cell.is_fresh and not self.policy.forced:
             return rules.files_changed(result, self.policy)  # it counts as made by this run
         incomplete = Code.ITEMS_FAILED() if result.incomplete else None
-        return self.policy.refusal() or incomplete or rules.first_broken(result, self.policy)
+        return (
+            self.policy.refusal(result.created)
+            or incomplete
+            or rules.first_broken(result, self.policy)
+        )
 
     def unmet(self, entry: CacheEntry) -> Reason | None:
         conditions, policy = entry.info["conditions"], self.policy
@@ -207,8 +219,22 @@ class CellRunnable(Splittable):
         may_have_twin = cache.others and self.flow == self._notebook.section.flow
         entry = may_have_twin and cache.find_elsewhere(self.task, self.key, self.policy, self.unmet)
         if entry:
-            cache.adopt(self.task, self.key, entry, as_current=False)
+            cache.adopt(self.task, self.key, entry, self.policy)
         return bool(entry)
+
+    def complete(self, key: PortableKey) -> None:
+        keys.complete_portable_key(key, self.cell, self._notebook)
+
+    def item_reader(self) -> Callable[[object], dict[str, tuple[object, Fields]]]:
+        fields = lru_cache(lambda name: keys.fields_of(name, self.cell, self._notebook))
+
+        def read(item: object) -> dict[str, tuple[object, Fields]]:
+            # Unpacking anything else might use it up.
+            is_bound = type(item) is tuple or self.cell.each.target.text.isidentifier()  # type: ignore[union-attr]
+            bound = self.attempt.unpack_item(item) if is_bound else {"": item}
+            return {name: (value, fields(name) if name else None) for name, value in bound.items()}
+
+        return read
 
     def restore(self, entry: CacheEntry) -> Reason | None:
         cell, notebook, conditions = self.cell, self._notebook, entry.info["conditions"]

@@ -176,7 +176,7 @@ class LeftByLowerCell:
 
 
 def loose_ends(
-    notebook: Notebook, flow: str, only_reused: Callable[[Cell], bool]
+    notebook: Notebook, flow: str, end: Cell | None, only_reused: Callable[[Cell], bool]
 ) -> Iterator[tuple[Cell, Reason | None]]:
     """Yield the cells without which a run would not end as it does top to bottom.
 
@@ -184,7 +184,7 @@ def loose_ends(
     """
     index = notebook.index
     for resource in index.variables():
-        version = index.version(resource, None)
+        version = index.version(resource, end)
         if version is None or version.origin is index.base:
             continue
         cell, is_lost = version.origin.cell, not (version.is_live or version.is_deleted)
@@ -198,7 +198,7 @@ def loose_ends(
                 Code.CHANGE_UNDONE(resource.name) if is_lost and not may_be_replaced else None,
             )
     for path in index.files():
-        last = index.file_writer(path, None)
+        last = index.file_writer(path, end)
         if last and last.cell.name and only_reused(last.cell):
             trace = last.trace
             if path not in trace.appends and not is_on_disk(path, trace.writes[path]):

@@ -40,6 +40,7 @@ from flownb.flow.version import Lost
 from flownb.flow.work import Verdict, Work
 from flownb.lanes.job import Job
 from flownb.tracing import files, patches
+from flownb.values.digests import digest_of
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -116,7 +117,7 @@ class CellWork(Work):
         roots = [cell for cell in goal.roots if cell in notebook]
         if goal.partial:
             return needed(roots, notebook, notebook.verified.__contains__)
-        for cell, reason in loose_ends(notebook, self.flow, self._was_only_reused):
+        for cell, reason in loose_ends(notebook, self.flow, goal.end, self._was_only_reused):
             roots.append(cell)
             if reason and cell not in self._tidied:
                 self._tidied.add(cell)
@@ -156,6 +157,13 @@ class CellWork(Work):
         if any(cell.section.flow == flow for cell in notebook.cells):
             return any((cell.section.flow, cell.name) == (flow, task) for cell in notebook.tasks)
         return not is_orphan(flow, notebook)
+
+    def rests_on(self, task: str) -> list[str]:
+        return [cell.name for cell in needed([self.nodes.cells[task]], self.notebook) if cell.name]
+
+    def code_digest(self, tasks: Sequence[str]) -> str:
+        """The cells below have yet to be declared, so the page's whole text stands for them."""
+        return digest_of([entry.text for entry in self.notebook.page.outline.entries])
 
     # A cell's turn.
 
@@ -329,6 +337,7 @@ class CellWork(Work):
 
     @_locked
     def discard(self, node: Any, job: Job) -> ev.Conflicted | None:
+        self.executor.discard(node, job)
         cell = self.nodes.cells.get(node.name)
         if cell is None or cell not in self._runnables:
             return None
@@ -406,7 +415,9 @@ class CellWork(Work):
             self._leave(cell).attempt.abandon()
         if state == "done" and not self._satisfied:
             notebook.verified.update(c for c in self.nodes.of if c.is_fresh and not c.cut_short)
-        notebook.publish(goal.pull_for, notebook.namespace.busy if goal.background else ())
+        notebook.publish(goal.end, notebook.namespace.busy if goal.background else ())
+        if self.run.store:
+            self.run.store.end_redos(state)
         self.run.ran.clear()
         self._tidied.clear()
 

@@ -3,6 +3,8 @@
 import json
 import os
 import sys
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -19,6 +21,13 @@ def use_scheduler(address: str | None) -> None:
 
         os.environ[cluster.ADDRESS] = address
         cluster.connect().close()
+
+
+def write_private(path: Path, text: str, store: Path) -> None:
+    """A new file is open only to those who may read the store. An old one keeps its mode."""
+    opener = partial(os.open, mode=store.stat().st_mode & 0o666 if store.exists() else 0o600)
+    with open(path, "w", encoding="utf-8", errors="replace", opener=opener) as file:
+        file.write(text)
 
 
 def print_json(data: object) -> None:

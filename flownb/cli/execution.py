@@ -1,6 +1,7 @@
 """Going through a notebook from top to bottom, to run it or only to look at it."""
 
 import asyncio
+import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
@@ -55,6 +56,8 @@ class Execution:
                         raise FlowError(f"cell [{number}]: {_reason(error)}")
                 return await self._kernel.ask("finish")
 
+        if self._kernel.note:
+            print(self._kernel.note, file=sys.stderr)
         try:
             return list(_run(look()))
         except DeadKernelError:
@@ -99,6 +102,8 @@ class Execution:
         kernel, cause = self._kernel, ""
         async with kernel.running("flownb.cli.unattended", "UnattendedSession"):
             await self._begin()
+            if kernel.note:
+                self._take([ev.Noted(0.0, "", kernel.note)], {})
             stop.scope.subscribe(kernel.stop)
             killer = asyncio.create_task(self._kill_on_immediate_stop(stop))
             try:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -11,7 +12,7 @@ from multiprocessing.connection import Listener
 from queue import SimpleQueue
 from typing import Any
 
-from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
+from jupyter_client.kernelspec import KernelSpec, KernelSpecManager, NoSuchKernel
 from nbclient import NotebookClient
 from nbformat import from_dict
 
@@ -43,15 +44,22 @@ class Kernel:
     def __init__(self, notebook: NotebookFile, name: str | None) -> None:
         self._notebook = notebook
         self._name = name or (notebook.node.metadata.get("kernelspec") or {}).get("name", "python3")
-        specs = KernelSpecManager()
+        specs, self.note = KernelSpecManager(), ""
         try:
-            language = specs.get_kernel_spec(self._name).language
+            self._spec = specs.get_kernel_spec(self._name)
         except NoSuchKernel:
-            raise UsageError(
-                f'the kernel "{self._name}" is not installed. Install it, or choose one of these '
-                f"with --kernel: {', '.join(sorted(specs.find_kernel_specs()))}."
-            ) from None
-        if language.lower() != "python":
+            if name:
+                raise UsageError(
+                    f'the kernel "{name}" is not installed. Install it, or choose one of these '
+                    f"with --kernel: {', '.join(sorted(specs.find_kernel_specs()))}."
+                ) from None
+            from ipykernel.kernelspec import get_kernel_dict
+
+            self._spec = KernelSpec(**get_kernel_dict())
+            self.note = (
+                f'The kernel "{self._name}" is not installed here, so {sys.executable} is used.'
+            )
+        if (language := self._spec.language).lower() != "python":
             raise UsageError(f'the kernel "{self._name}" is for {language}, not for Python.')
         self._client = StreamingClient(
             notebook.node,
@@ -75,6 +83,7 @@ class Kernel:
         """Start the kernel. `kind` is the class, in `module`, of the session that answers in it."""
         client, notebook = self._client, self._notebook
         manager = client.km = client.create_kernel_manager()
+        manager._kernel_spec = self._spec
         names = {"JPY_SESSION_NAME": str(notebook.path), "FLOWNB_STORE": str(notebook.store)}
         # ipykernel repeats on its own streams what a subprocess prints.
         with tempfile.TemporaryFile() as noise:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from flownb import __version__
+from flownb.cache import cleaning
 from flownb.cache import history as run_history
 from flownb.cache.store import open_store
 from flownb.cli import notebook_file
@@ -27,6 +28,7 @@ from flownb.flow import stop_file
 from flownb.flow.progress import Progress
 from flownb.flow.run import Run
 from flownb.flow.why import explain
+from flownb.values import secrets
 
 if TYPE_CHECKING:
     from flownb.cli.execution import Execution
@@ -58,6 +60,7 @@ def _request(file: str, params: tuple[str, ...], **rest: Any) -> tuple[SourceFil
         if not equals or not name.isidentifier():
             raise UsageError(f"-p takes NAME=VALUE, not {text!r}.")
         request.params[name] = value
+    secrets.note_values(request.params)
     for name in ("every_cell", "until", "kernel", "connect") if source_file.is_script else ():
         if getattr(request, name):
             raise UsageError(f"--{name.replace('_', '-')} applies to notebooks only.")
@@ -116,7 +119,7 @@ def run(output: Path | None, report: Path | None, quiet: bool, as_json: bool, **
         if report:
             from flownb.cli.report import write
 
-            write(report, screen.progress, request.params, execution)
+            write(report, screen.progress, request.params, execution, source_file.stop_file_store())
     if as_json:
         print_json(as_data(screen.progress))
     return STATUS[screen.progress.state]
@@ -239,7 +242,7 @@ def history(file: str | None, number: int | None, as_json: bool) -> None:
 def clean(file: str | None, tasks: tuple[str, ...], as_json: bool) -> None:
     """Free the stored results of a file's flow, or all in this folder's store."""
     store, flows = _store_and_flows(file)
-    freed = [store.clean(flow, tasks) for flow in flows] if store else []
+    freed = [cleaning.clean(store, flow, tasks) for flow in flows] if store else []
     count, size = sum(count for count, _ in freed), sum(size for _, size in freed)
     said = f"Freed {count:,} stored results ({size / 1e6:,.1f} MB)."
     tell(as_json, {"results": count, "bytes": size}, said)

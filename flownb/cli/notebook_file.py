@@ -7,6 +7,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from flownb.cli import percent_format
+from flownb.cli.common import write_private
 from flownb.cli.request import UsageError
 from flownb.db.folder import flow_name, store_folder
 from flownb.engine import events as ev
@@ -33,7 +35,7 @@ class NotebookFile:
 
         with warnings.catch_warnings(action="ignore"):
             text = nbformat.writes(self.node, capture_validation_error={})  # type: ignore[no-untyped-call]
-        path.write_text(text + "\n", encoding="utf-8", errors="replace")
+        write_private(path, text + "\n", self.store)
 
 
 def locate(path: Path) -> Path:
@@ -50,9 +52,16 @@ def _read(path: Path) -> Any:
     import nbformat
 
     try:
-        data = json.loads(path.read_bytes())
+        if path.suffix.lower() == ".py":
+            data = percent_format.read(percent_format.text_of(path))
+        else:
+            data = json.loads(path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
+    except SyntaxError as error:
+        raise UsageError(
+            f"{path} has a `# %%` line whose options are broken: {error.text}"
+        ) from None
     except ValueError as error:
         raise UsageError(f"{path} is not a notebook, as its JSON is broken: {error}.") from None
     try:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader
 
+from flownb.cli.common import write_private
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
 from flownb.flow.progress import Progress, Row
 from flownb.tracing.output import masked
-from flownb.values.secrets import mask
+from flownb.values.secrets import is_secret, mask
 from flownb.views import graph, markup, output
 from flownb.views.labels import STYLES
 
@@ -20,7 +21,11 @@ if TYPE_CHECKING:
 
 
 def write(
-    path: Path, progress: Progress, params: dict[str, str], execution: "Execution | None"
+    path: Path,
+    progress: Progress,
+    params: dict[str, str],
+    execution: "Execution | None",
+    store: Path,
 ) -> None:
     rows = _notebook_rows(execution) if execution else progress.tasks()
     sections, room = [], markup.MAX_OUTPUT_BYTES
@@ -33,7 +38,10 @@ def write(
     page = environment.get_template("report.html").render(
         title=progress.opened.flow,
         started=time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(progress.opened.clock)),
-        params={name: mask(value) for name, value in params.items()},
+        params={
+            name: "[hidden]" if is_secret(name, value) else mask(value)
+            for name, value in params.items()
+        },
         heading=markup.heading(progress),
         graph=graph.html(progress),
         table=markup.table(progress),
@@ -41,7 +49,7 @@ def write(
         sections=sections,
         cut=room <= 0,
     )
-    path.write_text(page, encoding="utf-8", errors="replace")
+    write_private(path, page, store)
 
 
 def _notebook_rows(execution: "Execution") -> Iterator[Row]:

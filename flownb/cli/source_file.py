@@ -2,11 +2,11 @@
 
 import os
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
-from flownb.cli import notebook_file
+from flownb.cli import notebook_file, percent_format
 from flownb.cli.request import Request, UsageError
 from flownb.db.folder import store_folder
 from flownb.engine import events as ev
@@ -19,10 +19,13 @@ class SourceFile:
         head, _, name = text.rpartition(":")
         chosen = head.endswith(".py") and name.isidentifier()
         self.path, self.name = (Path(head), name) if chosen else (Path(text), "")
-        self.is_script = self.path.suffix.lower() == ".py"
         if not self.path.is_file():
             cause = "it is a folder" if self.path.is_dir() else "there is no such file"
             raise UsageError(f"cannot read {self.path}: {cause}.")
+        self.is_script = self.path.suffix.lower() == ".py"
+        if self.is_script and not chosen:
+            with suppress(SyntaxError, ValueError):  # loading it will name the cause
+                self.is_script = not percent_format.is_notebook(percent_format.text_of(self.path))
 
     def flow(self) -> Any:
         from flownb.cli import scripts
@@ -40,7 +43,9 @@ class SourceFile:
 
     def stop_file_store(self) -> Path:
         """Return the store in which `flownb stop` finds it without loading it."""
-        return store_folder() if self.is_script else notebook_file.store_beside(self.path)
+        if self.is_script:
+            return store_folder(script=self.path, is_in_use=lambda folder: False)
+        return notebook_file.store_beside(self.path)
 
     def preview(self, request: Request) -> list[ev.Event]:
         if self.is_script:

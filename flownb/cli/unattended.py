@@ -35,6 +35,7 @@ from flownb.lanes.job import user_traceback
 from flownb.queue.errors import on_warning
 from flownb.tracing import patches
 from flownb.tracing.output import shell
+from flownb.values import secrets
 
 _STARTS_A_RUN = re.compile(r"%flow\s+(run|compare|debug)\b")
 # Output that a task's log cannot hold, and what only the kernel's own execution provides.
@@ -84,6 +85,7 @@ class UnattendedSession(Session):
         self.notebook.page.live = self._outline = Outline(self.cells)
         self.notebook.page.follow()
         self._follower.use_session_name(None)
+        secrets.note_values(self.request.params)
         try:
             until = declarations.parse_condition(self.request.until) if self.request.until else None
             self._owners = {name: self._owner(name) for name in self.request.params}
@@ -292,6 +294,8 @@ class UnattendedSession(Session):
             cell = notebook.by_id.get(offered.id)  # there is none if it could not be parsed
             source = Source(offered.text, [])
             cell = cell or self._declare_plain(offered, source, f"cell [{number}]")
+            if cell.result and work.run.store:
+                work.run.store.note_failure(work.nodes.name(cell), cell.result.trace)
             notebook.set_result(cell, None)
         if by_task:
             work.bar(cell, "blocked", Code.CELL_ABOVE_FAILED())

@@ -1,6 +1,8 @@
 """These functions find the store's folder, create it and keep it private."""
 
 import os
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from flownb.engine.errors import FlowError
@@ -10,9 +12,22 @@ class StoreError(FlowError):
     """The store cannot be read or written."""
 
 
-def store_folder(given: str | os.PathLike[str] | None = None) -> Path:
-    """Return the absolute path of `given`, else of `FLOWNB_STORE`, else of `.flownb`."""
-    return Path(given or os.environ.get("FLOWNB_STORE") or ".flownb").expanduser().absolute()
+def store_folder(
+    given: str | os.PathLike[str] | None = None,
+    *,
+    script: Path | None = None,
+    is_in_use: Callable[[Path], bool] = Path.exists,
+) -> Path:
+    """Return the absolute path of `given`, else of `FLOWNB_STORE`, else of `.flownb`.
+
+    That is in the working folder, unless the script has one beside it and this one is not in use.
+    """
+    if named := given or os.environ.get("FLOWNB_STORE"):
+        return Path(named).expanduser().absolute()
+    here = Path(".flownb").absolute()
+    main = script or getattr(sys.modules.get("__main__"), "__file__", None)
+    beside = Path(main).resolve().with_name(".flownb") if main else here
+    return beside if beside != here and beside.is_dir() and not is_in_use(here) else here
 
 
 def prepare(folder: Path) -> Path:

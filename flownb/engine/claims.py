@@ -22,6 +22,7 @@ class Line:
     ready: list[tuple[float, str]] = field(default_factory=list)  # a heap of (position, task)
     next_start: float = 0.0
     stalled_on: str = ""
+    paused_since: float | None = None  # by a server, and none of its tasks has succeeded since
 
 
 class Claims:
@@ -38,7 +39,11 @@ class Claims:
         self._borrowed: set[str] = set()  # resources that were taken in such a block
 
     def line_for(self, node: Node) -> Line:
-        key = (node.lane, node.uses, node.parent) if node.uses or node.gap else node.lane
+        key = (
+            (node.lane, node.uses, node.parent)
+            if node.uses or node.parent or node.gap
+            else node.lane
+        )
         line = self._lines.get(key)
         if line is None:
             claims = self._by_lane.get(node.lane, self._other_lanes) + node.uses

@@ -56,12 +56,21 @@ class Ended(Event):
 
 
 @dataclass(slots=True)
+class Throttled(Event):
+    """An attempt has ended so, as a server refused it for `delay` seconds. Never logged."""
+
+    end: Ended
+    delay: float
+
+
+@dataclass(slots=True)
 class Retrying(Event):
     """An attempt failed, and the next one starts after `delay`."""
 
     delay: float
     cpu: float
     reason: str
+    refused: bool = False  # by a server that asked for a pause, so it was no attempt
 
 
 @dataclass(slots=True)

@@ -51,6 +51,10 @@ class Code(Enum):
     SETS_UP_KERNEL = "it changes a setting, which each kernel needs anew"
     COMPARED_BY_IDENTITY = "a cell can tell `{0}` from a stored copy, as with `is`"
     DAMAGED = "its stored value is damaged"
+    SECRET_CHANGED = (
+        "its stored value is encrypted under the secret {0}, which has changed or is not set"
+    )
+    FAILED_ON_IT = "a snapshot, taken afresh: a task below it failed on the last one"
     INPUT_LOST = "an input has to be made again"
     INPUT_UNDEFINED = "it reads `{0}`, which no cell above defines"
     VALUE_UNSTORABLE = "its value, a {0}, cannot be stored: {1}"
@@ -87,6 +91,7 @@ class Code(Enum):
     USES_LIBRARY = "uses {0}, which may reach outside"
     USES_UNHASHED = "uses a {0}, whose state cannot be read"
     USES_NETWORK = "uses the network"
+    SENDS = "sends a {0} request"
     USES_DATABASE = "uses a database"
     USES_QUEUE = "uses a queue"
     USES_OTHER_MACHINE = "uses files or variables on another machine"
@@ -129,6 +134,8 @@ class Code(Enum):
     CHANGES_ELEMENT = "it changes its element in place"
     ITEM_UNSTORABLE = "an item will run again, as {0}"
     ITEMS_ELSEWHERE = 'task "{0}" of {1} has the same'
+    PAUSED_BY_SERVER = "paused whenever the server asked"
+    PAUSE_TOO_LONG = "the server asks for a pause of more than {0:g} minutes in all"
     ITEMS_EXPIRED = (
         "{0:,} stored items would be fetched again ({1}). To keep them, give it --keep 1d or "
         "--keep forever. To repeat them, run `{2}` by name with --force."
@@ -216,6 +223,7 @@ class Code(Enum):
         "Resuming the run left unfinished at {0} on {1}. "
         "What it fetched is kept; --fresh would fetch it again."
     )
+    RESUMING_REDO = "going on with the forced redo of {0} ago; --fresh would drop that"
     NOT_RESUMING = (
         "Starting afresh. A run was left unfinished on {0}; --resume would have continued it."
     )

@@ -22,9 +22,10 @@ from flownb.engine import events as ev
 from flownb.engine.claims import WORKERS, Claims, Line
 from flownb.engine.errors import quoted
 from flownb.engine.graph import Claim, Node
-from flownb.engine.reasons import Code
+from flownb.engine.reasons import Code, joined
 
 FIRST_BACKOFF, MAX_BACKOFF = 0.2, 30.0
+MIN_PAUSE, MAX_PAUSE = 1.0, 900.0  # that a server may ask for; the latter is between two successes
 # Seconds that a run with nothing else to do waits for an abandoned attempt: for one that timed
 # out, and for one that was only stopped, and so is likely to end.
 ABANDONED_TIMEOUT, STOPPED_TIMEOUT = 10.0, 600.0
@@ -192,17 +193,36 @@ class Scheduler:
             if task.node.timeout and task.node.lane != "sync":
                 self._set_timer(event.time + task.node.timeout, task, "timeout")
 
-    def _ended(self, event: ev.Ended) -> None:
+    def _ended(self, event: ev.Ended, pause: float = 0.0) -> None:
         task = self._active.get(event.task)
         if task is not None:
             self._deactivate(task)
             self.resources.free(task.line.claims, event.task)
-            self._settle(task, event)
+            if event.state == "done":
+                task.line.paused_since = None
+            self._settle(task, event, pause)
         elif event.task in self.abandoned:
             self.resources.free(self.abandoned.pop(event.task), event.task)
             task = self.tasks.get(event.task)
             if task and task.state == "pending" and not task.unmet:
                 self._make_ready(task)
+
+    def _throttled(self, event: ev.Throttled) -> None:
+        """All of a task's items wait, and the refusal is no attempt. Any other task backs off."""
+        task, end, now = self._active.get(event.task), event.end, self._now
+        delay = max(event.delay, MIN_PAUSE)
+        if task is None or not task.node.parent:
+            return self._ended(end, min(delay, MAX_PAUSE))
+        line = task.line
+        line.paused_since = now if line.paused_since is None else line.paused_since
+        if now + delay - line.paused_since > MAX_PAUSE:
+            end.reason = joined(end.reason, Code.PAUSE_TOO_LONG(MAX_PAUSE / 60))
+            return self._ended(end)
+        line.next_start = max(line.next_start, now + delay)
+        self._take_back(task)
+        self._out.append(ev.Retrying(now, event.task, delay, end.cpu, end.reason, True))
+        self._out.append(ev.Noted(now, task.node.parent, Code.PAUSED_BY_SERVER()))
+        return self._make_ready(task)
 
     def _tick(self, event: ev.Tick) -> None:
         self._wake = float("inf")
@@ -322,15 +342,15 @@ class Scheduler:
         if task.state in OPEN:
             self._settle(task, ev.Ended(self._now, name, state, 0.0, reason))
 
-    def _settle(self, task: TaskState, end: ev.Ended) -> None:
+    def _settle(self, task: TaskState, end: ev.Ended, pause: float = 0.0) -> None:
         if end.state != "failed":
             self._finish(task, end)
         elif task.attempts <= task.node.retries and not self.halted:
             longest = min(FIRST_BACKOFF * 2 ** min(task.attempts - 1, 16), MAX_BACKOFF)
             jitter = Random(f"{self._seed} {end.task} {task.attempts}").uniform(0.5, 1.0)
-            task.unmet = 1  # the back-off
-            self._out.append(ev.Retrying(end.time, end.task, longest * jitter, end.cpu, end.reason))
-            self._set_timer(self._now + longest * jitter, task, "retry")
+            task.unmet, delay = 1, max(longest * jitter, pause)  # the back-off
+            self._out.append(ev.Retrying(end.time, end.task, delay, end.cpu, end.reason))
+            self._set_timer(self._now + delay, task, "retry")
         elif task.attempts <= task.node.retries and task.node.parent and self.halted == "stopped":
             reason = Code.STOPPED_BEFORE_RETRY(end.reason)
             self._finish(task, ev.Ended(end.time, end.task, "stopped", end.cpu, reason))
@@ -442,6 +462,7 @@ _HANDLERS: dict[type[ev.Event], Callable[[Scheduler, Any], None]] = {
     ev.Waiting: Scheduler._waiting,
     ev.Started: Scheduler._started,
     ev.Ended: Scheduler._ended,
+    ev.Throttled: Scheduler._throttled,
     ev.Tick: Scheduler._tick,
     ev.Stopping: Scheduler._stopping,
     ev.Cancelling: Scheduler._cancelling,

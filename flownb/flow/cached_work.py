@@ -26,6 +26,7 @@ from flownb.flow.version import Lost
 from flownb.flow.work import Verdict
 from flownb.lanes.job import Job
 from flownb.tracing import patches
+from flownb.values.digests import digest_of
 from flownb.values.fingerprint import UNHASHED
 
 WORTH_RELEASING = 1 << 20  # bytes
@@ -76,12 +77,23 @@ class CachedWork(FunctionWork):
     def has_task(self, flow: str, task: str) -> bool:
         return flow != self.flow or task in self.tasks
 
+    def rests_on(self, task: str) -> list[str]:
+        found = {task: None}
+        for name in (todo := [task]):  # grows
+            todo += [need for need in self.tasks[name].needs if need not in found]
+            found |= dict.fromkeys(self.tasks[name].needs)
+        return list(found)
+
+    def code_digest(self, tasks: Sequence[str]) -> str:
+        functions = (self.tasks[name].fn for name in tasks if name in self.tasks)
+        return digest_of([self.keys.reach(Part.CODE, fn).digest for fn in functions])
+
     def runnable(self, task: FunctionTask) -> FunctionRunnable:
         return FunctionRunnable(task, self.keys, self.cache, self.policy(task), self.yet_to_read)
 
     def policy(self, task: FunctionTask) -> ReusePolicy:
         keep = "never" if task.options.shared else task.options.keep or self._keep
-        policy = self.store.policy(task.name, keep, self.wanted)
+        policy = self.store.policy(task.name, keep, self.wanted, is_split=bool(task.options.each))
         policy.overwritten = partial(self._overwritten, task)
         for name in task.after:
             if version := self.keys.versions.get(name):
@@ -138,6 +150,7 @@ class CachedWork(FunctionWork):
             self.executor.finish(self._running.pop(node.name), *job.value)
 
     def discard(self, node: Any, job: Job) -> None:
+        self.executor.discard(node, job)
         if runnable := self._running.pop(node.name, None):
             try:
                 runnable.validate_items()

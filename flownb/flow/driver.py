@@ -34,6 +34,7 @@ from flownb.flow import abandoned, interrupts, waits
 from flownb.flow.work import Work
 from flownb.lanes import threads
 from flownb.lanes.job import Job, Stopped, summary
+from flownb.lanes.throttling import retry_after
 from flownb.tracing import patches
 from flownb.tracing.output import echo, masked
 from flownb.values.secrets import mask
@@ -359,7 +360,9 @@ class Driver:
         elif isinstance(error, Stopped) and not job.told_to_stop:
             return ev.Ended(self.now(), job.task, "stopped", job.cpu, mask(str(error)))
         elif error is not None and not job.told_to_stop:
-            return self._failure(job, error)
+            end, wait = self._failure(job, error), retry_after(error)
+            wait = job.retry_after if wait is None else wait
+            return end if wait is None else ev.Throttled(end.time, end.task, end, wait)
         reason = Code.INTERRUPTED() if error and not job.told_to_stop else Code.LEFT_AT_SAFE_POINT()
         return ev.Ended(self.now(), job.task, "stopped", job.cpu, reason)
 

@@ -28,6 +28,7 @@ from flownb.flow.version import Lost
 from flownb.flow.work import Work
 from flownb.lanes.job import Job
 from flownb.tracing.trace import Trace
+from flownb.values import secrets
 
 SLOW_SECONDS = 10
 MAX_CHAIN = 8  # tasks shown between a task and its root cause
@@ -54,16 +55,19 @@ class Executor:
         if policy.keep == "never":
             return Stale(Code.NEVER_KEPT())
         found = cache.find(runnable.task, runnable.key, policy, runnable.unmet)
-        if isinstance(found, Stale) and not policy.forced and runnable.rescue(found):
+        if isinstance(found, Stale) and not policy.forced and _rescue(runnable, found, cache):
             found = cache.find(runnable.task, runnable.key, policy, runnable.unmet)
+        created = 0.0 if isinstance(found, Stale) else found.created
         # These rule out any stored result. It is still looked for, as the new one replaces it.
-        refusal = stale.reason if stale.reason.code in MUST_RUN else policy.refusal()
+        refusal = stale.reason if stale.reason.code in MUST_RUN else policy.refusal(created)
         if isinstance(found, Stale):
             found.reason = refusal or (found.reason if found.earlier else stale.reason)
             return found
         if reason := refusal or runnable.restore(found):
             return Stale(reason, found, [found.id])
         cache.use(found, policy)
+        if policy.keep and "portable" not in found.info and (portable := runnable.portable_key):
+            cache.store.rewrite(found, found.key, found.info | {"portable": portable[0]})
         return None
 
     def reuse(self, runnable: Runnable, *, replay: bool = True, remark: str = "") -> ev.Ended:
@@ -76,6 +80,8 @@ class Executor:
         return ev.Ended(now, runnable.name, "reused", 0.0, remark)
 
     def call(self, runnable: Runnable, job: Job) -> None:
+        if runnable.policy.keep not in (None, "never") and self._cache(runnable):
+            runnable.portable_key  # noqa: B018  worked out now, as the call may change the inputs
         runnable.prepare(job)
         if not runnable.is_item:
             reason = runnable.stale.reason
@@ -86,6 +92,8 @@ class Executor:
     def finish(self, runnable: Runnable, value: Any, trace: Trace) -> None:
         """Validate and commit what a call has returned."""
         runnable.trace = trace = _localised(trace) if runnable.lane == "dask" else trace
+        for _, path in trace.reads if runnable.lane == "process" else ():
+            secrets.note_file(path)
         has_value = runnable.validate(value)
         output, cache, entry = self._take_output(runnable.name), self._cache(runnable), None
         if not (has_value or trace.writes or output):
@@ -97,16 +105,25 @@ class Executor:
             if trace.snapshot and not policy.keep and SLOW_SECONDS < trace.seconds < math.inf:
                 remarks.append(Code.SLOW_SNAPSHOT(trace.seconds))
             if cache:
-                payload, pin = runnable.pack(), policy.keep == "forever"
-                entry = cache.save(runnable.task, runnable.key, payload, trace, output, pin=pin)
+                payload = runnable.pack()
+                if policy.keep and runnable.portable_key:
+                    payload.info["portable"] = runnable.portable_key[0]
+                entry = cache.save(runnable.task, runnable.key, payload, trace, output, policy)
                 if stale.replaces:
                     cache.store.delete(stale.replaces)
                 if payload.problem:
                     remarks.append(payload.problem)
+        if self.store:
+            self.store.note_result(stale.earlier, entry)
         runnable.commit(entry, output)
         if not runnable.is_item:
             for remark in remarks:
                 self._work.driver.note(runnable.name, remark)
+
+    def discard(self, node: Node, job: Job) -> None:
+        """Hear of a call that did not return."""
+        if self.store and job.error:
+            self.store.note_failure(node.parent or node.name, job.args[0], job.modules)
 
     def split(self, parent: Splittable, *, adopt: bool = False) -> CachedBatch:
         """Look up each item of a task. With `adopt`, stored items count whatever has changed."""
@@ -216,6 +233,21 @@ class Executor:
             elif kind is ev.Started and outputs:
                 outputs.pop(event.task, None)
         return outputs.pop(task, [])
+
+
+def _rescue(runnable: Runnable, stale: Stale, cache: Cache) -> bool:
+    """Copy a result that will do from elsewhere in the store. Returns whether there was one."""
+    if runnable.rescue(stale):
+        return True
+    policy = runnable.policy
+    portable = runnable.portable_key if policy.keep else None
+    entry = portable and cache.find_portable(runnable.key, policy, *portable)
+    if portable and not entry and cache.store.was_format_1:
+        entry = cache.find_in_format_1(runnable.task, runnable.first_release_key, policy)
+    if not entry or runnable.unmet(entry):
+        return False
+    cache.adopt(runnable.task, runnable.key, entry, policy)
+    return True
 
 
 def _localised(trace: Trace) -> Trace:

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from flownb.cache import history
+from flownb.cache import cleaning, history
 from flownb.cache.store import open_store
 from flownb.db.folder import store_folder
 from flownb.engine import events as ev
@@ -130,13 +130,19 @@ class Flow(Displayable):
 
     def clean(self, *tasks: object) -> tuple[int, int]:
         """Free stored results. Returns how many went, and their size in bytes."""
-        return open_store(self.folder).clean(self.name, [task_name(task) for task in tasks])
+        return cleaning.clean(
+            open_store(self.folder), self.name, [task_name(task) for task in tasks]
+        )
 
     @property
     def folder(self) -> Path:
         if self.store is None:
             raise FlowError(f'flow "{self.name}" has store=None, so nothing is kept.')
-        return store_folder(self.store)
+        return store_folder(self.store, is_in_use=self._has_run_in)
+
+    def _has_run_in(self, folder: Path) -> bool:
+        query = "select 1 from runs where flow = ? limit 1"
+        return (folder / "results.db").exists() and bool(open_store(folder).sql(query, self.name))
 
     def __repr__(self) -> str:
         return f"<Flow {self.name!r}: {len(self.tasks)} tasks>"

@@ -95,8 +95,7 @@ class FunctionKeys:
             return known[0], known[1].copy()
         for version in inputs:
             key.libraries = key.libraries | version.fingerprint.libraries
-        places: list[int | str] = [*range(len(inputs) - len(task.keywords)), *task.keywords]
-        arguments = {p: (v.name, v.info) for p, v in zip(places, inputs, strict=True)}
+        arguments = {p: (v.name, v.info) for p, v in zip(task.places, inputs, strict=True)}
         if task.options.each:
             arguments[0] = (task.inputs[0], UNKNOWN)
         prediction = predict(arguments)

@@ -7,10 +7,12 @@ from functools import partial
 from typing import Any
 
 from flownb.analysis.effects import Prediction
+from flownb.analysis.fields import Fields, fields_of_argument
 from flownb.analysis.predictor import Arguments, predict_call
 from flownb.cache.cache import Cache, Payload
 from flownb.cache.entry import CacheEntry
-from flownb.cache.keys import Key, value_digest
+from flownb.cache.keys import Key, Part, value_digest
+from flownb.cache.portable import PortableKey, may_differ
 from flownb.cache.rules import ReusePolicy
 from flownb.engine.access import NUMPY_RANDOM, variable
 from flownb.engine.errors import TaskError
@@ -58,6 +60,19 @@ class FunctionRunnable(Splittable):
                 return Code.DAMAGED()
         self.result, self._keys.versions[self.name] = entry, version
         return None
+
+    def complete(self, key: PortableKey) -> None:
+        node = self.node
+        for place, name in zip(node.places, node.inputs, strict=True):
+            if key.parts.get(part := Part.INPUT.of(name), "shared") != "shared":
+                version, fields = self._keys.versions[name], fields_of_argument(node.fn, place)
+                if node.inputs.count(name) == 1 and not version.fingerprint.blind:
+                    differs = may_differ(version.fingerprint)
+                    key.put(part, version.get(), fields, follow=True, only_fields=not differs)
+
+    def item_reader(self) -> Callable[[object], dict[str, tuple[object, Fields]]]:
+        fields = fields_of_argument(self.node.fn, 0)
+        return lambda item: {"": (item, fields)}
 
     def _version(
         self, digest: str, traits: dict[str, str], entry: CacheEntry | None

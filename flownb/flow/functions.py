@@ -29,6 +29,11 @@ class FunctionTask(Node):
     keywords: tuple[str, ...] = ()  # the last inputs, when they are passed by name
     defaults: tuple[str, ...] = ()  # arguments that a task or parameter may override
 
+    @property
+    def places(self) -> list[int | str]:
+        """The position or keyword by which each input is passed."""
+        return [*range(len(self.inputs) - len(self.keywords)), *self.keywords]
+
 
 def declare(
     fn: Callable[..., Any],

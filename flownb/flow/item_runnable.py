@@ -1,6 +1,8 @@
 """Items that are each stored alone, so that only new and unfinished ones run."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -8,8 +10,9 @@ from flownb.cache import rules
 from flownb.cache.cache import NEW, Cache, Payload, Stale
 from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import source_of
+from flownb.cache.portable import item_digest
 from flownb.engine import events as ev
-from flownb.engine.reasons import Code, Reason, code_of, joined
+from flownb.engine.reasons import Code, Reason, joined
 from flownb.flow.items import Batch
 from flownb.flow.runnable import Gathered, Runnable, Splittable, pack_value, tokens_for
 from flownb.lanes.job import Job
@@ -51,10 +54,19 @@ class ItemRunnable(Runnable):
         is_shared = is_copy and is_kept and is_its_twins and batch.parent.lends_items
         if not stale.earlier or not (batch.adopt or renamed or is_shared):
             return False
-        cache.adopt(self.task, self.key, stale.earlier, as_current=batch.adopt)
+        cache.adopt(self.task, self.key, stale.earlier, self.policy, as_current=batch.adopt)
         if renamed:
             cache.store.delete([stale.earlier.id])
         return True
+
+    @property
+    def portable_key(self) -> tuple[str, Collection[str]] | None:
+        of_task, name = self._batch.parent.portable_key, self._batch.portable_names[self.index]
+        return (f"{of_task[0]} {name}", of_task[1]) if of_task and name else None
+
+    @property
+    def first_release_key(self) -> str:
+        return self._batch.parent.first_release_key
 
     def restore(self, entry: CacheEntry) -> Reason | None:
         batch = self._batch
@@ -161,6 +173,18 @@ class CachedBatch(Batch):
             self.parent.key.digest, self.cache.flow, self.parent.task
         )
 
+    @cached_property
+    def portable_names(self) -> list[str]:
+        """Each item's digest by what is read of it, with its occurrence number."""
+        read, seen, names = self.parent.item_reader(), Counter[str](), []
+        for value in self.values:
+            digest = ""
+            with suppress(TypeError, ValueError):  # it cannot be unpacked, which its call will say
+                digest = item_digest(read(value))
+            seen[digest] += 1
+            names.append(digest and f"{digest} {seen[digest]}")
+        return names
+
     def items(self) -> Iterator[ItemRunnable]:
         parent, cache = self.parent, self.cache
         sources = parent.key.sources.values()
@@ -178,10 +202,10 @@ class CachedBatch(Batch):
         if earlier and earlier.trace.snapshot and stale.reason.code is not Code.FORCED:
             self._repeats.append(stale.reason)
         if earlier and stale.reason.code is Code.SNAPSHOT_EXPIRED:
-            since, effect = item.policy.dropped_since, code_of(earlier.trace.external)
-            # Mere use of the network is a read: a write would have been predicted as one.
-            may_have_written = effect not in (None, Code.USES_NETWORK)
-            self._written += bool(since and earlier.created >= since and may_have_written)
+            since = item.policy.dropped_since
+            self._written += bool(
+                since and earlier.created >= since and earlier.trace.may_have_written
+            )
         if not self.stale:
             self._first_reason = stale.reason
         stale.earlier = None  # a million entries would fill the memory

@@ -8,6 +8,7 @@ from typing import Any
 
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.graph import LANES, Claim
+from flownb.values import secrets
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 KEEP_WORDS = ("today", "forever", "never")
@@ -63,6 +64,10 @@ class RunOptions:
     watched: bool = False  # by a person at another process's terminal
     reuse: bool = True  # False: run everything, and neither read nor write the store
     on: str | None = None  # one lane for every task, to compare lanes
+
+    def __post_init__(self) -> None:
+        if self.params and isinstance(self.params, Mapping):
+            secrets.note_values(self.params)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "RunOptions":

@@ -187,6 +187,7 @@ class Progress:
                 row.notes.append(event.text)
             case ev.Retrying():
                 row.state, row.error = "retrying", event.reason
+                row.attempts -= event.refused
                 self._pause(row, event.time, event.cpu)
             case ev.Waiting():
                 others = (name for name in event.on if not self.rows[name].node.parent)

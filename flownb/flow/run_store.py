@@ -1,14 +1,18 @@
 """One run's use of the store: a cache for each flow, the journal entry and the history."""
 
 import os
+import sys
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from flownb.cache.cache import Cache
+from flownb.cache.entry import CacheEntry
 from flownb.cache.history import Recorder
 from flownb.cache.journal import Journal
-from flownb.cache.rules import ReusePolicy
+from flownb.cache.rules import ReusePolicy, age
 from flownb.cache.store import open_store
 from flownb.engine import events as ev
 from flownb.engine.context import observer
@@ -16,6 +20,8 @@ from flownb.engine.reasons import Code, code_of
 from flownb.engine.scheduler import OPEN, TaskState
 from flownb.flow.work import Work
 from flownb.tracing.output import is_watched_kernel
+from flownb.tracing.trace import Trace
+from flownb.values import secrets
 from flownb.values.digests import digest_of, without_details
 from flownb.values.fingerprint import fingerprint
 
@@ -32,10 +38,12 @@ class RunStore:
         self._locked: list[Journal] = []
         self._recorders: dict[str, Recorder] = {}
         self._would_repeat = False  # it stopped, rather than do again what an unfinished run did
+        self._failures: dict[str, Trace] = {}  # what each task's failed attempts touched
         self.incomplete: set[str] = set()  # tasks that succeeded with failed items
         unseen = observer.set(None)  # a task that runs a flow does not depend on the store's files
         try:
             self._store = open_store(folder)
+            secrets.note_nearby_files()
             digests = sorted((name, fingerprint(value).digest) for name, value in params.items())
             self._params = without_details(digest_of(digests, scope))
             self.journal = self.journal_of(work.flow)
@@ -56,12 +64,74 @@ class RunStore:
             )
         return self._journals[flow]
 
-    def policy(self, task: str, keep: str | float | None, named: Collection[str]) -> ReusePolicy:
+    def policy(
+        self, task: str, keep: str | float | None, named: Collection[str], *, is_split: bool
+    ) -> ReusePolicy:
         """`named` are the tasks that the run was asked for by name."""
-        options = self._work.options
+        options, journal = self._work.options, self.journal
         forced = options.force and (task in named if named else keep != "forever")
-        since = None if options.resume is False else self.journal.resumed_since(task)
-        return ReusePolicy(keep, since, forced, dropped_since=self.journal.dropped_since)
+        since = None if options.resume is False else journal.resumed_since(task)
+        policy = ReusePolicy(keep, since, forced, dropped_since=journal.dropped_since)
+        if journal.failures and not is_split and task in self._retaken:
+            policy.retaken_before = journal.began
+        if (keep or is_split) and (forced or journal.redone):
+            self._follow_redo(task, policy)
+        return policy
+
+    def _follow_redo(self, task: str, policy: ReusePolicy) -> None:
+        """Have a forced redo that was cut off go on where it was, with or without --force."""
+        options, journal = self._work.options, self.journal
+        since, is_running = journal.redone.get(task), journal in self._locked
+        is_earlier = since is not None and since < journal.began
+        is_dropped = options.resume is False or options.adopt or not (policy.keep or journal.since)
+        if is_earlier and is_dropped:
+            since = None
+            if is_running:
+                journal.end_redo(task)
+        if since is not None:
+            policy.forced, policy.redone_since = True, since
+            if is_running and is_earlier:
+                self._work.driver.note(task, Code.RESUMING_REDO(age(since)))
+        elif policy.forced and is_running:
+            journal.begin_redo(task)
+
+    def end_redos(self, state: str) -> None:
+        """Forget the redos that were not cut off. One with failed items was."""
+        tasks, journal = self._work.driver.scheduler.tasks, self.journal
+        for name in journal.redone.keys() & tasks.keys() if state != "stopped" else ():
+            if tasks[name].state in ev.SUCCEEDED or name not in self._work.batches:
+                journal.end_redo(name)
+
+    @cached_property
+    def _retaken(self) -> set[str]:
+        """The tasks above one that failed by itself, and would only fail again on the same data."""
+        return {
+            name
+            for tasks, code, trace in self.journal.failures
+            if code == self._work.code_digest(tasks) and not Trace.from_json(trace).changed_input()
+            for name in tasks
+        }
+
+    def note_failure(self, task: str, trace: Trace, modules: Iterable[str] = ()) -> None:
+        touched = self._failures.setdefault(task, Trace())
+        touched.add(trace)
+        for path in filter(None, (getattr(sys.modules.get(m), "__file__", None) for m in modules)):
+            touched.read("read", path)
+
+    def _own_failures(self) -> list[Any]:
+        work, found = self._work, []
+        for name, trace in self._failures.items():
+            task = work.driver.scheduler.tasks.get(name)
+            if task and task.state == "failed" and not (task.node.optional or trace.external):
+                tasks = work.rests_on(name)
+                found.append([tasks, work.code_digest(tasks), trace.to_json()])
+        return found
+
+    def note_result(self, earlier: CacheEntry | None, entry: CacheEntry | None) -> None:
+        """What each retry does anew is no progress, or it would keep a run's old data for ever."""
+        since = self.journal.since
+        if since is None or (entry and not (earlier and earlier.created >= since)):
+            self.journal.note_result()
 
     def resumed_since(self) -> float | None:
         """Return from when the results of all tasks belong to this run."""
@@ -88,8 +158,6 @@ class RunStore:
                 raise
 
     def ended(self, event: ev.Ended) -> None:
-        if event.state == "done":
-            self.journal.note_result()
         self._would_repeat |= code_of(event.reason) is Code.WOULD_REPEAT_ITEMS
         for recorder in self._recorders.values():
             recorder.save_if_due()
@@ -107,7 +175,10 @@ class RunStore:
         driver, tasks = self._work.driver, self._tasks()
         unfinished = {t.node.name for t in tasks if t.state not in ev.SUCCEEDED}
         settled = {task.node.name for task in tasks}
+        failures = []
         try:
+            self.end_redos(state)
+            failures = self._own_failures()
             for recorder in self._recorders.values():
                 recorder.close(ev.Closed(driver.now(), "", state))
             for cache in self._caches.values():
@@ -118,4 +189,4 @@ class RunStore:
                 if self._would_repeat and journal.dropped_since:
                     journal.put_back()
                 else:
-                    journal.close(left, settled, self.incomplete, declared)
+                    journal.close(left, settled, self.incomplete, declared, failures)

@@ -5,26 +5,30 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from flownb.analysis.effects import Prediction
+from flownb.analysis.fields import Fields
 from flownb.cache.cache import NEW, Payload, Stale
 from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import Key
+from flownb.cache.portable import FirstReleaseKey, PortableKey
 from flownb.cache.rules import Recorded, ReusePolicy
 from flownb.engine.access import Kind, of_kind
 from flownb.engine.events import Output
 from flownb.engine.graph import Node
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.options import Options
+from flownb.flow.version import Lost
 from flownb.lanes.job import Job
 from flownb.tracing.trace import Trace
 from flownb.values.aliases import Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import Fingerprint
 from flownb.values.pickling import Packed
-from flownb.values.secrets import mask, without_secrets
+from flownb.values.secrets import mask
 
 _NOT_IN_MEMORY = Stale(NEW)
 
@@ -61,6 +65,15 @@ class Runnable(ABC):
     def rescue(self, stale: Stale) -> bool:
         """Copy a result from elsewhere in the store to this task's key. Returns whether it did."""
         return False
+
+    @property
+    @abstractmethod
+    def portable_key(self) -> tuple[str, Collection[str]] | None:
+        """Its portable key, and the parts of which that has only some fields."""
+
+    @property
+    @abstractmethod
+    def first_release_key(self) -> str: ...
 
     @abstractmethod
     def restore(self, entry: CacheEntry) -> Reason | None:
@@ -115,6 +128,27 @@ class Splittable(Runnable):
     lent: Mapping[str, Walk] = {}  # its other inputs, into which an item's result may refer
 
     @abstractmethod
+    def complete(self, key: PortableKey) -> None:
+        """Put in the parts that only this kind of task knows the values of."""
+
+    @cached_property
+    def portable_key(self) -> tuple[str, Collection[str]] | None:
+        try:
+            self.complete(key := PortableKey.of(self.key))
+        except Lost:
+            return None
+        return key.digest(self.task), key.narrowed
+
+    @cached_property
+    def first_release_key(self) -> str:
+        self.complete(key := FirstReleaseKey.of(self.key))
+        return key.digest()
+
+    @abstractmethod
+    def item_reader(self) -> Callable[[object], Mapping[str, tuple[object, Fields]]]:
+        """Return what gives the names that an item is bound to, with the fields read of each."""
+
+    @abstractmethod
     def collection(self) -> Any: ...
 
     @abstractmethod
@@ -146,17 +180,17 @@ def expected_trace(key: Key, prediction: Prediction) -> Trace:
         trace.external = Code.WRITES_TO(written[0].name)
     native = prediction.native
     for file in native.reads | native.writes:
-        path = os.path.abspath(file.name)
+        path = trace.locate(file.name)
         if "*" in file.name:
             trace.outside(Code.USES_UNSEEN_FILE(), external=False)
-            folder, name = os.path.split(path)
+            folder, name = trace.locate(os.path.dirname(file.name)), os.path.basename(path)
             if file in native.reads and "*" not in folder and file.name != "*":  # perhaps a glob
                 trace.read(f"list {name}", folder)
             continue
         if file in native.reads:
-            inside = glob.glob(os.path.join(glob.escape(path), "**"), recursive=True)
-            for found in [path, *inside]:
-                trace.read("list *" if os.path.isdir(found) else "read", os.path.abspath(found))
+            inside = glob.glob(os.path.join(glob.escape(file.name), "**"), recursive=True)
+            for found in [file.name, *inside]:
+                trace.read("list *" if os.path.isdir(found) else "read", trace.locate(found))
         if file in native.writes:
             trace.write(path)
     return trace
@@ -172,7 +206,7 @@ def pack_value(
     try:
         if "client" in found.traits:
             raise TypeError(f"a {found.traits['client']} belongs to this process")
-        return Payload([without_secrets(packer(value))], info)
+        return Payload([packer(value)], info)
     except Exception as error:
         problem = Code.VALUE_UNSTORABLE(type(value).__name__, mask(str(error)))
         return Payload([], info | {"unstored": problem.to_json()}, problem)

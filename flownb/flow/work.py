@@ -91,6 +91,14 @@ class Work(ABC):
         """Whether a task that once stored results may still exist."""
         return True
 
+    def rests_on(self, task: str) -> list[str]:
+        """Return a task, and all those from which its inputs come."""
+        return [task]
+
+    def code_digest(self, tasks: Sequence[str]) -> str:
+        """Return what changes when these tasks are edited. It is asked before any has its turn."""
+        return ""
+
     def name_of(self, task: object) -> str:
         return task_name(task)
 

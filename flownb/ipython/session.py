@@ -169,7 +169,7 @@ class Session:
             else:
                 display.watch(run, dashboard=dashboard, tick=tick)
                 with self.notebook.lock:
-                    process_state.install_in_kernel(work.goal.pull_for, self.notebook)
+                    process_state.install_in_kernel(work.goal.end, self.notebook)
         return run
 
     def stop_file(self) -> StopFile | None:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from flownb.engine.context import Attempt, Host, current, unobserved
 from flownb.engine.errors import FlowError
 from flownb.engine.events import Started
-from flownb.values.secrets import mask
+from flownb.values.secrets import mask, mask_code
 
 MAX_REASON_LENGTH, MAX_TRACEBACK_LENGTH = 10_000, 200_000  # characters
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -47,6 +47,7 @@ class Job(Attempt):
     value: Any = None
     error: BaseException | None = None
     trace = ""  # the error's traceback, when it was raised in another process
+    retry_after: float | None = None  # the seconds that a server asked for, when it refused
     cpu = 0.0
     queued_for = ""
     began = False
@@ -97,8 +98,9 @@ class Job(Attempt):
                 "task, or use `await flow.run_async()`, which runs on the caller's loop."
             )
         trace = re.sub(r'(?<=File ")[^"]*', lambda file: _title(file[0]), trace)
+        trace = re.sub(r"(?m)^    .*", lambda line: mask_code(line[0]), mask(trace))
         reason = _truncate(mask(reason), MAX_REASON_LENGTH)
-        return reason, _truncate(mask(trace), MAX_TRACEBACK_LENGTH)
+        return reason, _truncate(trace, MAX_TRACEBACK_LENGTH)
 
 
 def _title(file: str) -> str:

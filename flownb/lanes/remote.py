@@ -16,8 +16,9 @@ from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError, TaskError
 from flownb.engine.events import Event, Started
 from flownb.lanes.job import Job, Stopped, summary, user_traceback
+from flownb.lanes.throttling import retry_after
 from flownb.tracing import patches
-from flownb.tracing.output import show
+from flownb.tracing.output import masked, show
 from flownb.values.pickling import ATOMS, Packed, Packer, pack, unpack
 
 MIN_BLOB_BYTES = 1 << 15  # a smaller value travels inside its call or result
@@ -69,6 +70,7 @@ class RemoteOutcome:
     cpu: float
     told_to_stop: bool
     blobs: Sequence[Packed] = ()
+    retry_after: float | None = None  # an HTTP client's error seldom survives the journey
 
     @classmethod
     def of_setup_error(cls, error: Exception) -> "RemoteOutcome":
@@ -107,6 +109,7 @@ def unpack_outcome(job: Job, outcome: RemoteOutcome, copied: list[Any]) -> list[
     Copies of classes and functions turn back into the originals.
     """
     job.cpu, job.told_to_stop, job.trace = outcome.cpu, outcome.told_to_stop, outcome.trace
+    job.retry_after = outcome.retry_after
     try:
         blobs = [unpack(blob, copied.__getitem__)[0] for blob in outcome.blobs]
         result = _resolve_refs(unpack(outcome.result, copied.__getitem__), blobs)
@@ -134,7 +137,7 @@ class RemoteHost:
 
     def post(self, event: Event) -> None:
         with self._lock:
-            self._send(event)
+            self._send(masked(event))
 
     def started(self, job: Job, event: Started) -> None:
         event.where = f"process {os.getpid()}"
@@ -175,8 +178,8 @@ def execute(
     finally:
         job.over = True
         patches.OUTPUT.release()
-    trace = user_traceback(job.error)
-    return RemoteOutcome(_pack_error(job.error, known), trace, job.cpu, job.told_to_stop)
+    trace, wait = user_traceback(job.error), retry_after(job.error)
+    return RemoteOutcome(_pack_error(job.error, known), trace, job.cpu, job.told_to_stop, (), wait)
 
 
 def is_small(value: Any) -> bool:

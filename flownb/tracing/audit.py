@@ -12,9 +12,10 @@ from flownb.engine.context import observer
 from flownb.engine.reasons import Code
 from flownb.tracing import files
 from flownb.tracing.trace import Trace, environ_digest
-from flownb.values import libraries
+from flownb.values import libraries, secrets
 
 _DEVICES = ("/proc/", "/sys/", "/dev/")
+_CONFIGURATION = ("/etc/", "/usr/lib/", "/usr/share/", os.path.expanduser(os.path.join("~", ".")))
 # What these modules do for their own purposes says nothing about a task's result.
 _HOUSEKEEPING = frozenset(
     "inspect traceback warnings platform threadpoolctl IPython ipykernel filelock".split()
@@ -27,6 +28,7 @@ _FOR_THE_USER = ("_modified_open", "reload", "__init__", "_safe_exists")
 _RUNS_A_FILE = ("execfile", "get_cells")  # for `%run`
 _CACHED_CODE = re.compile(r"(.*)__pycache__[/\\]([^.]+)\..*pyc")
 _ANY_FIELD = ("getattr(", "getatime", "getctime", "getmtime")
+_SENDS = re.compile(rb"(POST|PUT|PATCH|DELETE) \S+ HTTP/")
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
 _PLUMBING = ("os", "genericpath", "posixpath", "ntpath", "pathlib", "glob", "collections")
 
@@ -63,19 +65,33 @@ def handle(handler: Callable[..., None], args: tuple[Any, ...]) -> None:
         return
     token = observer.set(None)
     try:
-        handler(trace, callers, *args)
+        is_read = handler in (on_stat, on_test) or (
+            handler is _on_open and not args[2] & _WRITE_FLAGS
+        )
+        if not (is_read and modules and args and _is_own_configuration(modules[-1], args[0])):
+            handler(trace, callers, *args)
     finally:
         observer.reset(token)
+
+
+def _is_own_configuration(library: str, path: object) -> bool:
+    """Whether a client looks at the like of `~/.netrc`, which is no input of what it is paid for.
+
+    To use such a library makes a task a snapshot anyway.
+    """
+    if not isinstance(path, str | os.PathLike) or libraries.is_self_contained(library):
+        return False
+    return str(path).startswith(_CONFIGURATION) and not str(path).startswith(os.getcwd())
 
 
 Callers = list[tuple[str, str]]
 
 
-def _path(given: Any) -> str | None:
+def _path(trace: Trace, given: Any) -> str | None:
     if isinstance(given, int):
         return None
     try:
-        path = os.path.abspath(os.fsdecode("." if given is None else given))
+        path = trace.locate(os.fsdecode("." if given is None else given))
     except (TypeError, OSError):
         return None
     is_device = path.startswith(_DEVICES) and not path.startswith("/dev/shm/")
@@ -89,16 +105,21 @@ def _by_user(callers: Callers) -> bool:
 
 
 def _on_open(trace: Trace, callers: Callers, given: Any, mode: Any, flags: int) -> None:
-    path, is_read = _path(given), not flags & _WRITE_FLAGS
+    path, is_read = _path(trace, given), not flags & _WRITE_FLAGS
     if is_read and (cached := _CACHED_CODE.fullmatch(str(given))):  # read in place of its source
-        path = _path(f"{cached[1]}{cached[2]}.py")
+        path = _path(trace, f"{cached[1]}{cached[2]}.py")
     if not path and is_read and _by_user(callers) and str(given).startswith(_DEVICES):
         trace.outside(Code.USES(str(given)), external=False)
     if not path or ("shutil", "_rmtree_safe_fd") in callers:
         return
     if any(module == "tempfile" for module, _ in callers) and os.path.isdir(path):
         return
+    if is_read:
+        secrets.note_file(path)
     for name in files.names_of(path):
+        trace.relative.setdefault(
+            name, trace.relative[path] and not os.path.isabs(files.shown(name))
+        )
         if is_read:
             trace.read("read", name)
         else:
@@ -107,7 +128,9 @@ def _on_open(trace: Trace, callers: Callers, given: Any, mode: Any, flags: int) 
 
 def on_stat(trace: Trace, callers: Callers, given: Any) -> None:
     names = [name for module, name in callers]
-    if (path := _path(given)) and not {"realpath", "_joinrealpath", "makedirs", "mkdir"} & {*names}:
+    if (path := _path(trace, given)) and not {"realpath", "_joinrealpath", "makedirs", "mkdir"} & {
+        *names
+    }:
         only_presence = any(n.lstrip("_").startswith(("is", "exists", "lexists")) for n in names)
         if only_presence or not _by_user(callers) or "resolve" in names:
             trace.read("test", path)
@@ -116,7 +139,9 @@ def on_stat(trace: Trace, callers: Callers, given: Any) -> None:
 
 
 def on_test(trace: Trace, callers: Callers, given: Any) -> None:
-    if (path := _path(given)) and not any(name in ("makedirs", "mkdir") for _, name in callers):
+    if (path := _path(trace, given)) and not any(
+        name in ("makedirs", "mkdir") for _, name in callers
+    ):
         trace.read("test", path)
 
 
@@ -127,17 +152,17 @@ def _status_read(trace: Trace) -> str:
 
 
 def on_readlink(trace: Trace, callers: Callers, given: Any) -> None:
-    if path := _path(given):
+    if path := _path(trace, given):
         trace.read("link", path)
 
 
 def on_getcwd(trace: Trace, callers: Callers) -> None:
     if not any(module == "flownb" for module, _ in callers):
-        trace.folder = trace.folder or os.getcwd()
+        trace.folder, trace.knows_folder = trace.folder or os.getcwd(), True
 
 
 def _on_listing(trace: Trace, callers: Callers, given: Any) -> None:
-    if (path := _path(given)) and not any(name.endswith("rmtree") for _, name in callers):
+    if (path := _path(trace, given)) and not any(name.endswith("rmtree") for _, name in callers):
         globbing = any(
             module == "glob" or (module == "pathlib" and "glob" in name) for module, name in callers
         )
@@ -146,7 +171,8 @@ def _on_listing(trace: Trace, callers: Callers, given: Any) -> None:
             with suppress(OSError):
                 for name in os.listdir(path):
                     if files.matches(name, "*"):
-                        trace.read(_status_read(trace), os.path.join(path, name))
+                        entry = trace.locate(os.path.join(os.fsdecode(given or "."), name))
+                        trace.read(_status_read(trace), entry)
 
 
 def _on_glob(trace: Trace, callers: Callers, pattern: Any, deep: bool = False) -> None:
@@ -158,18 +184,18 @@ def _on_glob(trace: Trace, callers: Callers, pattern: Any, deep: bool = False) -
 
 
 def _on_write(trace: Trace, callers: Callers, given: Any, *rest: Any) -> None:
-    if (path := _path(given)) and not any(name == "_rmtree_safe_fd" for _, name in callers):
+    if (path := _path(trace, given)) and not any(name == "_rmtree_safe_fd" for _, name in callers):
         trace.write(path)
 
 
 def _on_clearing(trace: Trace, callers: Callers, given: Any, *rest: Any) -> None:
-    if (path := _path(given)) and not any(module == "tempfile" for module, _ in callers):
+    if (path := _path(trace, given)) and not any(module == "tempfile" for module, _ in callers):
         trace.cleared = [*trace.cleared, path]
     _on_write(trace, callers, given)
 
 
 def _on_mkdir(trace: Trace, callers: Callers, given: Any, *rest: Any) -> None:
-    if path := _path(given):
+    if path := _path(trace, given):
         trace.make_folder(path)
 
 
@@ -179,7 +205,7 @@ def _on_rename(trace: Trace, callers: Callers, source: Any, target: Any, *rest: 
 
 
 def _on_copy(trace: Trace, callers: Callers, source: Any, target: Any, *rest: Any) -> None:
-    if path := _path(source):
+    if path := _path(trace, source):
         trace.read("read", path)
     _on_write(trace, callers, target)
 
@@ -199,6 +225,12 @@ def _on_process(trace: Trace, callers: Callers, *args: Any) -> None:
 def _on_network(trace: Trace, callers: Callers, *args: Any) -> None:
     if not any(name in ("socketpair", "_fallback_socketpair") for _, name in callers):
         trace.outside(Code.USES_NETWORK())
+
+
+def _on_http(trace: Trace, callers: Callers, connection: Any, data: Any) -> None:
+    trace.outside(Code.USES_NETWORK())
+    if isinstance(data, bytes) and not trace.may_have_written and (verb := _SENDS.match(data)):
+        trace.external = Code.SENDS(verb[1].decode())
 
 
 def _on_unpickling(trace: Trace, callers: Callers, module: str, name: str) -> None:
@@ -231,6 +263,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(["os.remove", "os.rmdir", "os.truncate"], _on_write),
     "shutil.rmtree": _on_clearing,
     **dict.fromkeys(["socket.connect", "socket.sendto", "socket.bind"], _on_network),
-    **dict.fromkeys(["socket.getaddrinfo", "http.client.send"], _on_network),
+    "socket.getaddrinfo": _on_network,
+    "http.client.send": _on_http,
     **dict.fromkeys(["subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"], _on_process),
 }

@@ -140,19 +140,19 @@ def show(data: dict[str, Any], metadata: Any = None, display_id: str = "") -> No
 
 
 def masked(event: Event) -> Event:
-    """Return the event without the values of secret-named environment variables."""
+    """Return the event without the secrets in it."""
     if isinstance(event, Printed | Noted):
         event.text = mask(event.text)
     elif isinstance(event, Displayed):
-        return replace(event, data=_masked(event.data), metadata=_masked(event.metadata))
+        return replace(event, data=mask_all(event.data), metadata=mask_all(event.metadata))
     return event
 
 
-def _masked(value: Any) -> Any:
+def mask_all(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _masked(part) for key, part in value.items()}
+        return {key: mask_all(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [_masked(part) for part in value]
+        return [mask_all(part) for part in value]
     return mask(value) if isinstance(value, str) else value
 
 

@@ -6,6 +6,7 @@ audit hook, which Python cannot remove: it returns at once when nothing is being
 
 import builtins
 import gc
+import getpass
 import io
 import os
 import sys
@@ -20,7 +21,8 @@ from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from flownb.engine.context import current, observer
 from flownb.tracing import audit
-from flownb.tracing.output import printer, shell, show
+from flownb.tracing.output import mask_all, printer, shell, show
+from flownb.values import secrets
 
 if TYPE_CHECKING:
     import asyncio
@@ -341,12 +343,42 @@ def for_unattended_kernel(ipython: Any) -> None:
 
     # As it exits, ipykernel may wait 10 s for a flush by a thread that it has just stopped.
     atexit.register(_patched, OutStream, {"flush_timeout": 0.1})
+    session, serialize = ipython.kernel.session, ipython.kernel.session.serialize
+
+    def serialize_masked(message: dict[str, Any], *args: Any, **options: Any) -> Any:
+        """Only the kernel knows the secrets that its cells have read."""
+        if isinstance(content := message.get("content"), dict):
+            shown = content.keys() & {"text", "data", "evalue", "traceback"}
+            message = message | {"content": content | {n: mask_all(content[n]) for n in shown}}
+        return serialize(message, *args, **options)
+
+    _patched(session, {"serialize": serialize_masked})
     reload = ipython.extension_manager.reload_extension
 
     def reload_others(name: str) -> Any:
         return None if name == "flownb" else reload(name)  # ours would get an ordinary session
 
     _patched(ipython.extension_manager, {"reload_extension": reload_others})
+
+
+@cache
+def notice_passwords(kernel: Any = None) -> None:
+    """Have what is typed at `getpass` count as a secret, in a terminal or in this kernel.
+
+    The functions beneath it are wrapped, since `getpass` itself may have been imported already.
+    """
+
+    def ask(real: Callable[..., str], *args: Any, **options: Any) -> str:
+        answer = real(*args, **options)
+        if options.get("password", kernel is None):
+            secrets.note("password", answer)
+        return answer
+
+    owner, name = getpass, "getpass" if sys.platform == "win32" else "_raw_input"
+    if kernel is not None:
+        owner, name = kernel, "_input_request"
+    if real := getattr(owner, name, None):
+        _patched(owner, {name: partial(ask, real)})
 
 
 def skip_iri_checker() -> None:

@@ -5,10 +5,11 @@ import math
 import os
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Any
 
 from flownb.engine.access import Access, file, may_meet
-from flownb.engine.reasons import Code, Reason
+from flownb.engine.reasons import Code, Reason, code_of
 from flownb.tracing import files
 from flownb.values.digests import digest_of
 
@@ -23,6 +24,8 @@ class Trace:
     cleared: Sequence[str] = ()  # the folders that it removed with all in them
     environ: dict[str, str] = field(default_factory=dict)  # name → digest of the value
     folder: str = ""  # the working folder, if it used any file
+    relative: dict[str, bool] = field(default_factory=dict)  # by path: whether it was given so
+    knows_folder: bool = False  # so its result may hold the working folder's path
     snapshot: Reason | None = None  # why its result is only a snapshot
     external: Reason | None = None  # how it reached outside, in a way that may be unsafe to repeat
     every_run: bool = False
@@ -45,6 +48,19 @@ class Trace:
     def inputs(self) -> list[tuple[tuple[str, str], str]]:
         """What it read of files, without the times, which change when the content does not."""
         return sorted((read, state.partition(" ")[0]) for read, state in self.reads.items())
+
+    @property
+    def may_have_written(self) -> bool:
+        """Whether it did more outside than read. A write to a server has a code of its own."""
+        return code_of(self.external) not in (None, Code.USES_NETWORK, Code.USES_DATABASE)
+
+    def locate(self, given: str) -> str:
+        """Return a path as an absolute one, and note whether it would move with the folder."""
+        path, is_relative = os.path.abspath(given), not os.path.isabs(given)
+        has_left = is_relative and self.folder and self.folder != os.getcwd()
+        if self.relative.setdefault(path, is_relative) != is_relative or has_left:
+            self.knows_folder = True
+        return path
 
     def copy(self) -> "Trace":
         if self.folder or self.cached:
@@ -108,7 +124,7 @@ class Trace:
             if not any(may_meet(pattern, os.path.basename(path)) for _, path in self.reads):
                 self.outside(Code.USES_CACHED_FILE(), external=False)
                 if "*" not in pattern:
-                    self.read("read", os.path.abspath(pattern))
+                    self.read("read", self.locate(pattern))
         for path in list(self.writes):
             if path in files.log_files():  # it will grow, so it only has to be there
                 self.writes[path] = files.PRESENT
@@ -160,18 +176,40 @@ class Trace:
             "external": self.external and self.external.to_json(),
             **{name: getattr(self, name) for name in _STORED_AS_IS},
         }
+        paths = {*(path for _, path in self.reads), *self.writes, *self.cleared}
+        if self.folder and not self.knows_folder and paths <= self.relative.keys():
+            stored["movable"] = {path: self.relative[path] for path in paths}
         return {name: value for name, value in stored.items() if value}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Trace":
         trace = cls(**{name: stored[name] for name in _STORED_AS_IS if name in stored})
         trace.reads = {(how, path): state for how, path, state in stored.get("reads", ())}
+        trace.relative = dict(stored.get("movable", ()))
         for name in stored.keys() & {"snapshot", "external"}:
             setattr(trace, name, Reason.from_json(stored[name]))
         return trace
 
 
 _STORED_AS_IS = ("writes", "appends", "cleared", "environ", "folder", "every_run")
+
+
+def moved_here(stored: dict[str, Any], *, is_kept: bool) -> dict[str, Any]:
+    """Return a stored trace as the working folder would have it, if its result holds there too."""
+    old, relative = stored["folder"], stored.get("movable")
+    # What was paid for follows a folder that has gone, where no file of the original is at risk.
+    if relative is None and not (is_kept and "snapshot" in stored and not os.path.exists(old)):
+        return stored
+
+    def here(path: str) -> str:
+        moves = relative.get(path) if relative else PurePath(path).is_relative_to(old)
+        return os.path.abspath(os.path.relpath(path, old)) if moves else path
+
+    moved = stored | {"folder": os.getcwd(), "cleared": [*map(here, stored.get("cleared", ()))]}
+    moved["reads"] = [[how, here(path), state] for how, path, state in stored.get("reads", ())]
+    for name in stored.keys() & {"writes", "appends", "movable"}:
+        moved[name] = {here(path): state for path, state in stored[name].items()}
+    return moved
 
 
 def digest_if_set_to(value: object) -> str:

@@ -37,8 +37,9 @@ from flownb.values.pickling import (
 Global = tuple[dict[str, Any], str]
 SLOW_TO_HASH = 0.01  # seconds
 UNHASHED = ("opaque", "figure")  # with these traits, a digest does not even tell what a value is
+BLIND = (*UNHASHED, "client", "signal")  # with these, two different values may have one digest
 _ADDRESS = ("base_url", "url", "host", "port", "dsn", "database")
-_CLASS_NOISE = frozenset(
+CLASS_NOISE = frozenset(
     "__dict__ __weakref__ __module__ __firstlineno__ __slotnames__ __static_attributes__ "
     "__abstractmethods__ __annotations_cache__ _abc_impl "
     # pydantic derives these from the fields, and puts addresses in them.
@@ -77,7 +78,7 @@ class Fingerprint:
     @property
     def blind(self) -> bool:
         """Whether two different values could have this digest."""
-        return any(trait in self.traits for trait in ("opaque", "client", "figure", "signal"))
+        return any(trait in self.traits for trait in BLIND)
 
 
 def members_digest(value: Any) -> str | None:
@@ -92,7 +93,12 @@ def digest_again(value: object) -> str:
 
 
 def fingerprint(
-    value: object, *, by_value: bool = False, find_sets: bool = True, named: bool = True
+    value: object,
+    *,
+    by_value: bool = False,
+    find_sets: bool = True,
+    named: bool = True,
+    using: "type[Hasher] | None" = None,
 ) -> Fingerprint:
     """Hash a value.
 
@@ -103,7 +109,7 @@ def fingerprint(
         return Fingerprint(xxhash.xxh3_128_hexdigest(pickle.dumps(value, 5)))
     found, start = Fingerprint(""), perf_counter()
     sink = _Sink(found.traits if find_sets else {"set": ""})
-    hasher = _Hasher(sink, found)
+    hasher = (using or Hasher)(sink, found)
     hasher.fast, hasher.unnamed, details = by_value, None if named else value, ""
     try:
         hasher.dump(value)
@@ -122,7 +128,7 @@ def fingerprint(
 def _digest_details(details: list[object]) -> str:
     """What only an annotation names is not used by the code, so it gives the value no traits."""
     sink = _Sink({"set": ""})
-    hasher = _Hasher(sink, Fingerprint(""))
+    hasher = Hasher(sink, Fingerprint(""))
     while details:
         hasher.dump(details)
         details, hasher.details = hasher.details, []
@@ -185,12 +191,12 @@ class _Sink:
         self.hash.update(xxhash.xxh3_128_digest(buffer.raw()))
 
 
-def _record(label: str, *parts: object) -> tuple[Any, ...]:
+def record(label: str, *parts: object) -> tuple[Any, ...]:
     # The parts go in as state, which is written after the object is memoised: cycles end there.
     return str, (label,), parts
 
 
-class _Hasher(pickle.Pickler):
+class Hasher(pickle.Pickler):
     def __init__(self, sink: _Sink, found: Fingerprint) -> None:
         super().__init__(sink, 5, buffer_callback=sink.buffer)
         self._found = found
@@ -224,11 +230,11 @@ class _Hasher(pickle.Pickler):
             return self._iterator
         self._found.traits |= traits
         if "queue" in traits:
-            return lambda queue: _record(name, queue.name)
+            return lambda queue: record(name, queue.name)
         if "client" in traits:
             return self._client
         if traits.keys() & {"opaque", "figure", "signal"}:
-            return lambda obj: _record(name)
+            return lambda obj: record(name)
         if library == "numpy" and name == "ndarray":
             return _array
         if library == "pandas":
@@ -248,22 +254,22 @@ class _Hasher(pickle.Pickler):
 
     def _class(self, kind: type) -> Any:
         if self._library(kind.__module__):
-            return _record("class", f"{kind.__module__}.{kind.__qualname__}")
+            return record("class", f"{kind.__module__}.{kind.__qualname__}")
         self._found.definitions.append(kind)
         members = _without_order(vars(kind))
-        body = [(k, members[k]) for k in sorted(members) if k not in _CLASS_NOISE]
+        body = [(k, members[k]) for k in sorted(members) if k not in CLASS_NOISE]
         self.details.append(" ".join(name for name in members if not name.startswith("_")))
         if isinstance(kind, ABCMeta) and (registered := sys.modules["_abc"]._get_dump(kind)[0]):
             self.details.append(sorted((reference() for reference in registered), key=repr))
         # Reading a class's annotations may create them.
         body = [(k, v) for k, v in body if k != "__annotations__" or v]
-        return _record("class", kind.__qualname__, type(kind), kind.__bases__, body)
+        return record("class", kind.__qualname__, type(kind), kind.__bases__, body)
 
     def _module(self, module: types.ModuleType) -> Any:
         if not self._library(module.__name__) and module.__name__ != "__main__":
             space = vars(module)
             self._found.reads += [(space, name) for name in space if not name.startswith("__")]
-        return _record("module", module.__name__)
+        return record("module", module.__name__)
 
     def _function(self, function: types.FunctionType) -> Any:
         space = function.__globals__
@@ -275,8 +281,8 @@ class _Hasher(pickle.Pickler):
             # A decorator's wrapper holds the user's function.
             wraps = is_copied(function) or libraries.is_local(function.__module__)
             if wraps and "registry" in vars(function):  # singledispatch, whose closure has a cache
-                return _record("function", name, vars(function)["registry"])
-            return _record("function", name, *(extras if wraps else ()))
+                return record("function", name, vars(function)["registry"])
+            return record("function", name, *(extras if wraps else ()))
         code = bytecode.read(function.__code__)
         self._found.definitions.append(function)
         self._found.reads += [(space, name) for name in code.reads]
@@ -286,12 +292,12 @@ class _Hasher(pickle.Pickler):
             if hints := function.__annotations__:
                 self.details += [f"{[*hints]}", *hints.values()]
         imported = [self._imported(space, *entry) for entry in code.imports]
-        return _record("function", code.digest, function.__doc__, *extras, vars(function), imported)
+        return record("function", code.digest, function.__doc__, *extras, vars(function), imported)
 
     def _cached(self, cached: Any) -> Any:
         if libraries.is_local(cached.__module__):
             self._found.traits["cache"] = cached.__name__
-        return _record("cached", cached.__wrapped__)
+        return record("cached", cached.__wrapped__)
 
     def _imported(self, space: dict[str, Any], name: str, level: int, names: Any) -> object:
         if level or libraries.is_local(name):
@@ -307,18 +313,18 @@ class _Hasher(pickle.Pickler):
         shown = [a for a in address if isinstance(a, str | int) or type(a).__name__ == "URL"]
         if any(re.match(r"sqlite[^:]*://(/:memory:)?$", str(a)) for a in shown):
             self._found.traits |= dict.fromkeys(("bound", "memory"), "database in memory")
-        return _record(type(client).__name__, *map(str, shown))
+        return record(type(client).__name__, *map(str, shown))
 
     def _opaque(self, obj: object) -> Any:
         self._found.traits.setdefault("opaque", type(obj).__name__)
-        return _record(type(obj).__name__)
+        return record(type(obj).__name__)
 
     def _iterator(self, obj: Any) -> Any:
         if name := global_generator(obj):  # it has versions of its own
             self._found.traits["generator"] = type(obj).__name__
-            return _record("global", name)
+            return record("global", name)
         if isinstance(obj, io.IOBase) and obj.closed:
-            return _record("closed file", getattr(obj, "name", None))
+            return record("closed file", getattr(obj, "name", None))
         self._found.traits["iterator"] = type(obj).__name__
         if isinstance(obj, io.TextIOWrapper):  # cloudpickle would take its whole text
             return self._opaque(obj)
@@ -328,7 +334,7 @@ class _Hasher(pickle.Pickler):
             code = types.FunctionType(frame.f_code, frame.f_globals, closure=cells)
             lazy = [v for v in frame.f_locals.values() if isinstance(v, Iterator) or callable(v)]
             self._opaque(obj)
-            return _record("generator", code, lazy)
+            return record("generator", code, lazy)
         return self._instance(obj)
 
     def _instance(self, obj: Any) -> Any:
@@ -343,7 +349,7 @@ class _Hasher(pickle.Pickler):
             if not reduced.replace(".", "").isidentifier():  # so no module has it
                 return self._opaque(obj)
             self._library(getattr(obj, "__module__", None))
-            return _record("global", getattr(obj, "__module__", None), reduced)
+            return record("global", getattr(obj, "__module__", None), reduced)
         if extra := left_out(obj, reduced):
             self.details.append(extra)
         if len(reduced) > 2 and type(reduced[2]) is dict:
@@ -359,13 +365,13 @@ class _Hasher(pickle.Pickler):
             columns = list(obj._iter_column_arrays())
             strided = (c for c in columns if hasattr(c, "strides") and not c.flags.c_contiguous)
             if obj.size <= _FEW_CELLS or next(strided, None) is None:
-                return _record(name, obj.columns, obj.index, columns, obj.attrs)
+                return record(name, obj.columns, obj.index, columns, obj.attrs)
         if name == "Series":
-            return _record(name, obj.name, obj.index, obj._values, obj.attrs)
+            return record(name, obj.name, obj.index, obj._values, obj.attrs)
         if hasattr(obj, "__arrow_array__") and "_pa_array" in getattr(obj, "__dict__", ()):
-            return _record(name, repr(obj.dtype), _compact(obj._pa_array))
+            return record(name, repr(obj.dtype), _compact(obj._pa_array))
         if name in ("DatetimeArray", "TimedeltaArray", "PeriodArray", "Categorical", "StringArray"):
-            return _record(name, obj.dtype, obj._ndarray, getattr(obj, "freq", None))
+            return record(name, obj.dtype, obj._ndarray, getattr(obj, "freq", None))
         reduced = self._instance(obj)
         if len(reduced) > 2 and isinstance(reduced[2], dict):
             state = {k: v for k, v in reduced[2].items() if k not in ("_cache", "_readonly")}
@@ -378,7 +384,7 @@ class _Hasher(pickle.Pickler):
         newest = sys.modules["polars"].CompatLevel.newest()
         frame = obj if hasattr(obj, "schema") else obj.to_frame()
         chunks = [column.chunks for column in frame.to_arrow(compat_level=newest).columns]
-        return _record(type(obj).__name__, repr(frame.schema), chunks)
+        return record(type(obj).__name__, repr(frame.schema), chunks)
 
 
 def _reads_clock(function: Any) -> bool:
@@ -398,11 +404,11 @@ def _without_order(state: Mapping[str, Any]) -> Mapping[str, Any]:
 def _array(array: Any) -> Any:
     kind = repr(array.dtype.descr) if array.dtype.names else array.dtype.str
     if array.dtype.hasobject:
-        return _record("objects", kind, array.shape, array.tolist())
+        return record("objects", kind, array.shape, array.tolist())
     transposed = array.flags.f_contiguous and not array.flags.c_contiguous
     flat = (array.T if transposed else array).ravel()
     content = xxhash.xxh3_128_digest(flat.view("u1") if flat.nbytes else b"")
-    return _record("array", f"{kind}{array.shape}{transposed}".encode() + content)
+    return record("array", f"{kind}{array.shape}{transposed}".encode() + content)
 
 
 def _compact(column: Any) -> Any:
@@ -414,19 +420,19 @@ def _compact(column: Any) -> Any:
 
 def _cell(cell: types.CellType) -> Any:
     try:
-        return _record("cell", cell.cell_contents)
+        return record("cell", cell.cell_contents)
     except ValueError:
-        return _record("empty cell")
+        return record("empty cell")
 
 
 _SIMPLE: dict[type, Callable[[Any], Any]] = {
     types.CellType: _cell,
-    types.CodeType: lambda code: _record("code", bytecode.read(code).digest),
-    types.MethodType: lambda method: _record("method", method.__func__, method.__self__),
-    types.MemberDescriptorType: lambda slot: _record("slot", slot.__name__),
-    types.MappingProxyType: lambda proxy: _record("proxy", dict(proxy)),
-    property: lambda p: _record("property", p.fget, p.fset, p.fdel),
-    classmethod: lambda method: _record("classmethod", method.__func__),
-    staticmethod: lambda method: _record("staticmethod", method.__func__),
-    functools.cached_property: lambda p: _record("cached property", p.func),
+    types.CodeType: lambda code: record("code", bytecode.read(code).digest),
+    types.MethodType: lambda method: record("method", method.__func__, method.__self__),
+    types.MemberDescriptorType: lambda slot: record("slot", slot.__name__),
+    types.MappingProxyType: lambda proxy: record("proxy", dict(proxy)),
+    property: lambda p: record("property", p.fget, p.fset, p.fdel),
+    classmethod: lambda method: record("classmethod", method.__func__),
+    staticmethod: lambda method: record("staticmethod", method.__func__),
+    functools.cached_property: lambda p: record("cached property", p.func),
 }

@@ -22,11 +22,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from importlib import import_module
+from importlib.util import MAGIC_NUMBER
 from typing import Any
 
 import cloudpickle
 
-from flownb.values import libraries
+from flownb.values import libraries, sources
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _DATA = ATOMS | {list, tuple, set, dict}
@@ -220,9 +221,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 return _cached, (obj.__wrapped__, obj.cache_parameters())
         elif isinstance(obj, types.CodeType):
             # The lines travel too, or a traceback could not show a notebook's code.
-            lines = linecache.cache.get(obj.co_filename, ())
-            in_memory = len(lines) == 4 and lines[1] is None
-            return _code, (marshal.dumps(obj), lines if in_memory else None)
+            origin = (MAGIC_NUMBER, obj.co_filename, (obj.co_name, obj.co_firstlineno))
+            return _code, (marshal.dumps(obj), sources.lines_in_memory(obj.co_filename), origin)
         elif isinstance(obj, types.CellType):
             # Filled afterwards, so that closures which share a cell still do.
             state = {"cell_contents": obj.cell_contents} if obj != types.CellType() else None  # type: ignore[assignment]
@@ -360,8 +360,11 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-def _code(data: bytes, lines: Any) -> types.CodeType:
-    code: types.CodeType = marshal.loads(data)
+def _code(data: bytes, lines: Any, origin: Any = (MAGIC_NUMBER,)) -> types.CodeType:
+    if origin[0] == MAGIC_NUMBER:
+        code: types.CodeType = marshal.loads(data)
+    else:  # another version's bytecode would crash Python
+        code = sources.recompiled("".join(lines[2]), *origin[1:])
     if lines:
         linecache.cache.setdefault(code.co_filename, lines)
     return code

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import textwrap
@@ -30,20 +31,34 @@ def script():
 
 @pytest.fixture
 def server():
-    """Answers each request with the number of requests so far."""
+    """Answers each request with the number of requests so far.
+
+    `on_request` is given that number, and may return another status, with headers.
+    `answer` is given the path, and may return another status, with a body.
+    """
+    counting = threading.Lock()
 
     class Counting(BaseHTTPRequestHandler):
         def do_GET(self):
-            running.count += 1
-            self.send_response(200)
+            with counting:
+                running.count = count = running.count + 1
+            status, headers = running.on_request(count) or (200, {})
+            status, body = running.answer(self.path) or (status, count)
+            self.send_response(status)
+            for header in headers.items():
+                self.send_header(*header)
             self.end_headers()
-            self.wfile.write(str(running.count).encode())
+            self.wfile.write(json.dumps(body).encode())
+
+        do_POST = do_GET
 
         def log_message(self, *args):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Counting) as running:
         running.count, running.url = 0, f"http://127.0.0.1:{running.server_port}/"
+        running.on_request = running.answer = running.handle_error = lambda *given: None
+        running.socket.listen(128)
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
         yield running
         running.shutdown()

@@ -30,7 +30,7 @@ def fetch():
 
 
 def publish(fetch):
-    assert Path("up").exists()
+    subprocess.run("test -e up", shell=True, check=True)
     return fetch
 
 
@@ -97,3 +97,29 @@ def test_a_run_that_tolerated_a_failure_is_finished(at):
         at(9, minute)
         assert run(fetch, each={"allow_failures": 1}).progress.rows["fetch"].state == "done"
     assert Path("sent").read_text() == "abab"
+
+
+def test_what_every_retry_does_anew_does_not_keep_the_data(at):
+    def state(minute):
+        at(9, minute)
+        flow = flownb.Flow("job")
+        flow.task(fetch)
+        flow.task(lambda fetch: 1, name="ping", keep="never")
+        flow.task(lambda: subprocess.run("false", check=True), name="send", after="ping")
+        return flow.start().wait().progress.rows["fetch"].state
+
+    assert list(map(state, (0, 6, 12))) == ["done", "reused", "done"]
+
+
+@pytest.mark.parametrize(("check", "state"), [(lambda f: 1 / 0, "done"), (lambda f: 1, "reused")])
+def test_data_is_fetched_again_unless_the_task_that_failed_on_it_was_mended(check, state, at):
+    def rows(check):
+        flow = flownb.Flow("job")
+        flow.task(fetch)
+        flow.task(lambda: mail("a"), name="mailed")
+        flow.task(check, name="check", needs=["fetch"], after="mailed")
+        return flow.start().wait().progress.rows
+
+    at(9, 0)
+    rows(lambda f: 1 / 0)
+    assert (rows(check)["fetch"].state, Path("sent").read_text()) == (state, "a")

@@ -106,7 +106,7 @@ def everything_in(folder):
 @pytest.mark.parametrize(
     "wrap", [str, lambda s: {"deep": [s] * 9000}, lambda s: np.array([s] * 9000)]
 )
-def test_a_secret_from_the_environment_is_neither_stored_nor_logged(wrap, monkeypatch):
+def test_a_secret_from_the_environment_is_neither_stored_in_clear_nor_logged(wrap, monkeypatch):
     monkeypatch.setenv("SHOP_API_TOKEN", "hunter2-hunter2")
     flow = flownb.Flow("test")
     flow.task(
@@ -114,7 +114,8 @@ def test_a_secret_from_the_environment_is_neither_stored_nor_logged(wrap, monkey
     )
     run = flow.run()
     assert "hunter2" in str(run["t"])
-    assert "holds the secret SHOP_API_TOKEN" in run.progress.rows["t"].reason
+    again = flow.run()
+    assert (again.progress.rows["t"].state, str(again["t"])) == ("reused", str(run["t"]))
     assert run.output("t") == flow.history(-1).output("t") == "[SHOP_API_TOKEN]\n"
     assert b"hunter2" not in everything_in(flow.folder)
 

@@ -15,7 +15,7 @@ import pytest
 from tests.cli.command import notebook
 
 ROOT = Path(__file__).parents[2]
-RELEASE = "6913120"
+FIRST_RELEASE, RELEASE = "a5284b7", "6913120"
 SCRIPT = """
 import json, sys, urllib.request
 import flownb
@@ -84,8 +84,11 @@ print(queue.items("completed", reveal=True)["result"].tolist())
 
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.check_output(["git", "archive", RELEASE, "flownb"], cwd=ROOT)
+    return check_out(RELEASE, tmp_path_factory.mktemp("release"))
+
+
+def check_out(commit, folder):
+    archive = subprocess.check_output(["git", "archive", commit, "flownb"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
     return folder
@@ -106,6 +109,14 @@ def python(request, monkeypatch):
     return run
 
 
+def write_job(kind, url):
+    if kind == "script":
+        Path("job.py").write_text(SCRIPT)
+        return ["job.py", url]
+    notebook(*(cell.replace("URL", repr(url)) for cell in CELLS))
+    return ["-m", "flownb", "run", "nb.ipynb"]
+
+
 def store_format():
     with closing(sqlite3.connect(Path(os.environ["FLOWNB_STORE"], "results.db"))) as db:
         return db.execute("pragma user_version").fetchone()[0]
@@ -119,12 +130,7 @@ def rows(run):
 @pytest.mark.parametrize("kind", ["script", "notebook"])
 def test_no_paid_call_is_repeated(kind, python, release, server):
     """The release pays for 6 kept calls and 4 others, and then its last task fails."""
-    if kind == "script":
-        Path("job.py").write_text(SCRIPT)
-        job = ["job.py", server.url]
-    else:
-        notebook(*(cell.replace("URL", repr(server.url)) for cell in CELLS))
-        job = ["-m", "flownb", "run", "nb.ipynb"]
+    job = write_job(kind, server.url)
     history = ["-m", "flownb", "history", "--json"]
     python(*job, code=release, status=1)
     paid, runs = Path("seen.json").read_text(), python(*history, code=release)
@@ -138,6 +144,17 @@ def test_no_paid_call_is_repeated(kind, python, release, server):
     assert (server.count, store_format(), Path("seen.json").read_text()) == (10, 2, paid)
     python(*job)  # a new run, which resumes nothing
     assert server.count == 10 + 4
+
+
+@pytest.mark.parametrize("kind", ["script", "notebook"])
+@pytest.mark.parametrize("python", ["plain"], indirect=True)
+def test_nor_is_one_that_the_first_release_kept(kind, python, server, tmp_path_factory):
+    job = write_job(kind, server.url)
+    Path("ready").touch()
+    python(*job, code=check_out(FIRST_RELEASE, tmp_path_factory.mktemp("first")))
+    python(*job)
+    # That release knew aliases in another way, so a cell that changed one cannot be vouched for.
+    assert server.count == 10 + 4 + (kind == "notebook")
 
 
 def test_a_queue_goes_on_where_it_was(python, release, server):

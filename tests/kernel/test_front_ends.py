@@ -178,6 +178,16 @@ def test_run_all_gives_the_pages_answer(kind, kernel, tmp_path):
             page.act(*story[-1], rng)
 
 
+def test_cells_that_may_have_gone_are_not_run_again(kernel, tmp_path):
+    """A new name gives every cell a new id, and so leaves all the old ones at the bottom."""
+    texts = [*pages.TOP, "%%task t\nxs.append(1)", "xs.append(2)", *pages.BOTTOM]
+    page, rng = RemoteVSCode(kernel, tmp_path, texts), random.Random(1)
+    for _ in range(3):
+        assert page.run_all() == pages.printed([cell.text for cell in page.cells])
+        page.act("rename", 2, rng)
+        page.act("copy", 3, rng)
+
+
 @pytest.mark.parametrize("kind", OTHERS)
 def test_each_notebook_has_a_flow_of_its_own_which_resumes(kind, kernel, tmp_path):
     def notebook(name, task):
