@@ -10,6 +10,8 @@ from flownb.flow.run import Displayable, Run, RunFailed, RunStopped
 from flownb.flow.waits import bookmark, uses
 from flownb.tracing import output as _output
 from flownb.tracing import patches as _patches
+from flownb.values.fingerprint import register_fingerprint
+from flownb.values.libraries import trust_library
 
 if TYPE_CHECKING:
     from flownb.flow.launch import run, start
@@ -50,11 +52,13 @@ __all__ = [
     "explore",
     "load_ipython_extension",
     "playground",
+    "register_fingerprint",
     "replay",
     "run",
     "start",
     "step",
     "stop_requested",
+    "trust_library",
     "unload_ipython_extension",
     "uses",
     "what_if",

@@ -15,10 +15,10 @@ ROOT = Path(__file__).parents[1]
 
 
 class Interpreter:
-    def __init__(self, hash_seed):
+    def __init__(self, hash_seed, preloaded=()):
         environment = os.environ | {"PYTHONHASHSEED": str(hash_seed), "PYTHONPATH": str(ROOT)}
         self._server = subprocess.Popen(
-            [sys.executable, "-B", "-P", "-m", __name__],
+            [sys.executable, "-B", "-P", "-m", __name__, *preloaded],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
@@ -48,7 +48,7 @@ def answer(folder, store, request):
 
 
 def serve():
-    for name in ("pandas", "pytest", "tests.notebook", "flownb.ipython.extension"):
+    for name in ("pandas", "pytest", "tests.notebook", "flownb.ipython.extension", *sys.argv[1:]):
         import_module(name)
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

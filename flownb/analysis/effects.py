@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from flownb.adapters import NAMES, adapter
 from flownb.analysis import paths
-from flownb.analysis.summary import SQL_WRITE, Call, Summary
+from flownb.analysis.summary import RECEIVER, SQL_WRITE, Call, Summary
 from flownb.engine.access import (
     DATABASE,
     FOLDERS,
     NUMPY_RANDOM,
-    POLARS_RANDOM,
     QUEUE,
     RANDOM,
     Access,
@@ -21,6 +21,7 @@ from flownb.engine.access import (
     Resource,
     file,
     of_kind,
+    url,
 )
 from flownb.engine.reasons import Code, Reason
 from flownb.values import bytecode, libraries
@@ -53,12 +54,15 @@ class Prediction:
     snapshot: Reason | None = None
     plots: bool = False
     pickles: bool = False
+    runs_sql: bool = False  # in which a library finds frames by their variables' names
+    changes_values_of: set[str] = field(default_factory=set)  # any at all, of these libraries
+    words: set[str] = field(default_factory=set)  # in the text of all code within reach
     spawns: bool = False  # it starts code that may outlast it
     thread_bound: str = ""  # the type of a value that works only on its own thread
 
     @property
     def services(self) -> list[Resource]:
-        return self.access.of_kind(Kind.SERVICE)
+        return [*self.access.of_kind(Kind.SERVICE), *self.access.of_kind(Kind.URL)]
 
     @property
     def seeds(self) -> list[Resource]:
@@ -113,6 +117,7 @@ OUTSIDE_WRITE = re.compile(
     r"(insert|upload|create|drop|put|delete|write|send)(_\w+)?"
 )
 DATABASES = _words("MySQLdb apsw duckdb psycopg psycopg2 pymysql pyodbc sqlalchemy sqlite3")
+OBJECT_STORES = _words("adlfs boto3 botocore fsspec gcsfs minio obstore s3fs smart_open")
 PLOTS = re.compile(
     r"plot(_\w+)?|\w+_plot|hist|boxplot|scatter_matrix|dendrogram|from_estimator|from_predictions"
 )
@@ -161,6 +166,8 @@ def library_call(
 ) -> None:
     """Add what a call of a library's function does, whatever values it is given."""
     library, *_, name = dotted.split(".")
+    if library in NAMES:
+        prediction.libraries.add(library)
     lists_names = name in ("dir", "vars") and not call.arguments
     if library == "builtins" and (name in OPAQUE or lists_names):
         prediction.opaque = prediction.opaque or name
@@ -207,7 +214,8 @@ def may_set_state(dotted: str) -> bool:
     Until its library is loaded, any function may be one.
     """
     library, *path = dotted.split(".")
-    is_known = library in NO_STATE or "random" in dotted
+    is_known = library in NO_STATE or "random" in dotted or path[-1].endswith("_seed")
+    is_known |= adapter(library).state is not None
     is_known |= library in libraries.DRAWING and "register" not in path[-1]
     if is_known or not libraries.is_self_contained(library) or CHANGES_SETTING.fullmatch(dotted):
         return False
@@ -226,9 +234,6 @@ def _random_call(prediction: Prediction, dotted: str, call: Call, text: Argument
     library, *_, name = dotted.split(".")
     if name in SEEDS_ITSELF and library == "scipy" and not {"seed", "rng"} & {*call.arguments}:
         prediction.is_snapshot(Code.UNSEEDED())
-    if (library, name) == ("polars", "set_random_seed"):
-        prediction.access.binds.add(POLARS_RANDOM)
-        prediction.access.writes.add(POLARS_RANDOM)
     if library != "random" and not dotted.startswith("numpy.random."):
         return
     generator = RANDOM if library == "random" else NUMPY_RANDOM
@@ -257,18 +262,26 @@ def _is_stopwatch(call: Call, summary: Summary) -> bool:
     return call.name in ("time", "time_ns") and not summary.clock_uses
 
 
-def file_call(prediction: Prediction, name: str, library: str, text: ArgumentText) -> None:
+def file_call(
+    prediction: Prediction, call: Call, name: str, library: str, text: ArgumentText
+) -> None:
     """Add the files that a library's function uses or, with no `library`, that a method does."""
-    native = library in libraries.READS_FILES_IN_C or "parquet" in name or name == "save_model"
+    native = library in libraries.READS_FILES_IN_C or adapter(library).reads_files_in_c
+    native |= ("parquet" in name and library != "duckdb") or name == "save_model"
+    native |= (library, name) == ("torch", "save")
     if not library and name.startswith(("write_", "sink_")):
         native |= name not in ("write_text", "write_bytes")
+    if native and RECEIVER in call.texts:  # a name that was imported may be the unwrapped function
+        owners = [library] if library else NAMES & prediction.libraries
+        native = not any(adapter(owner).watches(name) for owner in owners)
     accesses = [prediction.access, prediction.native] if native else [prediction.access]
     for how, pattern in paths.file_uses(name, library, text):
         if how == "mkdir":
             prediction.access.binds.add(FOLDERS)
             continue
-        for access in accesses:
-            (access.writes if how == "write" else access.reads).add(file(pattern))
+        resource = url(pattern) if "://" in pattern else file(pattern)
+        for access in accesses[:1] if "://" in pattern else accesses:
+            (access.writes if how == "write" else access.reads).add(resource)
 
 
 def services_called(call: Call, dotted: str) -> Iterator[Resource]:
@@ -285,11 +298,14 @@ def services_behind(info: ValueInfo) -> Iterator[Resource]:
     elif "client" in info.traits or info.kind in ("module", "definition") or info.imported:
         top = info.imported.partition(".")[0]
         for library in info.libraries | ({top} if top and not libraries.is_local(top) else set()):
-            if not libraries.is_self_contained(library):
+            is_open = "client" in info.traits and library.lstrip("_") in DATABASES
+            if is_open or not libraries.is_self_contained(library):
                 yield _service(library)
 
 
 def _service(library: str) -> Resource:
+    if library in OBJECT_STORES:
+        return url("*")
     return DATABASE if library.lstrip("_") in DATABASES else Resource(Kind.SERVICE, library)
 
 
@@ -298,6 +314,7 @@ def writes_to_service(call: Call, discarded: bool, text: ArgumentText) -> bool:
         (discarded and not OUTSIDE_READ.fullmatch(call.name))
         or OUTSIDE_WRITE.fullmatch(call.name)
         or call.chain == ("shelve", "open")
+        or (call.name == "open" and not {*(text("mode") or text(1) or "")}.isdisjoint("wax*"))
         or SQL_WRITE.match(text(0) or "")
     )
 

@@ -11,6 +11,12 @@ class Placeholder(NamedTuple):
     name: str
 
 
+class Exact(str):
+    """Text that is known whole, so that a `*` in it is a glob's."""
+
+    __slots__ = ()
+
+
 Template = tuple[str | Placeholder, ...]
 ANYTHING: Template = ("*",)
 NOT_A_FILE = "\0"
@@ -63,7 +69,8 @@ def template(node: ast.AST | None, local: Mapping[str, Template]) -> Template:
 
 def fill(text: Template, value_of: Callable[[str], object]) -> str:
     values = (value_of(part.name) if isinstance(part, Placeholder) else part for part in text)
-    return "".join(str(v) if isinstance(v, str | int | os.PathLike) else "*" for v in values)
+    pieces = [str(v) if isinstance(v, str | int | os.PathLike) else "*" for v in values]
+    return "".join(pieces) if "*" in pieces else Exact("".join(pieces))
 
 
 def file_uses(
@@ -82,7 +89,7 @@ def file_uses(
         uses = [("mkdir", subject)]
     elif name in _LISTS or name in ("glob", "iglob", "rglob"):
         uses = [("read", "*" if name in _LISTS else f"{text(-1)}/" * (not library) + str(first))]
-    elif name in _WRITES_LAST:
+    elif name in _WRITES_LAST or (library, name) == ("torch", "save"):
         uses = [("write", text(1))]
     elif name in _SYSTEM_WRITES and library in ("os", "shutil"):
         tree = "tree" in name
@@ -90,4 +97,4 @@ def file_uses(
     elif _READS.fullmatch(name) or _WRITES.fullmatch(name):
         uses = [("read" if _READS.fullmatch(name) else "write", first)]
         uses += [("read", first)] if text("mode") == "a" else []
-    return [(how, p) for how, p in uses if p and NOT_A_FILE not in p and "://" not in p]
+    return [(how, p) for how, p in uses if p and NOT_A_FILE not in p]

@@ -17,13 +17,14 @@ from importlib.util import resolve_name
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from flownb.adapters import NAMES, adapter
+from flownb.adapters.base import CallSite
 from flownb.analysis import effects, paths
 from flownb.analysis.effects import ArgumentText, Prediction
 from flownb.analysis.summary import MADE, PART, RECEIVER, SAME, Call, Summary, Use, summary_of
 from flownb.engine.access import (
     DATABASE,
     NUMPY_RANDOM,
-    POLARS_RANDOM,
     QUEUE,
     RANDOM,
     Kind,
@@ -329,6 +330,7 @@ class _Predictor:
 
     def _add_calls(self) -> None:
         scopes = list(self._scopes.values())
+        self.prediction.libraries = libraries.with_reached(self.prediction.libraries)
         discarded = [call for scope in scopes for call in scope.summary.calls if call.discarded]
         for call in discarded:  # grows
             for callee in self._discard(call):
@@ -341,6 +343,7 @@ class _Predictor:
                 if not self._sites[call].callee:
                     self._add_call(call, scope)
             self.prediction.members |= summary.members
+            self.prediction.words |= summary.words
             if (
                 scope.space is None
                 and "__name__" in summary.mentions
@@ -390,14 +393,14 @@ class _Predictor:
         if name in ("eval", "sql") and dotted:  # a library's own takes bare names
             words = re.findall(r"[^\W\d]\w*", text(0) or "")
             prediction.globals_read.update(w for w in words if self._lookup(w) is not UNKNOWN)
-        effects.file_call(prediction, name, dotted.partition(".")[0], text)
+        effects.file_call(prediction, call, name, dotted.partition(".")[0], text)
         prediction.plots |= bool(effects.PLOTS.fullmatch(name))
         prediction.spawns |= call.name in effects.SPAWNS
         if effects.MAY_SAMPLE.fullmatch(call.name) and "random_state" not in scope.summary.keywords:
             prediction.may_sample = True
-            draws = call.name in ("sample", "shuffle") and "seed" not in call.arguments
-            if draws and "polars" in prediction.libraries:
-                self._access.writes.add(POLARS_RANDOM)
+        for library in NAMES & prediction.libraries:
+            site = CallSite(dotted, name, call.arguments, text, call.discarded)
+            adapter(library).predict(site, prediction)
         effects.method_call(prediction, call)
         self._use_services(effects.services_called(call, dotted), call, scope)
 
@@ -419,6 +422,7 @@ class _Predictor:
         for service in services:
             discarded = call.discarded or scope.discarded
             writes = effects.writes_to_service(call, discarded, self._text(call, scope))
+            writes &= not adapter(service.name).is_query(call.chain)
             (self._access.writes if writes else self._access.reads).add(service)
 
     def _text(self, call: Call, scope: _Scope) -> ArgumentText:
@@ -495,6 +499,9 @@ class _Predictor:
                 self._flows += [(callback, name, ref) for name in callback.summary.parameters]
         if not site.dotted:
             self._call_method(ref, place, call, scope)
+        elif place == RECEIVER and RECEIVER not in call.texts and ref.info.kind == "object":
+            if libraries.adapters_of(type(ref.info.value)):  # a model that is called, say
+                self._change(ref, sure=False)
         elif place != RECEIVER and effects.changes_any_argument(call, site.dotted):
             self._change(ref, sure=False)
         if place == 0 and not use.link.depth and effects.changes_first_argument(call, site.dotted):

@@ -84,6 +84,7 @@ class Summary:
     derives: dict[str, Links] = field(default_factory=dict)  # the names that it binds
     mentions: set[str] = field(default_factory=set)  # every name that it loads
     quoted: set[str] = field(default_factory=set)  # names inside queries and formulas
+    words: set[str] = field(default_factory=set)  # in its text
     compared: set[str] = field(default_factory=set)  # by `is`, here or in what it defines
     keywords: set[str] = field(default_factory=set)  # of all its calls
     writes_sql: bool = False  # some text in it is a statement that changes a database
@@ -223,6 +224,7 @@ class _Summarizer(ast.NodeVisitor):
     def visit_Constant(self, node: ast.Constant) -> Links:
         if isinstance(node.value, str) and len(node.value) < 10_000:
             self.summary.quoted.update(re.findall(r"(?<!\w)@([^\W\d]\w*)", node.value))
+            self.summary.words.update(re.findall(r"[^\W\d]\w*", node.value))
             self.summary.writes_sql |= bool(SQL_WRITE.match(node.value))
             if "~" in node.value:  # a model formula may call the notebook's functions
                 self.summary.quoted.update(re.findall(r"([^\W\d]\w*)[(.]", node.value))

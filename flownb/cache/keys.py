@@ -134,7 +134,10 @@ class Key:
         if "unsteady" in self.traits:
             return Code.MAY_CALL(self.traits["unsteady"])
         unknown = sorted(name for name in self.libraries if not libraries.is_self_contained(name))
-        return Code.USES_LIBRARY(unknown[0]) if unknown else None
+        if not unknown:
+            return None
+        is_client = unknown[0] in sys.stdlib_module_names or unknown[0] in libraries.CLIENTS
+        return (Code.USES_LIBRARY if is_client else Code.USES_UNKNOWN_LIBRARY)(unknown[0])
 
 
 def qualified(space: dict[str, Any], name: str) -> str:

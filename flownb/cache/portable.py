@@ -120,7 +120,7 @@ class _PortableHasher(Hasher):
         return record("function", sources.spelled([node.args, node.body]), *extras)
 
     def _class(self, kind: type) -> Any:
-        if library := self._library(kind.__module__):  # which may have moved it within itself
+        if library := self._library(kind.__module__, kind):  # which may have moved it within itself
             return record("class", library, kind.__qualname__)
         self._found.definitions.append(kind)
         body = {name: value for name, value in vars(kind).items() if _is_authored(name, value)}
@@ -130,10 +130,10 @@ class _PortableHasher(Hasher):
             body["__dataclass_fields__"] = [(f.name, f.default_factory) for f in fields.values()]
         return record("class", kind.__qualname__, kind.__bases__, sorted(body.items()))
 
-    def _instance(self, obj: Any) -> Any:
+    def _instance(self, obj: Any, *, sorts_sets: bool = False) -> Any:
         if isinstance(obj, Enum):
             return record("member", type(obj), obj.name)
-        return super()._instance(obj)
+        return super()._instance(obj, sorts_sets=sorts_sets)
 
 
 def _is_authored(name: str, member: Any) -> bool:

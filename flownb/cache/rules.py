@@ -60,6 +60,8 @@ def facts_of(key: Key) -> dict[str, Any]:
     facts: dict[str, Any] = {"packages": libraries.versions(key.libraries)}
     if not key.libraries.isdisjoint(libraries.USES_TIME_ZONE):
         facts["time zone"] = _time_zone()
+    if trusted := key.libraries & libraries.trusted:
+        facts["trusted"] = sorted(trusted)
     return facts
 
 
@@ -86,6 +88,13 @@ def package_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reas
             if version != (now := libraries.version(name)):
                 return Code.PACKAGE_CHANGED(name, version, now)
     return None
+
+
+def trust_withdrawn(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
+    doubted = (
+        name for name in result.facts.get("trusted", ()) if not libraries.is_self_contained(name)
+    )
+    return None if policy.keep else next(map(Code.NO_LONGER_TRUSTED, doubted), None)
 
 
 def time_zone_changed(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | None:
@@ -145,6 +154,7 @@ def too_old(result: Recorded, trace: Trace, policy: ReusePolicy) -> Reason | Non
 
 RULES = (
     package_changed,
+    trust_withdrawn,
     time_zone_changed,
     file_or_environment_changed,
     output_changed,

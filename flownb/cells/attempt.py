@@ -8,16 +8,18 @@ from flownb.cache import rules
 from flownb.cache.keys import Key, Part
 from flownb.cells import process_state, program
 from flownb.cells.cell import Cell, CellVersion, Result
+from flownb.cells.index import nearest
 from flownb.cells.input_guard import InputGuard, is_mutable
 from flownb.cells.keys import globals_in
 from flownb.cells.notebook import Notebook
-from flownb.cells.prediction import predict
+from flownb.cells.prediction import info_at, may_be_table, predict
 from flownb.cells.source import ITEM, LAST
-from flownb.engine.access import GENERATORS, Kind, Resource, of_kind, variable
+from flownb.engine.access import Kind, Resource, of_kind, variable
 from flownb.engine.errors import TaskError, suggest
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
 from flownb.flow.runnable import expected_trace
+from flownb.flow.turns import connections_in
 from flownb.flow.version import family
 from flownb.lanes.job import Job
 from flownb.lanes.remote import transfer_error
@@ -48,12 +50,28 @@ def pins_of(cell: Cell, notebook: Notebook, globals_: Iterable[Resource] = ()) -
             pins[resource] = WRITING if writes else index.version(resource, cell)
     for resource in process_state.state_used(prediction, globals_):
         version = index.version(resource, cell)
-        ordered = version or resource in prediction.outputs or resource not in GENERATORS
+        ordered = version or resource in prediction.outputs or not resource.is_generator
         pins[resource] = WRITING if ordered and resource in prediction.mutates else version
+        if resource in prediction.mutates and not ordered:
+            # A cell that may draw is kept from those that do, or their draws would count as its.
+            pins[Resource(Kind.TURN, resource.name)] = resource in prediction.access.writes
+    pins |= dict.fromkeys(connections_of(cell, notebook), WRITING)
     pins |= dict.fromkeys(of_kind(Kind.STATE, prediction.mutates), WRITING)
     above = tuple(setter.result for setter in index.setters if setter.position < cell.position)
     pins[_SETTINGS] = WRITING if prediction.alone else above
     return pins
+
+
+def connections_of(cell: Cell, notebook: Notebook) -> list[Resource]:
+    """Return the connections and cursors among a cell's inputs that serve one thread at a time."""
+    versions = (notebook.index.version(r, cell) for r in predict(cell, notebook).inputs)
+    clients = (
+        v
+        for v in versions
+        if v and v.is_live and "client" in v.info.traits and not cell.shares(v.resource)
+    )
+    found = (connection for version in clients for connection in connections_in(version.walk))
+    return [Resource(Kind.TURN, type(c).__name__, str(id(c))) for c in found]
 
 
 def pinned_by_both(one: Pins, other: Pins) -> Resource | None:
@@ -76,6 +94,10 @@ def mutated_in_use(changer: Cell, reader: Cell, notebook: Notebook) -> Resource 
             if not family([version]).isdisjoint(used):
                 return resource
     return None
+
+
+class StartOver(BaseException):
+    """Ends an attempt that cannot count. It is no `Exception`, so handlers let it through."""
 
 
 class CellAttempt(InputGuard):
@@ -159,6 +181,8 @@ class CellAttempt(InputGuard):
         self.start_trace(expected_trace(self.key, prediction))
         if self.source.opaque:
             self.trace.outside(Code.USES(self.source.opaque), external=False)
+        if self.lane not in REMOTE and not (cell.each or self._is_bare):
+            self.trace.on_look_up = self._check_names
         self.state.start()
         self._lend()
         self._clear_stale_caches()
@@ -172,6 +196,19 @@ class CellAttempt(InputGuard):
             thread_settings,
             bool(prediction.alone),
         )
+
+    def _check_names(self, words: set[str]) -> None:
+        """End the attempt if a query names a frame that it was not given."""
+        cell, notebook = self.cell, self.notebook
+        with notebook.lock:
+            others = (
+                words - cell.seen_in_sql - {resource.name for resource in self.prediction.inputs}
+            )
+            given = (w for w in sorted(others) if nearest(notebook.index.givers(variable(w)), cell))
+            if missed := [name for name in given if may_be_table(info_at(name, cell, notebook))]:
+                cell.seen_in_sql.update(missed)
+                cell.prediction, self.conflict = None, Code.NAMED_IN_SQL(missed[0])
+                raise StartOver(self.conflict)
 
     def _clear_stale_caches(self) -> None:
         """A cached function must not answer from globals that an edit has since replaced."""
@@ -285,7 +322,7 @@ class CellAttempt(InputGuard):
         moved = [] if self.lane in REMOTE else self.state.moved()
         detached = {copy.resource for copy in self.notebook.index.detached(mutated, cell)}
         written, released = self.consume(mutated)
-        ordered = {r for r in moved if self.state.inputs[r] or r not in GENERATORS}
+        ordered = {r for r in moved if self.state.inputs[r] or not r.is_generator}
         if cell.seen_mutating or mutated or moved or self.prediction.alone:
             cell.prediction = None
         if self.in_order:  # nothing is forgotten, so that no change is a surprise twice
@@ -349,7 +386,9 @@ class CellAttempt(InputGuard):
 
     def result(self, mutated: Iterable[Resource] = (), moved: Collection[Resource] = ()) -> Result:
         result = self.new_result(mutated)
-        result.inputs |= self.state.read(moved)
+        result.inputs |= self.state.read(moved) | (
+            {} if self.cell.name else self.state.watched_inputs
+        )
         result.code, result.in_order = self.code, self.in_order
         result.facts = rules.facts_of(self.key)
         result.settings = self.key.parts.get(Part.SETTINGS, "")

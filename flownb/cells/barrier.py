@@ -9,7 +9,7 @@ import os
 import time
 from contextlib import suppress
 
-from flownb.cells.attempt import CellAttempt
+from flownb.cells.attempt import CellAttempt, StartOver
 from flownb.cells.cell import Cell
 from flownb.cells.prediction import predict
 from flownb.cells.runnable import RunState
@@ -25,10 +25,6 @@ from flownb.tracing import files
 from flownb.tracing.pyplot import pyplot_lock
 
 POLL_SECONDS = 0.01
-
-
-class WriteRefused(BaseException):
-    """Ends an attempt just before a write. It is no `Exception`, so handlers let it through."""
 
 
 class WriteBarrier:
@@ -51,7 +47,7 @@ class WriteBarrier:
         return []
 
     def hold(self, attempt: CellAttempt, node: Node, job: Job, path: str, destroys: bool) -> None:
-        """Block the attempt's thread until it may write, or else raise `WriteRefused`."""
+        """Block the attempt's thread until it may write, or else raise `StartOver`."""
         cell, host, shown = attempt.cell, job.host, files.shown(path)
         with self._notebook.lock:
             destroys = destroys and bool(self._sequencer.open_above(cell))
@@ -71,7 +67,7 @@ class WriteBarrier:
         if attempt.trace.external and not job.over:
             return  # it cannot be done over, so validation has the last word
         attempt.conflict = reason
-        raise WriteRefused(reason)
+        raise StartOver(reason)
 
     def _may_write(self, attempt: CellAttempt, path: str, destroys: bool) -> bool | None:
         """Return None for as long as waiting may help."""

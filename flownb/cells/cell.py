@@ -8,7 +8,7 @@ from typing import Any
 from flownb.analysis.effects import Prediction
 from flownb.cache.keys import hashed_name
 from flownb.cells.source import Source
-from flownb.engine.access import Resource
+from flownb.engine.access import Kind, Resource
 from flownb.engine.events import Output
 from flownb.engine.reasons import Reason
 from flownb.flow.functions import NO_OPTIONS
@@ -124,6 +124,18 @@ class Result:
         ):
             code, names = self.source.statements_for(version.name)
             used = {r: v for r, v in used.items() if r.is_variable and r.name in names}
+        if "handle" in version.fingerprint.traits:
+            return self.provenance()
+        return self._digest(code, used)
+
+    def provenance(self) -> str:
+        """Return a digest of all that went into it, which is a new one if that is not all known."""
+        if self.source is None or self.trace.snapshot:
+            return os.urandom(16).hex()
+        given = {r: v for r, v in self.inputs.items() if v and r.kind is not Kind.SETTING}
+        return self._digest(self.source.digest, dict(given))
+
+    def _digest(self, code: str, used: "dict[Resource, CellVersion | None]") -> str:
         try:
             inputs = sorted((hashed_name(r), v and v.digest) for r, v in used.items())
         except (Lost, RecursionError):
@@ -155,6 +167,7 @@ class Cell:
     failure: Result | None = None  # what its failed attempt read
     prediction: CellPrediction | None = None
     seen_mutating: set[Resource] = field(default_factory=set)  # though no source shows it
+    seen_in_sql: set[str] = field(default_factory=set)  # the same, of the frames that it reads
     follows: dict["Cell", Reason] = field(default_factory=dict)  # order found at run time
     executed_at: float = 0.0
     holds_since: float = 0.0  # the kernel keeps the snapshots that were taken from then on

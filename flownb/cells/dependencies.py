@@ -13,7 +13,6 @@ from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import info_at, predict
 from flownb.engine.access import (
-    GENERATORS,
     NUMPY_RANDOM,
     POLARS_RANDOM,
     Access,
@@ -66,6 +65,8 @@ class Dependency:
         if not (advice and self.caution):
             return said
         first = self.carries[0]
+        if not (first.is_variable or first.kind is Kind.GLOBAL or first == NUMPY_RANDOM):
+            return said
         return (
             Code.LIFT_BY_SEED(said)
             if first == NUMPY_RANDOM
@@ -185,6 +186,7 @@ def _explain(conflict: Conflict, upper: Cell, cell: Cell, notebook: Notebook) ->
     """Return the dependency that a conflict amounts to, if any."""
     hazard, resources = conflict
     kind = resources[0].kind if resources else None
+    kind = Kind.SERVICE if kind is Kind.URL else kind
     has_had_effect = not upper.name and upper.is_fresh
     if hazard is Hazard.CHECK:
         return _on_check(resources, upper, cell, notebook)
@@ -208,9 +210,9 @@ def _explain(conflict: Conflict, upper: Cell, cell: Cell, notebook: Notebook) ->
     if kind is Kind.FOLDERS:
         return Dependency(upper, Need.EFFECT, Code.MAKES_FOLDER())
     if kind is Kind.SERVICE and hazard is Hazard.WRITE:
-        return Dependency(upper, Need.EFFECT, Code.MAY_WRITE_SERVICE(resources[0].name))
+        return Dependency(upper, Need.EFFECT, Code.MAY_WRITE_SERVICE(_shown(resources[0])))
     if kind is Kind.SERVICE:
-        return Dependency(upper, Need.ORDER, Code.MAY_READ_SERVICE(resources[0].name))
+        return Dependency(upper, Need.ORDER, Code.MAY_READ_SERVICE(_shown(resources[0])))
     if kind is Kind.FILE:
         return Dependency(upper, Need.ORDER, Code.MAY_READ_FILE(_shown(resources[0])))
     return _on_mutation(conflict, upper, cell, notebook)
@@ -223,7 +225,7 @@ def _on_mutation(
     resources = [
         r
         for r in unshared
-        if r not in (*GENERATORS, POLARS_RANDOM) or _is_seeded(r, upper, notebook)
+        if not (r.is_generator or r == POLARS_RANDOM) or _is_seeded(r, upper, notebook)
     ]
     if not resources:
         return None
@@ -261,7 +263,7 @@ def _on_check(
 
 
 def _shown(resource: Resource) -> str:
-    if resource.kind is not Kind.FILE:
+    if resource.kind not in (Kind.FILE, Kind.URL):
         return str(resource)
     return "a file" if "*" in resource.name else os.path.basename(resource.name)
 
@@ -273,7 +275,7 @@ def _with_aliases(cell: Cell, acting: list[Cell], notebook: Notebook) -> Access:
     if not any(predict(other, notebook).mutates for other in [cell, *acting]):
         return access
     # Redoing a cell with outside effects is not safe, so it heeds even remote possibilities.
-    wary = any(resource.kind in (Kind.SERVICE, Kind.FILE) for resource in access.writes)
+    wary = any(resource.kind in (Kind.SERVICE, Kind.URL, Kind.FILE) for resource in access.writes)
     edges: dict[Resource, set[Resource]] = {}
     for upper in acting:
         for one, other in _future_aliases(upper, notebook, wary):

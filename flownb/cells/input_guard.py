@@ -9,7 +9,7 @@ from typing import Any
 from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
-from flownb.engine.access import Resource
+from flownb.engine.access import Kind, Resource, of_kind
 from flownb.flow.version import Lost, family
 from flownb.tracing.files import log_buffers
 from flownb.tracing.trace import Trace
@@ -67,6 +67,12 @@ class InputGuard:
             trace.write(path)
         if not self.cell.name:
             trace.max_hashed = MAX_HASHED_BY_PLAIN_CELL
+        trace.may_change_state = not self.cell.each and any(
+            r.owner for r in of_kind(Kind.STATE, self.prediction.mutates)
+        )
+        for version in filter(None, self.inputs.values()):
+            if version.resource.is_variable and "handle" in version.info.traits:
+                _inherit(trace, version)
 
     def mutated(self, *, presuming: bool = True) -> set[Resource]:
         """Return the inputs that have changed.
@@ -133,6 +139,18 @@ class InputGuard:
                     member.in_memory_database = True
                 if has_files:
                     member.open_files |= version.walk.open_files()
+
+
+def _inherit(trace: Trace, handle: CellVersion) -> None:
+    """A lazy query reads its files when it is used, and not when it is made."""
+    made = handle.origin.trace
+    if handle.info.traits["handle"].endswith("Connection"):
+        return
+    for how, path in made.reads:
+        trace.relative.setdefault(path, made.relative.get(path, False))
+        trace.read(how, path)
+    if made.snapshot:
+        trace.outside(made.snapshot, external=False)
 
 
 def is_mutable(version: CellVersion) -> bool:

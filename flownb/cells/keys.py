@@ -16,7 +16,7 @@ from flownb.cells.index import family_above
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.process_state import notice_reloads, settings_digest
-from flownb.engine.access import GENERATORS, Kind, Resource, variable
+from flownb.engine.access import Kind, Resource, variable
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.version import Lost
 from flownb.tracing.module_globals import homes_of
@@ -183,7 +183,7 @@ def conditions_of(result: Result) -> dict[str, Any]:
         found["changed"] = sorted(resource.name for resource in result.mutated)
         members = filter(None, map(result.inputs.get, result.mutated))
         found["family"] = _family_digest(list(members), result.cell)
-    if used := {r.name: v and v.digest for r, v in result.inputs.items() if r in GENERATORS}:
+    if used := {r.name: v and v.digest for r, v in result.inputs.items() if r.is_generator}:
         found["generators"] = used
     return found
 

@@ -58,7 +58,12 @@ def _local_state(cell: Cell, notebook: Notebook) -> list[Resource]:
     ordered = (r for r in changed if r.kind is Kind.GLOBAL or notebook.index.version(r, cell))
     index, found = (
         notebook.index,
-        {*ordered, *prediction.seeds, *of_kind(Kind.STATE, prediction.access.binds)},
+        {
+            *ordered,
+            *prediction.seeds,
+            *of_kind(Kind.STATE, prediction.access.binds),
+            *(r for r in of_kind(Kind.STATE, prediction.mutates) if r.owner),
+        },
     )
     # Another process has only copies of definitions, and its own copy of each local module.
     for resource in prediction.access.writes & prediction.inputs.keys():

@@ -46,7 +46,9 @@ def add_outputs(
         if resource.is_variable:
             found = version.hold(value, fingerprint(value)).fingerprint
             unhashed = found.blind or ("cache" in found.traits and resource in result.mutated)
-            if unhashed and kind_of(value) != "client":
+            # A plain cell's handle has one digest, whether the kernel or a run executed the cell.
+            is_handle = "handle" in found.traits and result.cell.name
+            if unhashed and (kind_of(value) != "client" or is_handle):
                 version.digest = digest_of(found.digest, origin, resource.name)
     groups = _groups(
         [version for version in result.outputs.values() if version.resource.is_variable]
@@ -62,20 +64,30 @@ def add_outputs(
 def _groups(versions: Group) -> list[Group]:
     """Versions that share an object go together. So do the cell's own classes and functions."""
     groups: list[tuple[list[CellVersion], set[int]]] = []
-    has_columns = len(versions) > 1 and any(version.walk.has_columns for version in versions)
+    has_columns = len(versions) > 1 and any(
+        v.walk.has_columns or v.walk.addresses for v in versions
+    )
     has_both = has_columns and any(version.walk.arrays for version in versions)
     for version in versions:
         value = version.get()
         keys = version.walk.ties if len(versions) > 1 else set()
         if kind_of(value) == "definition" and getattr(value, "__module__", "") == "__main__":
             keys.add(0)
-        if has_both and (version.walk.has_columns or version.walk.arrays):
+        if has_both and (version.walk.has_columns or _lends_memory(version, versions)):
             keys.add(1)
         joined = [group for group in groups if not keys.isdisjoint(group[1])]
         groups = [group for group in groups if not any(group is other for other in joined)]
         members = [member for group in joined for member in group[0]]
         groups.append(([*members, version], keys.union(*(group[1] for group in joined))))
     return [members for members, _ in groups]
+
+
+def _lends_memory(version: CellVersion, versions: Group) -> bool:
+    """Whether it has arrays that Arrow may hold, or memory that a tensor and an array share."""
+    walk, others = version.walk, [other.walk for other in versions if other is not version]
+    if walk.arrays and any(other.has_columns for other in others):
+        return True
+    return any(walk.overlaps(other) for other in others if walk.addresses or other.addresses)
 
 
 def _join(group: Group) -> None:
@@ -92,7 +104,9 @@ def _find_parents(group: Group, inputs: Mapping[str, CellVersion]) -> None:
         links += [
             (version.name, other.name, walk.shared_with(other.walk)) for other in group[:number]
         ]
-        version.overlaps = any(walk.overlaps(v.walk) for v in group if v is not version)
+        version.overlaps = any(
+            walk.overlaps(v.walk, is_sibling=True) for v in group if v is not version
+        )
         version.overlaps |= "figure" in version.info.traits  # a copy has no callbacks
         if walk.nodes or walk.axes:
             for name, parent in inputs.items():

@@ -7,20 +7,23 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
+from flownb.adapters import NAMES
 from flownb.analysis.summary import RECEIVER
-from flownb.cells import keys, markers, process_state
+from flownb.cache.keys import Key
+from flownb.cells import keys, markers, process_state, watched_state
 from flownb.cells.attempt import WRITING, mutated_in_use, pinned_by_both, pins_of
 from flownb.cells.cell import Cell, CellEvent, CellVersion
 from flownb.cells.dependencies import Dependency, Need, dependencies, needed
-from flownb.cells.input_guard import InputGuard, is_mutable
+from flownb.cells.input_guard import MAX_HASHED_BY_PLAIN_CELL, InputGuard, is_mutable
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.staleness import has_same_code, outside_effect, stale_reason
 from flownb.cells.work import CellWork
 from flownb.engine.access import QUEUE, Resource, variable
 from flownb.engine.events import SUCCEEDED
-from flownb.engine.reasons import Code
+from flownb.engine.reasons import Code, Reason
 from flownb.engine.scheduler import OPEN
+from flownb.flow.runnable import add_unseen_uses
 from flownb.flow.version import Lost, Version, family
 from flownb.tracing.state import PATCHED
 from flownb.tracing.trace import Trace
@@ -56,6 +59,8 @@ def to_pull(cell: Cell, notebook: Notebook) -> list[Cell]:
     for copy in notebook.index.detached(predict(cell, notebook).mutates, cell):
         copy.lose()
     hidden = process_state.hidden_state(predict(cell, notebook))
+    for resource in (resource for resource in hidden if resource.owner):
+        watched_state.notice_loss(resource, notebook.index.version(resource, cell), notebook.index)
     for resource in [*_inputs(cell, notebook), *hidden]:
         version = _version_for(resource, cell, notebook)
         if version is None or version.is_deleted:
@@ -163,6 +168,9 @@ class PlainAttempt(InputGuard):
         if follows_tasks:
             process_state.install_in_kernel(cell, notebook)
         self._state.start(install=follows_tasks)
+        if not NAMES.isdisjoint(prediction.libraries):  # what it leaves is known by its making
+            trace.max_hashed, trace.snapshot = MAX_HASHED_BY_PLAIN_CELL, self._unsteadiness()
+            add_unseen_uses(trace, prediction)
         self.start_trace(trace)
         reads = {resource.name for resource in prediction.inputs}
         writes = {resource.name for resource in prediction.outputs if resource.is_variable}
@@ -181,6 +189,13 @@ class PlainAttempt(InputGuard):
                 else:
                     self._set_aside[name] = real.pop(name)
         self._found = dict(real) if prediction.alone else {n: real.get(n, NOTHING) for n in writes}
+
+    def _unsteadiness(self) -> Reason | None:
+        prediction = self.prediction
+        unseeded = [g for g in prediction.generators if not self._state.inputs.get(g)]
+        is_unseeded = not {*prediction.seeds}.issuperset(unseeded)
+        cause = prediction.snapshot or Key(libraries=prediction.libraries).snapshot_cause()
+        return cause or (Code.UNSEEDED() if is_unseeded else None)
 
     def _take(self, resource: Resource) -> None:
         space = self.notebook.namespace
@@ -243,10 +258,14 @@ class PlainAttempt(InputGuard):
         result.inputs |= {r: v for r, v in self._state.read(moved).items() if r in moved}
         if self.source.uses_anything:
             result.inputs[PATCHED] = index.version(PATCHED, cell)
+        result.inputs |= (states := self._state.watched_inputs)
+        result.from_task |= any(v and v.origin.from_task for v in states.values())
         result.last, result.in_order = last, False
         values = {resource: value for resource, value in written.items() if value is not NOTHING}
         values |= {variable(name): value for name, value in bound.items()}
-        for resource, value in (values | self._state.outputs(moved, None)).items():
+        for resource, value in (
+            values | self._state.outputs(moved, None, result.provenance)
+        ).items():
             result.outputs[resource] = Version(resource, result, value)
         self.mark_handles(result)
         markers.mark(result, index)

@@ -2,7 +2,9 @@
 
 import os
 import re
+import sys
 
+from flownb.adapters import adapter
 from flownb.analysis.effects import LOGS, Prediction
 from flownb.analysis.predictor import Lookup, predict_cell
 from flownb.cells.cell import Cell, CellPrediction
@@ -12,8 +14,8 @@ from flownb.engine.access import (
     DATABASE,
     FIGURES,
     FOLDERS,
-    GENERATORS,
     NUMPY_RANDOM,
+    RANDOM,
     Kind,
     file,
     may_meet,
@@ -67,6 +69,11 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
     prediction.globals_read.update(held)
     predict_cell(prediction, source.summary, reads, lookup, notebook.namespace.values)
     reads += _read_through_code(cell, notebook, prediction, infos)
+    if prediction.runs_sql:
+        tables = _read_by_sql(cell, notebook, prediction, lookup, reads)
+        prediction.globals_read.update(tables)
+        prediction.libraries |= {library for name in tables for library in lookup(name).libraries}
+        reads += tables
     reads = [name for name in reads if name not in own]
     prediction.item_inputs = set(map(variable, reads))
     if cell.each:
@@ -94,12 +101,53 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
     elif _reads_a_log(prediction):
         prediction.alone = Code.READS_LOG()
 
+    _add_library_state(prediction, cell)
     prediction.inputs = dict.fromkeys(map(variable, [*reads, *cell.options.shared]))
     _add_mutations(prediction, cell, notebook)
     _complete_access(prediction, cell)
     _choose_namespace(prediction, cell, own)
-    prediction.consulted = {*map(variable, infos), *prediction.inputs, *GENERATORS}
+    prediction.consulted = {*map(variable, infos), *prediction.inputs, RANDOM, NUMPY_RANDOM}
     return prediction
+
+
+def _read_by_sql(
+    cell: Cell, notebook: Notebook, prediction: Prediction, lookup: Lookup, reads: list[str]
+) -> list[str]:
+    """Return the frames that a query may name. A task that names another starts over."""
+    texts = (i.value for i in map(lookup, reads) if i.kind in ("fixed", "flat"))
+    words = {
+        *prediction.words,
+        *cell.seen_in_sql,
+        *re.findall(r"[^\W\d]\w*", " ".join(map(str, texts))),
+    }
+    for writer in (
+        c for c in notebook.cells[: cell.position] if "register()" in c.source.summary.members
+    ):
+        words |= writer.source.summary.mentions  # the database keeps looking at what it is given
+    calls = (call for call in cell.source.summary.calls if call.name in ("sql", "execute", "query"))
+    is_literal = [
+        type(part) is str and part != "*" for call in calls for part in call.texts.get(0, ())
+    ]
+    if not (cell.name or (is_literal and all(is_literal))):  # a plain cell cannot start over
+        words |= {name for upper in notebook.cells[: cell.position] for name in upper.bound_names}
+    given = (word for word in sorted(words) if nearest(notebook.index.givers(variable(word)), cell))
+    return [name for name in given if may_be_table(lookup(name))]
+
+
+def may_be_table(info: ValueInfo) -> bool:
+    is_code = bool(info.imported or info.defined)
+    is_data = info.kind in ("frame", "array", "unknown") or "handle" in info.traits
+    holds_columns = info.kind in ("data", "client") and bool(info.libraries & {"numpy", "pyarrow"})
+    return not is_code and (is_data or holds_columns)
+
+
+def _add_library_state(prediction: CellPrediction, cell: Cell) -> None:
+    """Any use of a library whose state is watched may change that, as may a magic."""
+    reached = prediction.libraries
+    if prediction.sees_all and cell.source.summary.words & {"duckdb", "sql"}:
+        reached |= {"duckdb"} if "duckdb" in sys.modules or "duckdb" in cell.source.text else set()
+    if cell.source.summary.calls or cell.source.names.reads:
+        prediction.access.may_write.update(filter(None, (adapter(name).state for name in reached)))
 
 
 def _reads_a_log(prediction: Prediction) -> bool:
@@ -225,6 +273,12 @@ def _add_mutations(prediction: CellPrediction, cell: Cell, notebook: Notebook) -
             inputs |= dict.fromkeys(version.in_flight)
             found.update(version.in_flight)
         prediction.open_files |= version.open_files
+        if "handle" in version.info.traits:  # a lazy query reads its files when it is used
+            access.reads.update(file(path) for _, path in version.origin.trace.reads)
+        if not prediction.changes_values_of.isdisjoint(
+            version.info.libraries
+        ) and version.info.kind in ("object", "data"):
+            access.may_write.add(resource)
         is_counted = version.is_marker and "cache" in version.info.traits
         if (
             is_counted

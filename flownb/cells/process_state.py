@@ -4,19 +4,19 @@ The process holds one version of each at a time, so a cell's versions are instal
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from typing import Any
 
+from flownb.adapters import NAMES
 from flownb.analysis.effects import may_set_state
 from flownb.cache.keys import hashed_name
+from flownb.cells import watched_state
 from flownb.cells.cell import Cell, CellPrediction, CellVersion
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.engine.access import (
     FIGURES,
-    GENERATORS,
-    NUMPY_RANDOM,
     POLARS_RANDOM,
     Kind,
     Resource,
@@ -30,7 +30,7 @@ from flownb.values.info import NOTHING
 
 # Files and variables are traced as they are used, and the other settings change no result.
 _KEYED = frozenset({"decimal", "matplotlib", "numpy", "pandas", "sklearn"})
-_KEYED_AS_DETAILS = frozenset({"calendar", "csv"})
+_KEYED_AS_DETAILS = frozenset({"calendar", "csv", *NAMES})
 _TRAVELLING = _KEYED | _KEYED_AS_DETAILS | {"digits", "recursion"}
 _BLANK = digest_of(repr(""))  # of the state in which no figure is open
 _ASKS_LOGGER = ("level", "getEffectiveLevel", "isEnabledFor")
@@ -62,7 +62,7 @@ def settings_digest(cell: Cell, notebook: Notebook) -> str:
     digests = sorted((hashed_name(r), v.digest) for r, v in versions if _library_of(r) in keyed)
     keyed = (reached & _KEYED_AS_DETAILS) | {state.CONFIGURED.owner}
     keyed |= set() if prediction.members.isdisjoint(_ASKS_LOGGER) else {"logging"}
-    details += [version.digest for r, version in versions if r.owner in keyed]
+    details += [version.digest for r, version in versions if _library_of(r) in keyed]
     return (digest_of(digests) if digests else "") + (as_details(*details) if details else "")
 
 
@@ -88,7 +88,7 @@ def install_settings(cell: Cell | None, notebook: Notebook) -> dict[Resource, An
             wanted[setting] = initial[setting]
     for_thread = {}
     for setting, version in wanted.items():
-        if setting.owner in state.PER_THREAD:
+        if state.is_per_thread(setting):
             for_thread[setting] = version.get()
         elif installed.get(setting) is not version:
             state.put(setting, version.get())
@@ -137,8 +137,7 @@ def _install(resources: Iterable[Resource], cell: Cell | None, notebook: Noteboo
 def state_used(prediction: CellPrediction, globals_: Iterable[Resource]) -> list[Resource]:
     """Return the generators that a cell may draw from, and then these globals."""
     generators = set(of_kind(Kind.GENERATOR, prediction.mutates))
-    if not prediction.libraries.isdisjoint(libraries.MAY_DRAW_FROM_NUMPY):
-        generators.add(NUMPY_RANDOM)
+    generators.update(libraries.generators_of(prediction.libraries) if prediction.libraries else ())
     return [*sorted(generators), *globals_]
 
 
@@ -153,20 +152,26 @@ class StateGuard:
         self._hidden = {resource: notebook.index.version(resource, cell) for resource in hidden}
         self._before: dict[Resource, Any] = {}
         self._objects: dict[Resource, object] = {}  # that the modules' globals held
+        self._watched: list[watched_state.Guard] = []
         self._origin: list[str] = []
         self._settings: dict[Resource, Any] | None = None
 
     def require_hidden(self) -> None:
         """Raise `Lost` unless a library's hidden state is as the cells above leave it."""
         for resource, version in self._hidden.items():
-            if version and version.digest != _BLANK:
+            if resource.owner:
+                watched_state.require(resource, version, self._notebook.index)
+            elif version and version.digest != _BLANK:
                 version.get()
             elif resource == FIGURES and self._notebook.index.writers(FIGURES):
                 pyplot.close_figures()
 
     def start(self, *, install: bool = True) -> None:
         notebook, prediction = self._notebook, self._prediction
+        self._watched = [watched_state.Guard(r, v) for r, v in self._hidden.items() if r.owner]
         for resource in of_kind(Kind.STATE, prediction.mutates):
+            if resource.owner:
+                continue
             if held := notebook.installed.pop(resource, None):
                 held.digest = held.digest
                 held.lose()
@@ -190,6 +195,10 @@ class StateGuard:
     def is_unseeded(self) -> bool:
         return self._hidden.get(POLARS_RANDOM, True) is None
 
+    @property
+    def watched_inputs(self) -> dict[Resource, CellVersion | None]:
+        return {resource: version for resource, version in self._hidden.items() if resource.owner}
+
     def moved(self) -> list[Resource]:
         """Return the generators and globals that are not as the cell found them."""
         notebook = self._notebook
@@ -197,7 +206,7 @@ class StateGuard:
         for resource, before in self._before.items():
             if resource in reloaded and self.inputs[resource] is None:
                 continue  # so it is what the cells above find from now on, too
-            if (now := state.get(resource)) != before:
+            if state.has_moved(resource, before, now := state.get(resource)):
                 moved.append(resource)
                 notebook.initial_globals.alter(resource, now)
                 notebook.installed.pop(resource, None)
@@ -206,10 +215,13 @@ class StateGuard:
     def read(self, moved: Iterable[Resource]) -> dict[Resource, CellVersion | None]:
         """Return the versions that the cell's result depends on."""
         drawn_from = {*moved} - {*self._prediction.seeds}
-        return {r: v for r, v in self.inputs.items() if r not in GENERATORS or r in drawn_from}
+        return {r: v for r, v in self.inputs.items() if not r.is_generator or r in drawn_from}
 
     def outputs(
-        self, moved: Iterable[Resource], settings: dict[Resource, Any] | None
+        self,
+        moved: Iterable[Resource],
+        settings: dict[Resource, Any] | None,
+        origin: Callable[[], str],
     ) -> dict[Resource, Any]:
         """Return the new states. `settings` are as the cell's own thread saw them at its end."""
         seeds, notebook = self._prediction.seeds, self._notebook
@@ -222,7 +234,9 @@ class StateGuard:
             elif resource in seeds or self.inputs[resource] is not None:
                 found[resource] = state.get(resource)
         found = {resource: value for resource, value in found.items() if value is not None}
-        for resource in of_kind(Kind.STATE, self._prediction.mutates):
+        for guard in self._watched:
+            found |= guard.output(origin, opens="connect()" in self._prediction.members)
+        for resource in (r for r in of_kind(Kind.STATE, self._prediction.mutates) if not r.owner):
             goes_on = self._hidden.get(resource, True)  # from a seed, if it is a generator
             is_set = pyplot.open_figures() if resource == FIGURES else goes_on
             if is_set or goes_on:

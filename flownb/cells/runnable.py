@@ -11,6 +11,7 @@ from importlib import import_module
 from itertools import filterfalse
 from typing import Any
 
+from flownb.adapters import NAMES
 from flownb.analysis.fields import Fields
 from flownb.cache import rules
 from flownb.cache.cache import Payload, Stale
@@ -19,7 +20,7 @@ from flownb.cache.keys import Key, Part
 from flownb.cache.portable import PortableKey
 from flownb.cache.rules import ReusePolicy
 from flownb.cells import keys, markers, outputs
-from flownb.cells.attempt import CellAttempt
+from flownb.cells.attempt import CellAttempt, connections_of
 from flownb.cells.cell import Cell, CellEvent, Result, State
 from flownb.cells.dependencies import Need, dependencies
 from flownb.cells.index import can_share
@@ -36,7 +37,6 @@ from flownb.cells.staleness import (
 )
 from flownb.cells.validation import validate_files
 from flownb.engine.access import (
-    GENERATORS,
     POLARS_RANDOM,
     Hazard,
     Kind,
@@ -59,6 +59,7 @@ from flownb.tracing.trace import Trace
 from flownb.values.aliases import Walk
 from flownb.values.fingerprint import traits_of
 from flownb.values.info import NOTHING
+from flownb.values.libraries import CLIENTS
 
 _TEMPORARY = re.compile(r"[._]context|catch_|redirect_|contextlib|patch(?!.*start)")
 
@@ -113,7 +114,7 @@ class CellRunnable(Splittable):
         self.is_split = bool(cell.options.each)
         # Items that seed a global generator take turns, and the last leaves its state behind.
         self._items_seed = self.is_split and bool(predict(cell, run.notebook).seeds)
-        if self._items_seed:
+        if self._items_seed or (self.is_split and _takes_turns(cell, run.notebook)):
             self.options = replace(cell.options, limit=1)
 
     @cached_property
@@ -296,9 +297,13 @@ class CellRunnable(Splittable):
         result = self._draft = attempt.result(written, moved)
         result.last = value
         values = written | {variable(name): each for name, each in bound.items()}
-        states = attempt.state.outputs(moved, attempt.program.settings_after)
         # Whether a client's reply, say, was the same as last time cannot be seen in what holds it.
-        self._origin = self.origin(repeatable=bool(prediction.services))
+        self._origin = self.origin(
+            repeatable=bool(prediction.services)
+            and NAMES.isdisjoint(prediction.libraries - CLIENTS)
+        )
+        origin = (lambda: self._origin) if cell.name else result.provenance
+        states = attempt.state.outputs(moved, attempt.program.settings_after, origin)
         self._add_outputs(result, values, states, self._origin)
         return bool(values or states or not cell.name)
 
@@ -320,7 +325,9 @@ class CellRunnable(Splittable):
         attempt, prediction = self.attempt, self.attempt.prediction
         if attempt.state.is_unseeded:
             self.trace.outside(Code.UNSEEDED(), external=False)
-        for generator in {*GENERATORS} - {*prediction.seeds}:
+        for generator in {*prediction.generators, *of_kind(Kind.GENERATOR, moved)} - {
+            *prediction.seeds
+        }:
             # If a cell that is known to draw ran meanwhile, the generator's moving is its doing.
             is_its_doing = generator in prediction.mutates or generator not in attempt.others_draw
             drew = generator in prediction.generators or (generator in moved and is_its_doing)
@@ -434,8 +441,8 @@ class CellRunnable(Splittable):
         attempt = self.attempt
         mutated = attempt.mutated(presuming=False)
         self._written, _ = attempt.consume(mutated)
-        moved = [resource for resource in attempt.state.moved() if resource not in GENERATORS]
-        self._states = attempt.state.outputs(moved, None)
+        moved = [resource for resource in attempt.state.moved() if not resource.is_generator]
+        self._states = attempt.state.outputs(moved, None, lambda: self.key.digest)
         if by_items := sorted(mutated & attempt.prediction.item_inputs):
             raise self._items_change(by_items[0])
 
@@ -452,7 +459,7 @@ class CellRunnable(Splittable):
 
     def _items_change(self, resource: Resource) -> FlowError:
         kind = type(self.attempt.values.get(resource)).__name__
-        if resource in GENERATORS or kind in ("Generator", "RandomState", "Random"):
+        if resource.is_generator or kind in ("Generator", "RandomState", "Random"):
             return FlowError(
                 f'the items of task "{self.task}" would draw from `{resource}` in no fixed order. '
                 "Give each a generator of its own, such as `np.random.default_rng([seed, x])`."
@@ -461,6 +468,11 @@ class CellRunnable(Splittable):
             f'the items of task "{self.task}" change `{resource}`, which they all share. End the '
             f"cell with the item's result instead, or give it --shared {resource}."
         )
+
+
+def _takes_turns(cell: Cell, notebook: Notebook) -> bool:
+    watched = (r for r in of_kind(Kind.STATE, predict(cell, notebook).mutates) if r.owner)
+    return bool(connections_of(cell, notebook)) or any(watched)
 
 
 def _retire(result: Result) -> None:

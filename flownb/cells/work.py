@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from flownb.cache.cache import Stale
 from flownb.cells import process_state
-from flownb.cells.attempt import CellAttempt, pins_of
+from flownb.cells.attempt import CellAttempt, StartOver, pins_of
 from flownb.cells.barrier import WriteBarrier
 from flownb.cells.cell import Cell, CellEvent, Result, State
 from flownb.cells.declarations import provide_last_value
@@ -346,18 +346,10 @@ class CellWork(Work):
         attempt.release()
         if isinstance(error, NameError) and variable(error.name or "") in attempt.prediction.inputs:
             error.args = (attempt.undefined(str(error.name)),)
-        if (
-            job.over
-            or job.told_to_stop
-            or isinstance(error, KeyboardInterrupt)
-            or attempt.trace.external
-        ):
-            return None
-        # The failure may come only of having run too soon.
-        reason = attempt.conflict
-        if attempt.overtaken:
-            reason = reason or outdated(attempt.result(), self.notebook)
-        return self.sequencer.start_over(cell, reason, job.cpu) if reason else None
+        # Any other failure that came of running too soon is found when the cells above have ended.
+        if isinstance(error, StartOver) and attempt.conflict and not attempt.trace.external:
+            return self.sequencer.start_over(cell, attempt.conflict, job.cpu)
+        return None
 
     @_locked
     def ended(self, event: ev.Ended) -> None:

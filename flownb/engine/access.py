@@ -14,11 +14,13 @@ from typing import NamedTuple
 class Kind(StrEnum):
     VARIABLE = auto()  # of the notebook, or the input of a function task
     FILE = auto()  # a path, in which a prediction has `*` for what it does not know
+    URL = auto()  # the same, of a file on a server
     FOLDERS = auto()  # which folders exist
     SERVICE = auto()  # a library that reaches outside, a database or a queue
     SETTING = auto()  # one value of a library's or of the process; its owner is its group
     GENERATOR = auto()  # a global random generator
     STATE = auto()  # a library's, which cannot be read: only its cells can bring it back
+    TURN = auto()  # the use of something that serves one thread at a time
     GLOBAL = auto()  # a variable of a module, which is its owner
 
 
@@ -28,6 +30,8 @@ class Resource(NamedTuple):
     owner: str = ""
 
     def __str__(self) -> str:
+        if self.kind in (Kind.STATE, Kind.TURN):
+            return self.name
         separator = ":" if self.kind is Kind.SETTING else "."
         return separator.join(filter(None, (self.owner, self.name)))
 
@@ -35,13 +39,17 @@ class Resource(NamedTuple):
     def is_variable(self) -> bool:
         return self.kind is _VARIABLE
 
+    @property
+    def is_generator(self) -> bool:
+        return self.kind is _GENERATOR
 
-_VARIABLE = Kind.VARIABLE  # looking a member up on its class is slow
+
+_VARIABLE, _GENERATOR = Kind.VARIABLE, Kind.GENERATOR  # looking a member up on its class is slow
 RANDOM = Resource(Kind.GENERATOR, "random")
 NUMPY_RANDOM = Resource(Kind.GENERATOR, "numpy.random")
-GENERATORS = (RANDOM, NUMPY_RANDOM)
 POLARS_RANDOM = Resource(Kind.STATE, "polars.random")
 FIGURES = Resource(Kind.STATE, "the open figures")
+_PATTERNS = (Kind.FILE, Kind.URL)
 FOLDERS = Resource(Kind.FOLDERS, "")
 DATABASE = Resource(Kind.SERVICE, "a database")
 QUEUE = Resource(Kind.SERVICE, "a queue")
@@ -54,6 +62,10 @@ def variable(name: str) -> Resource:
 
 def file(path: str) -> Resource:
     return Resource(Kind.FILE, path)
+
+
+def url(address: str) -> Resource:
+    return Resource(Kind.URL, address.partition("?")[0])  # a query may hold a signature
 
 
 def of_kind(kind: Kind, resources: Iterable[Resource]) -> list[Resource]:
@@ -111,8 +123,8 @@ def _overlaps(hazard: Hazard, ours: set[Resource], theirs: set[Resource]) -> Ite
     if not (ours and theirs):
         return
     common = ours & theirs
-    for one in of_kind(Kind.FILE, ours - common):
-        for other in of_kind(Kind.FILE, theirs):
+    for one in sorted(r for r in ours - common if r.kind in _PATTERNS):
+        for other in of_kind(one.kind, theirs):
             if may_meet(one.name, other.name):
                 common.add(other if "*" in one.name else one)
     for kind in sorted({resource.kind for resource in common}, key=list(Kind).index):

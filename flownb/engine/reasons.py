@@ -48,6 +48,8 @@ class Code(Enum):
     STORED_BY_FORMAT_1 = "the release that stored its result could not see all that it read"
     CLOCK_WAS_AHEAD = "its result is dated in the future"
     TIME_ZONE_CHANGED = "the time zone changed"
+    NO_LONGER_TRUSTED = "{0} is no longer trusted"
+    NAMED_IN_SQL = "its SQL names `{0}`"
     SETS_UP_KERNEL = "it changes a setting, which each kernel needs anew"
     COMPARED_BY_IDENTITY = "a cell can tell `{0}` from a stored copy, as with `is`"
     DAMAGED = "its stored value is damaged"
@@ -89,7 +91,12 @@ class Code(Enum):
     USES = "uses {0}"
     USES_OBJECT = "uses {0} {1}"
     USES_LIBRARY = "uses {0}, which may reach outside"
-    USES_UNHASHED = "uses a {0}, whose state cannot be read"
+    USES_UNKNOWN_LIBRARY = (
+        'uses {0}, which may reach outside (if not, call flownb.trust_library("{0}"))'
+    )
+    USES_UNHASHED = "uses a {0}, whose state cannot be read (see flownb.register_fingerprint)"
+    USES_UNKEYED = "finds `{0}` by its name in SQL"
+    DEPENDS_ON_TIMING = "depends on how fast its parts run"
     USES_NETWORK = "uses the network"
     SENDS = "sends a {0} request"
     USES_DATABASE = "uses a database"

@@ -10,6 +10,7 @@ from flownb.engine.access import Kind, of_kind
 from flownb.engine.reasons import Code
 from flownb.flow.functions import FunctionTask
 from flownb.flow.runnable import expected_trace
+from flownb.flow.turns import Turns
 from flownb.flow.version import Version
 from flownb.tracing.trace import Trace
 from flownb.values import bytecode
@@ -33,6 +34,7 @@ class FunctionKeys:
 
     def __init__(self) -> None:
         self.versions: dict[str, FunctionVersion] = {}
+        self.turns = Turns()
         self._code: dict[int, Key] = {}  # by function, where nothing in it can change
         self._predicted: dict[int, tuple[Prediction, Trace]] = {}  # the same
         self._slow: dict[int, tuple[object, Fingerprint]] = {}
@@ -63,8 +65,8 @@ class FunctionKeys:
             code = self.reach(Part.CODE, task.fn)
             if "set" in code.traits:
                 code.forget_set_order()
-            if "opaque" in code.traits:
-                code.traits["unhashed"] = code.traits["opaque"]
+            if kind := code.traits.get("opaque") or code.traits.get("handle"):
+                code.traits["unhashed"] = kind
             if _is_steady(task.fn, code):
                 self._code[id(task.fn)] = code
         key = code.copy()

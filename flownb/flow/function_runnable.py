@@ -2,10 +2,11 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from flownb.adapters import adapter
 from flownb.analysis.effects import Prediction
 from flownb.analysis.fields import Fields, fields_of_argument
 from flownb.analysis.predictor import Arguments, predict_call
@@ -14,19 +15,21 @@ from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import Key, Part, value_digest
 from flownb.cache.portable import PortableKey, may_differ
 from flownb.cache.rules import ReusePolicy
-from flownb.engine.access import NUMPY_RANDOM, variable
+from flownb.engine.access import Resource, variable
 from flownb.engine.errors import TaskError
 from flownb.engine.events import Output
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.function_keys import FunctionKeys, FunctionVersion
 from flownb.flow.functions import REMOTE, FunctionTask, load_call
 from flownb.flow.runnable import Gathered, Splittable, pack_value, tokens_for
+from flownb.flow.turns import connections_in, in_turn
 from flownb.flow.version import Lost
 from flownb.lanes.job import Job
 from flownb.tracing import state
 from flownb.tracing.trace import Trace
 from flownb.tracing.tracer import traced
 from flownb.values import libraries
+from flownb.values.aliases import Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import digest_again, fingerprint
 from flownb.values.pickling import ATOMS, pack, unpack
@@ -34,7 +37,8 @@ from flownb.values.pickling import ATOMS, pack, unpack
 
 class FunctionRunnable(Splittable):
     node: FunctionTask
-    _generator: object = None  # NumPy's, before the call
+    _generators: Mapping[Resource, object] = {}  # their states before the call
+    _locks: Sequence[Any] = ()
 
     def __init__(
         self,
@@ -94,8 +98,25 @@ class FunctionRunnable(Splittable):
 
     def prepare_items(self) -> None:
         self._prediction, self.trace = self._keys.predict(self.node, self.key, self.predict)
-        if not self.key.libraries.isdisjoint(libraries.MAY_DRAW_FROM_NUMPY):
-            self._generator = state.get(NUMPY_RANDOM)
+        if self.key.libraries or self.key.traits:
+            self._generators = {
+                g: state.get(g) for g in libraries.generators_of(self.key.libraries)
+            }
+            self._locks = (
+                self._keys.turns.at(self._shared()) if self.lane in ("thread", "sync") else ()
+            )
+
+    def _shared(self) -> Iterator[Hashable]:
+        """Yield what it cannot use while another task does."""
+        prediction, versions = self._prediction, self._keys.versions
+        yield from prediction.seeds
+        yield from filter(None, (adapter(name).state for name in prediction.libraries))
+        if "client" in self.key.traits:
+            inputs = [
+                versions[name].get() for name in self.node.inputs if name not in self.options.shared
+            ]
+            held = [*inputs, self.node.fn, *(space[name] for space, name in self.key.variables)]
+            yield from map(id, connections_in(Walk(held)))
 
     def collection(self) -> Any:
         return self._keys.versions[self.node.inputs[0]].get()
@@ -111,6 +132,8 @@ class FunctionRunnable(Splittable):
             as_it_is = name in self.options.shared or self.lane in REMOTE
             arguments.append(version.get() if as_it_is else self._lend(version))
         load_call(self.node, job, tuple(arguments))
+        if self._locks:
+            job.fn, job.args = in_turn, (self._locks, job.fn, *job.args)
         job.fn, job.args, job.modules = traced, (trace, job.fn, *job.args), self.key.modules
 
     def _lend(self, version: FunctionVersion) -> Any:
@@ -133,9 +156,11 @@ class FunctionRunnable(Splittable):
     def validate(self, value: Any) -> bool:
         self.validate_items()
         trace = self.trace
-        drew = self._generator and self._generator != state.get(NUMPY_RANDOM)
-        if drew and not self._prediction.seeds:
-            trace.outside(Code.UNSEEDED(), external=False)
+        for generator, before in self._generators.items():
+            if generator not in self._prediction.seeds and state.has_moved(
+                generator, before, state.get(generator)
+            ):
+                trace.outside(Code.UNSEEDED(), external=False)
         if trace.snapshot and trace.snapshot.code is Code.CHANGES_GLOBAL:
             self._keys.forget_globals()
         self._describe(value)
@@ -164,7 +189,9 @@ class FunctionRunnable(Splittable):
         self._value, self._found = value, fingerprint(value)
         found, origin = self._found, None
         if found.blind:
-            origin = self.origin(repeatable="client" in found.traits)
+            origin = self.origin(
+                repeatable="client" in found.traits and "handle" not in found.traits
+            )
         elif found.reads:  # it holds code, which is nothing without its globals
             reach = Key()
             reach.follow(found.reads, find=self._keys.fingerprint)

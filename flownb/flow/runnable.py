@@ -1,7 +1,7 @@
 """What the executor needs of a function task, an item, a target or a cell."""
 
-import glob
 import os
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -9,14 +9,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+from flownb.adapters import NAMES, adapter
 from flownb.analysis.effects import Prediction
 from flownb.analysis.fields import Fields
+from flownb.analysis.paths import Exact
 from flownb.cache.cache import NEW, Payload, Stale
 from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import Key
 from flownb.cache.portable import FirstReleaseKey, PortableKey
 from flownb.cache.rules import Recorded, ReusePolicy
-from flownb.engine.access import Kind, of_kind
+from flownb.engine.access import Kind
 from flownb.engine.events import Output
 from flownb.engine.graph import Node
 from flownb.engine.reasons import Code, Reason
@@ -176,24 +178,30 @@ def expected_trace(key: Key, prediction: Prediction) -> Trace:
     if "queue" in key.traits:
         trace.queue()
     trace.snapshot = trace.snapshot or prediction.snapshot or key.snapshot_cause()
-    if written := of_kind(Kind.SERVICE, prediction.access.writes):
+    if written := [s for s in prediction.services if s in prediction.access.writes]:
         trace.external = Code.WRITES_TO(written[0].name)
+    add_unseen_uses(trace, prediction)
+    return trace
+
+
+def add_unseen_uses(trace: Trace, prediction: Prediction) -> None:
+    """Add the files that compiled code is about to use, and have the adapters watch the rest."""
+    known = sorted(NAMES & prediction.libraries)
+    trace.watched = [name for name in known if adapter(name).imports_early or name in sys.modules]
+    if prediction.access.of_kind(Kind.URL):
+        trace.outside(Code.USES_NETWORK())
     native = prediction.native
     for file in native.reads | native.writes:
-        path = trace.locate(file.name)
-        if "*" in file.name:
+        if "*" in file.name and (file in native.writes or not isinstance(file.name, Exact)):
             trace.outside(Code.USES_UNSEEN_FILE(), external=False)
-            folder, name = trace.locate(os.path.dirname(file.name)), os.path.basename(path)
+            folder, name = os.path.split(file.name)
             if file in native.reads and "*" not in folder and file.name != "*":  # perhaps a glob
-                trace.read(f"list {name}", folder)
+                trace.read(f"list {name}", trace.locate(folder))
             continue
         if file in native.reads:
-            inside = glob.glob(os.path.join(glob.escape(file.name), "**"), recursive=True)
-            for found in [file.name, *inside]:
-                trace.read("list *" if os.path.isdir(found) else "read", trace.locate(found))
+            trace.use_natively(str(file.name), is_written=False)
         if file in native.writes:
-            trace.write(path)
-    return trace
+            trace.use_natively(str(file.name), is_written=True)
 
 
 def pack_value(
@@ -204,8 +212,8 @@ def pack_value(
 ) -> Payload:
     """Pack the result of a function or an item."""
     try:
-        if "client" in found.traits:
-            raise TypeError(f"a {found.traits['client']} belongs to this process")
+        if kind := found.traits.get("client") or found.traits.get("handle"):
+            raise TypeError(f"a {kind} belongs to this process")
         return Payload([packer(value)], info)
     except Exception as error:
         problem = Code.VALUE_UNSTORABLE(type(value).__name__, mask(str(error)))

@@ -89,6 +89,7 @@ class ShellHooks:
             session.make_ready(exposed)
         with notebook.lock:
             attempt = PlainAttempt(cell, notebook, Trace())
+        attempt.trace.watch()
         patches.TRACING.acquire()
         token, failed = observer.set(attempt.trace), True
         try:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from flownb.adapters import adapter
 from flownb.engine.context import observer
 from flownb.engine.reasons import Code
 from flownb.tracing import files
@@ -68,20 +69,26 @@ def handle(handler: Callable[..., None], args: tuple[Any, ...]) -> None:
         is_read = handler in (on_stat, on_test) or (
             handler is _on_open and not args[2] & _WRITE_FLAGS
         )
-        if not (is_read and modules and args and _is_own_configuration(modules[-1], args[0])):
+        given = args[0] if is_read and args and isinstance(args[0], str | os.PathLike) else None
+        outermost = adapter(modules[-1] if modules else "")
+        counts = outermost.counts(modules, str(given) if given else None)
+        if counts:
+            _on_open(trace, callers, given, "r", os.O_RDONLY)
+        elif counts is None and not (
+            given and modules and _is_own_configuration(modules[-1], str(given))
+        ):
             handler(trace, callers, *args)
     finally:
         observer.reset(token)
 
 
-def _is_own_configuration(library: str, path: object) -> bool:
+def _is_own_configuration(library: str, path: str) -> bool:
     """Whether a client looks at the like of `~/.netrc`, which is no input of what it is paid for.
 
     To use such a library makes a task a snapshot anyway.
     """
-    if not isinstance(path, str | os.PathLike) or libraries.is_self_contained(library):
-        return False
-    return str(path).startswith(_CONFIGURATION) and not str(path).startswith(os.getcwd())
+    is_of_machine = path.startswith(_CONFIGURATION) and not path.startswith(os.getcwd())
+    return is_of_machine and not libraries.is_self_contained(library)
 
 
 Callers = list[tuple[str, str]]
@@ -94,7 +101,7 @@ def _path(trace: Trace, given: Any) -> str | None:
         path = trace.locate(os.fsdecode("." if given is None else given))
     except (TypeError, OSError):
         return None
-    is_device = path.startswith(_DEVICES) and not path.startswith("/dev/shm/")
+    is_device = f"{path}/".startswith(_DEVICES) and not path.startswith("/dev/shm/")
     if is_device or path.startswith(libraries.INSTALLED):
         return None
     return None if "__pycache__" in path else path
@@ -218,7 +225,7 @@ def on_environ(trace: Trace, callers: Callers, name: str) -> None:
 
 
 def _on_process(trace: Trace, callers: Callers, *args: Any) -> None:
-    if not any(module in libraries.SELF_CONTAINED - {"flownb"} for module, _ in callers):
+    if not any(module != "flownb" and libraries.is_known(module) for module, _ in callers):
         trace.outside(Code.STARTS_PROCESS())
 
 

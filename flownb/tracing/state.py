@@ -4,12 +4,13 @@ import os
 import pkgutil
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from flownb.adapters import adapter, loaded
+from flownb.adapters.base import SettingGroup
 from flownb.engine.access import NUMPY_RANDOM, RANDOM, Kind, Resource
 from flownb.tracing import module_globals
 from flownb.values.digests import digest_of
@@ -22,16 +23,7 @@ CONFIGURED = Resource(Kind.SETTING, "", "procedures")
 """The same, for those that are only suspected from a call that returns nothing."""
 _ATTRIBUTE = "attribute"
 _MAY_LACK = ("os.environ", "logging")
-PER_THREAD = frozenset({"decimal", "numpy", "numpy errors", "sklearn"})
-
-
-@dataclass(frozen=True)
-class SettingGroup:
-    """A group of settings. It exists once its module is loaded."""
-
-    module: str
-    get: Callable[[Any], dict[str, Any]]
-    put: Callable[[Any, str, Any], object]
+_PER_THREAD = frozenset({"decimal", "numpy", "numpy errors", "sklearn"})
 
 
 def _put_variable(_: Any, name: str, value: Any) -> None:
@@ -122,10 +114,20 @@ _GROUPS = {
 }
 
 
+def _group_of(setting: Resource) -> SettingGroup | None:
+    owner = setting.owner
+    return _GROUPS.get(owner) or adapter(owner.partition(" ")[0]).settings.get(owner)
+
+
+def is_per_thread(setting: Resource) -> bool:
+    return setting.owner in _PER_THREAD or bool((group := _group_of(setting)) and group.per_thread)
+
+
 def settings() -> dict[Resource, Any]:
     return {
         Resource(Kind.SETTING, name, owner): value
-        for owner, group in _GROUPS.items()
+        for groups in (_GROUPS, *(each.settings for each in loaded()))
+        for owner, group in groups.items()
         if sys.modules.get(group.module)
         for name, value in group.get(sys.modules[group.module]).items()
     }
@@ -166,12 +168,23 @@ def get(resource: Resource) -> Any:
     """Return a generator's state, or a digest of a module's global: enough to see a change."""
     if resource == RANDOM:
         return sys.modules["random"].getstate() if "random" in sys.modules else None
-    if resource != NUMPY_RANDOM:
+    if resource.kind is Kind.GLOBAL:
         return module_globals.digest_now(resource)
+    if resource != NUMPY_RANDOM:
+        return adapter(resource.name).get()
     if "numpy" not in sys.modules:
         return None
     kind, keys, *rest = import_module("numpy.random").get_state()
     return (kind, keys.tobytes(), *rest)
+
+
+def has_moved(resource: Resource, before: Any, now: Any) -> bool:
+    """A library that was imported meanwhile has a new generator, but need not have used it."""
+    if before is not None or now is None or not resource.is_generator:
+        return bool(now != before)
+    if resource == NUMPY_RANDOM:  # seeding it from the system leaves this first word and position
+        return (now[1][:4], now[2]) != ((1 << 31).to_bytes(4, sys.byteorder), 623)
+    return not adapter(resource.name).is_untouched()
 
 
 def put(resource: Resource, value: Any) -> None:
@@ -181,12 +194,13 @@ def put(resource: Resource, value: Any) -> None:
         kind, keys, *rest = value
         numpy = import_module("numpy")
         numpy.random.set_state((kind, numpy.frombuffer(keys, "u4"), *rest))
+    elif resource.is_generator:
+        adapter(resource.name).put(value)
     elif resource.kind is Kind.GLOBAL:
         module_globals.put(resource, value)
     elif resource.owner == _ATTRIBUTE:
         _put_attribute(resource.name, value)
-    elif resource.owner in _GROUPS and (value is not NOTHING or resource.owner in _MAY_LACK):
-        group = _GROUPS[resource.owner]
+    elif (group := _group_of(resource)) and (value is not NOTHING or resource.owner in _MAY_LACK):
         group.put(import_module(group.module), resource.name, value)
 
 

@@ -1,19 +1,27 @@
 """What a piece of code touched while it ran: files, environment variables, the outside world."""
 
 import copy
+import glob
 import math
 import os
+import threading
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse, takewhile
 from pathlib import PurePath
+from types import FrameType
 from typing import Any
 
-from flownb.engine.access import Access, file, may_meet
+from flownb.adapters import adapter
+from flownb.engine.access import Access, file, may_meet, url
+from flownb.engine.context import unobserved
 from flownb.engine.reasons import Code, Reason, code_of
 from flownb.tracing import files
 from flownb.values.digests import digest_of
+from flownb.values.info import kind_of
 
 _MAX_HASHED_LOG = 1 << 16  # bytes; hashing a file anew for every line added would be quadratic
+_installing = threading.Lock()
 
 
 @dataclass(slots=True)
@@ -38,6 +46,10 @@ class Trace:
     seconds: float = field(default=math.inf, compare=False)  # that the code took
     # Called before the first write to each file, with its path and whether its content is lost.
     barrier: Callable[[str, bool], None] | None = None
+    watched: Sequence[str] = ()  # the libraries whose adapters are to report to it
+    may_change_state: bool = False  # of such a library, as a cell may and a function may not
+    # Called with the words of a query, which a library is about to look up as variables.
+    on_look_up: Callable[[set[str]], None] | None = None
     closed: bool = False
 
     @property
@@ -70,6 +82,7 @@ class Trace:
             external=self.external,
             every_run=self.every_run,
             members=self.members,
+            watched=self.watched,
         )
 
     def add(self, other: "Trace") -> None:
@@ -98,6 +111,49 @@ class Trace:
             self.reads[how, path] = state or files.state(how, path)
             self.folder = self.folder or os.getcwd()
 
+    def _read_matching(self, given: str, *, is_glob: bool) -> None:
+        """Note a read of a file, of a folder with all in it, or of all that a glob matches."""
+        parts = PurePath(given).parts
+        fixed = list(takewhile(lambda part: not (is_glob and glob.has_magic(part)), parts))
+        base = os.path.join(*fixed) if fixed else "."
+        if len(parts) - len(fixed) == 1 and "**" not in given:
+            self.read(f"list {parts[-1]}", self.locate(base))
+        else:
+            for folder, inner, _ in os.walk(base):
+                inner[:] = [name for name in inner if files.matches(name, "*")]
+                self.read(f"list /{parts[-1]}" if is_glob else "list *", self.locate(folder))
+        for match in glob.glob(given, recursive=True) if is_glob else [given]:
+            inside = glob.glob(os.path.join(glob.escape(match), "**"), recursive=True)
+            for path in filterfalse(os.path.isdir, [match, *inside]):
+                self.read("read", self.locate(path))
+
+    def use_natively(self, given: str, *, is_written: bool) -> None:
+        """Note a path, glob or URL that compiled code has been handed."""
+        if "://" in given:
+            self.outside(Code.WRITES_TO(url(given).name) if is_written else Code.USES_NETWORK())
+        elif is_written:
+            self.write(self.locate(os.path.expanduser(given)))
+        elif "\0" not in given:
+            is_glob = glob.has_magic(given) and not os.path.exists(given)
+            self._read_matching(os.path.expanduser(given), is_glob=is_glob)
+
+    def look_up(self, words: set[str], caller: FrameType) -> None:
+        """Note the words of a query that `caller` runs, each of which may be a variable of its."""
+        if self.on_look_up and "__file__" not in caller.f_globals:
+            return self.on_look_up(words)
+        for name in (words & caller.f_globals.keys()) - caller.f_locals.keys():
+            if kind_of(caller.f_globals[name]) not in ("fixed", "module", "definition"):
+                self.outside(Code.USES_UNKEYED(name), external=False)
+        return None
+
+    def watch(self) -> None:
+        for library in self.watched:
+            try:
+                with unobserved(), _installing:
+                    adapter(library).watch()
+            except ImportError:  # the code may yet install it
+                self.outside(Code.USES_LIBRARY(library), external=False)
+
     def write(self, path: str, *, keeps_content: bool = False) -> None:
         if path in self.writes:
             return
@@ -119,7 +175,7 @@ class Trace:
 
     def close(self) -> None:
         """Note what the code has left behind, now that it has ended."""
-        self.closed, self.barrier, self.members = True, None, ()
+        self.closed, self.barrier, self.on_look_up, self.members = True, None, None, ()
         for pattern in self.cached:
             if not any(may_meet(pattern, os.path.basename(path)) for _, path in self.reads):
                 self.outside(Code.USES_CACHED_FILE(), external=False)

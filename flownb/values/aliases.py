@@ -57,6 +57,8 @@ class Walk:
         # What frames hold and do not share with each other, as they copy it before a change.
         self.memory: set[int] = set()
         self.axes: set[int] = set()  # these they do share, and a stored copy cannot
+        self.addresses: dict[int, set[int]] = {}  # of memory, with the compiled objects that use it
+        self._behind: set[int] = set()  # the objects that a copy would no longer reach
         self.has_columns = False  # in Arrow's format, which may be any array's own memory
         if libraries.is_a(type(value), "pandas.Index"):
             self.axes.add(identity(value))
@@ -113,6 +115,8 @@ class Walk:
         if isinstance(obj, weakref.ref):
             self._states.extend([] if obj() is None else [identity(obj())])
             return ()
+        if (parts := self._open_adapted(obj)) is not None:
+            return parts
         self.has_columns |= library in ("polars", "pyarrow") and hasattr(kind, "__len__")
         if "opaque" in traits:
             return ()
@@ -140,10 +144,37 @@ class Walk:
             *(part for part in gc.get_referents(obj) if part is not state),
         ]
 
+    def _open_adapted(self, obj: Any) -> Iterable[Any] | None:
+        for each in libraries.adapters_of(type(obj)):
+            addresses, behind = each.ties(obj)
+            for address in addresses:
+                self.addresses.setdefault(address, set()).add(identity(obj))
+            self._behind.update(map(identity, behind))
+            if (parts := each.parts(obj)) is not None:
+                return parts
+        return None
+
+    @cached_property
+    def _extents(self) -> list[tuple[int, int]]:
+        roots = map(root_of, self.arrays)
+        return [(start := r.__array_interface__["data"][0], start + r.nbytes) for r in roots]
+
+    def _reaches(self, other: "Walk", is_sibling: bool) -> bool:
+        """Whether its compiled objects share memory with the other, or lead to its objects."""
+        if not self._behind.isdisjoint(other.keys):
+            return True
+        # One pickle keeps what its tensors share, and the same tensor in both is a reference.
+        is_viewed = any(
+            other.addresses.get(a, users) != users for a, users in self.addresses.items()
+        )
+        if is_viewed and not is_sibling:
+            return True
+        return any(a <= address < b for a, b in other._extents for address in self.addresses)
+
     @property
     def ties(self) -> set[int]:
         """All through which a change to another value could reach this one."""
-        return {*self.keys, *self._states, *self.memory, *self.axes}
+        return {*self.keys, *self._states, *self.memory, *self.axes, *self.addresses, *self._behind}
 
     @property
     def is_weak(self) -> bool:
@@ -171,7 +202,7 @@ class Walk:
         mine = dict(zip(self.keys, count()))
         return sorted((mine[other.keys[n]], n) for n in other.numbers_of({*mine})) if mine else []
 
-    def overlaps(self, other: "Walk") -> bool:
+    def overlaps(self, other: "Walk", *, is_sibling: bool = False) -> bool:
         """Whether they share what a copy could not: a frame's memory or index, or a `__dict__`."""
         pairs = ((self, other), (other, self))
         viewed = (
@@ -181,6 +212,8 @@ class Walk:
             for array in two.arrays
         )
         if any(map(_is_pickled_flat, (*self._others, *other._others))) and self.shared_with(other):
+            return True
+        if any(one._reaches(two, is_sibling) for one, two in pairs if one.addresses or one._behind):
             return True
         if any(one.has_columns and two.arrays for one, two in pairs):
             return True

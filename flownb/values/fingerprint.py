@@ -6,7 +6,6 @@ which version of them counts.
 """
 
 import functools
-import importlib.util
 import io
 import pickle
 import re
@@ -23,6 +22,9 @@ from typing import Any
 import cloudpickle
 import xxhash
 
+from flownb.adapters import adapter
+from flownb.adapters.base import Adapter
+from flownb.engine.errors import FlowError
 from flownb.values import bytecode, libraries
 from flownb.values.digests import digest_of
 from flownb.values.pickling import (
@@ -36,7 +38,11 @@ from flownb.values.pickling import (
 
 Global = tuple[dict[str, Any], str]
 SLOW_TO_HASH = 0.01  # seconds
-UNHASHED = ("opaque", "figure")  # with these traits, a digest does not even tell what a value is
+UNHASHED = (
+    "opaque",
+    "figure",
+    "handle",
+)  # with these traits, a digest does not even tell what a value is
 BLIND = (*UNHASHED, "client", "signal")  # with these, two different values may have one digest
 _ADDRESS = ("base_url", "url", "host", "port", "dsn", "database")
 CLASS_NOISE = frozenset(
@@ -70,6 +76,7 @@ class Fingerprint:
     #   signal    is a lock or the like, which is there to be shared
     #   memory    is a database in memory           worker   stands for code that may still run
     #   generator holds one of the global random generators
+    #   handle    is a client that follows from the code that made it, such as a lazy query
     #   cache     holds a function that remembers its results
     #   unsteady  holds a function, such as `datetime.now`, that never gives the same twice
     traits: dict[str, str] = field(default_factory=dict)
@@ -79,6 +86,21 @@ class Fingerprint:
     def blind(self) -> bool:
         """Whether two different values could have this digest."""
         return any(trait in self.traits for trait in BLIND)
+
+
+_registered: dict[type, Callable[[Any], object]] = {}
+
+
+def register_fingerprint(cls: type, fn: Callable[[Any], object]) -> None:
+    """Say what identifies an instance of a class: `fn` returns it, as data that can be pickled."""
+    if not (isinstance(cls, type) and callable(fn)) or cls.__module__ == "builtins":
+        raise FlowError("register_fingerprint takes a class that is not built in, and a function.")
+    _registered[cls] = fn
+    _traits_of.cache_clear()
+
+
+def _registered_for(kind: type) -> Callable[[Any], object] | None:
+    return next((_registered[base] for base in kind.__mro__ if base in _registered), None)
 
 
 def members_digest(value: Any) -> str | None:
@@ -146,7 +168,9 @@ def _traits_of(kind: Any) -> dict[str, str]:
     library, name = libraries.library_of(kind), kind.__name__
     bases = [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
     traits: tuple[str, ...] = ()
-    if library == "flownb" and name == "Queue":
+    if _registered_for(kind):
+        traits = ("object",)
+    elif library == "flownb" and name == "Queue":
         traits = ("queue", "client")
     elif (
         (library == "flownb" and hasattr(kind, "_ipython_display_"))
@@ -224,11 +248,16 @@ class Hasher(pickle.Pickler):
             return self._cached
         if kind in _SIMPLE:
             return _SIMPLE[kind]
-        library = self._library(kind.__module__)
+        library = self._library(kind.__module__, kind)
         traits, name = traits_of(kind), kind.__name__
+        if identify := _registered_for(kind):
+            self._found.traits |= traits
+            return lambda obj: record("registered", kind, identify, identify(obj))
         if traits.keys() == {"iterator"}:
             return self._iterator
-        self._found.traits |= traits
+        self._found.traits |= {
+            t: n for t, n in traits.items() if t != "client" or "queue" in traits
+        }
         if "queue" in traits:
             return lambda queue: record(name, queue.name)
         if "client" in traits:
@@ -239,21 +268,28 @@ class Hasher(pickle.Pickler):
             return _array
         if library == "pandas":
             return self._pandas
-        if library == "polars" and name in ("DataFrame", "Series"):
-            return self._polars
+        if adapted := libraries.adapters_of(kind):
+            return functools.partial(self._adapted, adapted)
         if is_ordinary(kind):
             self._ordinary.add(kind)
         return self._instance
 
-    def _library(self, module: str | None) -> str:
+    def _adapted(self, adapters: list[Adapter], obj: Any) -> Any:
+        for each in adapters:
+            if (parts := each.identity(obj, self._found.traits)) is not None:
+                return record(type(obj).__name__, *parts)
+        return self._instance(obj, sorts_sets=any(each.ignores_set_order for each in adapters))
+
+    def _library(self, module: str | None, kind: type | None = None) -> str:
         if module is None or libraries.is_local(module):
             return ""
         top = module.partition(".")[0]
-        self._found.libraries.add(top)
+        if not (kind and adapter(top).is_data(kind)):
+            self._found.libraries.add(top)
         return top
 
     def _class(self, kind: type) -> Any:
-        if self._library(kind.__module__):
+        if self._library(kind.__module__, kind):
             return record("class", f"{kind.__module__}.{kind.__qualname__}")
         self._found.definitions.append(kind)
         members = _without_order(vars(kind))
@@ -275,6 +311,8 @@ class Hasher(pickle.Pickler):
         space = function.__globals__
         extras = (function.__defaults__, function.__kwdefaults__, function.__closure__)
         if "__file__" in space and self._library(space.get("__name__")):
+            if space["__name__"].startswith("flownb.adapters."):  # it stands for what it wraps
+                return record("global", self._library(function.__module__), function.__name__)
             name = f"{space['__name__']}.{function.__qualname__}"
             if libraries.UNPREDICTABLE.fullmatch(name):
                 self._found.traits["unsteady"] = name
@@ -309,6 +347,11 @@ class Hasher(pickle.Pickler):
         return name
 
     def _client(self, client: object) -> Any:
+        kind = type(client)
+        if adapter(libraries.library_of(kind)).is_handle(client):
+            self._found.traits["handle"] = kind.__name__
+            return record(kind.__name__)
+        self._found.traits["client"] = kind.__name__
         address = (getattr(client, name, None) for name in _ADDRESS)
         shown = [a for a in address if isinstance(a, str | int) or type(a).__name__ == "URL"]
         if any(re.match(r"sqlite[^:]*://(/:memory:)?$", str(a)) for a in shown):
@@ -337,7 +380,7 @@ class Hasher(pickle.Pickler):
             return record("generator", code, lazy)
         return self._instance(obj)
 
-    def _instance(self, obj: Any) -> Any:
+    def _instance(self, obj: Any, *, sorts_sets: bool = False) -> Any:
         if type(obj) is types.BuiltinMethodType and _reads_clock(obj):
             self._found.traits["unsteady"] = obj.__name__
         try:
@@ -353,7 +396,7 @@ class Hasher(pickle.Pickler):
         if extra := left_out(obj, reduced):
             self.details.append(extra)
         if len(reduced) > 2 and type(reduced[2]) is dict:
-            return (*reduced[:2], _without_order(reduced[2]), *reduced[3:])
+            return (*reduced[:2], _without_order(reduced[2], all_names=sorts_sets), *reduced[3:])
         return reduced
 
     def _pandas(self, obj: Any) -> Any:
@@ -378,25 +421,19 @@ class Hasher(pickle.Pickler):
             return (*reduced[:2], state, *reduced[3:])
         return reduced
 
-    def _polars(self, obj: Any) -> Any:
-        if importlib.util.find_spec("pyarrow") is None:
-            return self._instance(obj)
-        newest = sys.modules["polars"].CompatLevel.newest()
-        frame = obj if hasattr(obj, "schema") else obj.to_frame()
-        chunks = [column.chunks for column in frame.to_arrow(compat_level=newest).columns]
-        return record(type(obj).__name__, repr(frame.schema), chunks)
-
 
 def _reads_clock(function: Any) -> bool:
     return function in (time.time, time.time_ns) or function.__name__ in libraries.READS_THE_DATE
 
 
-def _without_order(state: Mapping[str, Any]) -> Mapping[str, Any]:
+def _without_order(state: Mapping[str, Any], *, all_names: bool = False) -> Mapping[str, Any]:
     """Sort the sets under special names, which libraries keep for themselves."""
     sets = {
         name: sorted(value, key=repr)
         for name, value in state.items()
-        if type(value) in (set, frozenset) and len(value) > 1 and str(name).endswith("__")
+        if type(value) in (set, frozenset)
+        and len(value) > 1
+        and (str(name).endswith("__") or all_names)
     }
     return {**state, **sets} if sets else state
 

@@ -132,4 +132,5 @@ def _sample(value: Any, kind: str, found: Fingerprint, depth: int) -> None:
         inside = [*_elements(state), value.func if isinstance(value, partial) else None]
         # One of each type will do, except that functions differ.
         for element in {id(e) if callable(e) else type(e): e for e in inside}.values():
-            _sample(element, kind_of(element), found, depth - 1)
+            if type(element).__module__ != "ctypes":  # a pointer to the object's own memory
+                _sample(element, kind_of(element), found, depth - 1)

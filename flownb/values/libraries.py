@@ -10,23 +10,32 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from flownb.adapters import NAMES, adapter, loaded
+from flownb.adapters.base import Adapter
+from flownb.engine.access import NUMPY_RANDOM, Resource
 from flownb.engine.context import unobserved
+from flownb.engine.errors import FlowError
 
 OUTSIDE_STDLIB = frozenset(
     "ctypes dbm ftplib getpass imaplib multiprocessing poplib secrets shelve smtplib socket "
     "socketserver sqlite3 _sqlite3 _socket ssl subprocess webbrowser xmlrpc".split()
 )
 SELF_CONTAINED = frozenset(
-    "IPython PIL altair attr attrs bs4 cloudpickle cycler dateutil flownb jinja2 joblib lightgbm "
-    "markupsafe matplotlib matplotlib_inline mpl_toolkits mpmath networkx numba numpy openpyxl "
-    "pandas patsy plotly polars pyarrow pydantic pydantic_core pylab pytz regex scipy seaborn "
-    "shapely skimage sklearn statsmodels sympy tabulate toolz tqdm typing_extensions vega_datasets "
-    "xgboost xlsxwriter yaml".split()
+    "IPython PIL altair attr attrs bs4 cloudpickle cycler dateutil dotenv flownb jinja2 joblib "
+    "lightgbm markupsafe matplotlib matplotlib_inline mpl_toolkits mpmath narwhals networkx numba "
+    "numpy openpyxl packaging pandas patsy plotly _plotly_utils pydantic pydantic_core "
+    "annotated_types pylab pytz regex scipy seaborn shapely skimage sklearn statsmodels sympy "
+    "tabulate toolz tqdm typing_extensions vega_datasets xgboost xlsxwriter yaml".split()
 )
-"""Their results follow from their arguments, and from files and sockets that can be watched."""
+"""Their results follow from their arguments, and from files and sockets that can be watched.
 
+Those of which there is more to say have an adapter.
+"""
+trusted: set[str] = set()  # by the user
+
+CLIENTS = frozenset("aiohttp anthropic boto3 fsspec httpx openai requests s3fs sqlalchemy".split())
 DRAWING = frozenset({"matplotlib", "mpl_toolkits", "pylab", "seaborn"})
-READS_FILES_IN_C = frozenset({"lightgbm", "polars", "pyarrow", "xgboost"})
+READS_FILES_IN_C = frozenset({"lightgbm", "xgboost"})
 SETTINGS_TYPES = ("decimal.Context", "matplotlib.RcParams", "os._Environ", "pandas.DictWrapper")
 USES_TIME_ZONE = frozenset({"datetime", "dateutil", "email", "pandas", "time"})
 READS_THE_DATE = frozenset("now today utcnow localtime gmtime ctime asctime".split())
@@ -38,7 +47,18 @@ MAY_DRAW_FROM_NUMPY = frozenset({"numpy", "pandas", "scipy", "seaborn", "sklearn
 _CLIENT = re.compile(
     r"(Client|Connection|Cursor|Engine|Executor|Pool|PoolManager|Popen|Redis|Server|Session|Thread|socket)$"
 )
-_CLIENTS_IN_DISGUISE = re.compile(r"(polars.*\.LazyFrame|pyarrow\..*(Dataset|ParquetFile))$")
+_CLIENTS_IN_DISGUISE = re.compile(
+    r"(polars.*\.LazyFrame|pyarrow\..*(Dataset|ParquetFile|FileSystem)|fsspec\..*FileSystem|"
+    r"_?duckdb.*\.DuckDBPy(Connection|Relation))$"
+)
+_CONNECTION = re.compile(r"(Connection|Cursor|Session|socket|SMTP|FTP|IMAP4|POP3)$", re.IGNORECASE)
+_SAFE_BETWEEN_THREADS = (
+    "aiohttp.ClientSession",
+    "boto3.Session",
+    "botocore.Session",
+    "pyspark.SparkSession",
+    "requests.Session",
+)
 _PYTHON = sys.version.split()[0]
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 INSTALLED = tuple(
@@ -90,13 +110,13 @@ def is_local(module: str | None) -> bool:
     top = module.partition(".")[0]
     if top in sys.builtin_module_names or top == "flownb":
         return False
-    loaded = sys.modules.get(module) or sys.modules.get(top)
+    found = sys.modules.get(module) or sys.modules.get(top)
     try:
-        spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(top)
+        spec = getattr(found, "__spec__", None) if found else importlib.util.find_spec(top)
     except ValueError:
         return False
     if spec is None:
-        return top not in sys.stdlib_module_names and top not in SELF_CONTAINED and bool(loaded)
+        return top not in sys.stdlib_module_names and not is_known(top) and bool(found)
     path = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
     return path not in ("frozen", "built-in", "") and is_local_file(path)
 
@@ -122,10 +142,59 @@ def _lineage(kind: Any) -> frozenset[str]:
     return frozenset(f"{library_of(base)}.{base.__name__}" for base in kind.__mro__)
 
 
+def trust_library(name: str) -> None:
+    """Say that a library's results follow from its arguments, and from what flownb can observe.
+
+    Tasks that use it are then reused. `name` is the one that is imported, such as "skimage".
+    """
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise FlowError(f"trust_library takes the name of a top-level module, not {name!r}.")
+    trusted.add(name)
+
+
 def is_self_contained(library: str) -> bool:
     if library in sys.stdlib_module_names:
-        return library not in OUTSIDE_STDLIB
-    return library in SELF_CONTAINED or library.startswith(("_cython", "cython_"))
+        return library not in OUTSIDE_STDLIB or library in trusted
+    return library in trusted or is_known(library)
+
+
+def is_known(library: str) -> bool:
+    """Whether flownb itself knows a library to be self-contained."""
+    return (
+        library in SELF_CONTAINED
+        or library.startswith(("_cython", "cython_", "pybind11_"))
+        or adapter(library).is_self_contained
+        or any(library in other.companions for other in loaded())
+    )
+
+
+def adapters_of(kind: type) -> list[Adapter]:
+    """Return the adapters of a type's library and of its bases', its own first."""
+    return _adapters_of(kind)
+
+
+@lru_cache(maxsize=4096)
+def _adapters_of(kind: Any) -> list[Adapter]:
+    return [adapter(name) for name in dict.fromkeys(map(library_of, kind.__mro__)) if name in NAMES]
+
+
+def with_reached(libraries: set[str]) -> set[str]:
+    """Return these libraries, and those that they work through."""
+    reached = (other for name in libraries for other in (name.lstrip("_"), *adapter(name).reaches))
+    return libraries | {name for name in reached if name in NAMES}
+
+
+def generators_of(libraries: set[str]) -> list[Resource]:
+    """Return the global generators from which these libraries may draw unannounced."""
+    own = (adapter(name).generator for name in sorted(with_reached(libraries)))
+    return [NUMPY_RANDOM] * (not libraries.isdisjoint(MAY_DRAW_FROM_NUMPY)) + [*filter(None, own)]
+
+
+def takes_turns(kind: type) -> bool:
+    """Whether it is a connection or cursor that is not known to be safe between threads."""
+    is_connection = any(_CONNECTION.search(b.__name__) and library_of(b) for b in kind.__mro__)
+    is_outside = is_client(kind) or not is_known(library_of(kind))
+    return is_connection and is_outside and not is_a(kind, *_SAFE_BETWEEN_THREADS)
 
 
 def is_client(kind: type) -> bool:
@@ -134,7 +203,7 @@ def is_client(kind: type) -> bool:
         top = str(base.__module__).partition(".")[0]
         if _CLIENTS_IN_DISGUISE.match(f"{base.__module__}.{base.__name__}"):
             return True
-        if _CLIENT.search(base.__name__) and top not in SELF_CONTAINED and not is_local(top):
+        if _CLIENT.search(base.__name__) and not is_known(top) and not is_local(top):
             return True
     return False
 
@@ -150,8 +219,8 @@ def version(library: str) -> str:
     """Return the version that is loaded, else the one that an import would load."""
     if library == "Python":
         return _PYTHON
-    loaded = getattr(sys.modules.get(library), "__dict__", {}).get("__version__")
-    return loaded if isinstance(loaded, str) else _installed_version(library)
+    own = getattr(sys.modules.get(library), "__dict__", {}).get("__version__")
+    return str(own) if isinstance(own, str) else _installed_version(library)
 
 
 @cache
@@ -169,5 +238,7 @@ def versions(libraries: set[str]) -> dict[str, str]:
     if libraries <= sys.stdlib_module_names:
         return {"Python": _PYTHON}
     others = {name for name in libraries if name not in sys.stdlib_module_names} - {"flownb"}
-    found = {name: version(name) for name in others if not name.startswith(("_", "cython_"))}
+    found = {
+        name: version(name) for name in others if not name.startswith(("_", "cython_", "pybind11_"))
+    }
     return {"Python": _PYTHON, **found}

@@ -27,6 +27,7 @@ from typing import Any
 
 import cloudpickle
 
+from flownb.adapters import adapter
 from flownb.values import libraries, sources
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -174,6 +175,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._known = known or {}
         self._namespace = namespace
         self._ordinary: set[type] = set()
+        self._memo: dict[Any, Any] = {}  # of the adapters
         self.copied: list[Any] = []  # the classes and functions that were written out whole
 
     def pack(self, value: object) -> Packed:
@@ -231,6 +233,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         elif type(obj) is itertools.count and sys.version_info >= (3, 14):  # figures hold some
             return itertools.count, literal_eval(f"{repr(obj)[5:-1]},)")
+        elif (
+            own := adapter(libraries.library_of(kind)).pickled(obj, self._memo)
+        ) is not NotImplemented:
+            return own
         elif issubclass(kind, io.IOBase) and obj.closed:
             return _closed_file, (getattr(obj, "name", None),)
         elif name := global_generator(obj):

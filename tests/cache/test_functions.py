@@ -301,7 +301,7 @@ def test_a_stopped_run_resumes_in_a_new_process_with_its_snapshot(script, server
 def test_resuming_is_for_a_while_and_for_the_same_parameters(server, monkeypatch):
     flow = flownb.Flow("test")
     flow.task(lambda url: int(urlopen(url).read()), name="fetch")
-    flow.task(lambda fetch: 1 / 0, name="broken")
+    flow.task(lambda fetch: os.system("false") / 0, name="broken")
 
     def fetched(url=server.url, **options):
         return flow.start(params={"url": url}, **options).wait()["fetch"]

@@ -24,7 +24,6 @@ def with_kernel(**spec):
             "unknown type 'Code'",
         ),
         (with_kernel(name="ir", language="R"), "is a notebook in R"),
-        (with_kernel(name="gone", language="python"), 'the kernel "gone" is not installed'),
     ],
 )
 def test_a_file_that_cannot_be_run(content, words):

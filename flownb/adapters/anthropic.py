@@ -1,0 +1,5 @@
+"""Anthropic's client is built as OpenAI's is."""
+
+from flownb.adapters.openai import ModelClient
+
+ADAPTER = ModelClient()

@@ -1,0 +1,213 @@
+"""Remote files, connections, paid calls, and what users can tell flownb."""
+
+import os
+import sqlite3
+import threading
+
+import duckdb
+import pandas as pd
+import pytest
+import torch
+
+import flownb
+from flownb.values import libraries
+from tests.notebook import Notebook
+
+
+def run(cells, show, options=""):
+    book = Notebook(cells).run_all()
+    book.run(options)
+    return book.show(show), book.ran()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "pl.read_csv('s3://bucket/x.csv')['x'][0]",
+        "pl.scan_csv(f'{HTTP}/bucket/x.csv').collect().item()",
+        "pl.read_csv(ADDRESS)['x'][0]",
+        "pyarrow.dataset.dataset(ADDRESS, format='csv').to_table()['x'][0].as_py()",
+        "pyarrow.csv.read_csv(S3().open_input_stream('bucket/x.csv'))['x'][0].as_py()",
+        "int(pd.read_csv(ADDRESS).x[0])",
+    ],
+)
+def test_an_object_that_was_replaced_is_read_again(read, s3, new_process):
+    cells = f"""
+import pandas as pd, polars as pl, pyarrow.csv, pyarrow.dataset, pyarrow.fs
+HTTP = {os.environ["AWS_ENDPOINT_URL"]!r}
+ADDRESS = "s3://bucket/x.csv"
+def S3(): return pyarrow.fs.S3FileSystem(endpoint_override=HTTP, region="us-east-1")
+---
+%%task x
+x = {read}
+"""
+    # Given a bucket and no region, PyArrow would ask Amazon for that.
+    cells = cells.replace("dataset(ADDRESS,", "dataset('bucket/x.csv', filesystem=S3(),")
+    for number in (1, 2):
+        s3.put_object(Bucket="bucket", Key="x.csv", Body=f"x\n{number}\n", ACL="public-read")
+        assert new_process(run, cells, "x")[0] == str(number)
+
+
+def edited(cells, show, old, new):
+    book = Notebook(cells).run_all()
+    rows = book.run().progress.rows
+    first = book.show(show)
+    book.edit(old, new)
+    book.run()
+    return first, book.show(show), {name: row.upstream for name, row in rows.items()}
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "frame.to_csv('s3://bucket/out.csv')",
+        "with s3fs.S3FileSystem().open('bucket/out.csv', 'w') as file: frame.to_csv(file)",
+        "boto3.client('s3').put_object(Bucket='bucket', Key='out.csv', Body=frame.to_csv())",
+    ],
+)
+def test_a_read_follows_the_write_of_its_object(write, s3, new_process):
+    s3.put_object(Bucket="bucket", Key="other.csv", Body="x\n0\n")
+    cells = f"""
+import boto3, s3fs, pandas as pd
+---
+%%task write
+frame = pd.DataFrame(dict(x=[1]))
+{write}
+---
+%%task read
+read = int(pd.read_csv("s3://bucket/out.csv").x[0])
+---
+%%task other
+other = pd.read_csv("s3://bucket/other.csv")
+"""
+    first, then, waits = new_process(edited, cells, "read", "[1]", "[2]")
+    assert (first, then) == ("1", "2")
+    assert ("write" in waits["other"]) == ("s3://" not in write)
+
+
+def failing(cells):
+    with pytest.raises(Exception, match="typo"):
+        run(cells, "0")
+
+
+@pytest.mark.parametrize("connect", ["duckdb.connect()", "sqlite3.connect(':memory:')"])
+def test_a_delete_is_done_again_on_a_new_database(connect, new_process):
+    cells = f"""
+import duckdb, sqlite3
+con = {connect}
+con.execute("create table t(x int)")
+con.executemany("insert into t values (?)", [[n] for n in range(100)])
+---
+%%task drop
+con.execute("delete from t where x < 50")
+---
+%%task rows
+rows = con.execute("select count(typo) from t").fetchone()[0]
+"""
+    new_process(failing, cells)
+    assert new_process(run, cells.replace("typo", "x"), "rows")[0] == "50"
+
+
+class Watchful(sqlite3.Connection):
+    """Fails if a second thread comes while the first is there."""
+
+    company = threading.Barrier(2)
+
+    def ask(self, number):
+        with pytest.raises(threading.BrokenBarrierError):
+            self.company.wait(0.1)
+        self.company.reset()
+        return number
+
+
+def test_function_tasks_take_turns_at_a_connection():
+    db, flow = sqlite3.connect(":memory:", check_same_thread=False, factory=Watchful), flownb.Flow()
+    flow.task(lambda: db.ask(1), name="one")
+    flow.task(lambda numbers: db.ask(numbers), name="many", each="numbers")
+    assert flow.run(params={"numbers": [2, 3]})["many"] == [2, 3]
+
+
+def test_cells_take_turns_at_a_session_but_not_at_an_engine(notebook):
+    book = notebook("""
+import sqlalchemy, sqlalchemy.orm
+engine = sqlalchemy.create_engine("sqlite:///a.db")
+session, ask = sqlalchemy.orm.Session(engine), "select 1"
+---
+%%task a
+a = session.scalar(sqlalchemy.text(ask))
+---
+%%task b
+b = session.scalar(sqlalchemy.text(ask))
+---
+%%task c
+c = engine.connect().scalar(sqlalchemy.text(ask))
+""")
+    rows = book.run().progress.rows
+    assert ["a" in rows[name].upstream for name in "bc"] == [True, False]
+
+
+def test_function_tasks_with_duckdb_and_torch(tmp_path):
+    def states():
+        flow, path = flownb.Flow(), str(tmp_path / "a.csv")
+        flow.task(lambda: pd.DataFrame({"x": [1]}), name="orders")
+        flow.task(lambda orders: duckdb.sql("from orders").fetchall(), name="given")
+        flow.task(lambda: duckdb.sql(f"from '{path}'").fetchall(), name="file")
+        flow.task(lambda: duckdb.sql("from GLOBAL_FRAME").fetchall(), name="unseen")
+        flow.task(lambda: (torch.manual_seed(0), torch.rand(1))[1], name="seeded")
+        return {row.node.name for row in flow.run().progress.tasks() if row.state == "done"}
+
+    (tmp_path / "a.csv").write_text("x\n1\n")
+    assert (len(states()), states()) == (5, {"unseen"})
+    (tmp_path / "a.csv").write_text("x\n22\n")
+    assert states() == {"unseen", "file"}
+
+
+GLOBAL_FRAME = pd.DataFrame({"x": [1]})
+
+
+def test_kept_items_with_a_pydantic_model_and_tensors(llm, new_process):
+    cells = """
+import torch
+from openai import OpenAI
+from pydantic import BaseModel
+class Label(BaseModel):
+    topic: str
+client, X = OpenAI(), torch.ones(2)
+---
+%%task labels --each n in range(3) --keep forever
+asked = [{"role": "user", "content": str(X * n)}]
+client.chat.completions.parse(model="m", messages=asked, response_format=Label)
+"""
+    show, before = "[reply.choices[0].message.parsed for reply in labels]", len(llm.calls)
+    assert new_process(run, cells, show)[0] == new_process(run, cells, show)[0]
+    assert len(llm.calls) == before + 3
+
+
+def reasons(cells):
+    return {name: row.reason for name, row in Notebook(cells).run_all().run().progress.rows.items()}
+
+
+def test_a_library_can_be_trusted(new_process):
+    cells = "import flownb, idna\nTRUST\n---\n%%task name\nname = idna.encode('ü.de')"
+    doubting, trusting = (cells.replace("TRUST", t) for t in ("", 'flownb.trust_library("idna")'))
+    assert 'flownb.trust_library("idna")' in new_process(reasons, doubting)["name"]
+    ran = [new_process(run, each, "name")[1] for each in (trusting, trusting, doubting)]
+    assert ran == [{"name"}, set(), {"name"}]
+    with pytest.raises(flownb.FlowError, match="top-level module"):
+        flownb.trust_library("a.b")
+    assert not libraries.trusted
+
+
+def test_a_fingerprint_can_be_registered():
+    class Index:
+        def __init__(self, version):
+            self.version, self.reader = version, (n for n in [version])
+
+    def row(index):
+        flow = flownb.Flow()
+        flow.task(lambda: index.version, name="look")
+        return flow.run().progress.rows["look"]
+
+    assert "flownb.register_fingerprint" in row(Index(1)).reason
+    flownb.register_fingerprint(Index, lambda index: index.version)
+    assert [row(Index(n)).state for n in (1, 1, 2)] == ["done", "reused", "done"]
