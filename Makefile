@@ -2,8 +2,10 @@ PYTHON ?= python3
 COLAB_PYTHON ?= python3.12
 VENV ?= .venv
 BIN = $(VENV)/bin
+COLAB = PYTHON=$(COLAB_PYTHON) VENV=$(VENV)-colab PINS="--requirement tests/colab.txt" $(VENV)-colab/.cases
+LIBRARIES = VENV=$(VENV)-libraries $(VENV)-libraries/.libraries
 
-.PHONY: lab demo test test-colab lint bench
+.PHONY: lab demo test test-colab test-libraries environments lint bench
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab notebooks/01-quickstart.ipynb $(ARGS)
@@ -17,10 +19,19 @@ test: $(VENV)/.test
 
 # The cases, and a kernel, on the old versions that Colab has. Its Python is also our second one.
 test-colab: $(VENV)/.test
-	$(MAKE) PYTHON=$(COLAB_PYTHON) VENV=$(VENV)-colab $(VENV)-colab/.cases PINS="--requirement tests/colab.txt"
+	$(MAKE) $(COLAB)
 	$(VENV)-colab/bin/pytest -n auto tests/proof/on_old_pins.py tests/kernel/test_kernel.py
 	$(VENV)-colab/bin/pytest tests/kernel/test_front_ends.py tests/queue/test_export.py -k "Colab or sqlite"
 	OTHER_PYTHON="$(abspath $(VENV)-colab/bin/python)" $(BIN)/pytest -n auto tests/cache/on_two_pythons.py
+
+# PyTorch, DuckDB and the like are large, so they get an environment of their own.
+test-libraries:
+	$(MAKE) $(LIBRARIES)
+	$(VENV)-libraries/bin/pytest -n auto --dist worksteal tests/libraries $(ARGS)
+
+environments:
+	$(MAKE) $(COLAB)
+	$(MAKE) $(LIBRARIES)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

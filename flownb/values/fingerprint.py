@@ -143,6 +143,10 @@ def fingerprint(
         found.traits["opaque"], sink.hash = type(value).__name__, xxhash.xxh3_128()
     finally:
         hasher.clear_memo()  # the hasher refers to itself, so it lingers until the collector runs
+    if "set" in found.traits and any(
+        a.ignores_set_order for a in libraries.adapters_of(type(value))
+    ):
+        del found.traits["set"]
     found.digest, found.seconds = sink.hash.hexdigest() + details, perf_counter() - start
     return found
 
