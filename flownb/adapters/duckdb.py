@@ -26,6 +26,7 @@ _IN_MEMORY = (None, "", ":memory:")
 _RUNS_SQL = "execute executemany from_query query sql".split()
 _TAKES_EXPRESSIONS = "aggregate filter order project query select table_function".split()
 _READS = re.compile(r"read_\w+|from_(csv_auto|parquet)")
+_FETCHES = re.compile(r"fetch\w*|to_arrow_\w+|arrow|df|pl|tf|torch")
 _WRITES_FILE = "to_csv to_parquet write_csv write_parquet".split()
 _WRITES = """append begin commit create create_function create_view insert insert_into register
     register_filesystem remove_function rollback to_table to_view unregister update""".split()
@@ -35,6 +36,7 @@ _TOKEN = re.compile(
 _QUERIES = frozenset(
     "( describe from pivot select show summarize table unpivot values with".split()
 )
+_BEFORE_A_TABLE = ", describe from join pivot summarize table unpivot".split()
 _UNSTEADY = re.compile(
     r"random|(gen_random_)?uuid(v[47])?|now|today|(get_)?current_\w*(date|time|timestamp)|"
     r"localtime(stamp)?|transaction_timestamp|tablesample|getenv|analyze"
@@ -46,8 +48,9 @@ _epochs = count(1)
 @dataclass(eq=False)
 class _Database:
     is_known: bool  # it is in memory, and every change to it was made by a cell and was seen
-    maker: int = 0  # the identity of the trace that made it
+    maker: object = None  # the trace that it was made under
     is_written: bool = False  # since it was last asked
+    has_result: bool = False  # that is yet to be fetched, perhaps by the next cell
     views: dict[str, set[str]] = field(default_factory=dict)  # the words in each
 
 
@@ -77,23 +80,24 @@ class DuckDB(Adapter):
     def get(self) -> Any:
         # One that was made, filled and dropped by a single cell has left nothing.
         for database in list(self._databases.values()):
-            if database.is_written and database.is_known:
+            if (database.is_written or database.has_result) and database.is_known:
                 self._epoch = next(_epochs)
-            database.is_written = False
+            database.is_written = database.has_result = False
         return self._epoch
 
     def put(self, value: Any) -> None:
         import duckdb
 
-        for database, connection in {
-            d: c for c, d in self._databases.items() if d.is_known
-        }.items():
-            try:
-                with unobserved():
+        known = {connection: d for connection, d in self._databases.items() if d.is_known}
+        with unobserved():
+            for connection in known:
+                with suppress(duckdb.TransactionException, duckdb.ConnectionException):
+                    connection.rollback()
+            for database, connection in {d: c for c, d in known.items()}.items():
+                with suppress(duckdb.ConnectionException):  # it has been closed
                     _empty(connection)
-                database.is_known, database.is_written, database.views = True, False, {}
-            except duckdb.Error:
-                database.is_known = False
+                database.is_known, database.views = True, {}
+        self.get()
         self._epoch = None
 
     def watch(self) -> None:
@@ -107,7 +111,11 @@ class DuckDB(Adapter):
         watched = [*_RUNS_SQL, *_TAKES_EXPRESSIONS, *_WRITES_FILE, *_WRITES]
         watched += ["connect", "cursor", "duplicate", "close"]
         for owner in (duckdb, duckdb.DuckDBPyConnection, duckdb.DuckDBPyRelation):
-            for name in [n for n in vars(owner) if n in watched or _READS.fullmatch(n)]:
+            for name in [
+                n
+                for n in vars(owner)
+                if n in watched or _READS.fullmatch(n) or _FETCHES.fullmatch(n)
+            ]:
                 setattr(
                     owner, name, self._watching(name, getattr(owner, name), owner is not duckdb)
                 )
@@ -128,7 +136,7 @@ class DuckDB(Adapter):
             if name == "connect":
                 path = args[0] if args else options.get("database")
                 is_known = trace is not None and path in _IN_MEMORY
-                self._databases.setdefault(result, _Database(is_known, id(trace)))
+                self._databases.setdefault(result, _Database(is_known, trace))
                 self._note("", result, [], caller, trace)
             elif name in ("cursor", "duplicate") and subject in self._databases:
                 self._databases[result] = self._databases[subject]
@@ -148,23 +156,25 @@ class DuckDB(Adapter):
         words = [token.lower() for token in tokens]
         starts = {word for before, word in zip([";", *words], words, strict=False) if before == ";"}
         is_write = name in _WRITES or (is_statement and _writes(starts, words))
-        if is_relation:  # it does not tell which connection it came from
-            databases = list(self._databases.values()) if is_write else []
-        else:
-            databases = (
-                [] if name == "connect" else [self._databases.get(subject) or _Database(False)]
-            )
+        databases = []
+        if is_relation and is_write:  # it does not tell which connection it came from
+            databases = list(self._databases.values())
+        elif not is_relation and name != "connect":
+            databases = [self._databases.get(subject) or _Database(False)]
+        is_followed = bool(trace and trace.may_change_state)
         for database in databases:
-            is_followed = trace is not None and (
-                trace.may_change_state or database.maker == id(trace)
-            )
-            database.is_known &= (is_followed or not is_write) and "attach" not in starts
+            is_seen = is_followed or (trace is not None and database.maker is trace)
+            database.is_known &= (is_seen or not is_write) and "attach" not in starts
             database.is_written |= is_write
-            if "view" in words[:6] and "create" in starts:
-                database.views[words[words.index("view") + 1]] = {*tokens}
+            if name == "execute" or _FETCHES.fullmatch(name):
+                database.has_result = name == "execute" and is_followed and starts <= _QUERIES
+            if "create" in starts and "view" in words[:6]:
+                database.views[words[[*words, "as"].index("as") - 1]] = {*tokens}
         if trace is None:
             return
-        if not all(database.is_known for database in databases):
+        # Only a cell's key holds what other cells have put into the default database.
+        is_unkeyed = subject is self._default and self._epoch is not None and not is_followed
+        if is_unkeyed or not all(database.is_known for database in databases):
             trace.outside(Code.USES_DATABASE())
         _note_files(name, tokens, texts, trace)
         if unsteady := next((w for n, w in enumerate(words) if _is_unsteady(words, n)), None):
@@ -208,19 +218,21 @@ def _tokens(sql: str) -> list[str]:
 
 def _files(tokens: list[str]) -> Iterator[tuple[str, bool]]:
     """Yield each piece of a statement that stands where a path may, and whether it is written."""
-    words, inside = [token.lower() for token in tokens], False
+    words, inside, verb = [token.lower() for token in tokens], False, ""
     for place, token in enumerate(tokens):
         before = words[place - 1] if place else ""
         is_first = before == "(" and place > 1 and bool(_READER.fullmatch(words[place - 2]))
         inside = (is_first and token == "[") or (inside and token != "]")
         path = token[1:-1].replace(token[0] * 2, token[0]) if token[0] in "'\"" else token
-        has_suffix = re.search(r"\.(csv|tsv|parquet|(nd)?json|jsonl|gz|zst|xlsx)$", path, re.I)
+        has_suffix = re.search(r"\.(csv|tsv|parquet|(nd)?json|jsonl|gz|zst|xlsx|db)$", path, re.I)
         is_text = token[0] == "'"
-        if (before in ("from", "join", "to", "database") or is_first or inside) and (
-            is_text or has_suffix
-        ):
-            yield path, before == "to" or words[place - 2 : place] == ["export", "database"]
-        elif has_suffix and before in (",", "table", "describe", "summarize", "pivot", "unpivot"):
+        verb = words[place] if before in ("", ";") else verb
+        if verb in ("copy", "export", "import") and before in ("from", "to", "database"):
+            if is_text or has_suffix:
+                yield path, before == "to" or verb == "export"
+            continue
+        is_table = has_suffix or (is_text and before != "," and re.search(r"[\w*]\.\w+$|://", path))
+        if (is_text and (is_first or inside)) or (is_table and before in _BEFORE_A_TABLE):
             yield path, False
 
 
@@ -244,8 +256,6 @@ def _note_files(name: str, tokens: list[str], texts: list[str], trace: Any) -> N
 
 
 def _empty(connection: Any) -> None:
-    with suppress(sys.modules["duckdb"].TransactionException):
-        connection.rollback()
     for kind in ("view", "table"):
         temporary = f"select {kind}_name from duckdb_{kind}s() where temporary and not internal"
         for (name,) in connection.execute(temporary).fetchall():

@@ -179,13 +179,13 @@ def test_run_all_gives_the_pages_answer(kind, kernel, tmp_path):
 
 
 def test_cells_that_may_have_gone_are_not_run_again(kernel, tmp_path):
-    """A new name gives every cell a new id, and so leaves all the old ones at the bottom."""
-    texts = [*pages.TOP, "%%task t\nxs.append(1)", "xs.append(2)", *pages.BOTTOM]
-    page, rng = RemoteVSCode(kernel, tmp_path, texts), random.Random(1)
-    for _ in range(3):
-        assert page.run_all() == pages.printed([cell.text for cell in page.cells])
-        page.act("rename", 2, rng)
-        page.act("copy", 3, rng)
+    gone = ["%%task t\nxs = [a]", "xs = [*xs, 3]\nopen('ran', 'w').close()", *pages.BOTTOM]
+    page = VSCode(kernel, tmp_path, [*pages.TOP, "%%task u\nb += 1", *pages.BOTTOM, *gone])
+    page.run_all()
+    (tmp_path / "ran").unlink()
+    page.cells[1].text = "a, b, c, xs = 5, 2, 3, []"
+    del page.cells[-len(gone) :]
+    assert (page.run_all(), (tmp_path / "ran").exists()) == ("5 3 3 []\n", False)
 
 
 @pytest.mark.parametrize("kind", OTHERS)
