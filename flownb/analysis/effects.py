@@ -42,11 +42,14 @@ class Prediction:
     libraries: set[str] = field(default_factory=set)
     native: Access = field(default_factory=Access)  # files that compiled code opens, unaudited
     cached_files: set[str] = field(default_factory=set)  # that its cached functions read
+    suspects: dict[str, bool] = field(default_factory=dict)  # as in `Trace`
+    acts_on: set[Resource] = field(default_factory=set)  # services, in a way that may do harm twice
     may_sample: bool = False  # from NumPy's generator, inside a library
     # It may change a library's state in three ways, each named by the call or attribute:
     settings: set[str] = field(default_factory=set)  # that `tracing.state` can read back
     patches: set[str] = field(default_factory=set)  # that it cannot
     procedures: set[str] = field(default_factory=set)  # calls that seem to have no other purpose
+    setters: set[str] = field(default_factory=set)  # of an unknown library's options
     leaves_code: bool = False  # with a library, as far as such a call is given more than constants
     members: set[str] = field(default_factory=set)  # as in `Summary`, of all code within reach
     asks: str = ""  # a call whose answer depends on all that has happened before
@@ -75,7 +78,7 @@ class Prediction:
 
     @property
     def library_changes(self) -> set[str]:
-        return self.settings | self.patches | self.procedures
+        return self.settings | self.patches | self.procedures | self.setters
 
     def changes_library(self, dotted: str) -> None:
         (self.settings if READ_BACK.search(dotted) else self.patches).add(dotted)
@@ -179,6 +182,8 @@ def library_call(
         prediction.changes_library(dotted)
     if dotted.startswith("sqlite3.") and name == "connect":
         prediction.thread_bound = "Connection"
+    if name == "create_engine" and libraries.IN_MEMORY_URL.match(text(0) or ""):
+        prediction.thread_bound = "database in memory"
     if library == "asyncio" and name == "get_event_loop":
         prediction.thread_bound = "running event loop"
     if dotted == "builtins.input":  # a kernel's own raises no audit event

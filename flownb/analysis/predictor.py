@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from flownb.adapters import NAMES, adapter
 from flownb.adapters.base import CallSite
-from flownb.analysis import effects, paths
+from flownb.analysis import effects, paths, unknown
 from flownb.analysis.effects import ArgumentText, Prediction
 from flownb.analysis.summary import MADE, PART, RECEIVER, SAME, Call, Summary, Use, summary_of
 from flownb.engine.access import (
@@ -183,6 +183,8 @@ class _Predictor:
             self._cached += info.definitions
         for service in effects.services_behind(info):
             (self._access.writes if service == QUEUE else self._access.reads).add(service)
+        for library in libraries.unknown_among(info.libraries):  # its objects heed its options
+            self._access.reads.add(Resource(Kind.SERVICE, library))
         members = list((info.defined or {}).items())
         for definition in info.definitions:
             if isinstance(definition, type):
@@ -401,6 +403,14 @@ class _Predictor:
         for library in NAMES & prediction.libraries:
             site = CallSite(dotted, name, call.arguments, text, call.discarded)
             adapter(library).predict(site, prediction)
+        if suspects := libraries.unknown_among(
+            [dotted.partition(".")[0]] if dotted else prediction.libraries
+        ):
+            unknown.add_call(prediction, call, suspects, text)
+            if dotted:
+                unknown.add_setter(prediction, call, dotted)
+        elif not dotted:
+            unknown.add_method(prediction, call, text)
         effects.method_call(prediction, call)
         self._use_services(effects.services_called(call, dotted), call, scope)
 
@@ -422,7 +432,9 @@ class _Predictor:
         for service in services:
             discarded = call.discarded or scope.discarded
             writes = effects.writes_to_service(call, discarded, self._text(call, scope))
-            writes &= not adapter(service.name).is_query(call.chain)
+            writes &= not (adapter(service.name).is_query(call.chain) or unknown.is_seeding(call))
+            if not unknown.is_harmless(call, service):
+                self.prediction.acts_on.add(service)
             (self._access.writes if writes else self._access.reads).add(service)
 
     def _text(self, call: Call, scope: _Scope) -> ArgumentText:

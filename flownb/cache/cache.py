@@ -20,7 +20,7 @@ from flownb.tracing import files
 from flownb.tracing.trace import Trace, moved_here
 from flownb.values.digests import without_details
 from flownb.values.pickling import Packed
-from flownb.values.secrets import mask_code
+from flownb.values.secrets import mask_code, note_file
 
 NEW = Code.NEW()
 TRIVIAL_SECONDS = 0.001
@@ -141,6 +141,8 @@ class Cache:
             return reason
         if "unstored" in entry.info:
             return Reason.from_json(entry.info["unstored"])
+        for _, path in entry.trace.reads if "locks" in entry.info else ():
+            note_file(path)  # where its secret may be
         for lock in (lock for locks in entry.info.get("locks", {}).values() for lock in locks):
             if not self.store.vault.key_to(lock):
                 return Code.SECRET_CHANGED(lock[0])

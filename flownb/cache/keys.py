@@ -133,11 +133,10 @@ class Key:
             return Code.USES_UNHASHED(self.traits["unhashed"])
         if "unsteady" in self.traits:
             return Code.MAY_CALL(self.traits["unsteady"])
-        unknown = sorted(name for name in self.libraries if not libraries.is_self_contained(name))
-        if not unknown:
-            return None
-        is_client = unknown[0] in sys.stdlib_module_names or unknown[0] in libraries.CLIENTS
-        return (Code.USES_LIBRARY if is_client else Code.USES_UNKNOWN_LIBRARY)(unknown[0])
+        if unknown := libraries.unknown_among(self.libraries):
+            return Code.USES_UNKNOWN_LIBRARY(unknown[0])
+        outside = sorted(name for name in self.libraries if not libraries.is_self_contained(name))
+        return Code.USES_LIBRARY(outside[0]) if outside else None
 
 
 def qualified(space: dict[str, Any], name: str) -> str:

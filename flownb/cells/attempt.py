@@ -56,7 +56,13 @@ def pins_of(cell: Cell, notebook: Notebook, globals_: Iterable[Resource] = ()) -
             # A cell that may draw is kept from those that do, or their draws would count as its.
             pins[Resource(Kind.TURN, resource.name)] = resource in prediction.access.writes
     pins |= dict.fromkeys(connections_of(cell, notebook), WRITING)
-    pins |= dict.fromkeys(of_kind(Kind.STATE, prediction.mutates), WRITING)
+    for resource in of_kind(Kind.STATE, prediction.mutates):
+        if (
+            resource in prediction.access.writes
+            or not resource.is_random
+            or index.version(resource, cell)
+        ):
+            pins[resource] = WRITING
     above = tuple(setter.result for setter in index.setters if setter.position < cell.position)
     pins[_SETTINGS] = WRITING if prediction.alone else above
     return pins

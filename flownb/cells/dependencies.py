@@ -14,7 +14,6 @@ from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import info_at, predict
 from flownb.engine.access import (
     NUMPY_RANDOM,
-    POLARS_RANDOM,
     Access,
     Conflict,
     Hazard,
@@ -222,11 +221,7 @@ def _on_mutation(
     conflict: Conflict, upper: Cell, cell: Cell, notebook: Notebook
 ) -> Dependency | None:
     unshared = (r for r in conflict.resources if not (upper.shares(r) and cell.shares(r)))
-    resources = [
-        r
-        for r in unshared
-        if not (r.is_generator or r == POLARS_RANDOM) or _is_seeded(r, upper, notebook)
-    ]
+    resources = [r for r in unshared if not r.is_random or _is_seeded(r, upper, notebook)]
     if not resources:
         return None
     if conflict.hazard is Hazard.WRITE:

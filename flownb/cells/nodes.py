@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from flownb.analysis.unknown import generator_of
 from flownb.cells.cell import Cell
 from flownb.cells.dependencies import Dependency, Need
 from flownb.cells.keys import globals_in, modules_key
@@ -14,6 +15,7 @@ from flownb.engine.graph import Node, select
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
 from flownb.flow.waits import PYPLOT
+from flownb.values.libraries import unknown_among
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,13 +44,22 @@ def placement(cell: Cell, notebook: Notebook, lane: str | None = None) -> Placem
                         "thread", plots, Code.KEPT_IN_KERNEL(Code.USES_LOCAL_STATE(name))
                     )
         return Placement(asked, False)
-    if asked != "sync" and prediction.thread_bound:
-        return Placement(
-            "sync", plots, Code.MOVED_TO_SYNC(Code.THREAD_BOUND(prediction.thread_bound))
-        )
+    if asked != "sync" and (bound := prediction.thread_bound or _seeded_unknown(cell, notebook)):
+        return Placement("sync", plots, Code.MOVED_TO_SYNC(Code.THREAD_BOUND(bound)))
     if asked == "thread" and alone and not cell.options.timeout and not cell.each:
         return Placement("sync", plots, Code.RUNS_ALONE(alone))
     return Placement(asked, plots, Code.HOLDS_PYPLOT() if plots else None)
+
+
+def _seeded_unknown(cell: Cell, notebook: Notebook) -> str:
+    """Name an unknown library's generator that is seeded, and so perhaps only for one thread."""
+    prediction = predict(cell, notebook)
+    for library in unknown_among(prediction.libraries):
+        generator = generator_of(library)
+        is_seeded = generator in prediction.access.binds or notebook.index.version(generator, cell)
+        if is_seeded and generator in prediction.mutates and not cell.source.awaits:
+            return f"seed of {library} perhaps"
+    return ""
 
 
 def _local_state(cell: Cell, notebook: Notebook) -> list[Resource]:

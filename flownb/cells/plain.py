@@ -168,7 +168,8 @@ class PlainAttempt(InputGuard):
         if follows_tasks:
             process_state.install_in_kernel(cell, notebook)
         self._state.start(install=follows_tasks)
-        if not NAMES.isdisjoint(prediction.libraries):  # what it leaves is known by its making
+        # What it leaves may be known only by its making.
+        if prediction.suspects or not NAMES.isdisjoint(prediction.libraries):
             trace.max_hashed, trace.snapshot = MAX_HASHED_BY_PLAIN_CELL, self._unsteadiness()
             add_unseen_uses(trace, prediction)
         self.start_trace(trace)

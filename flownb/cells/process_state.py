@@ -189,6 +189,7 @@ class StateGuard:
                 )
         if prediction.alone:
             self._settings = state.settings() | state.attributes(prediction.patches)
+            self._settings |= state.options_beside(prediction.setters)
             self._origin = _origin_of_patches(self._cell, prediction, notebook)
 
     @property
@@ -245,7 +246,10 @@ class StateGuard:
             # What an attribute was before its library was loaded cannot be known, or put back.
             patched = state.attributes(self._prediction.patches)
             self._settings = patched | self._settings
-            changes = state.changes(self._settings, (settings or state.settings()) | patched)
+            options = state.options_beside(self._prediction.setters)
+            changes = state.changes(
+                self._settings, (settings or state.settings()) | patched | options
+            )
             changes |= patched
             changes |= self._patches()
             base = notebook.index.base

@@ -59,7 +59,7 @@ from flownb.tracing.trace import Trace
 from flownb.values.aliases import Walk
 from flownb.values.fingerprint import traits_of
 from flownb.values.info import NOTHING
-from flownb.values.libraries import CLIENTS
+from flownb.values.libraries import CLIENTS, unknown_among
 
 _TEMPORARY = re.compile(r"[._]context|catch_|redirect_|contextlib|patch(?!.*start)")
 
@@ -379,6 +379,16 @@ class CellRunnable(Splittable):
         if entry:
             result.created = entry.created
             self._attach(result, entry)
+        is_dear = result.trace.was_seen_outside or self.policy.keep or "client" in self.key.traits
+        for version in () if is_dear or not result.trace.snapshot else result.outputs.values():
+            # A copy of an unknown library's object may have lost its ties to that library.
+            if (
+                version.resource.is_variable
+                and version.info.kind != "module"
+                and unknown_among(version.info.libraries)
+            ):
+                for member in version.group:
+                    member.load = None
         for version in result.outputs.values():
             version.verified_in = self._run  # it was hashed a moment ago
         self._accept(result, CellEvent.COMMITTED if notebook.active else CellEvent.VERIFIED)

@@ -14,6 +14,7 @@ from flownb.engine.access import DATABASE, Kind, Resource, may_meet, of_kind
 from flownb.engine.reasons import Code, Reason, code_of
 from flownb.tracing import files
 from flownb.tracing.trace import Trace, digest_if_set_to
+from flownb.values import libraries
 
 
 def stale_reason(cell: Cell, notebook: Notebook) -> Reason | None:
@@ -34,11 +35,32 @@ def outdated(result: Result, notebook: Notebook) -> Reason | None:
         return reason
     if cell.name and result.settings != settings_digest(cell, notebook):
         return Code.CHANGED(Code.PART_SETTINGS())
+    if cell.name and result.trace.snapshot and (reason := _overtaken_in_library(result, notebook)):
+        return reason
     for name, seen in result.trace.environ.items():
         version = notebook.index.version(Resource(Kind.SETTING, name, "os.environ"), cell)
         is_newer = version and version.origin.finished > result.started
         if version and is_newer and digest_if_set_to(version.peek()) != seen:
             return Code.ENVIRONMENT_VARIABLE_CHANGED(name)
+    return None
+
+
+def _overtaken_in_library(result: Result, notebook: Notebook) -> Reason | None:
+    """An unknown library may hold what no digest shows, so what rests on it follows every change.
+
+    That is unless the result reached outside or is kept, and so is not to be repeated lightly.
+    """
+    cell = result.cell
+    unknown = libraries.unknown_among(predict(cell, notebook).libraries)
+    if not unknown or result.trace.external or cell.options.keep or cell.section.keep:
+        return None
+    givers = {v.origin.cell for r in result.inputs if (v := notebook.index.version(r, cell))}
+    for upper in notebook.cells[: cell.position]:
+        if upper.result and upper.result.finished > max(result.started, cell.executed_at):
+            theirs = predict(upper, notebook)
+            for library in theirs.libraries.intersection(unknown):
+                if upper in givers or Resource(Kind.SERVICE, library) in theirs.access.writes:
+                    return Code.LIBRARY_USED_ABOVE(upper.label, library)
     return None
 
 
@@ -114,7 +136,12 @@ def outside_effect(cell: Cell, notebook: Notebook) -> Reason | None:
     in_memory = trace.in_memory or any(
         v and v.in_memory_database for v in cell.result.inputs.values()
     )
-    services = [s for s in predict(cell, notebook).services if not (in_memory and s == DATABASE)]
+    prediction = predict(cell, notebook)
+    harmless = {
+        Resource(Kind.SERVICE, name) for name in libraries.unknown_among(prediction.libraries)
+    }
+    harmless = ((harmless | {DATABASE}) - prediction.acts_on) | ({DATABASE} if in_memory else set())
+    services = [service for service in prediction.services if service not in harmless]
     return trace.external or (Code.USES(services[0].name) if services else None)
 
 

@@ -43,6 +43,11 @@ class Resource(NamedTuple):
     def is_generator(self) -> bool:
         return self.kind is _GENERATOR
 
+    @property
+    def is_random(self) -> bool:
+        """Whether it is a generator, which may be one whose state cannot be read."""
+        return self.is_generator or (self.kind is Kind.STATE and self.name.endswith(".random"))
+
 
 _VARIABLE, _GENERATOR = Kind.VARIABLE, Kind.GENERATOR  # looking a member up on its class is slow
 RANDOM = Resource(Kind.GENERATOR, "random")

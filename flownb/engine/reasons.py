@@ -49,6 +49,7 @@ class Code(Enum):
     CLOCK_WAS_AHEAD = "its result is dated in the future"
     TIME_ZONE_CHANGED = "the time zone changed"
     NO_LONGER_TRUSTED = "{0} is no longer trusted"
+    LIBRARY_USED_ABOVE = '"{0}" has run again, and {1} may hold what it did'
     NAMED_IN_SQL = "its SQL names `{0}`"
     SETS_UP_KERNEL = "it changes a setting, which each kernel needs anew"
     COMPARED_BY_IDENTITY = "a cell can tell `{0}` from a stored copy, as with `is`"
@@ -249,6 +250,7 @@ MUST_RUN = {
     Code.DAMAGED,
     Code.FILE_NEEDED,
     Code.LEFT_OUT,
+    Code.LIBRARY_USED_ABOVE,
     Code.OUTPUT_CHANGED,
     Code.TARGET_ADOPTED,
     Code.TARGET_CUT_OFF,

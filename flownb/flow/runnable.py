@@ -186,6 +186,7 @@ def expected_trace(key: Key, prediction: Prediction) -> Trace:
 
 def add_unseen_uses(trace: Trace, prediction: Prediction) -> None:
     """Add the files that compiled code is about to use, and have the adapters watch the rest."""
+    trace.suspects = prediction.suspects
     known = sorted(NAMES & prediction.libraries)
     trace.watched = [name for name in known if adapter(name).imports_early or name in sys.modules]
     if prediction.access.of_kind(Kind.URL):

@@ -21,7 +21,7 @@ PATCHED = Resource(Kind.SETTING, "", "patches")
 """Stands for the changes to libraries that no table can read back."""
 CONFIGURED = Resource(Kind.SETTING, "", "procedures")
 """The same, for those that are only suspected from a call that returns nothing."""
-_ATTRIBUTE = "attribute"
+_ATTRIBUTE, _OPTIONS = "attribute", "options"
 _MAY_LACK = ("os.environ", "logging")
 _PER_THREAD = frozenset({"decimal", "numpy", "numpy errors", "sklearn"})
 
@@ -145,6 +145,21 @@ def attributes(dotted_names: Iterable[str]) -> dict[Resource, Any]:
     return found
 
 
+def options_beside(setters: Iterable[str]) -> dict[Resource, Any]:
+    """Return a copy of each dict in the modules of these functions, if they are loaded."""
+    found = {}
+    for dotted in setters:
+        with suppress(AttributeError, ImportError, KeyError, ValueError):
+            if dotted.partition(".")[0] in sys.modules:
+                module = sys.modules[pkgutil.resolve_name(dotted).__module__]
+                for name, value in vars(module).items():
+                    if type(value) is dict and not name.startswith("__"):
+                        found[Resource(Kind.SETTING, f"{module.__name__}:{name}", _OPTIONS)] = dict(
+                            value
+                        )
+    return found
+
+
 def _put_attribute(dotted: str, value: Any) -> None:
     path, _, name = dotted.rpartition(".")
     owner = pkgutil.resolve_name(path)
@@ -198,6 +213,11 @@ def put(resource: Resource, value: Any) -> None:
         adapter(resource.name).put(value)
     elif resource.kind is Kind.GLOBAL:
         module_globals.put(resource, value)
+    elif resource.owner == _OPTIONS and value is not NOTHING:
+        options = pkgutil.resolve_name(resource.name)
+        options.update(value)
+        for name in options.keys() - value.keys():
+            del options[name]
     elif resource.owner == _ATTRIBUTE:
         _put_attribute(resource.name, value)
     elif (group := _group_of(resource)) and (value is not NOTHING or resource.owner in _MAY_LACK):

@@ -5,7 +5,7 @@ import glob
 import math
 import os
 import threading
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse, takewhile
 from pathlib import PurePath
@@ -36,6 +36,7 @@ class Trace:
     knows_folder: bool = False  # so its result may hold the working folder's path
     snapshot: Reason | None = None  # why its result is only a snapshot
     external: Reason | None = None  # how it reached outside, in a way that may be unsafe to repeat
+    was_seen_outside: bool = False  # as opposed to being expected there
     every_run: bool = False
     max_hashed: int | None = None  # larger files are known by their times, not their content
     before: dict[str, str] = field(default_factory=dict)  # whether each written path was there
@@ -46,6 +47,9 @@ class Trace:
     seconds: float = field(default=math.inf, compare=False)  # that the code took
     # Called before the first write to each file, with its path and whether its content is lost.
     barrier: Callable[[str, bool], None] | None = None
+    # Patterns that an unknown library is given, each with whether it may write there.
+    suspects: Mapping[str, bool] = field(default_factory=dict)
+    stamps: dict[str, str] | None = None  # of their files, when the code began
     watched: Sequence[str] = ()  # the libraries whose adapters are to report to it
     may_change_state: bool = False  # of such a library, as a cell may and a function may not
     # Called with the words of a query, which a library is about to look up as variables.
@@ -83,6 +87,7 @@ class Trace:
             every_run=self.every_run,
             members=self.members,
             watched=self.watched,
+            suspects=self.suspects,
         )
 
     def add(self, other: "Trace") -> None:
@@ -99,7 +104,7 @@ class Trace:
     def outside(self, cause: Reason, *, external: bool = True) -> None:
         self.snapshot = self.snapshot or cause
         if external:
-            self.external = self.external or cause
+            self.external, self.was_seen_outside = self.external or cause, True
 
     def queue(self) -> None:
         self.outside(Code.USES_QUEUE())
@@ -146,7 +151,29 @@ class Trace:
                 self.outside(Code.USES_UNKEYED(name), external=False)
         return None
 
+    def _stamp_suspects(self) -> dict[str, str]:
+        paths = (path for p in self.suspects for path in (glob.glob(p) if "*" in p else [p]))
+        return {path: files.content(os.path.expanduser(path), largest=-1) for path in paths}
+
+    def _judge_suspects(self, stamps: dict[str, str]) -> None:
+        """A file that has changed was written, and any other that is there may have been read."""
+        written = [pattern for pattern, may_write in self.suspects.items() if may_write]
+        for given, stamp in self._stamp_suspects().items():
+            path, before = self.locate(os.path.expanduser(given)), stamps.get(given, files.MISSING)
+            if path in self.writes or stamp == before == files.MISSING:
+                continue
+            self.folder = self.folder or os.getcwd()
+            if stamp != before and any(may_meet(pattern, given) for pattern in written):
+                self.writes[path] = ""
+                self.before[path] = before if before == files.MISSING else files.PRESENT
+            elif before.startswith("~"):
+                self.reads.setdefault(("read", path), before)
+
     def watch(self) -> None:
+        """Get ready for what raises no event, just before the code runs."""
+        if self.suspects:
+            with unobserved():
+                self.stamps = self._stamp_suspects()
         for library in self.watched:
             try:
                 with unobserved(), _installing:
@@ -176,6 +203,8 @@ class Trace:
     def close(self) -> None:
         """Note what the code has left behind, now that it has ended."""
         self.closed, self.barrier, self.on_look_up, self.members = True, None, None, ()
+        if self.stamps is not None:
+            self._judge_suspects(self.stamps)
         for pattern in self.cached:
             if not any(may_meet(pattern, os.path.basename(path)) for _, path in self.reads):
                 self.outside(Code.USES_CACHED_FILE(), external=False)

@@ -71,6 +71,8 @@ class Walk:
         level, passed, found = [value], dict[int, Any](), self._found
         if isinstance(value, type) and libraries.is_local(value.__module__):
             level = [member for name, member in vars(value).items() if not name.startswith("_")]
+        elif isinstance(value, type):
+            level = _held_by_class(value)
         while level:
             roles = {kind: _role(kind) for kind in set(map(type, level))}
             containers = level
@@ -138,8 +140,9 @@ class Walk:
         state = getattr(obj, "__dict__", None)
         self._states.extend([] if state is None else [identity(state)])
         if type(state) is dict and _has_only_a_dict(kind):
-            return list(state.values())
+            return [*state.values(), *_held_by_class(kind)]
         return [
+            *_held_by_class(kind),
             *(state or {}).values(),
             *(part for part in gc.get_referents(obj) if part is not state),
         ]
@@ -271,6 +274,12 @@ def _has_only_a_dict(kind: type) -> bool:
     return not (is_compiled or hasattr(kind, "__slots__") or hasattr(kind, "__iter__"))
 
 
+def _held_by_class(kind: type) -> list[Any]:
+    if not libraries.is_made_at_run_time(kind):
+        return []
+    return [member for name, member in vars(kind).items() if not name.startswith("__")]
+
+
 def _is_pickled_flat(obj: object) -> bool:
     """Whether it looks into another object, of which a copy would have only the present content."""
     if _is_array(obj):
@@ -380,6 +389,8 @@ class AliasPacker(Packer):
             raise TypeError("a copy would no longer follow what it is a view of")
         if isinstance(obj, type) and id(obj) not in self._known and _has_creation_hook(obj):
             raise TypeError(f"making the class {obj.__name__} again would run other code")
+        if libraries.is_made_at_run_time(type(obj)):
+            raise TypeError("a copy would have another class")
         if isinstance(obj, BaseException) and obj.__traceback__:
             raise TypeError("a copy would have no traceback")
 

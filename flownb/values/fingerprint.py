@@ -358,7 +358,7 @@ class Hasher(pickle.Pickler):
         self._found.traits["client"] = kind.__name__
         address = (getattr(client, name, None) for name in _ADDRESS)
         shown = [a for a in address if isinstance(a, str | int) or type(a).__name__ == "URL"]
-        if any(re.match(r"sqlite[^:]*://(/:memory:)?$", str(a)) for a in shown):
+        if any(libraries.IN_MEMORY_URL.match(str(a)) for a in shown):
             self._found.traits |= dict.fromkeys(("bound", "memory"), "database in memory")
         return record(type(client).__name__, *map(str, shown))
 

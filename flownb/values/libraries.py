@@ -5,8 +5,10 @@ import os
 import re
 import site
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +35,12 @@ Those of which there is more to say have an adapter.
 """
 trusted: set[str] = set()  # by the user
 
-CLIENTS = frozenset("aiohttp anthropic boto3 fsspec httpx openai requests s3fs sqlalchemy".split())
+CLIENTS = frozenset(
+    "MySQLdb aiohttp anthropic apsw boto3 botocore fsspec httpcore httpx openai psycopg psycopg2 "
+    "pymysql pyodbc requests s3fs sqlalchemy urllib3".split()
+)
+"""They are there to reach a server."""
+IN_MEMORY_URL = re.compile(r"sqlite[^:]*://(/:memory:|/%3Amemory%3A)?$")
 DRAWING = frozenset({"matplotlib", "mpl_toolkits", "pylab", "seaborn"})
 READS_FILES_IN_C = frozenset({"lightgbm", "xgboost"})
 SETTINGS_TYPES = ("decimal.Context", "matplotlib.RcParams", "os._Environ", "pandas.DictWrapper")
@@ -156,6 +163,27 @@ def is_self_contained(library: str) -> bool:
     if library in sys.stdlib_module_names:
         return library not in OUTSIDE_STDLIB or library in trusted
     return library in trusted or is_known(library)
+
+
+def unknown_among(libraries: Iterable[str]) -> list[str]:
+    """Return those that flownb knows neither as self-contained nor as clients."""
+    others = (
+        name for name in libraries if name not in CLIENTS and name not in sys.stdlib_module_names
+    )
+    return sorted(filterfalse(is_self_contained, others))
+
+
+def is_made_at_run_time(kind: type) -> bool:
+    """Whether an unknown library has made this class for one object, such as a unit registry."""
+    return _is_made_at_run_time(kind) and library_of(kind) not in trusted
+
+
+@lru_cache(maxsize=4096)
+def _is_made_at_run_time(kind: Any) -> bool:
+    if not unknown_among([library_of(kind) or "builtins"]):
+        return False
+    named = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get(kind.__qualname__)
+    return named is not kind and "." not in kind.__qualname__
 
 
 def is_known(library: str) -> bool:

@@ -27,7 +27,7 @@ def show(secret):
 
 
 def secret(number):
-    return f"{number}{MARK}/p@ss word&<{'é' * 3}>{MARK * 5}\n{MARK}'s second line"
+    return f"{number}{MARK}/p@ss word&<{'é' * 3}>{MARK * 5}{number}\n{number}{MARK}'s line {number}"
 
 
 def written(*more):

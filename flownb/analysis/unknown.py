@@ -1,0 +1,67 @@
+"""What a call into a library that flownb does not know may do, short of reaching a server.
+
+It may open any file that it is given, in compiled code, and it may keep a random generator.
+"""
+
+import re
+
+from flownb.analysis.effects import OUTSIDE_READ, OUTSIDE_WRITE, ArgumentText, Prediction
+from flownb.analysis.summary import Call
+from flownb.engine.access import DATABASE, NUMPY_RANDOM, RANDOM, Kind, Resource, file
+
+_PATH = re.compile(r"(?!.*://)[^\n]{0,500}[\w*)-]\.[A-Za-z]\w{0,7}")
+_READS = re.compile(r"(im)?read\w*|load\w*|open_\w+|parse\w*|from_\w+", re.IGNORECASE)
+_WRITES = re.compile(r"\w*(write|save|dump|export)\w*|to_\w+", re.IGNORECASE)
+_BUILDS = "create_engine declarative_base mapped_column relationship sessionmaker text".split()
+_SETS = re.compile(
+    r"(re)?set_(option|config|default|param|setting|locale)\w*|configure", re.IGNORECASE
+)
+_SEEDS = re.compile(r"(set_?|manual_)?(rng_?|random_)?seed(_everything|_all)?", re.IGNORECASE)
+
+
+def generator_of(library: str) -> Resource:
+    return Resource(Kind.STATE, f"{library}.random")
+
+
+def is_seeding(call: Call) -> bool:
+    return call.discarded and bool(_SEEDS.fullmatch(call.name))
+
+
+def is_harmless(call: Call, service: Resource) -> bool:
+    """Whether making it again, as when a plain cell's value is needed, can cost only time."""
+    is_made = any(name[:1].isupper() for name in call.chain[-2:]) or call.name in _BUILDS
+    is_read = service != DATABASE and (
+        OUTSIDE_READ.fullmatch(call.name) or _READS.fullmatch(call.name)
+    )
+    is_sent = OUTSIDE_WRITE.fullmatch(call.name) and call.name not in _BUILDS
+    return is_seeding(call) or bool((is_made or is_read) and not (call.discarded or is_sent))
+
+
+def add_method(prediction: Prediction, call: Call, text: ArgumentText) -> None:
+    """Add a method of a value that may turn out to be an unknown library's."""
+    if _WRITES.fullmatch(call.name) and _PATH.fullmatch(path := text(0) or ""):
+        prediction.access.may_write.add(file(path))
+
+
+def add_setter(prediction: Prediction, call: Call, dotted: str) -> None:
+    """A library mostly keeps its options in a dict beside the function that sets them."""
+    if call.discarded and _SETS.fullmatch(call.name) and not is_seeding(call):
+        prediction.setters.add(dotted)
+
+
+def add_call(prediction: Prediction, call: Call, libraries: list[str], text: ArgumentText) -> None:
+    """Add a call that may go to one of these libraries."""
+    access, generators = prediction.access, set(map(generator_of, libraries))
+    access.may_write |= generators
+    if is_seeding(call):
+        if call.name.endswith(("_everything", "_all")):
+            generators |= {RANDOM, NUMPY_RANDOM}
+        access.binds |= generators
+        access.writes |= generators
+    given = [text(place) or "" for place in call.arguments]
+    only_reads = bool(_READS.fullmatch(call.name)) or "r" in given
+    for path in filter(_PATH.fullmatch, given):
+        prediction.suspects[path] = prediction.suspects.get(path, False) or not only_reads
+        (access.reads if only_reads else access.may_write).add(file(path))
+    if call.discarded and _WRITES.fullmatch(call.name) and "*" in given[:1]:
+        access.may_write.add(file("*"))
