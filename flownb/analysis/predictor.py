@@ -117,6 +117,7 @@ class _Predictor:
         self._methods: dict[str, dict[_Scope, None]] = {}  # the user's, of any class, by name
         self._sites: dict[Call, _Site] = {}
         self._globals: dict[tuple[int, str], ValueInfo] = {}
+        self._has_client = False
         self._cached: list[Any] = []
         self._flows: list[tuple[_Scope, str, _Ref]] = []
         self._seen: set[tuple[object, ...]] = set()
@@ -173,6 +174,7 @@ class _Predictor:
         prediction.libraries |= info.libraries
         prediction.thread_bound = prediction.thread_bound or info.traits.get("bound", "")
         prediction.plots |= "figure" in info.traits
+        self._has_client |= "client" in info.traits
         if "iterator" in info.traits or "figure" in info.traits:
             self._change(ref, sure=True)
         if "generator" in info.traits and info.kind != "definition":  # a call shows those
@@ -411,6 +413,9 @@ class _Predictor:
                 unknown.add_setter(prediction, call, dotted)
         elif not dotted:
             unknown.add_method(prediction, call, text)
+        reached = {dotted.partition(".")[0]} if dotted else prediction.libraries
+        if (suspects and not self._has_client) or reached & libraries.DRAWS_FROM_ANY_GENERATOR:
+            self._access.may_write |= {RANDOM, NUMPY_RANDOM}
         effects.method_call(prediction, call)
         self._use_services(effects.services_called(call, dotted), call, scope)
 
@@ -515,6 +520,8 @@ class _Predictor:
             if libraries.adapters_of(type(ref.info.value)):  # a model that is called, say
                 self._change(ref, sure=False)
         elif place != RECEIVER and effects.changes_any_argument(call, site.dotted):
+            self._change(ref, sure=False)
+        if site.dotted and place != RECEIVER and unknown.may_change(site.dotted, ref.info):
             self._change(ref, sure=False)
         if place == 0 and not use.link.depth and effects.changes_first_argument(call, site.dotted):
             self._change(ref, sure=False)

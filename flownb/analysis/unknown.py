@@ -8,6 +8,8 @@ import re
 from flownb.analysis.effects import OUTSIDE_READ, OUTSIDE_WRITE, ArgumentText, Prediction
 from flownb.analysis.summary import Call
 from flownb.engine.access import DATABASE, NUMPY_RANDOM, RANDOM, Kind, Resource, file
+from flownb.values.info import ValueInfo
+from flownb.values.libraries import unknown_among, unknown_compiled_in
 
 _PATH = re.compile(r"(?!.*://)[^\n]{0,500}[\w*)-]\.[A-Za-z]\w{0,7}")
 _READS = re.compile(r"(im)?read\w*|load\w*|open_\w+|parse\w*|from_\w+", re.IGNORECASE)
@@ -35,6 +37,17 @@ def is_harmless(call: Call, service: Resource) -> bool:
     )
     is_sent = OUTSIDE_WRITE.fullmatch(call.name) and call.name not in _BUILDS
     return is_seeding(call) or bool((is_made or is_read) and not (call.discarded or is_sent))
+
+
+def may_change(dotted: str, argument: ValueInfo) -> bool:
+    """Whether a library is handed an object of its own, of which no hash would show a change."""
+    library = dotted.partition(".")[0]
+    is_its_own = library in argument.libraries and bool(unknown_among([library]))
+    return (
+        is_its_own
+        and argument.kind in ("object", "data")
+        and ("opaque" in argument.traits or bool(unknown_compiled_in(type(argument.value))))
+    )
 
 
 def add_method(prediction: Prediction, call: Call, text: ArgumentText) -> None:

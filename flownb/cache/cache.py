@@ -12,12 +12,13 @@ from typing import Any
 from flownb.cache import cleaning, rules
 from flownb.cache.entry import CacheEntry, output_to_json
 from flownb.cache.keys import Key, change_of, changed_parts, source_of
+from flownb.cache.moving import moved_here
 from flownb.cache.rules import ReusePolicy
 from flownb.cache.store import Damaged, Retention, Store
 from flownb.engine.events import Output
 from flownb.engine.reasons import Code, Reason
 from flownb.tracing import files
-from flownb.tracing.trace import Trace, moved_here
+from flownb.tracing.trace import Trace
 from flownb.values.digests import without_details
 from flownb.values.pickling import Packed
 from flownb.values.secrets import mask_code, note_file

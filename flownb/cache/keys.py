@@ -113,7 +113,7 @@ class Key:
             self.add(part_for(qualified(space, name), value), found, value)
             if kind_of(value) not in ("module", "definition"):
                 self.variables.append((space, name))
-                secrets.note_values({name: value})
+                secrets.note_variable(name, value)
 
     def forget_set_order(self) -> None:
         """Leave out the order of each global set of which its code only asks `in`."""

@@ -38,7 +38,7 @@ def key_of(cell: Cell, notebook: Notebook, unknown: Collection[Resource] = ()) -
             continue
         inputs.append(version)
         digest, info = version.digest, version.info
-        secrets.note_values({resource.name: info.value})
+        secrets.note_variable(resource.name, info.value)
         definitions = list(filter(None, info.definitions))
         definition = info.value if info.kind == "definition" else None
         if "set" in info.traits and not prediction.sees_all:

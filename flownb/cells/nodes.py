@@ -10,7 +10,7 @@ from flownb.cells.dependencies import Dependency, Need
 from flownb.cells.keys import globals_in, modules_key
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import info_at, patchers_above, predict
-from flownb.engine.access import Kind, Resource, of_kind, variable
+from flownb.engine.access import RANDOM, Kind, Resource, of_kind, variable
 from flownb.engine.graph import Node, select
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
@@ -44,21 +44,26 @@ def placement(cell: Cell, notebook: Notebook, lane: str | None = None) -> Placem
                         "thread", plots, Code.KEPT_IN_KERNEL(Code.USES_LOCAL_STATE(name))
                     )
         return Placement(asked, False)
-    if asked != "sync" and (bound := prediction.thread_bound or _seeded_unknown(cell, notebook)):
+    if asked != "sync" and (bound := prediction.thread_bound):
         return Placement("sync", plots, Code.MOVED_TO_SYNC(Code.THREAD_BOUND(bound)))
+    if (
+        asked == "thread"
+        and not (cell.options.on or cell.options.timeout)
+        and (library := _seeded_unknown(cell, notebook))
+    ):
+        return Placement("sync", plots, Code.MOVED_TO_SYNC(Code.SEEDED_ON_ONE_THREAD(library)))
     if asked == "thread" and alone and not cell.options.timeout and not cell.each:
         return Placement("sync", plots, Code.RUNS_ALONE(alone))
     return Placement(asked, plots, Code.HOLDS_PYPLOT() if plots else None)
 
 
 def _seeded_unknown(cell: Cell, notebook: Notebook) -> str:
-    """Name an unknown library's generator that is seeded, and so perhaps only for one thread."""
+    """Return an unknown library that may draw from a seed, which it may know on one thread only."""
     prediction = predict(cell, notebook)
     for library in unknown_among(prediction.libraries):
-        generator = generator_of(library)
-        is_seeded = generator in prediction.access.binds or notebook.index.version(generator, cell)
-        if is_seeded and generator in prediction.mutates and not cell.source.awaits:
-            return f"seed of {library} perhaps"
+        for generator in prediction.mutates & {generator_of(library), RANDOM}:
+            if generator in prediction.access.binds or notebook.index.version(generator, cell):
+                return library
     return ""
 
 

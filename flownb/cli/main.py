@@ -60,7 +60,7 @@ def _request(file: str, params: tuple[str, ...], **rest: Any) -> tuple[SourceFil
         if not equals or not name.isidentifier():
             raise UsageError(f"-p takes NAME=VALUE, not {text!r}.")
         request.params[name] = value
-    secrets.note_values(request.params)
+    secrets.note_parameters(request.params)
     for name in ("every_cell", "until", "kernel", "connect") if source_file.is_script else ():
         if getattr(request, name):
             raise UsageError(f"--{name.replace('_', '-')} applies to notebooks only.")

@@ -85,7 +85,7 @@ class UnattendedSession(Session):
         self.notebook.page.live = self._outline = Outline(self.cells)
         self.notebook.page.follow()
         self._follower.use_session_name(None)
-        secrets.note_values(self.request.params)
+        secrets.note_parameters(self.request.params)
         try:
             until = declarations.parse_condition(self.request.until) if self.request.until else None
             self._owners = {name: self._owner(name) for name in self.request.params}

@@ -67,7 +67,7 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         if self.params and isinstance(self.params, Mapping):
-            secrets.note_values(self.params)
+            secrets.note_parameters(self.params)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "RunOptions":

@@ -16,7 +16,7 @@ from flownb.adapters import adapter
 from flownb.engine.access import Access, file, may_meet, url
 from flownb.engine.context import unobserved
 from flownb.engine.reasons import Code, Reason, code_of
-from flownb.tracing import files
+from flownb.tracing import files, suspects
 from flownb.values.digests import digest_of
 from flownb.values.info import kind_of
 
@@ -151,29 +151,11 @@ class Trace:
                 self.outside(Code.USES_UNKEYED(name), external=False)
         return None
 
-    def _stamp_suspects(self) -> dict[str, str]:
-        paths = (path for p in self.suspects for path in (glob.glob(p) if "*" in p else [p]))
-        return {path: files.content(os.path.expanduser(path), largest=-1) for path in paths}
-
-    def _judge_suspects(self, stamps: dict[str, str]) -> None:
-        """A file that has changed was written, and any other that is there may have been read."""
-        written = [pattern for pattern, may_write in self.suspects.items() if may_write]
-        for given, stamp in self._stamp_suspects().items():
-            path, before = self.locate(os.path.expanduser(given)), stamps.get(given, files.MISSING)
-            if path in self.writes or stamp == before == files.MISSING:
-                continue
-            self.folder = self.folder or os.getcwd()
-            if stamp != before and any(may_meet(pattern, given) for pattern in written):
-                self.writes[path] = ""
-                self.before[path] = before if before == files.MISSING else files.PRESENT
-            elif before.startswith("~"):
-                self.reads.setdefault(("read", path), before)
-
     def watch(self) -> None:
         """Get ready for what raises no event, just before the code runs."""
         if self.suspects:
             with unobserved():
-                self.stamps = self._stamp_suspects()
+                self.stamps = suspects.stamps(self.suspects)
         for library in self.watched:
             try:
                 with unobserved(), _installing:
@@ -204,7 +186,14 @@ class Trace:
         """Note what the code has left behind, now that it has ended."""
         self.closed, self.barrier, self.on_look_up, self.members = True, None, None, ()
         if self.stamps is not None:
-            self._judge_suspects(self.stamps)
+            for given, before, is_written in suspects.used(self.suspects, self.stamps):
+                if (path := self.locate(given)) in self.writes:
+                    continue
+                self.folder = self.folder or os.getcwd()
+                if is_written:
+                    self.writes[path], self.before[path] = "", before
+                else:
+                    self.reads.setdefault(("read", path), before)
         for pattern in self.cached:
             if not any(may_meet(pattern, os.path.basename(path)) for _, path in self.reads):
                 self.outside(Code.USES_CACHED_FILE(), external=False)
@@ -277,24 +266,6 @@ class Trace:
 
 
 _STORED_AS_IS = ("writes", "appends", "cleared", "environ", "folder", "every_run")
-
-
-def moved_here(stored: dict[str, Any], *, is_kept: bool) -> dict[str, Any]:
-    """Return a stored trace as the working folder would have it, if its result holds there too."""
-    old, relative = stored["folder"], stored.get("movable")
-    # What was paid for follows a folder that has gone, where no file of the original is at risk.
-    if relative is None and not (is_kept and "snapshot" in stored and not os.path.exists(old)):
-        return stored
-
-    def here(path: str) -> str:
-        moves = relative.get(path) if relative else PurePath(path).is_relative_to(old)
-        return os.path.abspath(os.path.relpath(path, old)) if moves else path
-
-    moved = stored | {"folder": os.getcwd(), "cleared": [*map(here, stored.get("cleared", ()))]}
-    moved["reads"] = [[how, here(path), state] for how, path, state in stored.get("reads", ())]
-    for name in stored.keys() & {"writes", "appends", "movable"}:
-        moved[name] = {here(path): state for path, state in stored[name].items()}
-    return moved
 
 
 def digest_if_set_to(value: object) -> str:

@@ -59,6 +59,8 @@ class Walk:
         self.axes: set[int] = set()  # these they do share, and a stored copy cannot
         self.addresses: dict[int, set[int]] = {}  # of memory, with the compiled objects that use it
         self._behind: set[int] = set()  # the objects that a copy would no longer reach
+        # The unknown libraries whose compiled objects it holds. Those may point to one another.
+        self._sealed: set[str] = set()
         self.has_columns = False  # in Arrow's format, which may be any array's own memory
         if libraries.is_a(type(value), "pandas.Index"):
             self.axes.add(identity(value))
@@ -117,6 +119,8 @@ class Walk:
         if isinstance(obj, weakref.ref):
             self._states.extend([] if obj() is None else [identity(obj())])
             return ()
+        if sealed := libraries.unknown_compiled_in(kind):
+            self._sealed.add(sealed)
         if (parts := self._open_adapted(obj)) is not None:
             return parts
         self.has_columns |= library in ("polars", "pyarrow") and hasattr(kind, "__len__")
@@ -177,7 +181,15 @@ class Walk:
     @property
     def ties(self) -> set[int]:
         """All through which a change to another value could reach this one."""
-        return {*self.keys, *self._states, *self.memory, *self.axes, *self.addresses, *self._behind}
+        return {
+            *self.keys,
+            *self._states,
+            *self.memory,
+            *self.axes,
+            *self.addresses,
+            *self._behind,
+            *map(hash, self._sealed),
+        }
 
     @property
     def is_weak(self) -> bool:
@@ -218,7 +230,9 @@ class Walk:
             return True
         if any(one._reaches(two, is_sibling) for one, two in pairs if one.addresses or one._behind):
             return True
-        if any(one.has_columns and two.arrays for one, two in pairs):
+        if self._sealed & other._sealed or any(
+            one.has_columns and two.arrays for one, two in pairs
+        ):
             return True
         if not self.memory.isdisjoint(other.memory) and libraries.frames_share_changes():
             return True

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import filterfalse
 from pathlib import Path
+from types import MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 from flownb.adapters import NAMES, adapter, loaded
@@ -51,6 +52,7 @@ UNPREDICTABLE = re.compile(
     r"email\.utils\.(formatdate|localtime|make_msgid)"
 )
 MAY_DRAW_FROM_NUMPY = frozenset({"numpy", "pandas", "scipy", "seaborn", "sklearn", "statsmodels"})
+DRAWS_FROM_ANY_GENERATOR = frozenset({"networkx"})
 _CLIENT = re.compile(
     r"(Client|Connection|Cursor|Engine|Executor|Pool|PoolManager|Popen|Redis|Server|Session|Thread|socket)$"
 )
@@ -66,6 +68,7 @@ _SAFE_BETWEEN_THREADS = (
     "pyspark.SparkSession",
     "requests.Session",
 )
+_COMPILED = (MethodDescriptorType, WrapperDescriptorType)
 _PYTHON = sys.version.split()[0]
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 INSTALLED = tuple(
@@ -171,6 +174,21 @@ def unknown_among(libraries: Iterable[str]) -> list[str]:
         name for name in libraries if name not in CLIENTS and name not in sys.stdlib_module_names
     )
     return sorted(filterfalse(is_self_contained, others))
+
+
+def unknown_compiled_in(kind: type) -> str:
+    """Return the unknown library whose compiled code holds an instance's state, if one does."""
+    library = _compiled_in(kind)
+    return "" if library in trusted else library
+
+
+@lru_cache(maxsize=4096)
+def _compiled_in(kind: Any) -> str:
+    if not (unknown := unknown_among([library_of(kind) or "builtins"])) or is_client(kind):
+        return ""
+    bases = (base for base in kind.__mro__ if library_of(base) not in sys.stdlib_module_names)
+    members = (member for base in bases for member in vars(base).values())
+    return unknown[0] if any(isinstance(member, _COMPILED) for member in members) else ""
 
 
 def is_made_at_run_time(kind: type) -> bool:

@@ -20,7 +20,7 @@ from flownb.values.pickling import Packed
 MIN_LENGTH = 6  # shorter values would match by chance
 MIN_PART = 12  # characters by which a secret that was clipped is still known
 _MAX_ENTRIES = 200  # of a dict that may be a configuration
-_MAX_FILE_BYTES = 1 << 20
+_MAX_KEY_LENGTH, _MAX_FILE_BYTES = 2000, 1 << 20
 _SURE = r"SECRET|PASS(W|WOR)D|PASSPHRASE|CREDENTIAL|WEBHOOK|(API|ACCESS|PRIVATE)_?KEY|_PWD|^PWD_"
 _SURE_NAME = re.compile(_SURE, re.IGNORECASE)
 # In code, these often name something else, as `sort_key` does.
@@ -68,13 +68,24 @@ def is_secret(name: str, value: str) -> bool:
     return bool(is_likely or is_sure) and name != "PWD" and not name.upper().endswith(_OF_A_PLACE)
 
 
-def note_values(values: Mapping[Any, Any], depth: int = 2) -> None:
-    """Note the secrets among parameters or variables, and in the small dicts that they hold."""
+def note_parameters(values: Mapping[Any, Any], depth: int = 1) -> None:
+    """Note the secrets among parameters, and in the small dicts that they hold."""
     for name, value in list(islice(values.items(), _MAX_ENTRIES)):
-        if isinstance(value, dict) and depth and len(value) <= _MAX_ENTRIES:
-            note_values(value, depth - 1)
-        elif isinstance(value, str) and isinstance(name, str) and len(value) < _MAX_FILE_BYTES:
+        if isinstance(value, dict) and depth:
+            note_parameters(value, depth - 1)
+        elif isinstance(value, str) and isinstance(name, str):
             _note_text(name, str(value), is_secret(name, value))
+
+
+def note_variable(name: str, value: object) -> None:
+    """Note a variable that surely is a secret, or holds some as the environment would.
+
+    A name alone is not enough, as the `secret_word` of a game must still be printed.
+    """
+    if isinstance(value, str) and len(value) < _MAX_KEY_LENGTH and " " not in value:
+        _note_text(name, value, is_secret(name, value) and bool(_RANDOM_LOOKING.fullmatch(value)))
+    elif isinstance(value, dict) and len(value) <= _MAX_ENTRIES:
+        note_parameters({n: v for n, v in list(value.items()) if type(n) is str and n.isupper()}, 0)
 
 
 def _note_variables(variables: Mapping[str, str]) -> None:

@@ -102,6 +102,12 @@ def test_from_getpass_in_a_terminal():
     assert process.returncode == 0 and is_clean(written())
 
 
+def test_a_variable_is_no_secret_by_its_name_alone():
+    names = f"secret_word, api_key = 'python', 'sk-12345-{MARK}'"
+    notebook(LOAD + f"\n{names}", "%%task game\nprint(secret_word, api_key)")
+    assert "python [api_key]" in flownb("run", "nb.ipynb").stdout
+
+
 def test_a_result_with_a_common_password_is_stored_under_it(monkeypatch):
     monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
     notebook(LOAD, "%%task word\nword = 'POSTGRES'.lower()", "assert word == 'POSTGRES'.lower()")
