@@ -47,6 +47,7 @@ class Adapter:
     companions: tuple[str, ...] = ()  # those that it leaves in its values, and that hold only data
     reads_files_in_c = False
     imports_early = True  # `watch` may import it ahead of the cell that does
+    takes_turns = False  # it serves one thread at a time
     ignores_set_order = False  # of its objects' attributes
     generator: Resource | None = None  # its global one, from which any call may draw
     state: Resource | None = None  # that cannot be read back, but is seen to change

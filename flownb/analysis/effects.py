@@ -43,6 +43,7 @@ class Prediction:
     native: Access = field(default_factory=Access)  # files that compiled code opens, unaudited
     cached_files: set[str] = field(default_factory=set)  # that its cached functions read
     suspects: dict[str, bool] = field(default_factory=dict)  # as in `Trace`
+    given_files: set[str] = field(default_factory=set)  # to objects, which may write them later
     acts_on: set[Resource] = field(default_factory=set)  # services, in a way that may do harm twice
     may_sample: bool = False  # from NumPy's generator, inside a library
     # It may change a library's state in three ways, each named by the call or attribute:
@@ -142,7 +143,7 @@ CHANGES_SETTING = re.compile(
 )
 READ_BACK = re.compile(
     r"^(os\.(environ|chdir)|sys\.path|contextlib|warnings|\w*decimal|dotenv|logging|importlib|"
-    r"calendar|csv|matplotlib|seaborn|(unittest\.)?mock)\b|"
+    r"calendar|csv|matplotlib|mpmath|seaborn|(unittest\.)?mock)\b|"
     r"^(pandas|numpy|sklearn)\b.*(option|seterr|set_config)"
 )
 # What their procedures do is traced, ordered in another way, or only shown.

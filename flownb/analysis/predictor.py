@@ -381,6 +381,7 @@ class _Predictor:
         name = dotted.rpartition(".")[2] or call.name
         if "." in dotted:
             effects.library_call(prediction, dotted, call, scope.summary, text)
+            unknown.add_constructor(prediction, call, text)
             if call.discarded and self._is_procedure(call, dotted, scope):
                 prediction.procedures.add(dotted)
                 prediction.leaves_code |= any("*" in (text(key) or "") for key in call.arguments)
@@ -479,12 +480,13 @@ class _Predictor:
         is_a_librarys = info.kind == "module" or (
             info.kind == "definition" and not info.definitions
         )
+        singleton = _singleton_name(info.value, name) if info.kind == "object" else ""
         if ref.relation >= MADE:
             self._change(ref, sure=False)
         elif libraries.is_a(type(info.value), *libraries.SETTINGS_TYPES):
             self.prediction.settings.add(name)
-        elif is_a_librarys or info.imported:
-            owner = info.imported or _dotted_name(info.value)
+        elif is_a_librarys or info.imported or singleton:
+            owner = info.imported or singleton or _dotted_name(info.value)
             for _, *path in [c for c in summary.stored_into if c[:1] == (name,)] or [(name,)]:
                 dotted = ".".join([owner, *path])
                 if libraries.is_local(owner):  # its globals have versions of their own
@@ -577,6 +579,13 @@ def _unbound(member: object) -> object:
 def _dotted_name(value: object) -> str:
     name = getattr(value, "__name__", "")
     return name if isinstance(value, ModuleType) else f"{getattr(value, '__module__', '')}.{name}"
+
+
+def _singleton_name(value: object, name: str) -> str:
+    """Return the dotted name of an object that was imported from a library, as mpmath's `mp` is."""
+    library = libraries.library_of(type(value))
+    is_its_global = getattr(sys.modules.get(library), "__dict__", {}).get(name) is value
+    return f"{library}.{name}" if library and is_its_global else ""
 
 
 def _global_of(space: dict[str, Any], name: str) -> Resource:

@@ -380,6 +380,7 @@ class _Summarizer(ast.NodeVisitor):
         self.summary.defines[node.name] = methods
         self.summary.calls += inside.calls
         self.summary.compared |= inside.compared
+        self.summary.words |= inside.words
         self.summary.clock_uses += inside.clock_uses
         for part in [*node.decorator_list, *node.bases]:
             self.visit(part)

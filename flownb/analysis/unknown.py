@@ -18,6 +18,7 @@ _BUILDS = "create_engine declarative_base mapped_column relationship sessionmake
 _SETS = re.compile(
     r"(re)?set_(option|config|default|param|setting|locale)\w*|configure", re.IGNORECASE
 )
+_FINISHES = re.compile(r"build|close|dump|export|finish|flush|render|save|write", re.IGNORECASE)
 _SEEDS = re.compile(r"(set_?|manual_)?(rng_?|random_)?seed(_everything|_all)?", re.IGNORECASE)
 
 
@@ -54,6 +55,17 @@ def add_method(prediction: Prediction, call: Call, text: ArgumentText) -> None:
     """Add a method of a value that may turn out to be an unknown library's."""
     if _WRITES.fullmatch(call.name) and _PATH.fullmatch(path := text(0) or ""):
         prediction.access.may_write.add(file(path))
+
+
+def add_constructor(prediction: Prediction, call: Call, text: ArgumentText) -> None:
+    """Add a call of any library's class."""
+    if call.name[:1].isupper() and _PATH.fullmatch(path := text(0) or text("filename") or ""):
+        prediction.given_files.add(path)
+
+
+def finishes_a_file(call: Call) -> bool:
+    """Whether it may write a file that was named when its object was made."""
+    return call.discarded and bool(_FINISHES.fullmatch(call.name))
 
 
 def add_setter(prediction: Prediction, call: Call, dotted: str) -> None:

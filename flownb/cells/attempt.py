@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from functools import cache
 from typing import Any
 
+from flownb.adapters import adapter
 from flownb.cache import rules
 from flownb.cache.keys import Key, Part
 from flownb.cells import process_state, program
@@ -56,6 +57,9 @@ def pins_of(cell: Cell, notebook: Notebook, globals_: Iterable[Resource] = ()) -
             # A cell that may draw is kept from those that do, or their draws would count as its.
             pins[Resource(Kind.TURN, resource.name)] = resource in prediction.access.writes
     pins |= dict.fromkeys(connections_of(cell, notebook), WRITING)
+    pins |= {
+        Resource(Kind.TURN, n): WRITING for n in prediction.libraries if adapter(n).takes_turns
+    }
     for resource in of_kind(Kind.STATE, prediction.mutates):
         if (
             resource in prediction.access.writes

@@ -19,7 +19,7 @@ from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.staleness import has_same_code, outside_effect, stale_reason
 from flownb.cells.work import CellWork
-from flownb.engine.access import QUEUE, Resource, variable
+from flownb.engine.access import QUEUE, Kind, Resource, of_kind, variable
 from flownb.engine.events import SUCCEEDED
 from flownb.engine.reasons import Code, Reason
 from flownb.engine.scheduler import OPEN
@@ -83,7 +83,9 @@ def _is_pulled(edge: Dependency, notebook: Notebook) -> bool:
     other = edge.cell
     # Looking at a queue or a database after a stop must not set its work going again.
     was_put_off = other.cut_short and not edge.carries
-    if edge.need is not Need.VALUE and (other.is_fresh or was_put_off):
+    # A task that wrote its file may rest on one that has been edited since.
+    writes_file = edge.need is Need.EFFECT and other.name and of_kind(Kind.FILE, edge.carries)
+    if edge.need is not Need.VALUE and ((other.is_fresh and not writes_file) or was_put_off):
         return False
     if other.name:
         return True

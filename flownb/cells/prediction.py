@@ -7,6 +7,7 @@ import sys
 from flownb.adapters import adapter
 from flownb.analysis.effects import LOGS, Prediction
 from flownb.analysis.predictor import Lookup, predict_cell
+from flownb.analysis.unknown import finishes_a_file
 from flownb.cells.cell import Cell, CellPrediction
 from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
@@ -74,6 +75,11 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.globals_read.update(tables)
         prediction.libraries |= {library for name in tables for library in lookup(name).libraries}
         reads += tables
+    if unknown := set(libraries.unknown_among(prediction.libraries)):
+        named_classes = _named_classes(cell, notebook, prediction, lookup)
+        prediction.globals_read.update(named_classes)
+        reads += named_classes
+    _add_files_named_above(prediction, cell, notebook, unknown, infos)
     reads = [name for name in reads if name not in own]
     prediction.item_inputs = set(map(variable, reads))
     if cell.each:
@@ -132,6 +138,35 @@ def _read_by_sql(
         words |= {name for upper in notebook.cells[: cell.position] for name in upper.bound_names}
     given = (word for word in sorted(words) if nearest(notebook.index.givers(variable(word)), cell))
     return [name for name in given if may_be_table(lookup(name))]
+
+
+def _named_classes(
+    cell: Cell, notebook: Notebook, prediction: Prediction, lookup: Lookup
+) -> list[str]:
+    """Return the classes that its text names, as an unknown library may keep a registry of them."""
+    words = (word for word in sorted(prediction.words) if word[0].isupper())
+    given = (word for word in words if nearest(notebook.index.givers(variable(word)), cell))
+    return [name for name in given if lookup(name).defined is not None or lookup(name).definitions]
+
+
+def _add_files_named_above(
+    prediction: Prediction,
+    cell: Cell,
+    notebook: Notebook,
+    unknown: set[str],
+    infos: dict[str, ValueInfo],
+) -> None:
+    """An object may have been given its file when it was made."""
+    calls = [call for call in cell.source.summary.calls if finishes_a_file(call)]
+    receivers = (infos.get(link.root, UNKNOWN) for call in calls for link in call.receiver)
+    is_undecided = any(info.kind == "unknown" and not info.imported for info in receivers)
+    for upper in notebook.cells[: cell.position] if unknown or calls else ():
+        theirs = predict(upper, notebook)
+        written = {path for path, may_write in theirs.suspects.items() if may_write}
+        if not unknown.isdisjoint(theirs.libraries):
+            prediction.suspects |= dict.fromkeys(written, True)
+        if calls and (is_undecided or not prediction.libraries.isdisjoint(theirs.libraries)):
+            prediction.access.may_write.update(map(file, written | theirs.given_files))
 
 
 def may_be_table(info: ValueInfo) -> bool:

@@ -11,7 +11,7 @@ from importlib import import_module
 from itertools import filterfalse
 from typing import Any
 
-from flownb.adapters import NAMES
+from flownb.adapters import NAMES, adapter
 from flownb.analysis.fields import Fields
 from flownb.cache import rules
 from flownb.cache.cache import Payload, Stale
@@ -114,7 +114,9 @@ class CellRunnable(Splittable):
         self.is_split = bool(cell.options.each)
         # Items that seed a global generator take turns, and the last leaves its state behind.
         self._items_seed = self.is_split and bool(predict(cell, run.notebook).seeds)
-        if self._items_seed or (self.is_split and _takes_turns(cell, run.notebook)):
+        if self._items_seed or (
+            self.is_split and self.lane not in REMOTE and _takes_turns(cell, run.notebook)
+        ):
             self.options = replace(cell.options, limit=1)
 
     @cached_property
@@ -482,7 +484,8 @@ class CellRunnable(Splittable):
 
 def _takes_turns(cell: Cell, notebook: Notebook) -> bool:
     watched = (r for r in of_kind(Kind.STATE, predict(cell, notebook).mutates) if r.owner)
-    return bool(connections_of(cell, notebook)) or any(watched)
+    is_single = any(adapter(name).takes_turns for name in predict(cell, notebook).libraries)
+    return is_single or bool(connections_of(cell, notebook)) or any(watched)
 
 
 def _retire(result: Result) -> None:

@@ -110,7 +110,7 @@ class FunctionRunnable(Splittable):
         """Yield what it cannot use while another task does."""
         prediction, versions = self._prediction, self._keys.versions
         yield from prediction.seeds
-        yield from filter(None, (adapter(name).state for name in prediction.libraries))
+        yield from (n for n in prediction.libraries if adapter(n).state or adapter(n).takes_turns)
         if "client" in self.key.traits:
             inputs = [
                 versions[name].get() for name in self.node.inputs if name not in self.options.shared

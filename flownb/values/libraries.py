@@ -25,7 +25,7 @@ OUTSIDE_STDLIB = frozenset(
 )
 SELF_CONTAINED = frozenset(
     "IPython PIL altair attr attrs bs4 cloudpickle cycler dateutil dotenv flownb jinja2 joblib "
-    "lightgbm markupsafe matplotlib matplotlib_inline mpl_toolkits mpmath narwhals networkx numba "
+    "lightgbm markupsafe matplotlib matplotlib_inline mpl_toolkits narwhals networkx numba "
     "numpy openpyxl packaging pandas patsy plotly _plotly_utils pydantic pydantic_core "
     "annotated_types pylab pytz regex scipy seaborn shapely skimage sklearn statsmodels sympy "
     "tabulate toolz tqdm typing_extensions vega_datasets xgboost xlsxwriter yaml".split()

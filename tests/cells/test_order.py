@@ -511,3 +511,10 @@ def test_a_function_that_imports_for_itself_is_used_before_its_task_has_run(note
         "%%task b\nb = root(4)"
     )
     assert book.run()["b"] == 2
+
+
+def test_a_plain_cell_reads_the_file_that_follows_from_an_edit_further_up(notebook):
+    book = notebook("%%task n\nn = 1\n---\n%%task save\nopen('a.txt', 'w').write(str(n))")
+    assert book.show("open('a.txt').read()") == "'1'"
+    book.edit("n = 1", "n = 2")
+    assert book.show("open('a.txt').read()") == "'2'"
