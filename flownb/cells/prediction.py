@@ -3,9 +3,10 @@
 import os
 import re
 import sys
+from collections.abc import Iterable
 
 from flownb.adapters import adapter
-from flownb.analysis.effects import LOGS, Prediction
+from flownb.analysis.effects import HARMLESS, LOGS, OUTSIDE_READ, Prediction
 from flownb.analysis.predictor import Lookup, predict_cell
 from flownb.analysis.unknown import finishes_a_file
 from flownb.cells.cell import Cell, CellPrediction
@@ -18,6 +19,7 @@ from flownb.engine.access import (
     NUMPY_RANDOM,
     RANDOM,
     Kind,
+    Resource,
     file,
     may_meet,
     of_kind,
@@ -108,6 +110,7 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.alone = Code.READS_LOG()
 
     _add_library_state(prediction, cell)
+    _add_unknown_state(prediction, cell, unknown, infos.values())
     prediction.inputs = dict.fromkeys(map(variable, [*reads, *cell.options.shared]))
     _add_mutations(prediction, cell, notebook)
     _complete_access(prediction, cell)
@@ -183,6 +186,21 @@ def _add_library_state(prediction: CellPrediction, cell: Cell) -> None:
         reached |= {"duckdb"} if "duckdb" in sys.modules or "duckdb" in cell.source.text else set()
     if cell.source.summary.calls or cell.source.names.reads:
         prediction.access.may_write.update(filter(None, (adapter(name).state for name in reached)))
+
+
+def _add_unknown_state(
+    prediction: CellPrediction, cell: Cell, unknown: set[str], infos: Iterable[ValueInfo]
+) -> None:
+    """Whatever uses an unknown library may change it, unless it only asks, or has a client ask."""
+    source = cell.source
+    if not (unknown and (source.summary.calls or source.names.reads)):
+        return
+    services = {Resource(Kind.SERVICE, library) for library in unknown}
+    only_asks = not source.summary.stored_into and all(
+        OUTSIDE_READ.fullmatch(call.name) or call.name in HARMLESS for call in source.summary.calls
+    )
+    is_read = only_asks or any("client" in info.traits for info in infos)
+    (prediction.access.reads if is_read else prediction.access.may_write).update(services)
 
 
 def _reads_a_log(prediction: Prediction) -> bool:

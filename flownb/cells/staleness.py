@@ -58,8 +58,10 @@ def _overtaken_in_library(result: Result, notebook: Notebook) -> Reason | None:
     for upper in notebook.cells[: cell.position]:
         if upper.result and upper.result.finished > max(result.started, cell.executed_at):
             theirs = predict(upper, notebook)
-            for library in theirs.libraries.intersection(unknown):
-                if upper in givers or Resource(Kind.SERVICE, library) in theirs.access.writes:
+            reached = {*theirs.libraries, *upper.result.facts.get("packages", ())}
+            for library in reached.intersection(unknown):
+                is_changed = Resource(Kind.SERVICE, library) in theirs.access.changes
+                if upper in givers or is_changed or upper.result.mutated:
                     return Code.LIBRARY_USED_ABOVE(upper.label, library)
     return None
 
