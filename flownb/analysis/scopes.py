@@ -12,6 +12,10 @@ _IMMEDIATE = frozenset(
     "map max min next pipe reduce rename set sort sort_values sorted sub sum transform tuple "
     "where".split()
 )
+_ONLY_WRAP = frozenset(
+    "cache contextmanager dataclass jit lru_cache njit register singledispatch step task "
+    "total_ordering unique wraps".split()
+)
 
 
 @dataclass(slots=True)
@@ -265,6 +269,9 @@ class _Walker(ast.NodeVisitor):
         self.names.lasting = True
         self._bind(node.name)
         self._defined[node.name] = (reads, writes)
+        called = (getattr(decorator, "func", decorator) for decorator in node.decorator_list)
+        if not {getattr(c, "attr", None) or getattr(c, "id", "") for c in called} <= _ONLY_WRAP:
+            self._read(node.name, required=False)  # a decorator may call it at once
 
     def generic_visit(self, node: ast.AST) -> None:
         if isinstance(node, _COMPREHENSIONS):

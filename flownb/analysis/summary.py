@@ -85,6 +85,7 @@ class Summary:
     mentions: set[str] = field(default_factory=set)  # every name that it loads
     quoted: set[str] = field(default_factory=set)  # names inside queries and formulas
     words: set[str] = field(default_factory=set)  # in its text
+    strings: set[str] = field(default_factory=set)
     compared: set[str] = field(default_factory=set)  # by `is`, here or in what it defines
     keywords: set[str] = field(default_factory=set)  # of all its calls
     writes_sql: bool = False  # some text in it is a statement that changes a database
@@ -225,6 +226,7 @@ class _Summarizer(ast.NodeVisitor):
         if isinstance(node.value, str) and len(node.value) < 10_000:
             self.summary.quoted.update(re.findall(r"(?<!\w)@([^\W\d]\w*)", node.value))
             self.summary.words.update(re.findall(r"[^\W\d]\w*", node.value))
+            self.summary.strings.add(node.value)
             self.summary.writes_sql |= bool(SQL_WRITE.match(node.value))
             if "~" in node.value:  # a model formula may call the notebook's functions
                 self.summary.quoted.update(re.findall(r"([^\W\d]\w*)[(.]", node.value))

@@ -4,6 +4,7 @@ It may open any file that it is given, in compiled code, and it may keep a rando
 """
 
 import re
+from collections.abc import Iterable
 
 from flownb.analysis.effects import OUTSIDE_READ, OUTSIDE_WRITE, ArgumentText, Prediction
 from flownb.analysis.summary import Call
@@ -90,3 +91,10 @@ def add_call(prediction: Prediction, call: Call, libraries: list[str], text: Arg
         (access.reads if only_reads else access.may_write).add(file(path))
     if call.discarded and _WRITES.fullmatch(call.name) and "*" in given[:1]:
         access.may_write.add(file("*"))
+
+
+def add_listed_files(prediction: Prediction, strings: Iterable[object]) -> None:
+    """A path may reach the library inside a list or an object, so any within reach may be read."""
+    for path in (text for text in strings if isinstance(text, str) and _PATH.fullmatch(text)):
+        prediction.suspects.setdefault(path, False)
+        prediction.access.reads.add(file(path))

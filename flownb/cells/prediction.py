@@ -3,12 +3,13 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
+from itertools import chain
 
 from flownb.adapters import adapter
 from flownb.analysis.effects import HARMLESS, LOGS, OUTSIDE_READ, Prediction
 from flownb.analysis.predictor import Lookup, predict_cell
-from flownb.analysis.unknown import finishes_a_file
+from flownb.analysis.unknown import add_listed_files, finishes_a_file
 from flownb.cells.cell import Cell, CellPrediction
 from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
@@ -189,12 +190,14 @@ def _add_library_state(prediction: CellPrediction, cell: Cell) -> None:
 
 
 def _add_unknown_state(
-    prediction: CellPrediction, cell: Cell, unknown: set[str], infos: Iterable[ValueInfo]
+    prediction: CellPrediction, cell: Cell, unknown: set[str], infos: Collection[ValueInfo]
 ) -> None:
     """Whatever uses an unknown library may change it, unless it only asks, or has a client ask."""
     source = cell.source
     if not (unknown and (source.summary.calls or source.names.reads)):
         return
+    lists = (info.value for info in infos if info.kind == "flat")
+    add_listed_files(prediction, chain(source.summary.strings, *lists))
     services = {Resource(Kind.SERVICE, library) for library in unknown}
     only_asks = not source.summary.stored_into and all(
         OUTSIDE_READ.fullmatch(call.name) or call.name in HARMLESS for call in source.summary.calls
