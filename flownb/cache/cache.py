@@ -91,10 +91,15 @@ class Cache:
         return stale or self.explain(task, key) or Stale(NEW)
 
     def find_elsewhere(
-        self, task: str, key: Key, policy: ReusePolicy, unmet: Callable[[CacheEntry], Reason | None]
+        self,
+        flows: Sequence[str],
+        task: str | None,
+        key: Key,
+        policy: ReusePolicy,
+        unmet: Callable[[CacheEntry], Reason | None],
     ) -> CacheEntry | None:
-        """Return a result that will do from another flow, such as the notebook that was copied."""
-        for entry in self.store.find_in(self.others, task, key.digest):
+        """Return a result that will do from these flows, such as the notebook that was copied."""
+        for entry in self.store.find_in(flows, task, key.digest):
             is_lasting = policy.keep or not entry.trace.snapshot
             broken = unmet(entry) or self._objection(entry, policy)
             if is_lasting and not broken:
@@ -111,6 +116,13 @@ class Cache:
             if is_explained and not self._objection(entry, policy):
                 return entry
         return None
+
+    def find_by_chain(self, chain: str, policy: ReusePolicy) -> CacheEntry | None:
+        """Return the result of a cell that followed these very results, under these packages."""
+        found = self.store.find_by_chain(chain)
+        for entry in found:
+            entry.facts = entry.facts | {"packages": {}}  # asking for a version may import it
+        return next((entry for entry in found if not self._objection(entry, policy)), None)
 
     def find_in_format_1(self, task: str, key: str, policy: ReusePolicy) -> CacheEntry | None:
         found = self.store.find(self.flow, without_details(task), key)
@@ -161,6 +173,10 @@ class Cache:
             old = latest.info["parts"] = {part: old[part] for part in old if part in key.parts}
         changed = changed_parts(old, key.parts)
         return Stale(change_of(changed), latest) if changed else None
+
+    def seconds_of(self, task: str) -> float | None:
+        latest = self.store.latest(self.flow, task)
+        return latest.seconds if latest else None
 
     def diff(self, earlier: CacheEntry, key: Key) -> str:
         """Return the changes in code since an earlier result."""

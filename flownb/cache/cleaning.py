@@ -74,6 +74,7 @@ def _tidy(store: Store) -> None:
         with suppress(OSError):
             if path.name not in named and time.time() - path.stat().st_mtime > _ORPHAN_SECONDS:
                 path.unlink()
+    store.sql("delete from chains where result not in (select id from results)")
     store.sql("pragma incremental_vacuum")
 
 

@@ -36,6 +36,10 @@ class CacheEntry:
             for part in self.info["output"]
         ]
 
+    @property
+    def seconds(self) -> float:
+        return float(self.info.get("seconds", 0.0))
+
     def size_of(self, value: int) -> int:
         place = self.info["values"][value]
         return sum(place[2]) if len(place) == 3 else place[1]

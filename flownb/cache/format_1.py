@@ -35,6 +35,7 @@ MIGRATION = f"""
     alter table results add column kept_until real not null default 0;
     alter table results add column portable text;
     create index results_by_portable on results(portable) where portable is not null;
+    create table chains(chain text primary key, result integer not null) without rowid;
 """
 _PARTS = {
     "its code": Part.CODE,

@@ -214,8 +214,9 @@ class Store:
                 )
         return found
 
-    def find_in(self, flows: Sequence[str], task: str, key: str) -> list[CacheEntry]:
-        where = "flow in (select value from json_each(?)) and task = ? and key = ?"
+    def find_in(self, flows: Sequence[str], task: str | None, key: str) -> list[CacheEntry]:
+        named = "task = ?" if task else "? is null"
+        where = f"flow in (select value from json_each(?)) and {named} and key = ?"
         query = f"select {_COLUMNS} from results where {where} order by id desc limit 10"
         with suppress(StoreError):  # another flow may have another secret
             return self.entries(self.sql(query, encode(flows), task, key))
@@ -224,6 +225,17 @@ class Store:
     def find_portable(self, flow: str, portable: str) -> list[CacheEntry]:
         query = f"select {_COLUMNS} from results where portable = ? and +flow = ? order by id desc"
         return self.entries(self.sql(query, portable, flow))
+
+    def find_by_chain(self, chain: str) -> list[CacheEntry]:
+        chained = "select result from chains where chain = ?"
+        return self.entries(
+            self.sql(f"select {_COLUMNS} from results where id = ({chained})", chain)
+        )
+
+    def keep_chains(self, results: dict[str, int]) -> None:
+        self.sql(
+            "insert or replace into chains select key, value from json_each(?)", encode(results)
+        )
 
     def other_flows(self, flow: str) -> list[str]:
         return [

@@ -21,7 +21,7 @@ from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
 from flownb.flow.runnable import expected_trace
 from flownb.flow.turns import connections_in
-from flownb.flow.version import family
+from flownb.flow.version import Version, family
 from flownb.lanes.job import Job
 from flownb.lanes.remote import transfer_error
 from flownb.tracing.trace import Trace
@@ -106,6 +106,10 @@ def mutated_in_use(changer: Cell, reader: Cell, notebook: Notebook) -> Resource 
     return None
 
 
+class UndefinedInput(TaskError):
+    """No cell above defines a name that a task reads."""
+
+
 class StartOver(BaseException):
     """Ends an attempt that cannot count. It is no `Exception`, so handlers let it through."""
 
@@ -117,6 +121,7 @@ class CellAttempt(InputGuard):
         self.pins = pins_of(cell, notebook, globals_in(key))
         self.state = process_state.StateGuard(cell, globals_in(key), notebook)
         self.in_order = False  # it waited for every cell above to end
+        self.is_tentative = False  # it is in a process only in case that works
         self.overtaken = False  # a cell above has got a new result since it began
         self.conflict: Reason | None = None  # why its result cannot count
         self.others_draw: set[Resource] = set()  # the generators of cells that ran meanwhile
@@ -161,7 +166,7 @@ class CellAttempt(InputGuard):
         for name in sorted(self.source.names.required - self._named_values.keys()):
             is_input = variable(name) in prediction.inputs
             if is_input and not prediction.alone and not self.notebook.namespace.is_given(name):
-                raise TaskError(self.undefined(name))
+                raise UndefinedInput(self.undefined(name))
 
     def _verify(self, version: CellVersion, run: object) -> None:
         """Release an input that something other than a cell, such as a callback, has changed."""
@@ -402,6 +407,16 @@ class CellAttempt(InputGuard):
         result.code, result.in_order = self.code, self.in_order
         result.facts = rules.facts_of(self.key)
         result.settings = self.key.parts.get(Part.SETTINGS, "")
+        return result
+
+    def leftovers(self, written: dict[Resource, Any], moved: list[Resource]) -> Result:
+        """Return what a failed attempt has done so far, which a plain cell would leave behind."""
+        result = self.result(written, moved)
+        values = written | {variable(name): value for name, value in self.bound().items()}
+        values = {resource: value for resource, value in values.items() if value is not NOTHING}
+        values |= self.state.outputs(moved, self.program.settings_after, result.provenance)
+        result.outputs = {r: Version(r, result, value) for r, value in values.items()}
+        self.mark_handles(result)
         return result
 
     def release(self) -> None:

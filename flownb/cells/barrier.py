@@ -56,7 +56,7 @@ class WriteBarrier:
         if not ahead:
             return
         reason = Code.WRITE_TOO_SOON(shown, ahead[0].label)
-        if _can_wait(node) and not job.held and pyplot_lock.holder is not job:
+        if _can_wait(node) and not (job.held or job.on_owner) and pyplot_lock.holder is not job:
             host.post(ev.Noted(host.now(), job.task, Code.AT_WRITE_BARRIER(shown, ahead[0].label)))
             host.post(ev.Idled(host.now(), job.task, ""))  # so that its worker is free for them
             while not job.over and (may_write := self._may_write(attempt, path, destroys)) is None:

@@ -107,6 +107,8 @@ class Result:
     from_task: bool = False  # it is a task's, or was made from a task's value
     pulled: bool = False  # made for a plain cell, and not yet reported by a `%flow run`
     remade: bool = False  # for a cell that could not get the earlier one
+    seconds: float = 0.0  # that it took to make
+    stored: int = 0  # its row in the store
     last: Any = None  # the value of its last expression
 
     @property
@@ -160,6 +162,8 @@ class Cell:
     opens: Section | None = None
     written: Source | None = None  # as it was before parameters were put in
     function: bool = False  # it stands for a function task
+    every_cell: bool = False  # it is a task under every-cell
+    is_implicit: bool = False  # and has no `%%task` line
 
     state: State = State.DECLARED  # changed only by `apply`, as is the next
     reason: str = ""  # why it is stale, or how it failed
@@ -211,11 +215,6 @@ class Cell:
         if self.each:
             return [self.name]
         return [name for name in self.source.names.binds if name not in self.options.shared]
-
-    @property
-    def first_line(self) -> str:
-        line = self.source.text.strip().partition("\n")[0]
-        return line if len(line) <= 40 else f"{line[:39]}…"
 
     def shares(self, resource: Resource) -> bool:
         """Whether it has this variable as `--shared`."""

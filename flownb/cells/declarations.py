@@ -91,7 +91,7 @@ def declare_task(
     def is_taken(name: str) -> bool:
         return name in namesakes and notebook.page.still_has(namesakes[name], cell)
 
-    name = name or _default_name(source, cell, is_taken)
+    name = name or default_name(source, cell, is_taken)
     if each and (not name.isidentifier() or keyword.iskeyword(name)):
         raise FlowError(
             f'the results of --each are bound to the task\'s name, so "{name}" will not do.'
@@ -111,6 +111,7 @@ def declare_task(
     if cell.name != name:
         notebook.set_result(cell, None)
     notebook.rewrite(cell, source, name=name, options=options, each=each, written=None, opens=None)
+    cell.every_cell = cell.is_implicit = False
     try:
         if any(notebook.task(other, flow).position >= cell.position for other in options.after):
             Nodes(notebook, flow).plan(needed([cell], notebook))  # refuses a cycle
@@ -141,6 +142,7 @@ def declare_plain(notebook: Notebook, cell: Cell, source: Source, title: str) ->
         cell.view.close()
         cell.view = None
     _remove_functions(notebook, cell)
+    cell.every_cell = cell.is_implicit = False
     reopens = cell.opens is not None
     plain = {"name": "", "options": NO_OPTIONS, "each": None, "written": None, "opens": None}
     notebook.rewrite(cell, source, title=title, failure=None, **plain)
@@ -195,10 +197,11 @@ def provide_last_value(cell: Cell, notebook: Notebook) -> None:
         return
     for upper in reversed(notebook.cells[: cell.position]):
         result = upper.result
-        is_given = result and variable("_") in result.outputs and not upper.name
+        is_plain = not upper.name or (upper.is_implicit and result and result.last is not None)
+        is_given = result and variable("_") in result.outputs and is_plain
         if is_given or "_" in upper.source.names.binds:
             return
-        if upper.name and upper.source.has_value and not upper.each:
+        if not is_plain and upper.source.has_value and not upper.each:
             notebook.rewrite(upper, upper.source.giving_last())
             notebook.apply(upper, CellEvent.EXECUTED)
         elif result and result.last is not None:
@@ -206,7 +209,7 @@ def provide_last_value(cell: Cell, notebook: Notebook) -> None:
             return
 
 
-def _default_name(source: Source, cell: Cell, is_taken: Callable[[str], bool]) -> str:
+def default_name(source: Source, cell: Cell, is_taken: Callable[[str], bool]) -> str:
     names = source.names
     variables = [name for name in names.binds if name not in names.deletes and name != "_"]
     stem = next((name for name in reversed(variables) if name in names.sure), None)

@@ -11,7 +11,7 @@ from flownb.cells.keys import globals_in, modules_key
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import info_at, patchers_above, predict
 from flownb.engine.access import RANDOM, Kind, Resource, of_kind, variable
-from flownb.engine.graph import Node, select
+from flownb.engine.graph import AUTO, Node, select
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
 from flownb.flow.waits import PYPLOT
@@ -31,7 +31,8 @@ def placement(cell: Cell, notebook: Notebook, lane: str | None = None) -> Placem
     plots, alone = prediction.plots, prediction.alone
     if not cell.name:
         return Placement("sync", plots)
-    asked = lane or cell.options.on or ("async" if cell.source.awaits else "thread")
+    own = None if cell.options.on == AUTO else cell.options.on
+    asked = (lane != AUTO and lane) or own or ("async" if cell.source.awaits else "thread")
     if asked in REMOTE and alone:
         return Placement("sync", plots, Code.KEPT_IN_KERNEL(alone))
     if asked in REMOTE:
@@ -48,7 +49,7 @@ def placement(cell: Cell, notebook: Notebook, lane: str | None = None) -> Placem
         return Placement("sync", plots, Code.MOVED_TO_SYNC(Code.THREAD_BOUND(bound)))
     if (
         asked == "thread"
-        and not (cell.options.on or cell.options.timeout)
+        and not (own or cell.options.timeout)
         and (library := _seeded_unknown(cell, notebook))
     ):
         return Placement("sync", plots, Code.MOVED_TO_SYNC(Code.SEEDED_ON_ONE_THREAD(library)))
@@ -108,6 +109,7 @@ class Nodes:
         self._notebook, self._flow, self.lane = notebook, flow, lane
         self.cells: dict[str, Cell] = {}
         self.of: dict[Cell, Node] = {}
+        self.sent_away: set[Cell] = set()  # to a process, by `--on auto`
         self._names: dict[Cell, str] = {}
 
     def name(self, cell: Cell) -> str:
@@ -155,9 +157,9 @@ class Nodes:
         return moved, reason
 
     def _place(self, node: Node, cell: Cell) -> Reason | None:
-        where = placement(cell, self._notebook, self.lane)
+        where = placement(cell, self._notebook, "process" if cell in self.sent_away else self.lane)
         node.lane, node.uses = where.lane, cell.options.uses + ((PYPLOT, 1),) * where.plots
-        return where.reason
+        return Code.GIL_WAS_HELD() if cell in self.sent_away else where.reason
 
     def plan(self, cells: dict[Cell, list[Dependency]], *, all_edges: bool = False) -> list[Node]:
         nodes = [self.make(cell, edges, all_edges=all_edges) for cell, edges in cells.items()]

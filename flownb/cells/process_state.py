@@ -4,6 +4,7 @@ The process holds one version of each at a time, so a cell's versions are instal
 """
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from importlib import import_module
 from typing import Any
@@ -76,7 +77,10 @@ def hidden_state(prediction: CellPrediction) -> list[Resource]:
 def library_settings(cell: Cell, notebook: Notebook) -> dict[Resource, Any]:
     """Return the settings that travel with a cell to another process."""
     versions = settings_at(cell, notebook).items()
-    return {r: version.get() for r, version in versions if _library_of(r) in _TRAVELLING}
+    found = {r: version.get() for r, version in versions if _library_of(r) in _TRAVELLING}
+    # A filter for a library's own category would make the process import that library.
+    filters = tuple(each for each in warnings.filters if each[2].__module__ == "builtins")
+    return found | {Resource(Kind.SETTING, "", "warnings"): filters}
 
 
 def install_settings(cell: Cell | None, notebook: Notebook) -> dict[Resource, Any]:

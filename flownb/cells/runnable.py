@@ -82,6 +82,7 @@ class Goal:
     background: bool = False
     until: Source | None = None
     left_out: Cell | None = None  # the first of the cells at the bottom that may have gone
+    requested: Cell | None = None  # under every-cell: the one that the kernel is executing
 
     @property
     def end(self) -> Cell | None:
@@ -111,7 +112,7 @@ class CellRunnable(Splittable):
         self.cell, self.node, self._run, self._notebook = cell, node, run, run.notebook
         self.name, self.task, self.flow = node.name, cell.name, cell.section.flow
         self.lane, self.options, self.is_cached = node.lane, cell.options, bool(cell.name)
-        self.is_split = bool(cell.options.each)
+        self.is_split, self.may_leave_nothing = bool(cell.options.each), cell.is_implicit
         # Items that seed a global generator take turns, and the last leaves its state behind.
         self._items_seed = self.is_split and bool(predict(cell, run.notebook).seeds)
         if self._items_seed or (
@@ -137,6 +138,8 @@ class CellRunnable(Splittable):
         policy.forced &= cell not in run.forced
         if cell.result is None and policy.resumed_since is None and cell.executions == 1:
             policy.resumed_since = notebook.resumed_since  # the kernel's first run began resuming
+        if cell.is_implicit and run.goal.requested:  # executing it takes a new snapshot, as ever
+            policy.resumed_since = None
         if notebook.active:  # a mere preview resumes nothing
             cell.holds_since = min(cell.holds_since, policy.resumed_since or cell.holds_since)
         policy.held_since = (
@@ -219,8 +222,11 @@ class CellRunnable(Splittable):
     def rescue(self, stale: Stale) -> bool:
         assert self._run.store is not None
         cache = self._run.store.cache(self.flow)
-        may_have_twin = cache.others and self.flow == self._notebook.section.flow
-        entry = may_have_twin and cache.find_elsewhere(self.task, self.key, self.policy, self.unmet)
+        given, entry = (self.key, self.policy, self.unmet), None
+        if self.cell.is_implicit:  # its name has a number, which changes with the cells above
+            entry = cache.find_elsewhere([self.flow], None, *given)
+        if not entry and cache.others and self.flow == self._notebook.section.flow:
+            entry = cache.find_elsewhere(cache.others, self.task, *given)
         if entry:
             cache.adopt(self.task, self.key, entry, self.policy)
         return bool(entry)
@@ -244,6 +250,7 @@ class CellRunnable(Splittable):
         result = Result(cell, cell.source, cell.code, trace=entry.trace, facts=entry.facts)
         result.created = result.started = entry.created
         result.output, result.from_task = entry.output, True
+        result.seconds = entry.seconds
         result.settings = self.key.parts.get(Part.SETTINGS, "")
         result.mutated = frozenset(map(variable, conditions.get("changed", ())))
         generators = (Resource(Kind.GENERATOR, name) for name in conditions.get("generators", ()))
@@ -281,6 +288,8 @@ class CellRunnable(Splittable):
     def validate(self, value: Any) -> bool:
         attempt, cell, notebook = self.attempt, self.cell, self._notebook
         attempt.trace = self.trace
+        if self.trace.refusal:  # which the cell's own handler has swallowed
+            attempt.conflict = Code.EFFECT_TOO_SOON(self.trace.refusal)
         written, moved = attempt.observe(self._run.running.values())
         if attempt.conflict:
             raise ConflictError(attempt.conflict)
@@ -314,6 +323,9 @@ class CellRunnable(Splittable):
     ) -> None:
         attempt, notebook = self.attempt, self._notebook
         outputs.add_outputs(result, values | states, origin, attempt.prediction.inputs, notebook)
+        if attempt.is_tentative and any("set" in v.info.traits for v in result.outputs.values()):
+            _retire(result)  # its order may have changed on the way
+            raise ConflictError(Code.STAYED_HERE())
         attempt.mark_handles(result)
         notebook.installed |= {resource: result.outputs[resource] for resource in states}
         # An attempt that began when all above had ended, and was not overtaken, is valid as it is.
@@ -379,7 +391,7 @@ class CellRunnable(Splittable):
         result.output = output if self.cell.name else []
         result.pulled, result.remade = self._run.goal.partial, self.stale.reason.must_run
         if entry:
-            result.created = entry.created
+            result.created, result.seconds = entry.created, entry.seconds
             self._attach(result, entry)
         is_dear = result.trace.was_seen_outside or self.policy.keep or "client" in self.key.traits
         for version in () if is_dear or not result.trace.snapshot else result.outputs.values():
@@ -399,6 +411,7 @@ class CellRunnable(Splittable):
 
     def _attach(self, result: Result, entry: CacheEntry) -> None:
         assert self._run.store is not None
+        result.stored = entry.id
         outputs.attach(result, self._run.store.cache(self.flow), entry, self._notebook)
 
     def _accept(self, result: Result, event: CellEvent) -> None:

@@ -1,25 +1,21 @@
 """A cell's code: parsed once, analysed, and compiled to run in a namespace of its own."""
 
 import ast
-import copy
 import linecache
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from functools import cached_property
 from inspect import CO_COROUTINE
 from types import CodeType
-from typing import Any
 
 from flownb.analysis.scopes import Names, names_of
 from flownb.analysis.summary import Summary, summarize
+from flownb.cells import magics
 from flownb.engine.reasons import Code
 from flownb.values.digests import digest_of
 
 LAST, ITEM = "__flownb_last__", "__flownb_item__"
 _HISTORY = re.compile(r"In|Out|_{2,3}|_i{1,3}|_i?\d+|_[iod]h")
-# They change nothing that a cell could depend on, or are flownb's own.
-_HARMLESS_MAGICS = frozenset("flow load_ext reload_ext unload_ext debug tb pinfo pinfo2".split())
 
 
 class Source:
@@ -28,14 +24,13 @@ class Source:
         self.body = body
         self.filename = filename
         self.flags = flags  # the `__future__` imports in force
-        self._untimed = analysed = body
+        self._untimed = self._inlined = named = body
         self.summary: Summary = summarize(body)
         if "get_ipython" in self.summary.mentions:
-            module = _Untimed().visit(ast.Module(copy.deepcopy(body), []))
-            self._untimed = module.body
-            analysed = _WithoutHarmlessMagics().visit(copy.deepcopy(module)).body
-            self.summary = summarize(analysed)
-        self.names: Names = names_of(analysed)
+            self._untimed, self._inlined = magics.untimed(body), magics.inlined(body)
+            named = magics.analysed(body, stand_ins=False)
+            self.summary = summarize(magics.analysed(body, stand_ins=True))
+        self.names: Names = names_of(named)
         last = self._untimed[-1] if body else None
         self.has_value = isinstance(last, ast.Expr)
         self._compiled: dict[frozenset[str], CodeType] = {}
@@ -83,6 +78,19 @@ class Source:
         return digest_of(statements), names
 
     @property
+    def first_line(self) -> str:
+        line = self.text.strip().partition("\n")[0]
+        return line if len(line) <= 40 else f"{line[:39]}…"
+
+    @property
+    def without_known_magics(self) -> str:
+        """Its code without comments, and without the magics that a task can do for itself."""
+        has_magics = self._inlined is not self.body
+        return ast.unparse(
+            ast.Module(magics.inlined(self.body, bare=True) if has_magics else self.body, [])
+        )
+
+    @property
     def uses_anything(self) -> bool:
         return bool(self.names.reads or self.summary.calls or self.summary.modules)
 
@@ -104,11 +112,7 @@ class Source:
         """Compile it with the `shared` names as globals, and its last value left in `LAST`."""
         key = frozenset(shared)
         if key not in self._compiled:
-            body = list(self._untimed)
-            if body and isinstance(last := body[-1], ast.Expr):
-                body[-1] = ast.copy_location(
-                    ast.Assign([ast.Name(LAST, ast.Store())], last.value), last
-                )
+            body = _keeping_last(self._inlined)
             if key:
                 futures = sum(
                     getattr(statement, "module", "") == "__future__" for statement in body
@@ -139,30 +143,10 @@ class Source:
         return source
 
 
-class _Untimed(ast.NodeTransformer):
-    """Puts the code of `%time` and `%%time` in their place. A task is timed anyway."""
-
-    def visit_Expr(self, node: ast.Expr | ast.Assign) -> Any:
-        match node.value:
-            case ast.Call(
-                ast.Attribute(attr=magic), [ast.Constant("time"), *_, ast.Constant(code)]
-            ):
-                with suppress(SyntaxError):  # it has IPython's own syntax in it
-                    inner = ast.increment_lineno(
-                        ast.parse(str(code)), node.lineno - ("line" in magic)
-                    )
-                    if isinstance(node, ast.Expr) and magic.endswith("_magic") and inner.body:
-                        return inner.body
-                    if isinstance(node, ast.Assign) and [type(s) for s in inner.body] == [ast.Expr]:
-                        node.value = inner.body[0].value  # type: ignore[attr-defined]
-        return node
-
-    visit_Assign = visit_Expr
-
-
-class _WithoutHarmlessMagics(ast.NodeTransformer):
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        is_magic = getattr(node.func, "attr", "") == "run_line_magic" and node.args
-        if is_magic and getattr(node.args[0], "value", None) in _HARMLESS_MAGICS:
-            return ast.copy_location(ast.Constant(None), node)
-        return self.generic_visit(node)
+def _keeping_last(body: list[ast.stmt]) -> list[ast.stmt]:
+    last = body[-1] if body else None
+    if isinstance(last, ast.Expr):
+        last = ast.copy_location(ast.Assign([ast.Name(LAST, ast.Store())], last.value), last)
+    elif isinstance(last, ast.With) and magics.is_timer(last):
+        last = ast.copy_location(ast.With(last.items, _keeping_last(last.body)), last)
+    return [*body[:-1], last] if last else []

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 from flownb.cache.cache import Stale
 from flownb.cells import process_state
+from flownb.cells.admission import Admission
 from flownb.cells.attempt import CellAttempt, StartOver, pins_of
 from flownb.cells.barrier import WriteBarrier
 from flownb.cells.cell import Cell, CellEvent, Result, State
@@ -26,7 +27,7 @@ from flownb.cells.sequencer import Sequencer
 from flownb.cells.source import LAST, Source
 from flownb.cells.staleness import is_repeatable, loose_ends, lost_files, outdated, outside_effect
 from flownb.engine import events as ev
-from flownb.engine.access import variable
+from flownb.engine.access import Resource, variable
 from flownb.engine.errors import FlowError, TaskError
 from flownb.engine.graph import Node
 from flownb.engine.reasons import Code, Reason
@@ -67,6 +68,7 @@ class CellWork(Work):
         self.executor = Executor(self, store)
         self.sequencer = Sequencer(self, self.nodes, self.run)
         self.state = self.sequencer.state
+        self.admission = Admission(self, self.nodes, self.run, self.sequencer)
         self._barrier = WriteBarrier(self.run, self.sequencer)
         self._runnables: dict[Cell, CellRunnable] = {}  # of the cells that are running
         self._last_writer: dict[str, Cell] = {}  # of each file, in time
@@ -172,7 +174,14 @@ class CellWork(Work):
         if type(node) is ItemNode:
             self.executor.call(self._batch(node.parent).pending[node.index], job)
             return None
-        cell, sequencer = self.nodes.cells[node.name], self.sequencer
+        cell, verdict = self.nodes.cells[node.name], None
+        try:
+            return (verdict := self._turn(cell, job))
+        finally:
+            self.admission.had_turn(cell, verdict)
+
+    def _turn(self, cell: Cell, job: Job) -> Verdict:
+        sequencer = self.sequencer
         if cell in sequencer.barred:
             return replace(sequencer.barred[cell], time=self.driver.now())
         if self._satisfied:
@@ -186,7 +195,8 @@ class CellWork(Work):
             modules_key(cell, (), self.notebook)
             cell.prediction = None
         try:
-            return sequencer.wait_for_dependencies(cell) or self._reuse_or_run(cell, job)
+            verdict = sequencer.wait_for_dependencies(cell) or self.admission.before_look_up(cell)
+            return verdict or self._reuse_or_run(cell, job)
         except Lost as lost:
             return sequencer.wait_for_version(cell, lost.version)
 
@@ -206,6 +216,7 @@ class CellWork(Work):
             cell, stale, earlier
         )
         verdict = verdict or (sequencer.wait_for_all_above(cell) if earlier else None)
+        verdict = verdict or self.admission.before_start(runnable)
         return verdict or self._run(runnable, job, thread_settings, in_order=earlier is not None)
 
     def _reuse(self, runnable: CellRunnable, before: Result | None) -> list[ev.Event]:
@@ -225,9 +236,15 @@ class CellWork(Work):
         is_failed = cell.state is State.FAILED and cell.failure and self.goal.partial
         if is_failed and cell.failure and not outdated(cell.failure, notebook):
             return sequencer.end(cell, "failed", cell.reason)  # only `%flow run` tries again
-        if not cell.name and cell.result and (effect := outside_effect(cell, notebook)):
+        requested = self.goal.requested
+        is_unasked = cell.is_implicit and requested and cell.position < requested.position
+        if (
+            (is_unasked or not cell.name)
+            and cell.result
+            and (effect := outside_effect(cell, notebook))
+        ):
             return sequencer.ask(
-                cell, Code.ASK_TO_EXECUTE(cell.label, cell.first_line, reason, effect)
+                cell, Code.ASK_TO_EXECUTE(cell.label, cell.source.first_line, reason, effect)
             )
         if earlier and not is_repeatable(earlier.trace, cell, notebook.index):
             raise _out_of_order(earlier, cell.reason or reason)
@@ -267,7 +284,14 @@ class CellWork(Work):
         else:
             if node.lane not in REMOTE:
                 attempt.trace.barrier = partial(self._barrier.hold, attempt, node, job)
-            self.executor.call(runnable, job)
+            try:
+                self.executor.call(runnable, job)
+            except TaskError:
+                if cell not in self.nodes.sent_away:
+                    raise
+                self.admission.keep_here(cell)  # a value cannot cross
+                return ev.Planned(self.driver.now(), "", [self.nodes.moved(cell)[0] or node])
+            self.admission.prepare(runnable, job)
         if placed:
             self.driver.note(node.name, placed)
         self._enter(runnable)
@@ -305,6 +329,7 @@ class CellWork(Work):
         try:
             self.executor.finish(runnable, *job.value)
         except ConflictError as conflict:
+            self.admission.keep_here(cell)
             return self.sequencer.start_over(cell, conflict.reason, job.cpu)
         finally:
             self._last_writer |= dict.fromkeys(runnable.attempt.trace.writes, cell)
@@ -342,14 +367,24 @@ class CellWork(Work):
         if cell is None or cell not in self._runnables:
             return None
         attempt, error = self._leave(cell).attempt, job.error
-        attempt.observe(self.run.running.values())
+        self.failed(attempt, job, *attempt.observe(self.run.running.values()))
         attempt.release()
+        if not job.host.stopping and (attempt.is_tentative or attempt.trace.refusal):
+            self.admission.keep_here(cell)
+            refusal = attempt.trace.refusal
+            reason = Code.EFFECT_TOO_SOON(refusal) if refusal else Code.STAYED_HERE()
+            return self.sequencer.start_over(cell, reason, job.cpu)
         if isinstance(error, NameError) and variable(error.name or "") in attempt.prediction.inputs:
             error.args = (attempt.undefined(str(error.name)),)
         # Any other failure that came of running too soon is found when the cells above have ended.
         if isinstance(error, StartOver) and attempt.conflict and not attempt.trace.external:
             return self.sequencer.start_over(cell, attempt.conflict, job.cpu)
         return None
+
+    def failed(
+        self, attempt: CellAttempt, job: Job, written: dict[Resource, Any], moved: list[Resource]
+    ) -> None:
+        """Hear of a call that did not return, with what it has changed."""
 
     @_locked
     def ended(self, event: ev.Ended) -> None:
@@ -364,6 +399,7 @@ class CellWork(Work):
             self._cut_short(cell, event)
         elif self.goal.until and cell.name and not self._satisfied:
             self._check_condition(self.goal.until)
+        self.admission.advance()
 
     def _cut_short(self, cell: Cell, event: ev.Ended) -> None:
         notebook = self.notebook

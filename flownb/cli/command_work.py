@@ -7,6 +7,7 @@ run is given a new goal, under the options of the command line.
 from dataclasses import replace
 from typing import Any
 
+from flownb.cache.entry import CacheEntry
 from flownb.cells.cell import Cell
 from flownb.cells.dependencies import Dependency
 from flownb.cells.nodes import Nodes
@@ -19,6 +20,8 @@ from flownb.engine import events as ev
 from flownb.engine.context import CancelScope
 from flownb.flow.driver import Driver
 from flownb.flow.options import RunOptions
+from flownb.flow.work import Verdict
+from flownb.lanes.job import Job
 
 
 class CommandWork(CellWork):
@@ -36,6 +39,7 @@ class CommandWork(CellWork):
         super().__init__(notebook, notebook.section.flow, replace(options, **given), Goal([]))
         self._given, self._named, self._until = given, named, until
         self._is_explicit = False  # the goal is that of the notebook's own `%flow run`
+        self._outputs: dict[str, ev.Output] = {}  # that are to be replayed
         self.failures = 0  # of goals
 
     def make_nodes(self) -> Nodes:
@@ -79,6 +83,16 @@ class CommandWork(CellWork):
         """Have a cell end so, without running, if its turn comes."""
         end = ev.Ended(0.0, self.nodes.name(cell), state, 0.0, reason, traceback)
         self.sequencer.barred.setdefault(cell, end)
+
+    def replay(self, cell: Cell, entry: CacheEntry) -> None:
+        """Have a cell end as reused, with its stored output and without its values."""
+        name = self.nodes.name(cell)
+        self.sequencer.barred[cell] = ev.Ended(0.0, name, "reused", saved=entry.seconds)
+        self._outputs[name] = entry.output
+
+    def begin(self, node: Any, job: Job) -> Verdict:
+        self.executor.replay(node.name, self._outputs.pop(node.name, []))
+        return super().begin(node, job)
 
     def settle(self, state: str) -> None:
         self.failures += state == "failed"

@@ -5,8 +5,6 @@ executed. Any other is left out, or cut off just before its first effect, and co
 """
 
 import ast
-import os
-from typing import NoReturn
 
 from flownb.cells.cell import Cell, CellEvent
 from flownb.cells.dependencies import Need, dependencies
@@ -23,39 +21,11 @@ from flownb.engine.context import run_guard
 from flownb.engine.reasons import Code, Reason, code_of
 from flownb.flow.options import RunOptions
 from flownb.lanes.job import summary
-from flownb.tracing import files
-from flownb.tracing.trace import Trace
+from flownb.tracing.trace import EffectRefused, Trace
 from flownb.tracing.tracer import traced
 
 _HARMLESS_MAGICS = "flow load_ext reload_ext autoreload matplotlib config precision env cd".split()
 _UNTRACED = {"threading", "concurrent", "multiprocessing", "atexit", "ctypes"}
-
-
-class EffectRefused(BaseException):
-    """It is no `Exception`, so that the cell's own handlers let it through."""
-
-
-class RefusingTrace(Trace):
-    """A trace hears of an effect before it happens, so raising here prevents it."""
-
-    refusal: Reason | None = None
-    may_connect = False
-
-    def refuse(self, cause: Reason) -> NoReturn:
-        self.refusal = self.refusal or cause
-        raise EffectRefused(cause)
-
-    def outside(self, cause: Reason, *, external: bool = True) -> None:
-        if external and not self.may_connect:
-            self.refuse(cause)
-        super().outside(cause, external=external)
-
-    def write(self, path: str, *, keeps_content: bool = False) -> None:
-        self.refuse(Code.WRITES_FILE(files.shown(path)))
-
-    def make_folder(self, path: str) -> None:
-        if not os.path.isdir(path):  # else it has no effect, and begins many a notebook
-            self.write(path)
 
 
 class DryRun(UnattendedSession):
@@ -114,8 +84,8 @@ class DryRun(UnattendedSession):
 
     def _execute(self, cell: Cell) -> Reason | None:
         """Execute a plain cell. Returns why it was cut off, if it was."""
-        notebook, trace, cause = self.notebook, RefusingTrace(), None
-        trace.may_connect, notebook.executing = self._may_connect(cell), cell
+        notebook, trace, cause = self.notebook, Trace(refuses_writes=True), None
+        trace.refuses_outside, notebook.executing = not self._may_connect(cell), cell
         guard = run_guard.set(lambda: trace.refuse(Code.RUNS_FLOW()))
         attempt = None
         try:

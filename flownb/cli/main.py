@@ -23,7 +23,7 @@ from flownb.cli.source_file import SourceFile
 from flownb.cli.stopping import StopListener
 from flownb.db.folder import store_folder
 from flownb.engine.errors import FlowError
-from flownb.engine.graph import LANES
+from flownb.engine.graph import AUTO, LANES
 from flownb.flow import stop_file
 from flownb.flow.progress import Progress
 from flownb.flow.run import Run
@@ -88,7 +88,9 @@ def cli() -> None:
 @click.option("--until", metavar="EXPR", help="Cancel the rest once this is true.")
 @click.option("--resume", is_flag=True, help="Continue the unfinished run, however old.")
 @click.option("--fresh", is_flag=True, help="Do not continue an unfinished run.")
-@click.option("--on", type=click.Choice(sorted(LANES)), help="Put every task in this lane.")
+@click.option(
+    "--on", type=click.Choice([AUTO, *sorted(LANES)]), help="Put every task in this lane."
+)
 @SCHEDULER
 @click.option("-q", "--quiet", is_flag=True, help="Print nothing unless something goes wrong.")
 @JSON

@@ -194,7 +194,11 @@ def as_data(progress: Progress) -> dict[str, Any]:
         | ({} if progress.opened.preview else _measures(row, progress))
         for row in progress.tasks()
     ]
-    whole = {} if progress.opened.preview else {"state": progress.state, "seconds": progress.now}
+    whole: dict[str, Any] = (
+        {} if progress.opened.preview else {"state": progress.state, "seconds": progress.now}
+    )
+    if not progress.opened.preview:
+        whole["saved"] = dict(zip(("reuse", "overlap"), progress.saved(), strict=True))
     return {"flow": progress.opened.flow, **whole, "notes": progress.notes, "tasks": tasks}
 
 

@@ -13,11 +13,12 @@ from itertools import takewhile
 from typing import Any
 
 from flownb.analysis.scopes import names_of
-from flownb.cells import declarations, parameters
+from flownb.cells import declarations, every_cell, parameters
 from flownb.cells.cell import Cell
 from flownb.cells.dependencies import dependencies
 from flownb.cells.notebook import Notebook
 from flownb.cells.outline import TASK_LINE, Entry, Outline
+from flownb.cells.replays import Replays
 from flownb.cells.runnable import Goal
 from flownb.cells.source import Source
 from flownb.cells.work import CellWork
@@ -26,7 +27,6 @@ from flownb.cli.link import CommandLink
 from flownb.cli.request import Request, UsageError
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.reasons import Code
-from flownb.flow.functions import NO_OPTIONS
 from flownb.flow.options import RunOptions
 from flownb.flow.run import Run, RunFailed, RunRecord
 from flownb.ipython import extension, front_end
@@ -38,12 +38,6 @@ from flownb.tracing.output import shell
 from flownb.values import secrets
 
 _STARTS_A_RUN = re.compile(r"%flow\s+(run|compare|debug)\b")
-# Output that a task's log cannot hold, and what only the kernel's own execution provides.
-_STAYS_PLAIN = re.compile(
-    r"get_ipython|__future__|\bflownb\b|\bsignal\.(signal|alarm|setitimer)\b"
-    r"|ipywidgets|\bwidgets\.[A-Z]|tqdm\.(auto|notebook)"
-    r"|os\.system|subprocess\.(?!check_output)(?!.*(capture_output|PIPE))"
-)
 
 
 def _show_users_lines(shell: Any, kind: type, error: FlowError, *_: Any, **options: Any) -> None:
@@ -81,6 +75,10 @@ class UnattendedSession(Session):
     def begin(self, cells: list[tuple[str, str, list[str]]], request: dict[str, Any]) -> None:
         """Refuse unknown names now, before any cell has had an effect."""
         self.cells, self.request = [Entry(*cell) for cell in cells], Request(**request)
+        self._every, is_on = set[str](), self.request.every_cell  # the cells under every-cell
+        for cell in self.cells:
+            self._every.update([cell.id] * is_on)
+            is_on = next((w == "on" for w in every_cell.SWITCH.findall(cell.text)[::-1]), is_on)
         # The file may have no ids, and may be edited while we run.
         self.notebook.page.live = self._outline = Outline(self.cells)
         self.notebook.page.follow()
@@ -96,13 +94,13 @@ class UnattendedSession(Session):
         self.open_run(until)
 
     def _check_task_names(self) -> None:
-        found = [(TASK_LINE.search(cell.text), cell.text) for cell in self.cells]
+        found = [(TASK_LINE.search(cell.text), cell) for cell in self.cells]
         self._named = {line[1] for line, _ in found if line and line[1]}
         # A task without a name takes that of a variable, which shows only when it is declared.
         unnamed = (
-            text
-            for line, text in found
-            if (not line[1] if line else self.request.every_cell or ".task" in text)
+            cell.text
+            for line, cell in found
+            if (not line[1] if line else cell.id in self._every or ".task" in cell.text)
         )
         known = {*self._named, *re.findall(r"\w+", " ".join(["cell", *unnamed]))}
         for name in self.request.tasks:
@@ -153,6 +151,7 @@ class UnattendedSession(Session):
         options = RunOptions({name: parameters.Text(text) for name, text in request.params.items()})
         self._work = CommandWork(self.notebook, options, request.options, request.tasks, until)
         self._work.open(self.link.stop)
+        self._replays = Replays(self.notebook)
         self.link.follow(self._work)
 
     def make_work(self, notebook: Notebook, flow: str, options: RunOptions, goal: Goal) -> CellWork:
@@ -190,6 +189,9 @@ class UnattendedSession(Session):
     def live_page(self, request: front_end.Request) -> Outline:
         return self._outline
 
+    def switch_every_cell(self, *, on: bool) -> None:
+        """Do nothing, as `begin` has found the line."""
+
     def take_edits(self) -> None:
         """Take none, as nobody types."""
 
@@ -213,7 +215,7 @@ class UnattendedSession(Session):
 
     def _is_usual(self, offered: Entry) -> bool:
         """Whether a cell is plain and is simply to be executed, if all goes well until then."""
-        if self._is_halted() or self.request.every_cell or self.holds_back():
+        if self._is_halted() or offered.id in self._every or self.holds_back():
             return False
         return not (TASK_LINE.search(offered.text) or offered.id in self._owners.values())
 
@@ -230,7 +232,7 @@ class UnattendedSession(Session):
         if TASK_LINE.search(offered.text):
             return not self._declare(offered)
         halted = self._is_halted()
-        if not (halted or self.request.every_cell or self.holds_back()):
+        if not (halted or offered.id in self._every or self.holds_back()):
             return True
         python, title = self._python(offered.text), f"cell [{number}]"
         try:
@@ -240,9 +242,11 @@ class UnattendedSession(Session):
         if not source.body:
             return not halted
         with notebook.lock:
-            special = _STAYS_PLAIN.search(python) or "raises-exception" in offered.tags
-            if self.request.every_cell and not special:
-                self._make_task(offered.id, source)
+            special = every_cell.stays_plain(source) or "raises-exception" in offered.tags
+            if offered.id in self._every and not special:
+                cell = declarations.cell_for(notebook, offered.id)
+                every_cell.declare(notebook, cell, source, self._named)
+                self.announce(cell)
                 return False
             cell = self._declare_plain(offered, source, title)
             notebook.executing = None
@@ -258,23 +262,12 @@ class UnattendedSession(Session):
         self.cell = declarations.cell_for(self.notebook, offered.id)
         try:
             exec(self._python(offered.text), {"get_ipython": shell})
+            self.cell.every_cell = offered.id in self._every
         except Exception:  # the kernel will show it in its place, when it meets it again
             return False
         finally:
             self.cell = self.notebook.executing = None
         return True
-
-    def _make_task(self, cell_id: str, source: Source) -> None:
-        """A cell that assigns nothing is named by its first line, which survives its moving."""
-        notebook = self.notebook
-        cell = declarations.cell_for(notebook, cell_id)
-        declarations.declare_task(notebook, cell, None, source, NO_OPTIONS)
-        name = cell.name if source.names.binds else cell.first_line
-        while name in self._named or any(name == c.name for c in notebook.tasks if c is not cell):
-            name += "'"
-        if name != cell.name:
-            declarations.declare_task(notebook, cell, name, source, NO_OPTIONS)
-        self.announce(cell)
 
     def holds_back(self) -> bool:
         return bool(self.request.tasks)
@@ -315,6 +308,7 @@ class UnattendedSession(Session):
         """Give every task that is wanted its turn."""
         self.wait_for_background()
         self.notebook.executing, work = None, self._work
+        self._replay()
         for section in dict.fromkeys(cell.section for cell in self.roots()):
             due = [c for c in self.roots() if c.section == section and not work.is_over(c)]
             if work.failures and "fail_fast" in self.request.options:
@@ -323,8 +317,18 @@ class UnattendedSession(Session):
             if due:
                 self.run(self.work_for(Goal(due)), dashboard=False)
 
+    def _replay(self) -> None:
+        """If nothing at all has changed, end the tasks without importing what they import."""
+        work, tasks, options = self._work, self.notebook.tasks, self.request.options
+        if self._is_halted() or self.request.until or "force" in options or "resume" in options:
+            return
+        if tasks and all(map(self._replays.defer, tasks)):
+            for cell, entry in self._replays.deferred.items():
+                work.replay(cell, entry)
+
     def close_run(self, state: str) -> None:
         if self.active:
             self.link.stop.cancel(now=True)
             self.wait_for_background()
         self._work.driver.close(state)
+        self._replays.record()

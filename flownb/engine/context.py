@@ -23,6 +23,7 @@ class Attempt:
 
     told_to_stop = False
     over = False  # ended or abandoned: what it still prints belongs to no run
+    is_live = False  # its output is shown as it comes, so `flush` is heeded within a line
     held: frozenset[str] = frozenset()  # resources, so that asking again does not deadlock
     flush: Callable[[], None] | None = None  # sends the output that is still buffered
 

@@ -48,11 +48,22 @@ class Waiting(Event):
 
 
 @dataclass(slots=True)
+class Postponed(Event):
+    """A task's turn came, but it is to wait until it is `Offered` another. Never logged."""
+
+
+@dataclass(slots=True)
+class Offered(Event):
+    """Never logged."""
+
+
+@dataclass(slots=True)
 class Ended(Event):
     state: str  # done, reused, failed, blocked, stopped or cancelled
     cpu: float = 0.0
     reason: str = ""
     traceback: str = ""
+    saved: float = 0.0  # the seconds that a reused result had taken
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ from typing import TypeVar
 from flownb.engine.errors import FlowError, TaskError, suggest
 
 LANES = ("sync", "thread", "async", "process", "dask")
+AUTO = "auto"  # is no lane, but a choice between "thread" and "process" at the task's turn
 
 Claim = tuple[str, int]
 """A counted resource: its name, and how many tasks may hold it at once."""

@@ -69,6 +69,8 @@ class Code(Enum):
     CHANGE_UNDONE = "`{0}` was changed in place by a cell that no longer does so"
     CHANGED_WHILE_USED = '`{0}` changed in place while it and "{1}" were using it'
     WRITE_TOO_SOON = 'it had to wait for "{1}" before writing {0}'
+    EFFECT_TOO_SOON = "it had to wait, as it {0}"
+    STAYED_HERE = "it could not run in another process"
     CAUSED_BY = '{0} (by "{1}")'
     EXECUTED_AGAIN = "executed again: {0}"
     LEFT_OUT = "not executed for this answer, as it {0}"
@@ -193,6 +195,7 @@ class Code(Enum):
     MOVED_TO_SYNC = "moved to sync: {0}"
     RUNS_ALONE = "runs alone: {0}"
     KEPT_IN_KERNEL = "kept in the kernel: {0}"
+    GIL_WAS_HELD = "sent to a process, as another task held the GIL"
     HOLDS_PYPLOT = "holds pyplot, as it may draw"
 
     # How a task ended, or what held it up.

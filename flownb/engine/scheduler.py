@@ -73,6 +73,7 @@ class Scheduler:
         self.tasks: dict[str, TaskState] = {}
         self.resources = Claims(workers, cpus)
         self.unfinished = 0
+        self.has_failures = False
         self.halted = ""  # once set, nothing starts, and what has not started ends in this state
         self.abandoned: dict[str, tuple[Claim, ...]] = {}
         self._stopped: set[str] = (
@@ -83,6 +84,7 @@ class Scheduler:
         self._active: dict[str, TaskState] = {}
         self._idle: dict[str, str] = {}  # task → bookmark
         self._resuming: dict[str, list[str]] = {}  # answered, but queueing for its worker
+        self._postponed: set[str] = set()
         self._sync = ""  # the task that occupies the scheduler's thread
         self._timers: list[
             tuple[float, int, TaskState, int, str]
@@ -103,6 +105,10 @@ class Scheduler:
         if self.unfinished and not self._active:
             self._detect_stall()
         return out
+
+    @property
+    def active(self) -> Iterable[TaskState]:
+        return self._active.values()
 
     def inherit(self, task: str, claims: tuple[Claim, ...], *, stopped: bool = False) -> None:
         """Take over an attempt that an earlier run abandoned."""
@@ -185,6 +191,20 @@ class Scheduler:
                 other.watchers.append(task)
                 task.unmet += 1
         return self._make_ready(task) if self.halted or not task.unmet else None
+
+    def _postpone(self, event: ev.Postponed) -> None:
+        task = self._active.get(event.task)
+        if task is None:  # cancelled in the same breath
+            return self._ended(ev.Ended(event.time, event.task, "cancelled"))
+        self._take_back(task)
+        self._postponed.add(event.task)
+        return self._make_ready(task) if self.halted else None
+
+    def _offered(self, event: ev.Offered) -> None:
+        if event.task in self._postponed:
+            self._postponed.remove(event.task)
+            if (task := self.tasks[event.task]).state == "pending":
+                self._make_ready(task)
 
     def _started(self, event: ev.Started) -> None:
         # The clock runs from here, so that starting a worker process is not held against a task.
@@ -365,7 +385,8 @@ class Scheduler:
         for task, end in ending:  # grows as a failure spreads
             self.unfinished -= 1
             self._out.append(end)
-            succeeded = end.state in ev.SUCCEEDED
+            if not (succeeded := end.state in ev.SUCCEEDED):
+                self.has_failures = True
             for follower in task.followers:
                 if follower.state != "pending":
                     continue
@@ -427,6 +448,8 @@ class Scheduler:
 
     def _detect_stall(self) -> None:
         """Nothing runs. Unless time alone will change that, fail the tasks that are stuck."""
+        if any(self.tasks[name].state == "pending" for name in self._postponed):
+            return
         if any(line.next_start > self._now for line in self.resources.busy) or any(
             kind == "retry" and task.state == "pending" for _, _, task, _, kind in self._timers
         ):
@@ -460,6 +483,8 @@ _HANDLERS: dict[type[ev.Event], Callable[[Scheduler, Any], None]] = {
     ev.Planned: Scheduler._planned,
     ev.Conflicted: Scheduler._conflicted,
     ev.Waiting: Scheduler._waiting,
+    ev.Postponed: Scheduler._postpone,
+    ev.Offered: Scheduler._offered,
     ev.Started: Scheduler._started,
     ev.Ended: Scheduler._ended,
     ev.Throttled: Scheduler._throttled,

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from flownb.engine import events as ev
 from flownb.engine.access import variable
 from flownb.engine.errors import FlowError
 from flownb.engine.graph import Node
+from flownb.engine.reasons import Code
 from flownb.flow.executor import Executor
 from flownb.flow.function_keys import FunctionKeys, FunctionVersion
 from flownb.flow.function_runnable import FunctionRunnable
@@ -20,6 +22,7 @@ from flownb.flow.functions import FunctionTask, FunctionWork
 from flownb.flow.item_runnable import CachedBatch
 from flownb.flow.items import ItemNode
 from flownb.flow.options import RunOptions
+from flownb.flow.placer import Placer
 from flownb.flow.run import run_here
 from flownb.flow.run_store import RunStore
 from flownb.flow.version import Lost
@@ -27,7 +30,7 @@ from flownb.flow.work import Verdict
 from flownb.lanes.job import Job
 from flownb.tracing import patches
 from flownb.values.digests import digest_of
-from flownb.values.fingerprint import UNHASHED
+from flownb.values.fingerprint import UNHASHED, fingerprint
 
 WORTH_RELEASING = 1 << 20  # bytes
 
@@ -53,6 +56,7 @@ class CachedWork(FunctionWork):
         self.cache = self.store.cache(flow)
         self.executor = Executor(self, self.store)
         self.keys = FunctionKeys()
+        self._placer = Placer(self, self.cache.seconds_of)
         self._running: dict[str, FunctionRunnable] = {}
         self._unread = Counter(name for node in self._nodes for name in node.needs)
         for name, param in options.params.items():
@@ -121,6 +125,8 @@ class CachedWork(FunctionWork):
                 return None
             if node.name in self.batches:
                 return self.executor.gather(self._batch(node.name), self.driver.now())
+            if node.is_auto and not node.options.each:
+                return self._placer.postpone(node.name) or self._start_auto(node, job)
             return self.start(self.runnable(node), job)
         except Lost as lost:  # its stored value is damaged
             now, maker = self.driver.now(), self.tasks[lost.version.name]
@@ -137,19 +143,51 @@ class CachedWork(FunctionWork):
         executor.call(runnable, job)
         return None
 
+    def _start_auto(self, node: FunctionTask, job: Job) -> Verdict:
+        placer, runnable, is_placed = self._placer, self.runnable(node), False
+        try:
+            if self.executor.look_up(runnable):
+                lane = placer.lane(node.name, runnable.crossing)
+                if is_placed := lane != node.lane:
+                    moved = lane and ev.Planned(self.driver.now(), "", [replace(node, lane=lane)])
+                    return moved or placer.postpone(node.name)
+            verdict = self.start(runnable, job)
+            if verdict is None and node.lane == "process":
+                job.args[0].refuse_effects()  # so that it can be done over here
+                self.driver.note(node.name, Code.GIL_WAS_HELD())
+            return verdict
+        finally:
+            if not is_placed:
+                placer.forget(node.name)
+
+    def _take_back(self, node: Any, job: Job) -> ev.Conflicted | None:
+        """Have a task run here after all, as `--on auto` must not change how it ends."""
+        self._running.pop(node.name, None)
+        self._placer.keep_here(node.name)
+        return ev.Conflicted(
+            self.driver.now(), node.name, (node.name,), Code.STAYED_HERE(), job.cpu
+        )
+
     def adopts(self, task: str) -> bool:
         return self.options.adopt and (task in self.wanted or not self.wanted)
 
     def _batch(self, name: str) -> CachedBatch:
         return self.batches[name]  # type: ignore[return-value]
 
-    def finish(self, node: Any, job: Job) -> None:
+    def finish(self, node: Any, job: Job) -> ev.Conflicted | None:
+        if _was_sent_away(node):
+            value, trace = job.value
+            if trace.refusal or not fingerprint(value).traits.keys() <= {"object"}:
+                return self._take_back(node, job)
         if type(node) is ItemNode:
             self.executor.finish(self._batch(node.parent).pending[node.index], *job.value)
         else:
             self.executor.finish(self._running.pop(node.name), *job.value)
+        return None
 
-    def discard(self, node: Any, job: Job) -> None:
+    def discard(self, node: Any, job: Job) -> ev.Conflicted | None:
+        if _was_sent_away(node) and not self.driver.stopping:
+            return self._take_back(node, job)
         self.executor.discard(node, job)
         if runnable := self._running.pop(node.name, None):
             try:
@@ -157,8 +195,10 @@ class CachedWork(FunctionWork):
             except FlowError as error:
                 self.driver.note(node.name, str(error))
                 self.driver.stop(now=True)
+        return None
 
     def ended(self, event: ev.Ended) -> None:
+        self._placer.look_again()
         if self.batches:
             super().ended(event)
         if event.state != "reused":
@@ -184,3 +224,7 @@ class CachedWork(FunctionWork):
             return runnable
 
         return self.executor.preview(self._nodes, runnable_for)
+
+
+def _was_sent_away(node: Node) -> bool:
+    return node.lane == "process" and getattr(node, "is_auto", False)

@@ -11,14 +11,13 @@ again for more tasks, with the same scheduler and the same log, until `close` is
 
 import contextvars
 import importlib
-import os
 import sys
 import threading
 import time
 from _thread import start_new_thread
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any
@@ -34,6 +33,7 @@ from flownb.flow import abandoned, interrupts, waits
 from flownb.flow.work import Work
 from flownb.lanes import threads
 from flownb.lanes.job import Job, Stopped, summary
+from flownb.lanes.load import cpus
 from flownb.lanes.throttling import retry_after
 from flownb.tracing import patches
 from flownb.tracing.output import echo, masked
@@ -59,7 +59,8 @@ class Driver:
         self.bookmarks = waits.Bookmarks(self)
         self.owner_queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.kept_open_by: CancelScope | None = None
-        self.scheduler = Scheduler(options.workers, _cpus(), options.fail_fast, time.time_ns())
+        self.on_output: Callable[[ev.Printed | ev.Displayed | ev.Cleared], None] | None = None
+        self.scheduler = Scheduler(options.workers, cpus(), options.fail_fast, time.time_ns())
         self._display_ids: set[str] = set()
         self._private = contextvars.Context()
         self._inbox: deque[Any] = deque()
@@ -118,7 +119,7 @@ class Driver:
         self.state, self.closed, self._closing_at = "running", threading.Event(), None
         if not scope.requested:
             self.stopping = self._interrupted = False
-            self.scheduler.restart(self.work.options.workers, _cpus(), self.work.options.fail_fast)
+            self.scheduler.restart(self.work.options.workers, cpus(), self.work.options.fail_fast)
 
     def _route(self, on: bool) -> None:
         if on != self._routing:
@@ -141,6 +142,13 @@ class Driver:
                 if not self.closed.is_set():
                     self._serve()
                 raise
+
+    def serve_until(self, condition: Callable[[], bool]) -> None:
+        """Be the owner for a while. Whoever makes the condition true calls `wake_owner`."""
+        while not condition():
+            with suppress(Empty):
+                if call := self.owner_queue.get(True, POLL_SECONDS):
+                    call()
 
     def serve_in_background(self) -> None:
         threading.Thread(target=self.serve, name="scheduler", daemon=True).start()
@@ -168,9 +176,9 @@ class Driver:
 
     def interruptible(self) -> AbstractContextManager[None]:
         """Make an interrupt an immediate stop, instead of an error in the midst of bookkeeping."""
-        return interrupts.caught(self._interrupt, lambda: self.state == "done")
+        return interrupts.caught(self.interrupt, lambda: self.state == "done")
 
-    def _interrupt(self) -> None:
+    def interrupt(self) -> None:
         self.stopping = self._interrupted = True
         self._inbox.append(ev.Stopping(self.now(), "", True))
         # The owner may be deep in a sync task. Unlike `threading`, this takes no lock.
@@ -197,7 +205,11 @@ class Driver:
         elif self.state == "running":
             event = masked(event)
             self.log.append(event)
-            if self._echo and isinstance(event, ev.Printed | ev.Displayed | ev.Cleared):
+            if not isinstance(event, ev.Printed | ev.Displayed | ev.Cleared):
+                return
+            if self.on_output:
+                self.on_output(event)
+            elif self._echo:
                 caller = self._context.copy()  # for a nested run, that is the outer task
                 caller.run(observer.set, None)
                 caller.run(echo, event, self._display_ids)
@@ -278,7 +290,8 @@ class Driver:
         try:
             verdict = self.work.begin(node, job)
             if verdict is None:
-                submit = self.lanes.get(node.lane) or self._load_lane(node.lane)
+                lane = "sync" if job.on_owner else node.lane
+                submit = self.lanes.get(lane) or self._load_lane(lane)
         except Exception as error:
             verdict = self._failure(job, error)
         if verdict is not None:
@@ -305,7 +318,7 @@ class Driver:
 
     def _to_owner(self, job: Job, context: contextvars.Context) -> None:
         def run() -> None:
-            if len(self._jobs) > 1:
+            if len(self._jobs) > 1 and not job.on_owner:
                 self._let_earlier_jobs_begin(job)
             try:
                 if self._interrupted:
@@ -442,7 +455,3 @@ class Driver:
             self.note("", str(error))
             return "failed"
         return state
-
-
-def _cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

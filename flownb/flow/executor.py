@@ -74,10 +74,10 @@ class Executor:
         """Show a task's earlier output, and return the event that ends it."""
         result, now = runnable.result, self._work.driver.now()
         if replay and (output := result.output):
-            self._replay(runnable.name, output)
+            self.replay(runnable.name, output)
         if snapshot := result.trace.snapshot:
             remark = joined(remark, Code.OLD_SNAPSHOT(rules.age(result.created), snapshot))
-        return ev.Ended(now, runnable.name, "reused", 0.0, remark)
+        return ev.Ended(now, runnable.name, "reused", 0.0, remark, "", result.seconds)
 
     def call(self, runnable: Runnable, job: Job) -> None:
         if runnable.policy.keep not in (None, "never") and self._cache(runnable):
@@ -96,7 +96,7 @@ class Executor:
             secrets.note_file(path)
         has_value = runnable.validate(value)
         output, cache, entry = self._take_output(runnable.name), self._cache(runnable), None
-        if not (has_value or trace.writes or output):
+        if not (has_value or trace.writes or output or runnable.may_leave_nothing):
             trace.outside(Code.LEAVES_NOTHING(), external=False)
         policy, stale, remarks = runnable.policy, runnable.stale, []
         if runnable.task and policy.keep != "never":
@@ -138,7 +138,7 @@ class Executor:
         if batch.stale:
             batch.parent.prepare_items()
         self._work.batches[batch.node.name] = batch
-        self._replay(batch.node.name, batch.output)
+        self.replay(batch.node.name, batch.output)
         return batch.launch(self._work.driver.now())
 
     def gather(self, batch: CachedBatch, now: float) -> ev.Ended:
@@ -217,7 +217,7 @@ class Executor:
         self.gather(batch, 0.0)
         return None
 
-    def _replay(self, task: str, output: ev.Output) -> None:
+    def replay(self, task: str, output: ev.Output) -> None:
         driver = self._work.driver
         for part in output:
             driver.post(replace(part, time=driver.now(), task=task))

@@ -21,6 +21,7 @@ from flownb.engine.events import Output
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.function_keys import FunctionKeys, FunctionVersion
 from flownb.flow.functions import REMOTE, FunctionTask, load_call
+from flownb.flow.placer import Crossing, may_cross
 from flownb.flow.runnable import Gathered, Splittable, pack_value, tokens_for
 from flownb.flow.turns import connections_in, in_turn
 from flownb.flow.version import Lost
@@ -105,6 +106,15 @@ class FunctionRunnable(Splittable):
             self._locks = (
                 self._keys.turns.at(self._shared()) if self.lane in ("thread", "sync") else ()
             )
+
+    def crossing(self) -> Crossing | None:
+        prediction, trace = self._keys.predict(self.node, self.key, self.predict)
+        inputs = [self._keys.versions[name] for name in self.node.inputs]
+        is_data = all(version.traits.keys() <= {"object"} for version in inputs)
+        is_pure = not (trace.snapshot or prediction.access.changes or self.options.shared)
+        if not (is_data and is_pure and may_cross(self.key, prediction)):
+            return None
+        return Crossing(self.key.libraries | prediction.libraries, sum(v.size for v in inputs))
 
     def _shared(self) -> Iterator[Hashable]:
         """Yield what it cannot use while another task does."""

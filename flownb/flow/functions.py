@@ -8,7 +8,7 @@ from typing import Any
 
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError, TaskError, suggest
-from flownb.engine.graph import Node, select
+from flownb.engine.graph import AUTO, Node, select
 from flownb.flow.items import Batch, ItemNode
 from flownb.flow.options import Options, RunOptions
 from flownb.flow.work import Verdict, Work
@@ -28,6 +28,11 @@ class FunctionTask(Node):
     inputs: tuple[str, ...] = ()  # tasks and parameters, one for each argument
     keywords: tuple[str, ...] = ()  # the last inputs, when they are passed by name
     defaults: tuple[str, ...] = ()  # arguments that a task or parameter may override
+    is_auto: bool = False
+
+    def in_lane(self, lane: str) -> None:
+        self.lane = _usual_lane(self.fn) if lane == AUTO else lane
+        self.is_auto = lane == AUTO and self.lane == "thread"
 
     @property
     def places(self) -> list[int | str]:
@@ -45,6 +50,8 @@ def declare(
 ) -> FunctionTask:
     task = FunctionTask(name, position, lane or _usual_lane(fn))
     task.fn = fn
+    if lane == AUTO:
+        task.in_lane(lane)
     if needs is None:
         needs = _read_signature(task, options)
     elif options.each:
@@ -98,11 +105,12 @@ def bind(tasks: Mapping[str, FunctionTask], options: RunOptions) -> dict[str, Fu
             inputs = task.inputs + given
             bound[name] = replace(
                 task,
-                lane=options.on or task.lane,
                 inputs=inputs,
                 keywords=task.keywords + given,
                 needs=tuple(n for n in inputs if n not in params),
             )
+            if options.on:
+                bound[name].in_lane(options.on)
     taken = {name for task in bound.values() for name in task.inputs} if params else set()
     for name in params:
         if name in tasks:
@@ -162,11 +170,12 @@ class FunctionWork(Work):
         self.values[task.name] = batch.gather()
         return batch.verdict(self.driver.now())
 
-    def finish(self, node: Any, job: Job) -> None:
+    def finish(self, node: Any, job: Job) -> ev.Conflicted | None:
         if type(node) is ItemNode:
             self.batches[node.parent].results[node.index] = job.value
         else:
             self.values[node.name] = job.value
+        return None
 
     def value(self, task: str) -> Any:
         return self.values[task]

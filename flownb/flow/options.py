@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from flownb.engine.errors import FlowError, suggest
-from flownb.engine.graph import LANES, Claim
+from flownb.engine.graph import AUTO, LANES, Claim
 from flownb.values import secrets
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -122,7 +122,7 @@ def _count(value: Any, least: int) -> int:
 
 
 def _lane(value: str) -> str:
-    if value not in LANES:
+    if value not in (*LANES, AUTO):
         hint = suggest(str(value), LANES) or f" The lanes are {', '.join(LANES)}."
         raise FlowError(f'there is no lane "{value}".{hint}')
     return value

@@ -33,6 +33,7 @@ class Row:
     start: float | None = None
     end: float | None = None
     cpu: float = 0.0
+    saved: float = 0.0  # by reusing its result
     attempts: int = 0
     spans: list[Span] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -168,6 +169,7 @@ class Progress:
                 row.state = "done" if ran else event.state
                 row.end = row.spans[-1].end if ran and row.spans else event.time
                 row.traceback, row.bookmark = event.traceback, ""
+                row.saved = 0.0 if row.attempts else event.saved
                 self._pause(row, event.time, event.cpu)
                 if event.state not in ev.SUCCEEDED:
                     row.error = event.reason
@@ -217,6 +219,25 @@ class Progress:
         if row.start is None:
             return 0.0
         return (self.now if row.end is None else row.end) - row.start
+
+    def saved(self) -> tuple[float, float]:
+        """Return the seconds that reuse has spared, and those that overlap has.
+
+        Threads that take turns on the GIL gain nothing by overlapping, so the time for which one
+        that computed may have waited for the others is left out.
+        """
+        rows = self.rows.values()
+        spans = sorted((s.start, s.end) for row in rows for s in row.spans if s.end is not None)
+        covered = reached = 0.0
+        for start, end in spans:
+            covered += max(0.0, end - max(start, reached))
+            reached = max(reached, end)
+        threads = [row for row in rows if row.spans and row.node.lane in ("thread", "sync")]
+        cpu, alone = sum(row.cpu for row in threads), sum(end - start for start, end in spans)
+        for row in threads:
+            wall = sum(s.end - s.start for s in row.spans if s.end is not None)
+            alone -= max(0.0, min(wall - row.cpu, cpu - row.cpu)) if row.cpu > wall / 20 else 0.0
+        return sum(row.saved for row in rows), max(0.0, alone - covered)
 
     def waited(self, row: Row) -> float:
         """Return how long it was ready, but held back by workers, resources or a sync task."""

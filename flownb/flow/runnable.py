@@ -38,6 +38,8 @@ _NOT_IN_MEMORY = Stale(NEW)
 class Reusable(Recorded, Protocol):
     @property
     def output(self) -> Output: ...
+    @property
+    def seconds(self) -> float: ...
 
 
 class Runnable(ABC):
@@ -51,6 +53,7 @@ class Runnable(ABC):
     policy: ReusePolicy
     is_cached = True  # else the store is neither read nor written for it
     is_item = is_split = False
+    may_leave_nothing = False  # else such a task is taken to be there for an unseen effect
     waiting_for: Sequence[str] = ()  # in a preview: the tasks with its inputs that would run first
     result: Reusable  # once it is known that an earlier one will do
     stale: Stale  # once it is known that it has to run

@@ -63,7 +63,7 @@ _KEEP = "how long a result may be reused: 1h, today, forever or never"
 TASK = (
     Parser("%%task", "Make this cell a step of the notebook's flow.")
     .option("name", nargs="?", help="default: the last variable that the cell assigns")
-    .option("--on", metavar="LANE", help="sync, thread, async, process or dask")
+    .option("--on", metavar="LANE", help="sync, thread, async, process, dask or auto")
     .option("--after", metavar="A,B", action="append", help="tasks to follow, without data")
     .option("--retries", metavar="N", help="further attempts, with back-off")
     .option("--timeout", metavar="T", help="for each attempt, such as 30 or 5m")
@@ -121,6 +121,9 @@ COMMANDS = {
     "auto": _command("auto", "Start each task in the background when its cell is executed.").option(
         "switch", choices=["on", "off"]
     ),
+    "every-cell": _command("every-cell", "Make the cells below tasks, with no %%task.").option(
+        "switch", choices=["on", "off"]
+    ),
     "use": _command("use", "Put the cells below in a flow of this name.")
     .option("name", metavar="NAME")
     .option("--keep", metavar="TIME", help=_KEEP)
@@ -131,5 +134,5 @@ COMMANDS = {
 
 
 def overview() -> str:
-    lines = [f"  {name:<9}{p.description}" for name, p in COMMANDS.items()]
+    lines = [f"  {name:<12}{p.description}" for name, p in COMMANDS.items()]
     return "\n".join(["usage: %flow COMMAND [--help]", "", *lines])

@@ -5,10 +5,11 @@ from typing import Any
 from IPython.core import completer
 
 from flownb.cells.notebook import Notebook
-from flownb.engine.graph import LANES
+from flownb.engine.graph import AUTO, LANES
 from flownb.ipython.arguments import COMMANDS, TASK
 
-_VALUES = {"--on": LANES, "--keep": ("1h", "today", "forever", "never"), "auto": ("on", "off")}
+_VALUES = {"--on": (*LANES, AUTO), "--keep": ("1h", "today", "forever", "never")}
+_VALUES |= dict.fromkeys(("auto", "every-cell"), ("on", "off"))
 
 
 def matcher(notebook: Notebook) -> Any:

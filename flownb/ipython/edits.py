@@ -7,7 +7,7 @@ from typing import Any
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-from flownb.cells import declarations
+from flownb.cells import declarations, every_cell
 from flownb.cells.cell import Cell
 from flownb.cells.notebook import Notebook
 from flownb.cells.outline import TASK_LINE, Entry
@@ -43,6 +43,21 @@ def declare_task(shell: Any, notebook: Notebook, cell: Cell, line: str, body: st
     return True
 
 
+def task_magic(nodes: list[ast.stmt]) -> tuple[str, str] | None:
+    """Return the line and the body, if this is a `%%task` cell."""
+    match nodes:
+        case [
+            ast.Expr(
+                ast.Call(
+                    ast.Attribute(attr="run_cell_magic"),
+                    [ast.Constant("task"), ast.Constant(str(line)), ast.Constant(str(body))],
+                )
+            )
+        ]:
+            return line, body
+    return None
+
+
 @lru_cache(maxsize=4096)
 def _code(text: str) -> object:
     """Return what is left of a cell without its comments and layout."""
@@ -72,14 +87,19 @@ def edited(notebook: Notebook) -> dict[Cell, Entry]:
 def take(shell: Any, notebook: Notebook, entry: Entry) -> Cell | None:
     """Declare a cell as the page has it, without executing it. Returns it if it is a task."""
     cell = declarations.cell_for(notebook, entry.id)
+    every, is_implicit = cell.every_cell, cell.is_implicit
     try:
         if line := TASK_LINE.match(entry.text):
             body = entry.text[line.end() + 1 :]
             declare_task(shell, notebook, cell, line[0].rpartition("%%task")[2].strip(), body)
+            cell.every_cell = every
         else:
             title, opens = cell.title or f"cell `{cell.name}`", cell.opens
             source = Source.parse(entry.text, _python(entry.text), title, shell.compile.flags)
-            declarations.declare_plain(notebook, cell, source, title).opens = opens
+            if is_implicit and not every_cell.stays_plain(source):
+                every_cell.declare(notebook, cell, source)
+            else:
+                declarations.declare_plain(notebook, cell, source, title).opens = opens
             notebook.reorder()
     except (
         SyntaxError,

@@ -56,13 +56,13 @@ def _as_magic() -> Iterator[None]:
 
 def unload_ipython_extension(shell: Any) -> None:
     session, hooks, matcher = _loaded.pop(id(shell))
+    hooks.remove()
     if work := session.active:
         work.driver.stop(now=True)
         work.driver.closed.wait()
     with session.notebook.lock:  # nobody will load a value on demand any more
         session.notebook.namespace.load(session.notebook.namespace.published)
     processes.reap_idle()
-    hooks.remove()
     session.close()
     shell.Completer.custom_matchers.remove(matcher)
     for kind, name in (("cell", "task"), ("line", "flow")):

@@ -22,7 +22,11 @@ class Request(NamedTuple):
 def request(shell: Any, cell_id: str | None = None) -> Request:
     """Return what came with the request that is being executed."""
     kernel = getattr(shell, "kernel", None)
-    sent = (kernel.get_parent("shell") if kernel else {}).get("metadata", {})
+    return request_in(kernel.get_parent("shell") if kernel else {}, cell_id)
+
+
+def request_in(message: dict[str, Any], cell_id: str | None = None) -> Request:
+    sent = message.get("metadata", {})
     colabs = sent.get("colab", {}).get("cell_id")
     cell_id = cell_id or sent.get("cellId") or colabs
     return Request(cell_id, sent.get("deletedCells"), sent.get("flownbPage"), bool(colabs))

@@ -17,6 +17,9 @@ from flownb.cells.source import Source
 from flownb.engine.context import current, observer
 from flownb.engine.errors import FlowError
 from flownb.flow import interrupts
+from flownb.ipython import front_end
+from flownb.ipython.edits import task_magic
+from flownb.ipython.every_cell import EveryCell
 from flownb.ipython.magics import briefly
 from flownb.ipython.session import Session
 from flownb.lanes.job import cell_titles
@@ -29,6 +32,7 @@ class ShellHooks:
     def __init__(self, session: Session) -> None:
         self._session, self._shell = session, session.shell
         self._original = self._shell.run_ast_nodes
+        self._every_cell = EveryCell(session)
         self._inside = self._removed = False
         self._figure_flusher: Any = None
 
@@ -39,6 +43,7 @@ class ShellHooks:
 
     def remove(self) -> None:
         self._patches.undo()
+        self._every_cell.close()
         self._shell.input_transformers_cleanup.remove(_lift_task_line)
         self._shell.events.unregister("post_run_cell", self._on_idle)
         self._removed = True
@@ -53,7 +58,7 @@ class ShellHooks:
         result: Any = options.get("result")
         notebook = self._session.notebook
         info = getattr(result, "info", None)
-        if self._inside and (task := _task_magic(nodes)) and "--each" not in task[0]:
+        if self._inside and (task := task_magic(nodes)) and "--each" not in task[0]:
             # It is another notebook's, under `%run`, and so just a part of the cell that runs that.
             nodes = ast.parse(self._shell.transform_cell(task[1])).body
         if self._inside or self._removed or current.get() or info is None or info.silent:
@@ -75,15 +80,18 @@ class ShellHooks:
     ) -> Any:
         """Execute a cell, and return whether it failed, as `run_ast_nodes` does."""
         session, notebook = self._session, self._session.notebook
-        cell = session.arrive(getattr(result.info, "cell_id", None), result.info.raw_cell)
-        if task := _task_magic(nodes):
+        every_cell, text, number = self._every_cell, result.info.raw_cell, result.execution_count
+        request = front_end.request(self._shell, getattr(result.info, "cell_id", None))
+        cell = session.cell = every_cell.expected() or session.arrive(request, text)
+        if nodes and (failed := every_cell.execute(cell, nodes, name, result)) is not None:
+            return failed
+        if task := task_magic(nodes):
             session.declare(*task)
             return False
         if not nodes:
             with notebook.lock:
                 declarations.remove(notebook, cell)
             return False
-        text, number = result.info.raw_cell, result.execution_count
         self._declare_plain(cell, text, nodes, name, number)
         if exposed := exposed_part(cell):
             session.make_ready(exposed)
@@ -136,20 +144,6 @@ class ShellHooks:
             with suppress(ValueError):
                 events.unregister("post_execute", backend.flush_figures)
                 self._figure_flusher = backend.flush_figures
-
-
-def _task_magic(nodes: list[ast.stmt]) -> tuple[str, str] | None:
-    match nodes:
-        case [
-            ast.Expr(
-                ast.Call(
-                    ast.Attribute(attr="run_cell_magic"),
-                    [ast.Constant("task"), ast.Constant(str(line)), ast.Constant(str(body))],
-                )
-            )
-        ]:
-            return line, body
-    return None
 
 
 def _lift_task_line(lines: list[str]) -> list[str]:

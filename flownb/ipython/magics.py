@@ -1,6 +1,7 @@
 """`%%task` and `%flow`."""
 
 from argparse import Namespace
+from importlib import import_module
 from typing import Any
 
 from flownb.cells import declarations
@@ -16,7 +17,6 @@ from flownb.flow.options import RunOptions, parse_keep
 from flownb.flow.run import Run
 from flownb.ipython import arguments
 from flownb.ipython.session import Session
-from flownb.views import display
 
 
 def briefly(error: BaseException) -> BaseException:
@@ -42,7 +42,7 @@ class Commands:
         given = arguments.COMMANDS[command].read(rest)
         if given and command in ("run", "why", "graph", "compare"):
             self._session.take_edits()
-        return given and getattr(self, command)(given)
+        return given and getattr(self, command.replace("-", "_"))(given)
 
     def run(self, given: Namespace) -> Run | None:
         for one, other in (("sequential", "workers"), ("resume", "fresh")):
@@ -73,11 +73,13 @@ class Commands:
         return None if cell and cell.source.ends_with_magic() else run
 
     def graph(self, given: Namespace) -> None:
-        display.show_graph(self._session.flow().preview(*given.tasks, params=self._notebook.params))
+        _views().show_graph(
+            self._session.flow().preview(*given.tasks, params=self._notebook.params)
+        )
 
     def timings(self, given: Namespace) -> None:
         last = self._session.last or self._session.flow().history(-1)
-        display.show_timings(last.events)
+        _views().show_timings(last.events)
 
     def history(self, given: Namespace) -> Any:
         return self._session.flow().history(given.run)
@@ -113,7 +115,7 @@ class Commands:
                     f"%flow compare {' '.join([*given.tasks, *unnamed])}"
                 )
             logs[title] = session.run(work, dashboard=False).check().events
-        display.show_side_by_side(logs)
+        _views().show_side_by_side(logs)
 
     def stop(self, given: Namespace) -> None:
         if work := self._session.active:
@@ -133,6 +135,9 @@ class Commands:
 
     def auto(self, given: Namespace) -> None:
         self._session.auto = given.switch == "on"
+
+    def every_cell(self, given: Namespace) -> None:
+        self._session.switch_every_cell(on=given.switch == "on")
 
     def use(self, given: Namespace) -> None:
         keep = given.keep and parse_keep(given.keep)
@@ -162,3 +167,8 @@ def _reaches_outside(cell: Cell, notebook: Notebook) -> bool:
     return bool(
         cell.name and (was_seen_to or predict(cell, notebook).services or cell.source.opaque)
     )
+
+
+def _views() -> Any:
+    """They are slow to import, and every-cell has no need of them."""
+    return import_module("flownb.views.display")

@@ -9,7 +9,9 @@ from typing import Any
 from flownb.cells import declarations, plain, process_state
 from flownb.cells.cell import Cell, CellEvent, Section, State
 from flownb.cells.dependencies import needed
+from flownb.cells.every_cell import SWITCH
 from flownb.cells.flow import CellFlow
+from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
 from flownb.cells.outline import Outline
 from flownb.cells.prediction import predict
@@ -26,7 +28,7 @@ from flownb.flow.stop_file import StopFile
 from flownb.ipython import edits, front_end
 from flownb.ipython.follower import PageFollower
 from flownb.ipython.status_lines import StatusLines
-from flownb.views import display, kernel
+from flownb.views import kernel, page
 
 
 class Session:
@@ -35,6 +37,7 @@ class Session:
         self.notebook = Notebook(shell.user_ns, shell.user_ns_hidden, store_folder())
         self.cell: Cell | None = None  # that is executing
         self.auto = False
+        self.every_cell: dict[Cell | None, bool] = {}  # by the cell that switches it
         self.last: RunRecord | None = None
         self._flows: dict[Section, CellFlow] = {}
         self._lines = StatusLines(self.notebook, self._on_run, self._on_stop)
@@ -53,28 +56,29 @@ class Session:
     def flow(self) -> CellFlow:
         """Return the flow of the cell that is executing, or else of the last."""
         notebook = self.notebook
-        self._follower.find_file()
+        self.find_file()
         cell = notebook.executing or (notebook.cells[-1] if notebook.cells else None)
         section = (cell.opens or cell.section) if cell else notebook.section
         return self._flows.setdefault(section, CellFlow(notebook, section, self.make_work))
+
+    def find_file(self) -> None:
+        self._follower.find_file()
 
     def make_work(self, notebook: Notebook, flow: str, options: RunOptions, goal: Goal) -> CellWork:
         return CellWork(notebook, flow, options, goal)
 
     def work_for(self, goal: Goal) -> CellWork:
         """Return the work for cells that the user has not asked for with `%flow run`."""
-        self._follower.find_file()
+        self.find_file()
         section = goal.roots[-1].section if goal.roots else self.notebook.section
         options = RunOptions(self.notebook.params, resume=section.resume)
         return self.make_work(self.notebook, section.flow, options, goal)
 
-    def arrive(self, cell_id: str | None, text: str) -> Cell:
-        """Return the cell that the kernel is about to execute, in its place on the page."""
-        request = front_end.request(self.shell, cell_id)
+    def arrive(self, request: front_end.Request, text: str) -> Cell:
+        """Return the cell that the kernel is to execute, in its place on the page."""
         with self.notebook.lock:
             self._follower.follow(request, self.live_page(request))
-            self.cell = declarations.arrive(self.notebook, request.cell_id, text)
-        return self.cell
+            return declarations.arrive(self.notebook, request.cell_id, text)
 
     def live_page(self, request: front_end.Request) -> Outline | None:
         return self._follower.outline(request.page)
@@ -116,6 +120,15 @@ class Session:
         if work := self.active:
             work.driver.stop(now=now or work.driver.stopping)
 
+    def switch_every_cell(self, *, on: bool) -> None:
+        self.every_cell[self.notebook.executing] = on
+        kernel.queued()  # from now on it knows them
+        page.follow_live_page()
+
+    def is_under_every_cell(self, cell: Cell) -> bool:
+        above = (c for c in self.every_cell if c and c in self.notebook and SWITCH.search(c.typed))
+        return self.every_cell.get(nearest(above, cell), False)
+
     def announce(self, cell: Cell) -> None:
         """Show a task cell that has just been executed."""
         self._lines.add(cell)
@@ -147,6 +160,8 @@ class Session:
         return joined.is_set()
 
     def run(self, work: CellWork, *, background: bool = False, dashboard: bool = True) -> Run:
+        from flownb.views import display
+
         run, stop_file = Run(work), self.stop_file()
         work.goal.background = background
 

@@ -1,9 +1,11 @@
 """What the line under each task cell says: before a run, during one, and after an edit."""
 
+import sys
 import time
 from collections.abc import Callable, Collection
 from functools import partial
 from operator import attrgetter
+from typing import TYPE_CHECKING
 from weakref import WeakMethod
 
 from flownb.cells.cell import Cell, Result
@@ -20,8 +22,10 @@ from flownb.engine.reasons import Code, Reason
 from flownb.flow.progress import Progress
 from flownb.ipython import edits
 from flownb.values.info import kind_of
-from flownb.views import kernel
-from flownb.views.status import StatusLine, close_bridge
+from flownb.views import kernel, page
+
+if TYPE_CHECKING:
+    from flownb.views.status import StatusLine
 
 MAX_WAITS_SHOWN = 3
 FILE_SECONDS = 2.0  # between two looks at the files that the results on show have read
@@ -52,7 +56,9 @@ class StatusLines:
             cell.view = self._line_for(cell)
             cell.view.show(in_place_of=old)
 
-    def _line_for(self, cell: Cell) -> StatusLine:
+    def _line_for(self, cell: Cell) -> "StatusLine":
+        from flownb.views.status import StatusLine  # slow, and every-cell has no need of it
+
         with self._notebook.lock:
             where = placement(cell, self._notebook)
             inputs, notes = _inputs(cell, self._notebook)
@@ -92,7 +98,9 @@ class StatusLines:
             if line:
                 line.close()
         self._shown.clear()
-        close_bridge()
+        page.close_reader()
+        if status := sys.modules.get("flownb.views.status"):
+            status.close_bridge()
 
     def show_run(self, nodes: Nodes, progress: Progress) -> None:
         for name, cell in list(nodes.cells.items()):

@@ -51,6 +51,7 @@ class Job(Attempt):
     cpu = 0.0
     queued_for = ""
     began = False
+    on_owner = False  # it runs on the owner's thread, though others may start meanwhile
     kill: Callable[[], None] | None = None  # set by the lanes that can end a running call
     holding: frozenset[Any] = frozenset()  # its open `uses` blocks
     payload: Callable[[], Mapping[str, object]] = dict  # the values that it sends, for messages

@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -37,6 +39,7 @@ class WorkerProcess:
         self._sending = threading.Lock()
         self._environment: object = None
         self.code: dict[str, str] = {}
+        self.imported: set[str] = set()  # by `warm`
         self.job: Job | None = None
         with theirs, their_lifeline, _starting:
             if _exiting.is_set():
@@ -90,12 +93,32 @@ class WorkerProcess:
 
 _workers: set[WorkerProcess] = set()
 _idle: list[WorkerProcess] = []
-_starting = threading.Lock()
+_starting, _warming = threading.Lock(), threading.Lock()
 _exiting = threading.Event()
 
 
 def submit(job: Job, context: Context) -> None:
-    pool.submit(lambda: _run(job))
+    pool.submit(partial(_run, job))
+
+
+def is_warm(modules: Collection[str]) -> bool:
+    """Whether the next job will find these modules imported. If not, a worker begins on them."""
+    if (idle := _idle[-1:]) and idle[0].imported.issuperset(modules):
+        return True
+    if _warming.acquire(blocking=False):
+        pool.submit(lambda: _warm(modules))
+    return False
+
+
+def _warm(modules: Collection[str]) -> None:
+    host = remote.RemoteHost(lambda event: None)
+    job = Job(host, "imports", 1)
+    job.fn, job.args = remote.import_all, (sorted(modules),)
+    try:
+        if worker := _run(job):
+            worker.imported.update(modules)
+    finally:
+        _warming.release()
 
 
 def request_stop(host: object) -> None:
@@ -106,7 +129,8 @@ def request_stop(host: object) -> None:
                 worker.send(_STOP)
 
 
-def _run(job: Job) -> None:
+def _run(job: Job) -> WorkerProcess | None:
+    worker = None
     try:
         call, copied = remote.pack_call(job)
         code = local_code(job.modules)
@@ -131,6 +155,7 @@ def _run(job: Job) -> None:
     except BaseException as error:
         job.error = error
     job.host.finished(job)
+    return worker
 
 
 def _take_worker(code: dict[str, str]) -> WorkerProcess:

@@ -7,9 +7,12 @@ import os
 import pickle
 import threading
 import time
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from flownb.engine.context import unobserved
@@ -180,6 +183,12 @@ def execute(
         patches.OUTPUT.release()
     trace, wait = user_traceback(job.error), retry_after(job.error)
     return RemoteOutcome(_pack_error(job.error, known), trace, job.cpu, job.told_to_stop, (), wait)
+
+
+def import_all(modules: Sequence[str]) -> None:
+    for name in modules:
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            import_module(name)
 
 
 def is_small(value: Any) -> bool:

@@ -11,7 +11,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
+from functools import partial
 from itertools import count
+from typing import Any
 
 from flownb.lanes.job import PACKAGE, Job
 
@@ -20,12 +22,12 @@ IDLE_TIMEOUT = 20  # seconds
 
 class ThreadPool:
     def __init__(self) -> None:
-        self._calls: deque[Callable[[], None]] = deque()
+        self._calls: deque[Callable[[], object]] = deque()
         self._idle: list[threading.Lock] = []
         self._waking = False
         self._numbers = count(1)
 
-    def submit(self, call: Callable[[], None]) -> None:
+    def submit(self, call: Callable[[], object]) -> None:
         self._calls.append(call)
         if not self._waking:
             self._wake()
@@ -77,6 +79,29 @@ def submit(job: Job, context: Context) -> None:
         job.host.finished(job)
 
     pool.submit(run)
+
+
+def killable(job: Job, fn: Callable[..., Any], *args: Any) -> Any:
+    """Call a function that has no effects, so that cancelling its job may interrupt it."""
+    import ctypes
+
+    raise_in = partial(
+        ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_ulong(threading.get_ident())
+    )
+    lock = threading.Lock()
+
+    def kill() -> None:
+        with lock:
+            if job.kill is kill:
+                raise_in(ctypes.py_object(KeyboardInterrupt))
+
+    try:
+        job.kill = kill
+        return fn(*args)
+    finally:
+        with lock:
+            job.kill = None
+            raise_in(None)  # withdraws one that has yet to be raised
 
 
 def current_line(job: Job) -> str:

@@ -153,7 +153,9 @@ class Router:
     @property
     def write(self) -> Callable[[str], int]:
         attempt = current.get()
-        return partial(printer(attempt).write, self._name) if attempt else self.real.write
+        if attempt is None or (attempt.over and attempt.is_live):  # its thread has outlasted it
+            return self.real.write
+        return partial(printer(attempt).write, self._name)
 
     @write.setter
     def write(self, replacement: Callable[[str], int]) -> None:
@@ -163,8 +165,10 @@ class Router:
         self.write("".join(lines))
 
     def flush(self) -> None:
-        if current.get() is None:
+        if (attempt := current.get()) is None:
             self.real.flush()
+        elif attempt.is_live and attempt.flush:
+            attempt.flush()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)

@@ -38,7 +38,7 @@ class PyplotLock:
             try:
                 # If this very cell imported pyplot, nothing can have told of its drawing.
                 if self.holder is current.get() or not (patched or self.holder):
-                    _show_figures(display)
+                    show_figures(display)
             finally:
                 self._leave()
 
@@ -86,7 +86,7 @@ def close_figures() -> None:
         sys.modules["matplotlib.pyplot"].close("all")
 
 
-def _show_figures(display: Callable[..., object]) -> None:
+def show_figures(display: Callable[..., object]) -> None:
     """Do what the inline backend does at the end of a cell."""
     pyplot: Any = sys.modules.get("matplotlib.pyplot")
     if not open_figures():

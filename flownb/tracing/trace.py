@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import filterfalse, takewhile
 from pathlib import PurePath
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from flownb.adapters import adapter
 from flownb.engine.access import Access, file, may_meet, url
@@ -22,6 +22,10 @@ from flownb.values.info import kind_of
 
 _MAX_HASHED_LOG = 1 << 16  # bytes; hashing a file anew for every line added would be quadratic
 _installing = threading.Lock()
+
+
+class EffectRefused(BaseException):
+    """It is no `Exception`, so that the code's own handlers let it through."""
 
 
 @dataclass(slots=True)
@@ -54,6 +58,10 @@ class Trace:
     may_change_state: bool = False  # of such a library, as a cell may and a function may not
     # Called with the words of a query, which a library is about to look up as variables.
     on_look_up: Callable[[set[str]], None] | None = None
+    # A trace hears of an effect before it happens, so raising `EffectRefused` prevents it.
+    refuses_writes: bool = False
+    refuses_outside: bool = False
+    refusal: Reason | None = None
     closed: bool = False
 
     @property
@@ -101,7 +109,16 @@ class Trace:
         self.external = self.external or other.external
         self.every_run |= other.every_run
 
+    def refuse_effects(self, refuses: bool = True) -> None:
+        self.refuses_writes = self.refuses_outside = refuses
+
+    def refuse(self, cause: Reason) -> NoReturn:
+        self.refusal = self.refusal or cause
+        raise EffectRefused(cause)
+
     def outside(self, cause: Reason, *, external: bool = True) -> None:
+        if external and self.refuses_outside:
+            self.refuse(cause)
         self.snapshot = self.snapshot or cause
         if external:
             self.external, self.was_seen_outside = self.external or cause, True
@@ -166,6 +183,8 @@ class Trace:
     def write(self, path: str, *, keeps_content: bool = False) -> None:
         if path in self.writes:
             return
+        if self.refuses_writes:
+            self.refuse(Code.WRITES_FILE(files.shown(path)))
         if self.barrier:
             self.barrier(path, not keeps_content)
         self.writes[path] = ""
@@ -178,6 +197,8 @@ class Trace:
             self.appends[path] = read or files.content(path, largest=_MAX_HASHED_LOG)
 
     def make_folder(self, path: str) -> None:
+        if self.refuses_writes and os.path.isdir(path):  # it has no effect
+            return
         barrier, self.barrier = self.barrier, None  # nothing is lost by it
         self.write(path)
         self.barrier = barrier

@@ -24,7 +24,8 @@ from flownb.tracing.output import shell
 from flownb.views import kernel, macros
 from flownb.views.display import watch
 from flownb.views.labels import STYLES
-from flownb.views.page import Widget, asset, publish
+from flownb.views.page import publish
+from flownb.views.widget import Widget, asset
 
 PAGE_SIZE, THROUGHPUT_BARS, MAX_EVENTS, MAX_ROOMS = 10, 30, 100, 50
 POLL_FACTOR = 20  # the page waits this many times as long as the last answer took

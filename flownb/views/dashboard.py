@@ -13,8 +13,8 @@ from flownb.engine.errors import FlowError
 from flownb.flow.run import Run
 from flownb.views import graph, kernel, markup, output, page, text
 from flownb.views.layout import Layout, lay_out, shape_of
-from flownb.views.page import Widget, asset
 from flownb.views.sampled_progress import SampledProgress
+from flownb.views.widget import Widget, asset
 
 # Of one core, for drawing each part: a costly one is followed by a long pause.
 CPU_SHARE, CPU_SHARE_WHILE_WAITING = 0.008, 0.04

@@ -6,6 +6,7 @@ time. So the messages for our own dashboards are picked off the shell socket as 
 
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -15,6 +16,8 @@ from flownb.tracing import patches
 from flownb.tracing.output import shell
 
 _WIDGET_CONTROL = "jupyter.widget.control"  # through which a reloaded page asks for its widgets
+MAX_QUEUED, _POLLIN = 1_000, 1
+_queues: dict[object, "_RequestQueue"] = {}
 _listeners: dict[str, Callable[[Any], None]] = {}
 
 
@@ -57,10 +60,8 @@ class _Interceptor:
     def __call__(self, frames: Any) -> Any:
         if _listeners:
             with suppress(ValueError, TypeError, KeyError):  # the kernel reports a bad message
-                _, parts = self._session.feed_identities(frames, copy=False)
-                # This checks the signature, but does not yet count the message as seen.
-                message = self._session.deserialize(parts, content=False, copy=False)
-                if handle := self._handler(message):
+                if handle := self._handler(_peek(self._session, frames)):
+                    _, parts = self._session.feed_identities(frames, copy=False)
                     return handle(self._session.deserialize(parts, copy=False))  # now it counts
         return self._receive(frames)
 
@@ -77,6 +78,49 @@ class _Interceptor:
         if listener and content["data"]["method"] == "custom":
             return lambda message: listener(message["content"]["data"]["content"])
         return None
+
+
+def queued() -> list[dict[str, Any]]:
+    """Return the requests to execute a cell that wait behind this one. For the main thread only."""
+    kernel = running()
+    manager = getattr(getattr(kernel, "shell_channel_thread", None), "manager", None)
+    pair = getattr(manager, "_shell_channel_to_main", None)  # ipykernel 7 passes them on
+    stream: Any = pair.to_stream if pair else getattr(kernel, "shell_stream", None)
+    if not getattr(stream, "_recv_callback", None):
+        return []
+    if stream not in _queues:
+        _queues[stream] = _RequestQueue(stream._recv_callback, kernel.session)
+        patches.intercept_shell_messages(stream, _queues[stream])
+    stream.flush(_POLLIN)
+    return _queues[stream].after(request().get("header", {}).get("msg_id"))
+
+
+class _RequestQueue:
+    def __init__(self, receive: Callable[[Any], Any], session: Any) -> None:
+        self._receive, self._session = receive, session
+        self._requests: deque[dict[str, Any]] = deque(maxlen=MAX_QUEUED)
+
+    def __call__(self, frames: Any) -> Any:
+        with suppress(ValueError, TypeError, KeyError):
+            message = _peek(self._session, frames)
+            is_ours = not message["header"].get("subshell_id")
+            if message["msg_type"] == "execute_request" and is_ours:
+                self._requests.append(
+                    message | {"content": self._session.unpack(message["content"])}
+                )
+        return self._receive(frames)
+
+    def after(self, request_id: str) -> list[dict[str, Any]]:
+        """Return none for a request that came before we listened, as others may have too."""
+        ids = [message["msg_id"] for message in self._requests]
+        for _ in range(ids.index(request_id) if request_id in ids else 0):
+            self._requests.popleft()
+        return list(self._requests)[1:] if request_id in ids else []
+
+
+def _peek(session: Any, frames: Any) -> Any:
+    """Check a message's signature and read its header, without yet counting it as seen."""
+    return session.deserialize(session.feed_identities(frames, copy=False)[1], False, False)
 
 
 def message_pump() -> Callable[[], object]:

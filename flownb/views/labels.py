@@ -131,3 +131,10 @@ def _without_counts(text: str) -> str:
         if isinstance(text, Reason) and text.code is Code.ITEMS_TO_RUN
         else text
     )
+
+
+def savings(progress: Progress) -> str:
+    """Say how much time a run that has ended was spared, if that is worth saying."""
+    spared = zip(progress.saved(), ("reuse", "overlap"), strict=True) if ended(progress) else ()
+    parts = [f"{duration(seconds)} by {means}" for seconds, means in spared if seconds >= 0.1]
+    return f"saved {' and '.join(parts)}" if parts else ""

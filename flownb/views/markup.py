@@ -87,7 +87,7 @@ def heading(progress: Progress) -> str:
     if len(notes) > MAX_NOTES:
         notes[MAX_NOTES - 1 : -1] = [f"… and {len(notes) - MAX_NOTES} more remarks"]
     counts = labels.count_states(progress)
-    html = str(RUN.heading(progress, state, counts, notes))
+    html = str(RUN.heading(progress, state, counts, notes, labels.savings(progress)))
     rows = shown_rows(progress)
     if len(rows) > VISIBLE_ROWS:
         failed = [row for row in rows if row.state == "failed"][:MAX_FAILURES]

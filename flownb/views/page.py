@@ -7,11 +7,8 @@ So the widget applies them itself, to the outputs that are saved. See `browser/p
 from collections.abc import Callable
 from contextvars import Context
 from functools import cache
-from importlib.resources import files
 from itertools import count
 from typing import Any
-
-import anywidget
 
 from flownb.tracing.output import shell
 from flownb.views import kernel
@@ -24,20 +21,13 @@ _origins: dict[str, dict[str, str]] = {}  # by view: its cell, and the request t
 _outputs: dict[str, dict[str, tuple[Any, Any]]] = {}  # by cell and view: data and metadata
 
 
-def asset(name: str) -> str:
-    return files("flownb.views").joinpath("browser", name).read_text(encoding="utf-8")
-
-
-class Widget(anywidget.AnyWidget):
-    layout = None  # by default it is a second widget, which closing this one would leave behind
-
-
-class PageReader(Widget):
-    _esm = asset("page.js")
-
-
 @cache
-def _reader() -> PageReader:
+def _reader() -> Any:
+    from flownb.views.widget import Widget, asset
+
+    class PageReader(Widget):
+        _esm = asset("page.js")
+
     widget, pages = PageReader(), count()
 
     def on_message(message: Any) -> None:
@@ -78,15 +68,17 @@ def publish(data: dict[str, Any], view: str, metadata: Any = None, *, new: bool)
         Context().run(shell().display_pub.publish, data, metadata, **options)
 
 
+def follow_live_page() -> bool:
+    """Have the page report its cells, if the request is from JupyterLab or its kin."""
+    sent = kernel.request().get("metadata", {}) if kernel.running() else {}
+    return "deletedCells" in sent and "cellId" in sent and bool(_reader())
+
+
 def _remember(view: str) -> None:
-    request = kernel.request()
-    sent = request.get("metadata", {})
-    if (
-        "deletedCells" not in sent or "cellId" not in sent
-    ):  # so it is not from JupyterLab or its kin
+    if not follow_live_page():
         return
-    _reader()
-    cell, turn = sent["cellId"], request["header"]["msg_id"]
+    request = kernel.request()
+    cell, turn = request["metadata"]["cellId"], request["header"]["msg_id"]
     views = _outputs.setdefault(cell, {})
     for old in list(views):
         if _origins[old]["turn"] != turn or len(views) >= MAX_VIEWS_A_CELL:

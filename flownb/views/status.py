@@ -22,7 +22,7 @@ from flownb.views import kernel, labels, output, page
 from flownb.views.dashboard import MAX_BYTES_PER_SECOND
 from flownb.views.labels import NOT_RUN, OUT_OF_DATE, STYLES, StateStyle, one_line
 from flownb.views.macros import PARTS
-from flownb.views.page import Widget, asset
+from flownb.views.widget import Widget, asset
 
 MAX_LIVE_TASKS = 50  # in a larger run, transient states are not shown
 
@@ -50,8 +50,7 @@ def _bridge() -> StatusBridge:
 
 
 def close_bridge() -> None:
-    """Close the widgets behind the lines. The next status line makes new ones."""
-    page.close_reader()
+    """Close the widget behind the lines. The next status line makes a new one."""
     if _bridge.cache_info().currsize:
         kernel.unlisten(_bridge().model_id)
         _bridge().close()

@@ -8,7 +8,15 @@ from flownb.engine import events as ev
 from flownb.flow.progress import Progress
 from flownb.views import markup
 from flownb.views.diagnosis import diagnose
-from flownb.views.labels import STYLES, count_states, duration, one_line, reason_text, style_of
+from flownb.views.labels import (
+    STYLES,
+    count_states,
+    duration,
+    one_line,
+    reason_text,
+    savings,
+    style_of,
+)
 from flownb.views.layout import shape_of
 
 TIMES = ("wall", "CPU", "waited", "slack")
@@ -20,6 +28,7 @@ def heading(progress: Progress) -> str:
     first = one_line(progress.opened.flow)
     if not progress.opened.preview:
         first += f" {STYLES[progress.state]}, {duration(progress.now)}"
+    summary = "; ".join(filter(None, [summary, savings(progress)]))
     return "\n".join([f"{first}: {summary}", *progress.notes[: markup.MAX_NOTES]])
 
 

@@ -1,0 +1,37 @@
+"""Every-cell: a cell that has no `%%task` line is a task all the same."""
+
+import re
+from collections.abc import Container
+
+from flownb.cells import declarations
+from flownb.cells.cell import Cell
+from flownb.cells.notebook import Notebook
+from flownb.cells.source import Source
+from flownb.flow.functions import NO_OPTIONS
+
+SWITCH = re.compile(r"(?m)^[ \t]*%flow[ \t]+every-cell[ \t]+(on|off)\b")
+# Output that a task's log cannot hold, and what only the kernel's own execution provides.
+_STAYS_PLAIN = re.compile(
+    r"get_ipython|__future__|\bflownb\b|\bsignal\.(signal|alarm|setitimer)\b"
+    r"|\bwidgets\.[A-Z]|os\.system|subprocess\.(?!check_output)(?!.*(capture_output|PIPE))"
+)
+
+
+def stays_plain(source: Source) -> bool:
+    return bool(source.opaque or _STAYS_PLAIN.search(source.without_known_magics) or source.awaits)
+
+
+def declare(notebook: Notebook, cell: Cell, source: Source, reserved: Container[str] = ()) -> None:
+    """A cell that assigns nothing is named by its first line, which survives its moving."""
+    others = {other.name for other in notebook.cells if other is not cell}
+
+    def is_taken(name: str) -> bool:
+        return name in others or name in reserved
+
+    name = declarations.default_name(source, cell, is_taken)
+    if not source.names.binds:
+        name = source.first_line
+        while is_taken(name):
+            name += "'"
+    declarations.declare_task(notebook, cell, name, source, NO_OPTIONS)
+    cell.every_cell = cell.is_implicit = True

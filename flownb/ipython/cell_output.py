@@ -1,0 +1,68 @@
+"""Puts a task's output below its cell, as if the kernel had executed the cell itself."""
+
+import threading
+from contextvars import Context, copy_context
+from typing import Any
+
+from flownb.engine import events as ev
+from flownb.flow.progress import Progress
+from flownb.tracing.output import echo
+from flownb.views.labels import GREY, duration
+
+WORTH_A_MARK = 0.1  # seconds
+
+
+class CellOutput:
+    """Follows a run's log. A task that has started early keeps its output until it is `shown`."""
+
+    def __init__(self, shell: Any, log: list[ev.Event]) -> None:
+        self._shell, self._log = shell, ev.Cursor(log)
+        self.progress = Progress()
+        self._lock = threading.RLock()
+        self._task, self._context = "", Context()
+        self._display_ids: set[str] = set()
+        self._is_blank = True
+
+    def show(self, task: str) -> None:
+        """Have a task's output go to the cell that is executing now. With no name, none does."""
+        with self._lock:
+            self.follow()
+            self._task, self._context, self._is_blank = task, copy_context(), True
+            if (row := self.progress.rows.get(task)) and not row.superseded:
+                for event in row.output:
+                    self._emit(event)
+
+    def follow(self, *_: object) -> None:
+        with self._lock:
+            for event in self._log.read():
+                self.progress.apply(event)
+                row = self.progress.rows.get(event.task)
+                if not (row and self._task in (event.task, row.node.parent) and self._task):
+                    continue
+                if isinstance(event, ev.Printed | ev.Displayed | ev.Cleared):
+                    self._emit(event)
+                elif isinstance(event, ev.Conflicted) and not self._is_blank:
+                    self._emit(ev.Cleared(0.0, event.task))
+
+    def _emit(self, event: ev.Printed | ev.Displayed | ev.Cleared) -> None:
+        self._is_blank = False
+        self._context.copy().run(emit, self._shell, event, self._display_ids)
+
+
+def emit(shell: Any, event: ev.Printed | ev.Displayed | ev.Cleared, display_ids: set[str]) -> None:
+    if isinstance(event, ev.Displayed) and event.metadata.get("flownb") == "result":
+        hook, metadata = shell.displayhook, event.metadata.copy()
+        del metadata["flownb"]
+        hook.start_displayhook()
+        hook.write_output_prompt()
+        hook.write_format_data(event.data, metadata)
+        hook.finish_displayhook()
+    else:
+        echo(event, display_ids)
+
+
+def mark_reused(shell: Any, seconds: float) -> None:
+    if seconds >= WORTH_A_MARK:
+        text = f"↺ reused, which saved {duration(seconds)}"
+        html = f'<div style="color:{GREY};font-size:11px">{text}</div>'
+        shell.display_pub.publish({"text/html": html, "text/plain": text}, {"flownb": "mark"})

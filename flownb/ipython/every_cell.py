@@ -1,0 +1,249 @@
+"""`%flow every-cell on`: each cell is a task, which is run or reused when the cell is executed.
+
+Under Run All the kernel has the next requests already. Once a cell has taken a moment, theirs are
+declared too and join the run, where they may start early.
+"""
+
+import ast
+import atexit
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from flownb.cells import declarations, every_cell, process_state
+from flownb.cells.attempt import UndefinedInput
+from flownb.cells.cell import Cell, CellEvent
+from flownb.cells.replays import Replays
+from flownb.cells.source import Source
+from flownb.engine import events as ev
+from flownb.engine.context import unobserved
+from flownb.engine.errors import FlowError
+from flownb.engine.scheduler import OPEN
+from flownb.flow import interrupts
+from flownb.flow.run import Run, RunRecord
+from flownb.ipython import edits, front_end
+from flownb.ipython.cell_output import CellOutput, emit, mark_reused
+from flownb.ipython.request_work import RequestWork
+from flownb.ipython.session import Session
+from flownb.lanes.job import cell_titles, user_traceback
+from flownb.views import kernel
+
+LOOK_AHEAD_SECONDS, MAX_AHEAD = 0.1, 8
+IDLE_SECONDS = 1.0  # after which the run is closed, and the deferred cells get their values
+
+
+class EveryCell:
+    def __init__(self, session: Session) -> None:
+        self._session, self._notebook, self._shell = session, session.notebook, session.shell
+        self._replays = Replays(session.notebook)
+        self._work: RequestWork | None = None
+        self._ahead: dict[str, Cell] = {}  # by request: the cells that have arrived before theirs
+        self._declared: set[Cell] = set()  # those of them that are in the run
+        self._requests = 0
+
+    def expected(self) -> Cell | None:
+        """Return the cell of this request, if it has arrived ahead of it."""
+        self._requests += 1
+        if not self._ahead:
+            return None
+        if next(iter(self._ahead)) == (request := kernel.request()["header"]["msg_id"]):
+            return self._ahead.pop(request)
+        self._end_run()
+        return None
+
+    def execute(self, cell: Cell, nodes: list[ast.stmt], file: str, result: Any) -> bool | None:
+        """Return whether the cell failed, or None if it is for the kernel to execute."""
+        work, failed = self._work, None
+        if cell not in self._declared and work and not self._follows_on(cell, work):
+            self._end_run()
+        if cell in self._declared or self._declare(cell, nodes, file, result.execution_count):
+            self._declared.discard(cell)
+            failed = self._replay(cell) if not self._work else None
+            failed = self._run(cell, result) if failed is None else failed
+            kernel.when_idle(partial(self._on_idle, self._requests), IDLE_SECONDS, is_brief=False)
+        if failed is None:
+            self.catch_up()
+        return failed
+
+    def _follows_on(self, cell: Cell, work: RequestWork) -> bool:
+        last = work.goal.requested
+        return bool(last and last.position < cell.position and last.section == cell.section)
+
+    def _declare(self, cell: Cell, nodes: list[ast.stmt], file: str, number: int | None) -> bool:
+        session, notebook, shell = self._session, self._notebook, self._shell
+        if not (session.every_cell and session.is_under_every_cell(cell)):
+            return False
+        with notebook.lock:
+            cell.title = cell_titles[file] = f"cell [{number}]"
+            if task := edits.task_magic(nodes):
+                cell.every_cell = edits.declare_task(shell, notebook, cell, *task)
+                return cell.every_cell
+            source = Source(cell.typed, nodes, file, shell.compile.flags)
+            with suppress(SyntaxError):  # the kernel will say so
+                if shell.ast_node_interactivity == "last_expr" and not every_cell.stays_plain(
+                    source
+                ):
+                    every_cell.declare(notebook, cell, source)
+                    return True
+        return False
+
+    # Deferred cells.
+
+    def _replay(self, cell: Cell) -> bool | None:
+        self._session.find_file()
+        with self._notebook.lock:
+            entry = self._replays.defer(cell)
+        if entry is None:
+            return None
+        display_ids: set[str] = set()
+        for event in entry.output:
+            emit(self._shell, event, display_ids)
+        mark_reused(self._shell, entry.seconds)
+        return False
+
+    def _take_deferred(self) -> list[Cell]:
+        cells = [cell for cell in self._replays.deferred if cell in self._notebook and cell.name]
+        self._replays.deferred.clear()
+        return cells
+
+    def catch_up(self) -> None:
+        """Leave the kernel as if it had executed all the cells itself."""
+        if cells := self._take_deferred():
+            work = self._open_run(cells[-1])
+            work.serve(cells[-1], cells[:-1], lambda: False)
+            self._install(work)
+        self._end_run()
+
+    def _on_idle(self, requests: int) -> None:
+        if requests == self._requests and not self._session.cell:
+            with suppress(KeyboardInterrupt), interrupts.held():
+                self.catch_up()
+
+    def close(self) -> None:
+        self._requests += 1
+        self.catch_up()
+
+    # The run.
+
+    def _open_run(self, cell: Cell) -> RequestWork:
+        if self._work is None:
+            self._session.wait_for_background()
+            self._work = work = RequestWork(self._notebook, cell)
+            self._output = CellOutput(self._shell, work.driver.log)
+            work.driver.on_output = self._output.follow
+            self._session.last = RunRecord(work.driver.log)
+            atexit.register(self._end_run)
+        return self._work
+
+    def _end_run(self) -> None:
+        work, self._work, notebook = self._work, None, self._notebook
+        if work is None:
+            return
+        atexit.unregister(self._end_run)
+        with unobserved():
+            work.end()
+            with notebook.lock:
+                # A cell whose request was cancelled has not been executed.
+                for cell in self._ahead.values():
+                    if cell in notebook and cell.executions <= 1:
+                        declarations.remove(notebook, cell)
+                self._ahead, self._declared = {}, set()
+                self._replays.record()
+
+    def _run(self, cell: Cell, result: Any) -> bool | None:
+        work, queued = self._open_run(cell), kernel.queued() if kernel.running() else []
+        name, deferred = work.nodes.name(cell), self._take_deferred()
+        look_ahead = partial(self._look_ahead, work, cell, queued, result.execution_count or 0)
+        timer = work.later(LOOK_AHEAD_SECONDS, look_ahead) if queued else None
+        began = work.driver.now()
+        self._output.show(name)
+        try:
+            work.serve(cell, [c for c in deferred if c is not cell], lambda: bool(self._declared))
+        finally:
+            if timer:
+                timer.cancel()
+            self._output.show("")
+        if work.state(cell) not in ev.SUCCEEDED:
+            return self._fail(work, cell, result)
+        self._install(work)
+        self._report(work, cell, began, deferred)
+        made = cell.result
+        if made and work.state(cell) == "reused":
+            mark_reused(self._shell, made.seconds)
+        if made and made.last is not None and cell.source.shows_value:
+            self._shell.displayhook.update_user_ns(made.last)
+            result.result = made.last
+        return False
+
+    def _install(self, work: RequestWork) -> None:
+        if work.driver.closed.is_set():
+            with self._notebook.lock:
+                process_state.install_in_kernel(work.goal.end, self._notebook)
+
+    def _report(self, work: RequestWork, cell: Cell, began: float, deferred: list[Cell]) -> None:
+        """Say which cells above had to run again, as their output is not replaced."""
+        for row in self._output.progress.rows.values():
+            other = work.nodes.cells.get(row.node.name)
+            has_run = row.spans and row.spans[-1].start >= began
+            is_above = other and other.position < cell.position and other not in deferred
+            if other and is_above and has_run and not (other.result and other.result.remade):
+                self._session.say(f"{other.title or other.label} ran again: {row.remarks[0]}.")
+
+    def _fail(self, work: RequestWork, cell: Cell, result: Any) -> bool | None:
+        notebook, name = self._notebook, work.nodes.name(cell)
+        error = work.errors.get(cell) or work.driver.errors.get(name)
+        self._end_run()
+        if cell.is_implicit and isinstance(error, UndefinedInput):
+            return None  # the kernel has the name from a cell below, or else says so itself
+        with notebook.lock:
+            if left := work.leftovers.get(cell):
+                declarations.declare_plain(notebook, cell, cell.source, cell.title)
+                notebook.set_result(cell, left)
+                notebook.apply(cell, CellEvent.VERIFIED)
+                notebook.index.link_later(left)
+                notebook.publish(work.goal.end)
+            process_state.install_in_kernel(work.goal.end, notebook)
+        if error is None:
+            Run(work).check()
+        if error is None or (isinstance(error, FlowError) and not work.errors.get(cell)):
+            raise error or KeyboardInterrupt
+        user_traceback(error)  # which takes our frames out of it
+        self._shell.showtraceback((type(error), error, error.__traceback__), tb_offset=0)
+        result.error_in_exec = error
+        return True
+
+    # Cells that start early.
+
+    def _look_ahead(self, work: RequestWork, cell: Cell, queued: list[Any], number: int) -> None:
+        """Declare the cells of the next requests, up to one that is not to be a task."""
+        notebook, shell, cells = self._notebook, self._shell, []
+        if work.state(cell) not in OPEN or work.driver.stopping:
+            return
+        last = cell
+        for count, message in enumerate(queued[:MAX_AHEAD], number + 1):
+            if known := self._ahead.get(message["msg_id"]):
+                if (last := known) in self._declared:
+                    continue
+                break
+            text, is_silent = message["content"]["code"], message["content"].get("silent")
+            try:
+                python = shell.transform_cell(text)
+                file = shell.compile.cache(python, count, raw_code=text)
+                nodes = shell.transform_ast(shell.compile.ast_parse(python, filename=file)).body
+            except Exception:  # the kernel will say so
+                break
+            if is_silent or not nodes:
+                break
+            notebook.page.end()
+            other = self._session.arrive(front_end.request_in(message), text)
+            self._ahead[message["msg_id"]] = other
+            is_next = other.position > last.position and other.section == cell.section
+            try:
+                if not (is_next and self._declare(other, nodes, file, count)):
+                    break
+            except (FlowError, SyntaxError):  # it is met again at its own request
+                break
+            self._declared.add(last := other)
+            cells.append(other)
+        if cells:
+            work.extend(cells)
