@@ -179,7 +179,9 @@ def main():
             plain, ours = (run(cells, folder, plain=plain) for plain in (True, False))
             assert ours.outputs == plain.outputs
             row(title, ours.seconds, "plain", plain.seconds, **target)
-            stored = sum(path.stat().st_size for path in Path(folder).glob(".flownb/values/*"))
+            stored = sum(
+                s.st_size / s.st_nlink for s in map(os.stat, Path(folder).glob(".flownb/values/*"))
+            )
     row("the same, stored", stored, "the last frame", 192e6, within=1.5, show=megabytes)
 
 

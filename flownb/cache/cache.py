@@ -14,7 +14,8 @@ from flownb.cache.entry import CacheEntry, output_to_json
 from flownb.cache.keys import Key, change_of, changed_parts, source_of
 from flownb.cache.moving import moved_here
 from flownb.cache.rules import ReusePolicy
-from flownb.cache.store import Damaged, Retention, Store
+from flownb.cache.store import Retention, Store
+from flownb.cache.value_files import Damaged
 from flownb.engine.events import Output
 from flownb.engine.reasons import Code, Reason
 from flownb.tracing import files
@@ -225,8 +226,13 @@ class Cache:
             self._sources = key.sources
         for path, state in trace.writes.items():
             self.mark_written(path, task, state)
+        # What can be made again, and has had no effect, is no loss if its writing is cut off.
+        may_wait, retention = (
+            not (policy.keep or trace.snapshot or trace.writes),
+            _retention(info, policy),
+        )
         entry = store.save(
-            self.flow, task, key.digest, info, payload.values, _retention(info, policy)
+            self.flow, task, key.digest, info, payload.values, retention, may_wait=may_wait
         )
         # In a long series of results that touched nothing and cost less to make than to commit,
         # losing the last few to a kill loses nothing.
@@ -286,6 +292,7 @@ class Cache:
 
     def close(self, started: float) -> None:
         self.forget_rows()
+        self.store.files.flush()
         for retention, ids in self._used.items():
             self.store.touch(ids, retention)
         if self._saved:

@@ -45,8 +45,11 @@ def evict(store: Store, spare_since: float) -> None:
     ((in_files,),) = store.sql("select total(size) from results where files != ''")
     ((pages,),), ((page,),) = store.sql("pragma page_count"), store.sql("pragma page_size")
     if in_files + pages * page <= cap():
-        return
-    excess, now = store.sql("select total(size) from results")[0][0] - cap(), time.time()
+        return None
+    rows = store.sql("select id, files from results where instr(files, '-')")
+    shared = {id_: store.files.shared_bytes(names.split()) for id_, names in rows}
+    total = store.sql("select total(size) from results")[0][0] - sum(shared.values())
+    excess, now = total - cap(), time.time()
     # A snapshot cannot be made again, so it stays while it is kept or may well be resumed.
     is_needed = f"pinned or kept_until > ? or (kept_until and {_OF_UNFINISHED_RUN})"
     query = f"select id, size, seconds, used from results where not ({is_needed})"
@@ -61,16 +64,17 @@ def evict(store: Store, spare_since: float) -> None:
         sorted(store.sql(query, now, now - DAY), key=worth) if excess > 0 else ()
     ):
         doomed += [id_] * (used < spare_since)  # nothing dearer goes in its place
-        if (excess := excess - size) <= 0:
+        if (excess := excess - size + shared.get(id_, 0)) <= 0:
             break
     store.delete(doomed)
-    _tidy(store)
+    # What a deleted result shared now belongs to the others.
+    return evict(store, spare_since) if any(map(shared.get, doomed)) else _tidy(store)
 
 
 def _tidy(store: Store) -> None:
     rows = store.sql("select files from results where files != ''")
     named = {name for (names,) in rows for name in names.split()}
-    for path in (store.folder / "values").glob("*"):
+    for path in store.files.folder.glob("*"):
         with suppress(OSError):
             if path.name not in named and time.time() - path.stat().st_mtime > _ORPHAN_SECONDS:
                 path.unlink()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from flownb.cache import value_files
 from flownb.engine import events as ev
 from flownb.tracing.trace import Trace
 
@@ -42,7 +43,7 @@ class CacheEntry:
 
     def size_of(self, value: int) -> int:
         place = self.info["values"][value]
-        return sum(place[2]) if len(place) == 3 else place[1]
+        return int(place[1]) if len(place) == 2 else value_files.size_of(place)
 
 
 def output_to_json(part: ev.Printed | ev.Displayed) -> list[Any]:

@@ -1,7 +1,7 @@
 """Stored results: rows in SQLite, with large values in files beside it.
 
 A row's `info` is JSON. Its `values` say where each value is: `[offset, length]` in the row's own
-`inline` bytes, or `[file, checksum, lengths]`. Everything is checked against a checksum when read,
+`inline` bytes, or a place in `value_files`. Everything is checked against a checksum when read,
 so a torn write shows as damage and nothing needs to be synced.
 """
 
@@ -20,6 +20,7 @@ import xxhash
 from flownb.cache import format_1
 from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import source_of
+from flownb.cache.value_files import Damaged, ValueFiles, names_in, size_of
 from flownb.cache.vault import Vault
 from flownb.db import sqlite
 from flownb.db.cipher import Cipher, Tampered
@@ -70,14 +71,11 @@ class Retention(NamedTuple):
     seconds: float | None  # for which it is kept, if it is a snapshot
 
 
-class Damaged(Exception):
-    """A stored value is gone, or is not what was written."""
-
-
 class Store:
     def __init__(self, folder: Path, secret: str) -> None:
         self.folder = folder
         self.path = folder / "results.db"
+        self.files = ValueFiles(folder / "values")
         self.lock = threading.RLock()  # one connection serves all threads
         self._db = sqlite.connect(self.path, MIGRATIONS, fsync=False)
         # Room for the index of some 300,000 items, all of whose pages a group commit may touch.
@@ -144,7 +142,7 @@ class Store:
                         self._db.executemany(_KEEP_SOURCE, self._texts)
                     self._texts = []
             except BaseException:
-                self._unlink(name for row in rows for name in row[_FILES].split())
+                self.files.unlink(name for row in rows for name in row[_FILES].split())
                 raise
 
     def commit_soon(self) -> None:
@@ -264,9 +262,15 @@ class Store:
         values: Sequence[Packed],
         retention: Retention,
         created: float | None = None,
+        *,
+        may_wait: bool = False,
     ) -> CacheEntry:
-        """Add a result. It is to be followed by `commit` or `commit_soon`."""
-        inline, names, size = b"", [], 0
+        """Add a result. It is to be followed by `commit` or `commit_soon`.
+
+        If it `may_wait`, its large buffers are written in the background.
+        """
+        self.files.flush()  # so that memory is held for one result at most
+        inline, names, size = b"", list[str](), 0
         places = info["values"] = []
         info.pop("locks", None)
         try:
@@ -274,14 +278,16 @@ class Store:
                 if locks:
                     info.setdefault("locks", {})[str(len(places))] = locks
                 if value.buffers or len(value.data) > MAX_INLINE_BYTES:
-                    names.append(os.urandom(16).hex())
-                    places.append(self._write_file(names[-1], value))
-                    size += value.size
+                    parts = [value.data, *value.buffers]
+                    parts = [self.seal(bytes(part)) for part in parts] if self._cipher else parts
+                    places.append(self.files.write(parts, may_wait=may_wait))
+                    names += names_in(places[-1])
+                    size += size_of(places[-1])
                 else:
                     places.append([len(inline), len(value.data)])
                     inline += value.data
         except BaseException:
-            self._unlink(names)
+            self.files.delete(names)
             raise
         text, stored, now = self.seal(encode(info).encode()), self.seal(inline), time.time()
         content = (self.sealing, xxhash.xxh3_128_hexdigest(text + stored), text, stored)
@@ -296,32 +302,8 @@ class Store:
             self._rows.append((id_, *about, *content, *worth))
         return CacheEntry(id_, key, created or now, info, inline, self.sealing)
 
-    def _write_file(self, name: str, value: Packed) -> list[Any]:
-        # No row names the file until it is whole, which is what makes the write atomic.
-        path, checksum = self._file(name), xxhash.xxh3_128()
-        parts = [value.data, *value.buffers]
-        with sqlite.translate_errors(path.parent):
-            path.parent.mkdir(mode=0o700, exist_ok=True)
-            with open(path, "xb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
-                lengths = []
-                for part in parts:
-                    part = self.seal(bytes(part)) if self._cipher else part
-                    lengths.append(file.write(part))
-                    checksum.update(part)
-        return [name, checksum.hexdigest(), lengths]
-
     def is_whole(self, entry: CacheEntry) -> bool:
-        """Whether its files have the right sizes. Their content is checked when it is loaded."""
-        try:
-            for place in entry.info["values"]:
-                if len(place) == 3 and self._file(place[0]).stat().st_size != sum(place[2]):
-                    return False
-        except OSError:
-            return False
-        return True
-
-    def _file(self, name: str) -> Path:
-        return self.folder / "values" / name
+        return all(len(place) == 2 or self.files.is_whole(place) for place in entry.info["values"])
 
     def load(self, entry: CacheEntry, index: int) -> Packed:
         locks = entry.info.get("locks", {}).get(str(index), ())
@@ -333,18 +315,7 @@ class Store:
         place = entry.info["values"][index]
         if len(place) == 2:
             return Packed(entry.inline[place[0] : place[0] + place[1]])
-        import numpy
-
-        name, expected, lengths = place
-        checksum, parts = xxhash.xxh3_128(), []
-        with suppress(OSError), open(self._file(name), "rb") as file:
-            for length in lengths:
-                # NumPy's memory is aligned, not zeroed first, and writable, as the arrays must be.
-                parts.append(numpy.empty(length, "u1").data)
-                file.readinto(parts[-1])
-                checksum.update(parts[-1])
-        if checksum.hexdigest() != expected:
-            raise Damaged
+        parts = self.files.read(place)
         if entry.sealed:
             parts = [memoryview(bytearray(self.unseal(bytes(part), True))) for part in parts]
         return Packed(bytes(parts[0]), parts[1:])
@@ -378,14 +349,9 @@ class Store:
         self._commit_quietly()
         rows = self.sql(f"select files, size from {chosen}", listed)
         # The files first, since on a full disk even deleting a row needs room.
-        self._unlink(name for names, _ in rows for name in names.split())
+        kept = self.files.delete(name for names, _ in rows for name in names.split())
         self.sql(f"delete from {chosen}", listed)
-        return sum(size for _, size in rows)
-
-    def _unlink(self, names: Iterable[str]) -> None:
-        for name in names:
-            with suppress(OSError):
-                self._file(name).unlink()
+        return int(sum(size for _, size in rows)) - kept
 
     def is_current(self) -> bool:
         try:

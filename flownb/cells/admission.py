@@ -28,8 +28,8 @@ class Admission:
     def __init__(self, work: Work, nodes: Nodes, run: RunState, sequencer: Sequencer) -> None:
         self._work, self._nodes, self._run, self._sequencer = work, nodes, run, sequencer
         self._notebook = run.notebook
-        self._placer = Placer(work, self._seconds_of)
-        self._placer.is_paused = self._is_between_requests
+        self.placer = Placer(work, self._seconds_of)
+        self.placer.is_paused = self._is_between_requests
         self._postponed: set[Cell] = set()
         self._held: set[Cell] = set()  # they cannot be early
         self._on_owner: Cell | None = None
@@ -53,7 +53,7 @@ class Admission:
                 return sequencer.end(cell, "blocked", Code.CELL_ABOVE_FAILED())
         self._nodes.sent_away.discard(cell)
         if self._is_auto(cell) and not is_due:
-            lane = self._placer.lane(runnable.name, partial(self._crossing, runnable))
+            lane = self.placer.lane(runnable.name, partial(self._crossing, runnable))
             if lane is None:
                 return self._postpone(cell)
             self._nodes.sent_away.update([cell] * (lane == "process"))
@@ -62,7 +62,7 @@ class Admission:
     def prepare(self, runnable: CellRunnable, job: Job) -> None:
         cell, attempt = runnable.cell, runnable.attempt
         is_early = cell.every_cell and not self._is_due(cell)
-        attempt.is_tentative, job.is_live = cell in self._nodes.sent_away, cell.every_cell
+        job.is_live = cell.every_cell
         if is_early or attempt.is_tentative or (cell.every_cell and self._failed_above(cell)):
             attempt.trace.refuse_effects()
         if runnable.lane != "thread":
@@ -77,15 +77,15 @@ class Admission:
 
     def keep_here(self, cell: Cell) -> None:
         self._nodes.sent_away.discard(cell)
-        self._placer.keep_here(self._nodes.name(cell))
+        self.placer.keep_here(self._nodes.name(cell))
 
     def had_turn(self, cell: Cell, verdict: Verdict) -> None:
         if not isinstance(verdict, ev.Postponed | ev.Planned):
-            self._placer.forget(self._nodes.name(cell))
+            self.placer.forget(self._nodes.name(cell))
 
     def advance(self) -> None:
         """Hear that a cell has ended, or that the next request has come."""
-        self._placer.look_again()
+        self.placer.look_again()
         for cell, attempt in self._run.running.items():
             is_held_back = attempt.trace.refuses_writes and not attempt.is_tentative
             if is_held_back and self._is_due(cell) and not self._failed_above(cell):
@@ -96,7 +96,7 @@ class Admission:
                 break
             if cell.every_cell:
                 self._postponed.remove(cell)
-                self._placer.forget(name := self._nodes.name(cell))
+                self.placer.forget(name := self._nodes.name(cell))
                 self._work.driver.post(ev.Offered(self._work.driver.now(), name))
 
     def _is_auto(self, cell: Cell) -> bool:
@@ -120,11 +120,11 @@ class Admission:
 
     def _hold(self, cell: Cell) -> ev.Postponed:
         self._postponed.add(cell)
-        self._placer.forget(name := self._nodes.name(cell))
+        self.placer.forget(name := self._nodes.name(cell))
         return ev.Postponed(self._work.driver.now(), name)
 
     def _postpone(self, cell: Cell) -> ev.Postponed | None:
-        if event := self._placer.postpone(self._nodes.name(cell)):
+        if event := self.placer.postpone(self._nodes.name(cell)):
             self._postponed.add(cell)
         return event
 
@@ -154,12 +154,16 @@ class Admission:
         # A magic may have changed how values are shown, and a change in place comes back a copy.
         above = notebook.cells[: cell.position]
         mutates = any(resource.is_variable for resource in prediction.access.writes)
+        if cell.source.names.lasting:  # its functions are to live here
+            return None
         if mutates or any(other.source.opaque for other in above) or not may_cross(key, prediction):
             return None
         inputs = filter(None, (notebook.index.version(r, cell) for r in prediction.inputs))
         size = sum(version.size or sys.getsizeof(version.peek()) for version in inputs)
-        return Crossing({*key.libraries, "IPython"}, size)
+        return Crossing(key.libraries, size)
 
     def _seconds_of(self, name: str) -> float | None:
         cell, store = self._nodes.cells[name], self._run.store
+        if cell.source.only_defines:
+            return 0.0
         return store.cache(cell.section.flow).seconds_of(cell.name) if store else None

@@ -36,7 +36,7 @@ Pins = dict[Resource, object]
 WRITING, _UNTOUCHED = object(), object()
 _SETTINGS = Resource(Kind.SETTING, "the settings")
 _LENT = ("data", "flat", "object", "array")  # the kinds that an item's result may share a part of
-_ENVIRONMENT = ("__name__", "__builtins__", "get_ipython")
+_ENVIRONMENT = "__name__ __doc__ __package__ __loader__ __spec__ __builtins__ get_ipython".split()
 
 
 def pins_of(cell: Cell, notebook: Notebook, globals_: Iterable[Resource] = ()) -> Pins:
@@ -206,10 +206,11 @@ class CellAttempt(InputGuard):
         has_globals = not (prediction.private or self._is_bare or self.lane in REMOTE)
         self.program = program.Program(
             self.source.compile(self._globals if has_globals else ()),
-            self.source.shows_value and not cell.each,
+            self.source.shows_value and not cell.each and not self.is_tentative,
             prediction.plots,
             thread_settings,
             bool(prediction.alone),
+            self.is_tentative,
         )
 
     def _check_names(self, words: set[str]) -> None:

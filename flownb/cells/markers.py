@@ -5,8 +5,13 @@ a digest that no other execution has: all that reads it runs again with the very
 cached function is one too, if a cell asks for its `cache_info`.
 """
 
+import ast
 import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 
+from flownb.analysis.summary import summarize
 from flownb.cells.cell import CellVersion, Result
 from flownb.cells.index import VersionIndex
 from flownb.engine.access import variable
@@ -15,6 +20,15 @@ from flownb.values.aliases import identity
 from flownb.values.pickling import CachedFunction
 
 _MARKERS = (tuple, frozenset, str, bytes, CachedFunction)
+_MAY_COMPARE = re.compile(r"cache_|\bis\b(?! +(not +)?(None|True|False))")
+
+
+def foresee(texts: Iterable[str], index: VersionIndex) -> None:
+    """Find the markers of cells that are still to come, or those above would have to run again."""
+    for text in filter(_MAY_COMPARE.search, texts):
+        with suppress(SyntaxError, ValueError):
+            python = re.sub(r"(?m)^(\s*)%+\w+ ?", r"\1", text)
+            index.compared |= summarize(ast.parse(python).body).compared
 
 
 def missed(result: Result, index: VersionIndex) -> Reason | None:

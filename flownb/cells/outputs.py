@@ -173,6 +173,8 @@ def pack_outputs(result: Result, notebook: Notebook) -> Payload:
 
 def _problem(group: Group, error: str) -> Reason | None:
     first = group[0]
+    if first.resource.kind is Kind.SETTING:
+        return Code.SETS_UP_KERNEL()
     if not first.resource.is_variable:
         return Code.SETTING_UNSTORABLE(str(first.resource), error)
     needed = [v for v in group if v.name not in first.origin.cell.source.leftovers]

@@ -30,6 +30,7 @@ class Program:
     draws: bool
     thread_settings: dict[Resource, Any]
     reads_settings: bool = False
+    sends_value: bool = False  # back from another process, for the kernel to show
     settings_after: dict[Resource, Any] | None = field(default=None, init=False)
 
 
@@ -112,7 +113,7 @@ def run_elsewhere(
     known: dict[int, object] = {id(definition): number for number, definition in enumerate(copied)}
     try:
         packer = AliasPacker([made, Walk(back)], parents, known, space, exact=False)
-        return packer.pack((None if binds else last, bound, back))
+        return packer.pack((None if binds and not program.sends_value else last, bound, back))
     except Exception as error:
         task = getattr(current.get(), "task", "")
         raise remote.transfer_error(task, {"its result": last, **bound}, error) from None

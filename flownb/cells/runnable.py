@@ -55,9 +55,10 @@ from flownb.flow.runnable import Gathered, Splittable
 from flownb.flow.version import Lost
 from flownb.lanes.job import Job
 from flownb.tracing import files
+from flownb.tracing.output import displayed, shell
 from flownb.tracing.trace import Trace
 from flownb.values.aliases import Walk
-from flownb.values.fingerprint import traits_of
+from flownb.values.fingerprint import fingerprint, traits_of
 from flownb.values.info import NOTHING
 from flownb.values.libraries import CLIENTS, unknown_among
 
@@ -283,7 +284,12 @@ class CellRunnable(Splittable):
         return self.attempt
 
     def prepare(self, job: Job) -> None:
-        self.attempt.give(job, self.attempt.trace)
+        attempt = self.attempt
+        attempt.give(job, attempt.trace)
+        changes = (
+            resource for resource in attempt.prediction.access.changes if not resource.is_random
+        )
+        self.has_effects = bool(attempt.trace.snapshot) or any(changes)
 
     def validate(self, value: Any) -> bool:
         attempt, cell, notebook = self.attempt, self.cell, self._notebook
@@ -301,6 +307,8 @@ class CellRunnable(Splittable):
             names = {*attempt.source.names.binds, *prediction.globals_bound}
             bound = {name: each for name, each in bound.items() if name in names}
             written = {variable(name): each for name, each in returned.items()}
+            if attempt.is_tentative:
+                self._take_in(value, bound, returned)
         else:
             bound = attempt.bound()
         if not cell.name:
@@ -318,14 +326,21 @@ class CellRunnable(Splittable):
         self._add_outputs(result, values, states, self._origin)
         return bool(values or states or not cell.name)
 
+    def _take_in(self, last: Any, *variables: dict[str, Any]) -> None:
+        """Show the last value of a cell that `--on auto` sent away, unless it had better stay."""
+        found = fingerprint([last, *variables])
+        if not found.traits.keys() <= {"object"} or hasattr(last, "_ipython_display_"):
+            raise ConflictError(Code.STAYED_HERE())
+        if last is not None and self.attempt.source.shows_value and self._notebook.active:
+            data, metadata = shell().display_formatter.format(last)
+            driver = self._notebook.active.driver
+            driver.post(displayed(driver.now(), self.name, data, metadata | {"flownb": "result"}))
+
     def _add_outputs(
         self, result: Result, values: dict[Resource, Any], states: dict[Resource, Any], origin: str
     ) -> None:
         attempt, notebook = self.attempt, self._notebook
         outputs.add_outputs(result, values | states, origin, attempt.prediction.inputs, notebook)
-        if attempt.is_tentative and any("set" in v.info.traits for v in result.outputs.values()):
-            _retire(result)  # its order may have changed on the way
-            raise ConflictError(Code.STAYED_HERE())
         attempt.mark_handles(result)
         notebook.installed |= {resource: result.outputs[resource] for resource in states}
         # An attempt that began when all above had ended, and was not overtaken, is valid as it is.

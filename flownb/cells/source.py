@@ -94,6 +94,14 @@ class Source:
     def uses_anything(self) -> bool:
         return bool(self.names.reads or self.summary.calls or self.summary.modules)
 
+    @property
+    def only_defines(self) -> bool:
+        return all(
+            isinstance(statement, ast.FunctionDef | ast.ClassDef)
+            or isinstance(getattr(statement, "value", None), ast.Constant | ast.Name)
+            for statement in self.body
+        )
+
     def calls(self, name: str) -> bool:
         return any(call.chain == (name,) for call in self.summary.calls)
 

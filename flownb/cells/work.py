@@ -273,6 +273,7 @@ class CellWork(Work):
         attempt = runnable.start()
         if verdict := sequencer.wait_for_room(cell, attempt.pins, to_run=True):
             return verdict
+        attempt.is_tentative = cell in self.nodes.sent_away
         attempt.load_inputs(self.run)
         attempt.set_up(thread_settings)
         attempt.in_order, events = in_order, None
@@ -287,7 +288,7 @@ class CellWork(Work):
             try:
                 self.executor.call(runnable, job)
             except TaskError:
-                if cell not in self.nodes.sent_away:
+                if not attempt.is_tentative:
                     raise
                 self.admission.keep_here(cell)  # a value cannot cross
                 return ev.Planned(self.driver.now(), "", [self.nodes.moved(cell)[0] or node])
@@ -328,9 +329,13 @@ class CellWork(Work):
         job.args = ()  # they hold its namespace, and its thread may keep the job a moment longer
         try:
             self.executor.finish(runnable, *job.value)
-        except ConflictError as conflict:
+        except (ConflictError, TaskError) as error:
+            if not (isinstance(error, ConflictError) or runnable.attempt.is_tentative):
+                raise
             self.admission.keep_here(cell)
-            return self.sequencer.start_over(cell, conflict.reason, job.cpu)
+            return self.sequencer.start_over(
+                cell, getattr(error, "reason", Code.STAYED_HERE()), job.cpu
+            )
         finally:
             self._last_writer |= dict.fromkeys(runnable.attempt.trace.writes, cell)
             runnable.attempt.release()
@@ -439,6 +444,7 @@ class CellWork(Work):
         notebook, goal = self.notebook, self.goal
         notebook.active, notebook.finished = None, self
         patches.TRACING.release()
+        self.admission.placer.settle()
         for cell in list(self._runnables):  # only a fault of ours leaves one behind
             self._leave(cell).attempt.abandon()
         if state == "done" and not self._satisfied:

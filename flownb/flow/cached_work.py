@@ -75,6 +75,7 @@ class CachedWork(FunctionWork):
 
     def close(self, state: str) -> None:
         patches.TRACING.release()
+        self._placer.settle()
         self.keys.forget_globals()
         self.store.close(state, self.tasks)
 

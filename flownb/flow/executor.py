@@ -83,6 +83,8 @@ class Executor:
         if runnable.policy.keep not in (None, "never") and self._cache(runnable):
             runnable.portable_key  # noqa: B018  worked out now, as the call may change the inputs
         runnable.prepare(job)
+        if self.store and runnable.has_effects:
+            self.store.flush()
         if not runnable.is_item:
             reason = runnable.stale.reason
             self._work.driver.note(
@@ -137,6 +139,8 @@ class Executor:
         """Return the events that start the items which have to run."""
         if batch.stale:
             batch.parent.prepare_items()
+            if self.store:
+                self.store.flush()
         self._work.batches[batch.node.name] = batch
         self.replay(batch.node.name, batch.output)
         return batch.launch(self._work.driver.now())

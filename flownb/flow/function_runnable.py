@@ -95,6 +95,7 @@ class FunctionRunnable(Splittable):
 
     def prepare(self, job: Job) -> None:
         self.prepare_items()
+        self.has_effects = bool(self.trace.snapshot or self._prediction.access.changes)
         self._call(job, self.trace, [])
 
     def prepare_items(self) -> None:

@@ -20,6 +20,7 @@ from flownb.engine import events as ev
 from flownb.flow.work import Work
 from flownb.lanes import load
 from flownb.lanes.threads import pool
+from flownb.tracing import patches
 from flownb.values.libraries import DRAWING
 
 SHORT_SECONDS = 0.05  # a task that took less is not worth moving
@@ -54,7 +55,7 @@ class Placer:
         self._waiting: dict[str, None] = {}  # for room
         self._offered: dict[str, str] = {}  # by task: the lane in which there is room
         self._needs: dict[str, Collection[str] | None] = {}  # the modules; None if it cannot cross
-        self._is_watching = self._is_due = False
+        self._is_watching = self._has_watched = self._is_due = False
         self._changes = 0  # of what is running
         self.is_paused: Callable[[], bool] = lambda: False
 
@@ -96,6 +97,12 @@ class Placer:
             self._is_due = True
             self._work.driver.call(self._offer)  # after the turns that are already under way
 
+    def settle(self) -> None:
+        self._waiting, self._offered = {}, {}
+        if self._has_watched:
+            self._has_watched = False
+            patches.QUICKER_SWITCHES.release()
+
     def _offer(self, measured: load.Load | None = None) -> None:
         self._is_due, tasks = False, self._work.driver.scheduler.tasks
         self._waiting = {name: None for name in self._waiting if tasks[name].state == "pending"}
@@ -113,6 +120,9 @@ class Placer:
             self._offered[name] = lane
             self._work.driver.post(ev.Offered(self._work.driver.now(), name))
         elif lanes and not self._is_watching:
+            if not self._has_watched:
+                self._has_watched = True
+                patches.QUICKER_SWITCHES.acquire()
             self._is_watching, changes = True, self._changes
             pool.submit(lambda: self._watch(changes, PAUSE_SECONDS if measured else 0.0))
 

@@ -55,6 +55,9 @@ class RunStore:
             self._caches[flow] = Cache(self._store, flow)
         return self._caches[flow]
 
+    def flush(self) -> None:
+        self._store.files.flush()
+
     def journal_of(self, flow: str) -> Journal:
         if flow not in self._journals:
             options = self._work.options

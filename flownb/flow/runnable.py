@@ -53,6 +53,7 @@ class Runnable(ABC):
     policy: ReusePolicy
     is_cached = True  # else the store is neither read nor written for it
     is_item = is_split = False
+    has_effects = False  # once it is prepared: it may change an input, or something outside
     may_leave_nothing = False  # else such a task is taken to be there for an unseen effect
     waiting_for: Sequence[str] = ()  # in a preview: the tasks with its inputs that would run first
     result: Reusable  # once it is known that an earlier one will do

@@ -37,12 +37,12 @@ class CellOutput:
             for event in self._log.read():
                 self.progress.apply(event)
                 row = self.progress.rows.get(event.task)
-                if not (row and self._task in (event.task, row.node.parent) and self._task):
-                    continue
-                if isinstance(event, ev.Printed | ev.Displayed | ev.Cleared):
+                is_shown = row and self._task and self._task in (event.task, row.node.parent)
+                if isinstance(event, ev.Conflicted):
+                    if self._task in event.tasks and not self._is_blank:
+                        self._emit(ev.Cleared(0.0, self._task))
+                elif is_shown and isinstance(event, ev.Printed | ev.Displayed | ev.Cleared):
                     self._emit(event)
-                elif isinstance(event, ev.Conflicted) and not self._is_blank:
-                    self._emit(ev.Cleared(0.0, event.task))
 
     def _emit(self, event: ev.Printed | ev.Displayed | ev.Cleared) -> None:
         self._is_blank = False

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from flownb.cells import declarations, every_cell, process_state
+from flownb.cells import declarations, every_cell, markers, process_state
 from flownb.cells.attempt import UndefinedInput
 from flownb.cells.cell import Cell, CellEvent
 from flownb.cells.replays import Replays
@@ -39,6 +39,7 @@ class EveryCell:
         self._work: RequestWork | None = None
         self._ahead: dict[str, Cell] = {}  # by request: the cells that have arrived before theirs
         self._declared: set[Cell] = set()  # those of them that are in the run
+        self._foreseen: set[str] = set()
         self._requests = 0
 
     def expected(self) -> Cell | None:
@@ -151,7 +152,12 @@ class EveryCell:
                 self._replays.record()
 
     def _run(self, cell: Cell, result: Any) -> bool | None:
-        work, queued = self._open_run(cell), kernel.queued() if kernel.running() else []
+        queued, notebook = kernel.queued() if kernel.running() else [], self._notebook
+        texts = {message["content"]["code"] for message in queued}
+        texts.update(entry.text for entry in notebook.page.outline.entries)
+        markers.foresee(texts - self._foreseen, notebook.index)
+        self._foreseen = texts
+        work = self._open_run(cell)
         name, deferred = work.nodes.name(cell), self._take_deferred()
         look_ahead = partial(self._look_ahead, work, cell, queued, result.execution_count or 0)
         timer = work.later(LOOK_AHEAD_SECONDS, look_ahead) if queued else None

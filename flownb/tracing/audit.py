@@ -1,5 +1,6 @@
 """Fills in the `Trace` of running code, from audit events and from the functions in `patches`."""
 
+import linecache
 import os
 import re
 import sys
@@ -222,6 +223,16 @@ def on_environ(trace: Trace, callers: Callers, name: str) -> None:
     is_handed_over = "(environ)" in trace.members or "(environb)" in trace.members
     if isinstance(name, str | bytes) and (_by_user(callers) or is_handed_over):
         trace.environ.setdefault(text := os.fsdecode(name), environ_digest(text))
+
+
+def on_entropy(trace: Trace, callers: Callers, caller: FrameType) -> None:
+    """NumPy asks for some also when it is about to put a seed or a stored state in its place.
+
+    A generator that a constructor makes is part of that object's value, and is mostly never used.
+    """
+    line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+    if "default_rng(" in line and caller.f_code.co_name != "__init__":
+        trace.outside(Code.UNSEEDED(), external=False)
 
 
 def _on_process(trace: Trace, callers: Callers, *args: Any) -> None:

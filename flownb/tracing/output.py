@@ -135,8 +135,12 @@ def shell() -> Any:
 def show(data: dict[str, Any], metadata: Any = None, display_id: str = "") -> None:
     """Log a MIME bundle as output of the calling task."""
     if attempt := current.get():
-        data = {k: b64encode(v).decode() if isinstance(v, bytes) else v for k, v in data.items()}
-        printer(attempt).display(Displayed(0.0, attempt.task, data, metadata or {}, display_id))
+        printer(attempt).display(displayed(0.0, attempt.task, data, metadata or {}, display_id))
+
+
+def displayed(time: float, task: str, data: dict[str, Any], *rest: Any) -> Displayed:
+    data = {k: b64encode(v).decode() if isinstance(v, bytes) else v for k, v in data.items()}
+    return Displayed(time, task, data, *rest)
 
 
 def masked(event: Event) -> Event:

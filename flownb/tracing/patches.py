@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache, partial, wraps
 from inspect import isbuiltin
+from random import SystemRandom
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from flownb.engine.context import current, observer
@@ -121,8 +122,17 @@ def _add_audit_hook() -> None:
     sys.addaudithook(audit.hook)
 
 
+def _random_bits(count: int) -> int:
+    if observer.get() is not None:
+        audit.handle(audit.on_entropy, (sys._getframe(1),))
+    return SystemRandom().getrandbits(count)
+
+
 class _TracingPatches(Patches):
     def install(self) -> None:
+        seeder = sys.modules.get("numpy.random.bit_generator")
+        if getattr(seeder, "randbits", _random_bits) is not _random_bits:
+            self.replace(seeder, "randbits", _random_bits)
         if self.users > 1:
             return
         _add_audit_hook()
@@ -266,6 +276,17 @@ class _CollectorPatches(Patches):
 
 RARER_SWEEPS = _CollectorPatches()
 """Full sweeps would take a fifth of a very large run, whose objects all live until it ends."""
+
+
+class _SwitchPatches(Patches):
+    def install(self) -> None:
+        if self.users == 1:
+            self._undo.append(partial(sys.setswitchinterval, sys.getswitchinterval()))
+            sys.setswitchinterval(min(sys.getswitchinterval(), 0.001))
+
+
+QUICKER_SWITCHES = _SwitchPatches()
+"""Beside a task that holds the GIL, each of our own system calls waits for a whole interval."""
 
 
 # Other libraries. A function that returns its patches leaves it to the caller to undo them.

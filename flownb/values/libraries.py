@@ -24,10 +24,10 @@ OUTSIDE_STDLIB = frozenset(
     "socketserver sqlite3 _sqlite3 _socket ssl subprocess webbrowser xmlrpc".split()
 )
 SELF_CONTAINED = frozenset(
-    "IPython PIL altair attr attrs bs4 cloudpickle cycler dateutil dotenv flownb jinja2 joblib "
-    "lightgbm markupsafe matplotlib matplotlib_inline mpl_toolkits narwhals networkx numba "
-    "numpy openpyxl packaging pandas patsy plotly _plotly_utils pydantic pydantic_core "
-    "annotated_types pylab pytz regex scipy seaborn shapely skimage sklearn statsmodels sympy "
+    "IPython PIL altair annotated_types arch attr attrs bs4 cloudpickle cycler dateutil dotenv "
+    "flownb imblearn jinja2 joblib lightgbm markupsafe matplotlib matplotlib_inline mpl_toolkits "
+    "narwhals networkx numba numpy openpyxl packaging pandas patsy plotly _plotly_utils pydantic "
+    "pydantic_core pylab pytz regex scipy seaborn shapely skimage sklearn statsmodels sympy "
     "tabulate toolz tqdm typing_extensions vega_datasets xgboost xlsxwriter yaml".split()
 )
 """Their results follow from their arguments, and from files and sockets that can be watched.
@@ -51,7 +51,9 @@ UNPREDICTABLE = re.compile(
     r"uuid\.uuid[1467]|(os|posix)\.(urandom|getpid)|random\.SystemRandom|"
     r"email\.utils\.(formatdate|localtime|make_msgid)"
 )
-MAY_DRAW_FROM_NUMPY = frozenset({"numpy", "pandas", "scipy", "seaborn", "sklearn", "statsmodels"})
+MAY_DRAW_FROM_NUMPY = frozenset(
+    "arch imblearn numpy pandas scipy seaborn sklearn statsmodels".split()
+)
 DRAWS_FROM_ANY_GENERATOR = frozenset({"networkx"})
 _CLIENT = re.compile(
     r"(Client|Connection|Cursor|Engine|Executor|Pool|PoolManager|Popen|Redis|Server|Session|Thread|socket)$"
