@@ -17,6 +17,7 @@ from flownb.engine import events as ev
 from flownb.engine.access import FOLDERS, Kind, of_kind
 from flownb.engine.graph import AUTO
 from flownb.engine.reasons import Code
+from flownb.engine.scheduler import OPEN
 from flownb.flow.placer import Crossing, Placer, may_cross
 from flownb.flow.work import Verdict, Work
 from flownb.lanes import threads
@@ -29,7 +30,7 @@ class Admission:
         self._work, self._nodes, self._run, self._sequencer = work, nodes, run, sequencer
         self._notebook = run.notebook
         self.placer = Placer(work, self._seconds_of)
-        self.placer.is_paused = self._is_between_requests
+        self.placer.is_paused = self._is_between_cells
         self._postponed: set[Cell] = set()
         self._held: set[Cell] = set()  # they cannot be early
         self._on_owner: Cell | None = None
@@ -104,13 +105,15 @@ class Admission:
         return lane == AUTO and bool(cell.name) and not (cell.each or cell.source.awaits)
 
     def _is_due(self, cell: Cell) -> bool:
-        requested = self._run.goal.requested
-        is_requested = requested is None or cell.position <= requested.position
-        return is_requested and not self._sequencer.open_above(cell)
+        return cell not in self._run.goal.ahead and not self._sequencer.open_above(cell)
 
-    def _is_between_requests(self) -> bool:
+    def _is_between_cells(self) -> bool:
+        """Whether the next cell is about to be due, and so should find the kernel free."""
         requested = self._run.goal.requested
-        return requested is not None and self._sequencer.state(requested) in ev.SUCCEEDED
+        if requested is not None and self._sequencer.state(requested) in ev.SUCCEEDED:
+            return True
+        still_open = (c for c in self._nodes.of if self._sequencer.state(c) in OPEN)
+        return not self._run.running and any(cell.every_cell for cell in still_open)
 
     def _failed_above(self, cell: Cell) -> bool:
         above = (c for c in self._nodes.of if c.position < cell.position and not c.options.optional)

@@ -163,6 +163,10 @@ def pack_outputs(result: Result, notebook: Notebook) -> Payload:
         about |= {"parents": [*first.parents], "definers": [*first.definers]}
         about["overlapping"] = [version.name for version in group if version.overlaps]
         payload.info["groups"].append(about)
+        # A figure is slow to pickle and seldom used again. Its cell can draw it anew if it is.
+        is_drawn = first.resource.is_variable and all("figure" in v.info.traits for v in group)
+        if is_drawn and result.cell.is_implicit and not result.trace.snapshot:
+            continue
         try:
             payload.values.append(_pack(group, notebook))
             about["value"] = len(payload.values) - 1

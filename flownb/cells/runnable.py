@@ -84,6 +84,7 @@ class Goal:
     until: Source | None = None
     left_out: Cell | None = None  # the first of the cells at the bottom that may have gone
     requested: Cell | None = None  # under every-cell: the one that the kernel is executing
+    ahead: set[Cell] = field(default_factory=set)  # those in the run whose requests are to come
 
     @property
     def end(self) -> Cell | None:

@@ -96,6 +96,7 @@ class CellWork(Work):
         if notebook.active is not None:
             raise FlowError("this notebook's tasks are already running. Wait, or use `%flow stop`.")
         nodes = self.nodes.plan(self.needed())
+        self.sweeps_rarely = any(cell.every_cell for cell in self.goal.roots)
         if store:
             # Snapshots that the kernel holds belong to this run too, should it have to resume.
             results = (cell.result for cell in notebook.tasks if cell.is_fresh and cell.result)

@@ -106,7 +106,7 @@ class Driver:
             self._log_opening()
             nodes = self.work.plan()
             abandoned.inherit(self, self.work.flow)
-        self._ease_collector(len(nodes) >= MANY_TASKS)
+        self._ease_collector(len(nodes) >= MANY_TASKS or self.work.sweeps_rarely)
         self._inbox.append(ev.Planned(self.now() if self.kept_open_by else 0.0, "", nodes))
         self._route(True)
         self._draining.release()

@@ -11,6 +11,7 @@ The task at the head of the longest chain, as far as history knows, is offered i
 import sys
 import time
 from collections.abc import Callable, Collection
+from heapq import nlargest
 from typing import NamedTuple
 
 from flownb.adapters import adapter
@@ -25,8 +26,9 @@ from flownb.values.libraries import DRAWING
 
 SHORT_SECONDS = 0.05  # a task that took less is not worth moving
 UNKNOWN_SECONDS = 0.5  # what a task without history is taken to need
+IMPORT_SECONDS = 1.0
 BYTES_PER_SECOND = 100e6  # at which inputs go to a process and are checked there
-PAUSE_SECONDS = 0.02
+PAUSE_SECONDS, MIN_SEEN_FREE = 0.02, 5
 
 
 class Crossing(NamedTuple):
@@ -57,6 +59,8 @@ class Placer:
         self._needs: dict[str, Collection[str] | None] = {}  # the modules; None if it cannot cross
         self._is_watching = self._has_watched = self._is_due = False
         self._changes = 0  # of what is running
+        self._quiet_since = 0.0  # the last of them
+        self._seen_free = 0  # how many times in a row the GIL was
         self.is_paused: Callable[[], bool] = lambda: False
 
     def postpone(self, name: str) -> ev.Postponed | None:
@@ -89,7 +93,8 @@ class Placer:
         """Hear that a task has started or ended, or has had its turn for nothing."""
         self._offered.pop(name, None)
         self._waiting.pop(name, None)
-        self._changes += 1
+        self._changes, self._seen_free = self._changes + 1, 0
+        self._quiet_since = self._work.driver.now()
         self.look_again()
 
     def look_again(self) -> None:
@@ -109,22 +114,30 @@ class Placer:
         if not self._waiting or self._offered or self.is_paused():
             return
         lanes = [task.node.lane for task in self._work.driver.scheduler.active]
-        free, lane = load.cpus() - lanes.count("process"), ""
+        free, lane, count = load.cpus() - lanes.count("process"), "", 1
+        is_idle = measured is not None and measured.cores < load.IDLE_CORES
         if all(each in ("process", "dask") for each in lanes):
             lane = "thread" if free > 0 else ""
-        elif measured and (measured.cores < 0.3 or measured.cores < free - 0.7):
-            lane = "process" if measured.holds_gil else "thread"
+        elif measured and (is_idle or measured.cores < free - 0.7):
+            # One look proves little: other threads or programs may have been in the way.
+            self._seen_free = 0 if measured.holds_gil else self._seen_free + 1
+            if self._seen_free >= MIN_SEEN_FREE:
+                lane, count = "thread", len(lanes) if is_idle else 1
+            elif measured.holds_gil:
+                lane = "process"
         able = (n for n in self._waiting if lane == "thread" or (lane and self._may_cross(n)))
-        if name := max(able, key=self._rank, default=""):
-            del self._waiting[name]
-            self._offered[name] = lane
-            self._work.driver.post(ev.Offered(self._work.driver.now(), name))
+        if names := nlargest(count, able, key=self._rank):
+            for name in names:
+                del self._waiting[name]
+                self._offered[name] = lane
+                self._work.driver.post(ev.Offered(self._work.driver.now(), name))
         elif lanes and not self._is_watching:
             if not self._has_watched:
                 self._has_watched = True
                 patches.QUICKER_SWITCHES.acquire()
             self._is_watching, changes = True, self._changes
-            pool.submit(lambda: self._watch(changes, PAUSE_SECONDS if measured else 0.0))
+            pause = PAUSE_SECONDS if measured and not is_idle else 0.0
+            pool.submit(lambda: self._watch(changes, pause))
 
     def _watch(self, changes: int, pause: float) -> None:
         time.sleep(pause)
@@ -141,7 +154,12 @@ class Placer:
 
         if name not in self._needs:  # it has yet to be asked
             return True
-        return (modules := self._needs[name]) is not None and is_warm(modules)
+        if (modules := self._needs[name]) is None:
+            return False
+        # Importing a library takes a core from what runs here, so that has to be slow first.
+        is_light = {m.partition(".")[0] for m in modules} - {"flownb"} <= sys.stdlib_module_names
+        waited = max(self._work.driver.now() - self._quiet_since, self._took(name) or 0.0)
+        return is_warm(modules, may_warm=is_light or waited > IMPORT_SECONDS)
 
     def _took(self, name: str) -> float | None:
         if name not in self._seconds:

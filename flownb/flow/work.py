@@ -38,6 +38,7 @@ class Work(ABC):
     """The meaning of one run's tasks. The driver calls one method at a time, from any thread."""
 
     driver: WorkHost
+    sweeps_rarely = False  # the collector's full sweeps are to be rarer while it runs
 
     def __init__(self, flow: str, options: RunOptions) -> None:
         self.flow = flow

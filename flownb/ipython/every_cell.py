@@ -38,7 +38,6 @@ class EveryCell:
         self._replays = Replays(session.notebook)
         self._work: RequestWork | None = None
         self._ahead: dict[str, Cell] = {}  # by request: the cells that have arrived before theirs
-        self._declared: set[Cell] = set()  # those of them that are in the run
         self._foreseen: set[str] = set()
         self._requests = 0
 
@@ -55,10 +54,10 @@ class EveryCell:
     def execute(self, cell: Cell, nodes: list[ast.stmt], file: str, result: Any) -> bool | None:
         """Return whether the cell failed, or None if it is for the kernel to execute."""
         work, failed = self._work, None
-        if cell not in self._declared and work and not self._follows_on(cell, work):
+        is_declared = work and cell in work.goal.ahead
+        if work and not is_declared and not self._follows_on(cell, work):
             self._end_run()
-        if cell in self._declared or self._declare(cell, nodes, file, result.execution_count):
-            self._declared.discard(cell)
+        if is_declared or self._declare(cell, nodes, file, result.execution_count):
             failed = self._replay(cell) if not self._work else None
             failed = self._run(cell, result) if failed is None else failed
             kernel.when_idle(partial(self._on_idle, self._requests), IDLE_SECONDS, is_brief=False)
@@ -111,7 +110,7 @@ class EveryCell:
         """Leave the kernel as if it had executed all the cells itself."""
         if cells := self._take_deferred():
             work = self._open_run(cells[-1])
-            work.serve(cells[-1], cells[:-1], lambda: False)
+            work.serve(cells[-1], cells[:-1])
             self._install(work)
         self._end_run()
 
@@ -148,7 +147,7 @@ class EveryCell:
                 for cell in self._ahead.values():
                     if cell in notebook and cell.executions <= 1:
                         declarations.remove(notebook, cell)
-                self._ahead, self._declared = {}, set()
+                self._ahead = {}
                 self._replays.record()
 
     def _run(self, cell: Cell, result: Any) -> bool | None:
@@ -164,7 +163,7 @@ class EveryCell:
         began = work.driver.now()
         self._output.show(name)
         try:
-            work.serve(cell, [c for c in deferred if c is not cell], lambda: bool(self._declared))
+            work.serve(cell, [c for c in deferred if c is not cell])
         finally:
             if timer:
                 timer.cancel()
@@ -188,12 +187,15 @@ class EveryCell:
 
     def _report(self, work: RequestWork, cell: Cell, began: float, deferred: list[Cell]) -> None:
         """Say which cells above had to run again, as their output is not replaced."""
-        for row in self._output.progress.rows.values():
-            other = work.nodes.cells.get(row.node.name)
-            has_run = row.spans and row.spans[-1].start >= began
-            is_above = other and other.position < cell.position and other not in deferred
-            if other and is_above and has_run and not (other.result and other.result.remade):
-                self._session.say(f"{other.title or other.label} ran again: {row.remarks[0]}.")
+        rows = self._output.progress.rows.items()
+        ran = (
+            work.nodes.cells.get(n) for n, row in rows if row.spans and row.spans[-1].start >= began
+        )
+        above = (c for c in ran if c and c.position < cell.position and c not in deferred)
+        if names := [c.title or c.label for c in above if not (c.result and c.result.remade)]:
+            self._session.say(
+                f"{', '.join(names)} ran again first, as something above had changed."
+            )
 
     def _fail(self, work: RequestWork, cell: Cell, result: Any) -> bool | None:
         notebook, name = self._notebook, work.nodes.name(cell)
@@ -228,7 +230,7 @@ class EveryCell:
         last = cell
         for count, message in enumerate(queued[:MAX_AHEAD], number + 1):
             if known := self._ahead.get(message["msg_id"]):
-                if (last := known) in self._declared:
+                if (last := known) in work.goal.ahead:
                     continue
                 break
             text, is_silent = message["content"]["code"], message["content"].get("silent")
@@ -249,7 +251,7 @@ class EveryCell:
                     break
             except (FlowError, SyntaxError):  # it is met again at its own request
                 break
-            self._declared.add(last := other)
+            work.goal.ahead.add(last := other)
             cells.append(other)
         if cells:
             work.extend(cells)

@@ -30,8 +30,8 @@ class RequestWork(CellWork):
         self.leftovers: dict[Cell, Result] = {}  # of the cells that failed on the kernel's thread
         Driver(self, echo=False).keep_open(CancelScope())
 
-    def serve(self, cell: Cell, others: list[Cell], has_more: Callable[[], bool]) -> None:
-        """Be the run's owner until a cell has ended, or the whole run unless it `has_more`."""
+    def serve(self, cell: Cell, others: list[Cell]) -> None:
+        """Be the run's owner until a cell has ended, or the whole run if no cell is ahead."""
         driver, goal, notebook = self.driver, self.goal, self.notebook
 
         def interrupt() -> None:
@@ -43,12 +43,13 @@ class RequestWork(CellWork):
                 return True
             with notebook.lock:
                 has_ended = self.state(cell) not in ("", *OPEN) and cell in self.sequencer.ended
-                return has_ended and has_more() and not self.sequencer.open_above(cell)
+                return has_ended and bool(goal.ahead) and not self.sequencer.open_above(cell)
 
         driver.take_over(echo=False)
         goal.left_out = next(iter(notebook.cells[cell.position + 1 :]), None)
         with interrupts.caught(interrupt, lambda: False):
             goal.requested = cell
+            goal.ahead.discard(cell)
             if not self.state(cell):
                 goal.roots = [*others, cell]
                 driver.open()

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flownb.cells import declarations, plain, process_state
 from flownb.cells.cell import Cell, CellEvent, Section, State
@@ -24,11 +24,13 @@ from flownb.engine.scheduler import OPEN
 from flownb.flow import interrupts
 from flownb.flow.options import RunOptions
 from flownb.flow.run import Run, RunRecord
-from flownb.flow.stop_file import StopFile
 from flownb.ipython import edits, front_end
 from flownb.ipython.follower import PageFollower
 from flownb.ipython.status_lines import StatusLines
 from flownb.views import kernel, page
+
+if TYPE_CHECKING:  # like the views, it is imported only when a run is shown
+    from flownb.flow.stop_file import StopFile
 
 
 class Session:
@@ -187,8 +189,10 @@ class Session:
                     process_state.install_in_kernel(work.goal.end, self.notebook)
         return run
 
-    def stop_file(self) -> StopFile | None:
+    def stop_file(self) -> "StopFile | None":
         """Return the stop file that `flownb stop` writes to."""
+        from flownb.flow.stop_file import StopFile
+
         return StopFile(self.notebook.folder, self.notebook.page.saved.path or "a notebook")
 
     def show(self, work: CellWork, run: RunRecord) -> None:

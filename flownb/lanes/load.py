@@ -5,6 +5,7 @@ import sys
 import time
 from typing import NamedTuple
 
+IDLE_CORES = 0.2
 PROBES, PROBE_SECONDS = 4, 0.002
 
 
@@ -25,4 +26,4 @@ def measure() -> Load:
     elapsed = time.perf_counter() - began
     cores = (time.process_time() - used) / elapsed
     late = elapsed / PROBES - PROBE_SECONDS
-    return Load(cores, late > sys.getswitchinterval() / 2 and cores > 0.3)
+    return Load(cores, late > sys.getswitchinterval() / 2 and cores > IDLE_CORES)

@@ -101,11 +101,11 @@ def submit(job: Job, context: Context) -> None:
     pool.submit(partial(_run, job))
 
 
-def is_warm(modules: Collection[str]) -> bool:
-    """Whether the next job will find these modules imported. If not, a worker begins on them."""
+def is_warm(modules: Collection[str], *, may_warm: bool) -> bool:
+    """Whether the next job will find these modules imported. If not, a worker may begin to."""
     if (idle := _idle[-1:]) and idle[0].imported.issuperset(modules):
         return True
-    if _warming.acquire(blocking=False):
+    if may_warm and _warming.acquire(blocking=False):
         pool.submit(lambda: _warm(modules))
     return False
 

@@ -101,7 +101,6 @@ def killable(job: Job, fn: Callable[..., Any], *args: Any) -> Any:
     finally:
         with lock:
             job.kill = None
-            raise_in(None)  # withdraws one that has yet to be raised
 
 
 def current_line(job: Job) -> str:

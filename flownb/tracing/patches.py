@@ -275,7 +275,7 @@ class _CollectorPatches(Patches):
 
 
 RARER_SWEEPS = _CollectorPatches()
-"""Full sweeps would take a fifth of a very large run, whose objects all live until it ends."""
+"""Full sweeps find little in a very large run or among a notebook's imports, at 0.1 s each."""
 
 
 class _SwitchPatches(Patches):

@@ -4,6 +4,7 @@ A click does not reach a widget while a cell blocks, because the kernel handles 
 time. So the messages for our own dashboards are picked off the shell socket as they arrive.
 """
 
+import asyncio
 import signal
 import threading
 from collections import deque
@@ -91,8 +92,19 @@ def queued() -> list[dict[str, Any]]:
     if stream not in _queues:
         _queues[stream] = _RequestQueue(stream._recv_callback, kernel.session)
         patches.intercept_shell_messages(stream, _queues[stream])
+        for frames in _already_read(kernel):
+            _queues[stream].note(frames)
     stream.flush(_POLLIN)
     return _queues[stream].after(request().get("header", {}).get("msg_id"))
+
+
+def _already_read(kernel: Any) -> list[Any]:
+    """Return the messages that have left the socket: in a queue in ipykernel 6, in tasks in 7."""
+    if waiting := getattr(kernel, "msg_queue", None):
+        return [arguments[0] for *_, arguments in waiting._queue if arguments]
+    tasks = sorted(asyncio.all_tasks(), key=lambda task: (len(task.get_name()), task.get_name()))
+    frames = (getattr(task.get_coro(), "cr_frame", None) for task in tasks)
+    return [given[-1] for frame in frames if frame and (given := frame.f_locals.get("args"))]
 
 
 class _RequestQueue:
@@ -101,14 +113,17 @@ class _RequestQueue:
         self._requests: deque[dict[str, Any]] = deque(maxlen=MAX_QUEUED)
 
     def __call__(self, frames: Any) -> Any:
-        with suppress(ValueError, TypeError, KeyError):
+        self.note(frames)
+        return self._receive(frames)
+
+    def note(self, frames: Any) -> None:
+        with suppress(ValueError, TypeError, KeyError, AttributeError, IndexError):
             message = _peek(self._session, frames)
             is_ours = not message["header"].get("subshell_id")
             if message["msg_type"] == "execute_request" and is_ours:
                 self._requests.append(
                     message | {"content": self._session.unpack(message["content"])}
                 )
-        return self._receive(frames)
 
     def after(self, request_id: str) -> list[dict[str, Any]]:
         """Return none for a request that came before we listened, as others may have too."""

@@ -173,3 +173,15 @@ def test_a_run_is_found_by_the_number_that_the_table_gives():
     flow.task(lambda: 1, name="one")
     flow.run()
     assert list(flow.history(flow.history().index.to_numpy()[0]).timings.task) == ["one"]
+
+
+def test_a_buffer_that_is_stored_already_takes_no_more_room(tmp_path):
+    flow = flownb.Flow(store=tmp_path / "shared")
+    flow.task(lambda: {"a": np.arange(500_000.0)}, name="one")
+    flow.task(lambda one: one | {"b": -one["a"]}, name="two")
+    flow.run()
+    sizes = {(s := path.stat()).st_ino: s.st_size for path in (flow.folder / "values").iterdir()}
+    assert 8e6 < sum(sizes.values()) < 8.1e6
+    assert flow.clean("one")[1] < 1e5
+    run = flow.run("two")
+    assert (run.summary(), run["two"]["a"][-1]) == ("1 done, 1 reused", 499_999)

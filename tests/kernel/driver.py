@@ -37,8 +37,9 @@ class Kernel:
         if not plain:
             self.execute("%load_ext flownb")
 
-    def send(self, code, cell_id=None, deleted=(), metadata=None):
-        content = {"code": code, "silent": False, "allow_stdin": True, "stop_on_error": False}
+    def send(self, code, cell_id=None, deleted=(), metadata=None, *, stop_on_error=False):
+        content = {"code": code, "silent": False, "allow_stdin": True}
+        content["stop_on_error"] = stop_on_error
         if cell_id:
             metadata = {"cellId": cell_id, "deletedCells": list(deleted)}
         message = self.client.session.msg("execute_request", content, metadata=metadata or {})

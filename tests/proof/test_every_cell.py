@@ -1,0 +1,69 @@
+"""The cases and the random notebooks once more, with no `%%task` line and no `%flow run`.
+
+Set FLOWNB_EXAMPLES to a range such as 0:1000 for a long run, which also takes all the cases.
+"""
+
+import os
+
+import pytest
+
+from tests.cells import test_random_notebooks as simple
+from tests.cells.test_cases import write
+from tests.notebook import Notebook, split, without_task_line
+from tests.proof import test_random_notebooks as wide
+from tests.proof.test_cases import CASES
+
+FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:15").split(":"))
+SAMPLE = [c for c in CASES if "%%task" in c["cells"] and "--" not in c["cells"].replace("---", "")]
+SAMPLE = SAMPLE if "FLOWNB_EXAMPLES" in os.environ else SAMPLE[::10]
+
+
+def started(cells):
+    book = Notebook(list(map(without_task_line, cells)))
+    book.execute("%flow every-cell on", "switch")
+    return book
+
+
+def shown(cells, expression):
+    book = started(split(cells)).run_all()
+    book.execute(f"print(repr(({expression})))", "show")
+    return book.printed.splitlines()[0]
+
+
+@pytest.mark.parametrize("case", SAMPLE, ids=[case["name"] for case in SAMPLE])
+def test_case(case, new_process):
+    write(case.get("files", {}))
+    seen = [new_process(shown, case["cells"], case["show"]) for _ in range(2)]
+    write(case.get("change", {}))
+    edited = case["cells"].replace(*case.get("edit", ("", "")))
+    seen.append(new_process(shown, edited, case["show"]))
+    assert seen == [case["want"], case["want"], case.get("then", case["want"])]
+
+
+def in_one_kernel(steps):
+    book, seen = started(steps[0][2]), []
+    for number, (action, place, cells) in enumerate(steps):
+        text = "" if place is None else without_task_line(cells[place])
+        if number == 0 or action == "run all":
+            book.run_all()
+        elif action == "insert":
+            book.insert(place, text)
+        else:
+            cell_id = list(book.cells)[place]
+            book.cells[cell_id] = text
+            book.execute(text, cell_id)
+        book.execute("print(seen)", "show")
+        seen.append(book.printed.splitlines()[0])
+    book.close()
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(FIRST, LAST))
+def test_same_answer_as_plain_ipython(seed, new_process):
+    grammar = (wide.NAMES, wide.START, wide.STATEMENTS, wide.MIXES, wide.SEEN)
+    steps, kernels = simple.story(seed, *grammar)[0], [[]]
+    wanted = new_process(wide.in_plain_ipython, steps)
+    for step in steps:
+        kernels += [[]] * ("restart" in step[0])
+        kernels[-1].append(step)
+    assert [each for own in kernels for each in new_process(in_one_kernel, own)] == wanted
