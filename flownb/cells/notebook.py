@@ -104,7 +104,10 @@ class Notebook:
 
     def _add_source(self, cell: Cell) -> None:
         self.edits += 1
+        compared = len(self.index.compared)
         self.index.add_source(cell)
+        if len(self.index.compared) > compared:  # a value above may have become a marker
+            self.verified.clear()
         if cell.name:
             self._awaited.update(n for n in needs(cell) if not self.index.binders(n))
 

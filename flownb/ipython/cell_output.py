@@ -4,6 +4,7 @@ import threading
 from contextvars import Context, copy_context
 from typing import Any
 
+from flownb.cells.cell import Cell
 from flownb.engine import events as ev
 from flownb.flow.progress import Progress
 from flownb.tracing.output import echo
@@ -61,8 +62,10 @@ def emit(shell: Any, event: ev.Printed | ev.Displayed | ev.Cleared, display_ids:
         echo(event, display_ids)
 
 
-def mark_reused(shell: Any, seconds: float) -> None:
-    if seconds >= WORTH_A_MARK:
+def mark_reused(shell: Any, cell: Cell, seconds: float) -> None:
+    """The time that imports took is only put off, or would not have been needed again."""
+    names, imports = cell.source.names.binds, cell.source.summary.imports
+    if seconds >= WORTH_A_MARK and not (imports and names.keys() <= imports.keys()):
         text = f"↺ reused, which saved {duration(seconds)}"
         html = f'<div style="color:{GREY};font-size:11px">{text}</div>'
         shell.display_pub.publish({"text/html": html, "text/plain": text}, {"flownb": "mark"})

@@ -57,7 +57,10 @@ class EveryCell:
         is_declared = work and cell in work.goal.ahead
         if work and not is_declared and not self._follows_on(cell, work):
             self._end_run()
+        compared = len(self._notebook.index.compared)
         if is_declared or self._declare(cell, nodes, file, result.execution_count):
+            if len(self._notebook.index.compared) > compared:  # the cells above need another look
+                self._end_run()
             failed = self._replay(cell) if not self._work else None
             failed = self._run(cell, result) if failed is None else failed
             kernel.when_idle(partial(self._on_idle, self._requests), IDLE_SECONDS, is_brief=False)
@@ -98,7 +101,7 @@ class EveryCell:
         display_ids: set[str] = set()
         for event in entry.output:
             emit(self._shell, event, display_ids)
-        mark_reused(self._shell, entry.seconds)
+        mark_reused(self._shell, cell, entry.seconds)
         return False
 
     def _take_deferred(self) -> list[Cell]:
@@ -174,7 +177,7 @@ class EveryCell:
         self._report(work, cell, began, deferred)
         made = cell.result
         if made and work.state(cell) == "reused":
-            mark_reused(self._shell, made.seconds)
+            mark_reused(self._shell, cell, made.seconds)
         if made and made.last is not None and cell.source.shows_value:
             self._shell.displayhook.update_user_ns(made.last)
             result.result = made.last
