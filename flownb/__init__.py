@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from flownb.engine.context import attempt, stop_requested
 from flownb.engine.errors import FlowError
 from flownb.flow.flow import Flow
+from flownb.flow.loading import load
 from flownb.flow.run import Displayable, Run, RunFailed, RunStopped
+from flownb.flow.sweep import Sweep as _Sweep
 from flownb.flow.waits import bookmark, uses
 from flownb.tracing import output as _output
 from flownb.tracing import patches as _patches
@@ -50,6 +52,7 @@ __all__ = [
     "check_idempotent",
     "current_flow",
     "explore",
+    "load",
     "load_ipython_extension",
     "playground",
     "register_fingerprint",
@@ -100,7 +103,8 @@ def __dir__() -> list[str]:
 
 def _view(subject: object) -> None:
     of_a_queue = any(kind.__module__ == "flownb.queue.queue" for kind in type(subject).__mro__)
-    import_module(f"flownb.views.{'control_room' if of_a_queue else 'display'}").display(subject)
+    view = "control_room" if of_a_queue else "sweep" if isinstance(subject, _Sweep) else "display"
+    import_module(f"flownb.views.{view}").display(subject)
 
 
 Displayable.viewer = _view

@@ -35,6 +35,11 @@ MIGRATION = f"""
     alter table results add column kept_until real not null default 0;
     alter table results add column portable text;
     create index results_by_portable on results(portable) where portable is not null;
+    alter table runs add column source text not null default '';
+    alter table runs add column swept integer not null default 0;
+    alter table runs add column sealed integer not null default 0;
+    alter table runs add column about blob not null default x'';
+    create table steps(run integer primary key, steps blob not null);
     create table chains(chain text primary key, result integer not null) without rowid;
 """
 _PARTS = {

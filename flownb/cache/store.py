@@ -227,7 +227,7 @@ class Store:
     def find_by_chain(self, chain: str) -> list[CacheEntry]:
         chained = "select result from chains where chain = ?"
         return self.entries(
-            self.sql(f"select {_COLUMNS} from results where id = ({chained})", chain)
+            self.sql(f"select {_COLUMNS} from results where id = ({chained}) and key != ''", chain)
         )
 
     def keep_chains(self, results: dict[str, int]) -> None:
@@ -244,6 +244,7 @@ class Store:
         with self.lock:
             self.commit()
             with sqlite.translate_errors(self.path), sqlite.transaction(self._db):
+                self.sql("update runs set source = ? where source = ?", new, old)
                 for table in ("results", "written", "unfinished", "redone", "runs"):
                     self.sql(f"update or replace {table} set flow = ? where flow = ?", new, old)
 
@@ -342,6 +343,18 @@ class Store:
             where id in (select value from json_each(?))""",
             *(time.time(), *retention, encode(list(ids))),
         )
+
+    def retire(self, ids: Iterable[int]) -> None:
+        """Keep results only for the history: no key finds them, and the cap may take them."""
+        self.sql(
+            """update results set key = '', portable = null, pinned = 0, kept_until = 0
+            where id in (select value from json_each(?))""",
+            encode(list(ids)),
+        )
+
+    def by_id(self, id_: int) -> CacheEntry | None:
+        rows = self.sql(f"select {_COLUMNS} from results where id = ?", id_)
+        return next(iter(self.entries(rows)), None)
 
     def delete(self, ids: Iterable[int]) -> int:
         """Delete results, and return the bytes that were freed."""

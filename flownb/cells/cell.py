@@ -1,6 +1,7 @@
 """One cell of the notebook, plain or task: its state, and the result that it last left."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from flownb.analysis.effects import Prediction
 from flownb.cache.keys import hashed_name
 from flownb.cells.source import Source
-from flownb.engine.access import Kind, Resource
+from flownb.engine.access import Kind, Resource, variable
 from flownb.engine.events import Output
 from flownb.engine.reasons import Reason
 from flownb.flow.functions import NO_OPTIONS
@@ -108,12 +109,18 @@ class Result:
     pulled: bool = False  # made for a plain cell, and not yet reported by a `%flow run`
     remade: bool = False  # for a cell that could not get the earlier one
     seconds: float = 0.0  # that it took to make
-    stored: int = 0  # its row in the store
+    stored: Mapping[str, Any] = field(default_factory=dict)  # as a step in the history has it
     last: Any = None  # the value of its last expression
 
     @property
     def written_names(self) -> list[str]:
         return [resource.name for resource in self.outputs if resource.is_variable]
+
+    @property
+    def value_name(self) -> str:
+        """The variable that is its task's value: that of the task's name, or else the last."""
+        names = [name for name in self.cell.source.names.binds if variable(name) in self.outputs]
+        return self.cell.name if variable(self.cell.name) in self.outputs else "".join(names[-1:])
 
     def identify(self, version: Version[Any]) -> str:
         """Return a digest of the code and the inputs that built a value."""

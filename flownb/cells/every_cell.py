@@ -12,7 +12,7 @@ from flownb.flow.functions import NO_OPTIONS
 SWITCH = re.compile(r"(?m)^[ \t]*%flow[ \t]+every-cell[ \t]+(on|off)\b")
 # Output that a task's log cannot hold, and what only the kernel's own execution provides.
 _STAYS_PLAIN = re.compile(
-    r"get_ipython|__future__|\bflownb\b|\bsignal\.(signal|alarm|setitimer)\b"
+    r"get_ipython|__future__|\bflownb\.(?!load\()|from flownb|\bsignal\.(signal|alarm|setitimer)\b"
     r"|\bwidgets\.[A-Z]|os\.system|subprocess\.(?!check_output)(?!.*(capture_output|PIPE))"
 )
 

@@ -8,11 +8,14 @@ from flownb.cells import declarations, parameters
 from flownb.cells.cell import Section
 from flownb.cells.notebook import Notebook
 from flownb.cells.runnable import Goal
+from flownb.cells.sweep import CellSweep
 from flownb.cells.work import CellWork
-from flownb.engine.context import current
+from flownb.engine.context import current, unobserved
+from flownb.flow import interrupts
 from flownb.flow.flow import Flow
 from flownb.flow.options import RunOptions, task_name
 from flownb.flow.run import Run, run_in_background
+from flownb.flow.sweep import Sweep
 
 MakeWork = Callable[[Notebook, str, RunOptions, Goal], CellWork]
 
@@ -59,6 +62,17 @@ class CellFlow(Flow):
             left_out = next(iter(later), None) if later.keys().isdisjoint(roots) else None
             goal = Goal(roots, wanted, left_out=left_out)
             return self._make_work(notebook, self.name, options, goal)
+
+    def run_sweep(
+        self, sweep: Sweep, wanted: Sequence[str], options: RunOptions, *, restore: bool = True
+    ) -> None:
+        notebook = self.notebook
+        with interrupts.held(), unobserved():
+            with notebook.lock:
+                declarations.follow_page(notebook)
+                notebook.reorder()
+                cells = CellSweep(sweep, notebook, wanted, options)
+            cells.run(restore=restore)
 
     @property
     def folder(self) -> Path:

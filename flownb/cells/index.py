@@ -1,7 +1,8 @@
 """Which cells write each resource, and so which version of it a cell sees."""
 
+import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from flownb.analysis.summary import Link
 from flownb.cells.cell import Cell, CellVersion, Result
@@ -23,6 +24,16 @@ class VersionIndex:
         self._binders: dict[str, list[Cell]] = {}  # by their source
         self._unlinked: dict[Result, None] = {}
         self.compared: set[str] = set()  # the names that cells compare with `is`, and their aliases
+
+    def branch(self, copies: Mapping[Cell, Cell]) -> "VersionIndex":
+        """Return one in which these cells' copies, which have no results, take their places."""
+        other = copy.copy(self)
+        other.setters, other._unlinked = self.setters[:], {}
+        other._binders = {
+            n: [copies.get(c, c) for c in cells] for n, cells in self._binders.items()
+        }
+        other._writers = {r: [c for c in cs if c not in copies] for r, cs in self._writers.items()}
+        return other
 
     def add_source(self, cell: Cell) -> None:
         for name in cell.bound_names:

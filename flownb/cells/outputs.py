@@ -14,6 +14,7 @@ from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import lasting_reads
 from flownb.engine.access import Kind, Resource, variable
 from flownb.engine.reasons import Code, Reason
+from flownb.flow.past_run import SIBLING
 from flownb.flow.version import Version
 from flownb.tracing.module_globals import MAX_SEARCHED, homes_of
 from flownb.values import aliases
@@ -25,7 +26,6 @@ from flownb.values.pickling import ATOMS, Packed, pack, unpack
 from flownb.values.secrets import mask
 
 Group = Sequence[CellVersion]
-_SIBLING = "beside it: "  # before the name of a definition that the same cell made
 
 
 def add_outputs(
@@ -141,7 +141,7 @@ def _find_definers(group: Group, inputs: Mapping[str, CellVersion], notebook: No
     if all(version.info.kind != "definition" for version in group):
         for other in result.outputs.values():
             if other.resource.is_variable and other.info.kind == "definition":
-                holders[_SIBLING + other.name] = other
+                holders[SIBLING + other.name] = other
     # A class is best found under its own name, and only else inside some instance.
     for label, holder in sorted(holders.items(), key=lambda h: h[1].info.kind != "definition"):
         for definition in holder.fingerprint.definitions:
@@ -248,8 +248,8 @@ def restore_outputs(result: Result, entry: CacheEntry, notebook: Notebook) -> No
         _join(versions)
 
     def holder(label: str) -> CellVersion:
-        if label.startswith(_SIBLING):
-            return result.outputs[variable(label.removeprefix(_SIBLING))]
+        if label.startswith(SIBLING):
+            return result.outputs[variable(label.removeprefix(SIBLING))]
         if (version := notebook.index.version(variable(label), result.cell)) is None:
             raise LookupError(label)
         result.inputs.setdefault(version.resource, version)

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import re
 from collections.abc import Mapping
 from datetime import date, datetime
 from pathlib import PurePath
@@ -22,6 +23,20 @@ class Text(str):
     """A value as it was typed. It takes the type of the default that it replaces."""
 
     __slots__ = ()
+
+
+def listed(given: Any) -> Any:
+    """Split typed text at the commas that are outside brackets and quotation marks."""
+    if not isinstance(given, Text):
+        return given
+    parts, depth = [""], 0
+    for token in re.findall(r"""'[^']*'|"[^"]*"|.""", given):
+        depth += (token in "([{") - (token in ")]}")
+        if token == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return [Text(part.strip()) for part in parts]
 
 
 def convert(name: str, given: object, default: object) -> Any:
@@ -110,16 +125,24 @@ def _rewritten(source: Source, params: Mapping[str, object]) -> Source:
     return source.with_body(body)
 
 
-def use(params: Mapping[str, object], notebook: Notebook) -> None:
-    """Have the notebook follow these parameters, until it is given others."""
-    owners = {name: owner(name, notebook) for name in params}
-    for name, cell in owners.items():
+def typed(params: Mapping[str, object], notebook: Notebook) -> dict[str, object]:
+    """Return the values, each in the type of its default where the source shows that."""
+    found = dict(params)
+    for name, given in params.items():
+        cell = owner(name, notebook)
         if cell is None and not any(name in task.source.names.reads for task in notebook.tasks):
             known = (n for c in notebook.cells for n in assigned((c.written or c.source).body))
             raise FlowError(f"no cell assigns a parameter `{name}`.{suggest(name, known)}")
         default = assigned((cell.written or cell.source).body)[name].value if cell else None
-        if isinstance(default, ast.Constant):
-            convert(name, params[name], default.value)  # refused now, before anything changes
+        if isinstance(default, ast.Constant) or cell is None:
+            found[name] = convert(name, given, getattr(default, "value", None))
+    return found
+
+
+def use(params: Mapping[str, object], notebook: Notebook) -> None:
+    """Have the notebook follow these parameters, until it is given others."""
+    owners = {name: owner(name, notebook) for name in params}
+    typed(params, notebook)  # a bad one is refused now, before anything changes
     notebook.params = dict(params)
     for name, cell in owners.items():
         if cell is None:

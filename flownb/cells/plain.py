@@ -30,7 +30,7 @@ from flownb.tracing.trace import Trace
 from flownb.values.info import NOTHING
 
 MAX_WATCHED_BYTES, MAX_WATCHED_ELEMENTS = 1 << 26, 1000
-_RUNS_THE_FLOW = re.compile(r"('flow', '|%flow +)(run|compare)")
+_RUNS_THE_FLOW = re.compile(r"('flow', '|%flow +)(run|compare|sweep)")
 _GIVES_WORK = ("add", "add_once", "retry", "resume")  # a queue's methods
 
 

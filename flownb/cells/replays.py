@@ -50,15 +50,15 @@ class Replays:
         before = self._start(cells[0]) if cells else ""
         for cell in cells if before else ():
             result = cell.result
-            if not (cell.every_cell and cell.is_fresh and result and result.stored):
+            if not (cell.every_cell and cell.is_fresh and result and "row" in result.stored):
                 break
             # A local module's globals may come from anywhere, and only a key has their values.
             is_lasting = cell.options.keep or cell.section.keep or not result.trace.snapshot
             is_valid = cell in notebook.verified or not stale_reason(cell, notebook)
             if result.modules or not (is_lasting and is_valid):
                 break
-            chains[chain := _link(before, cell)] = result.stored
-            before = digest_of(chain, result.stored)
+            chains[chain := _link(before, cell)] = result.stored["row"]
+            before = digest_of(chain, result.stored["row"])
         if chains:
             open_store(notebook.folder).keep_chains(chains)
 

@@ -427,7 +427,7 @@ class CellRunnable(Splittable):
 
     def _attach(self, result: Result, entry: CacheEntry) -> None:
         assert self._run.store is not None
-        result.stored = entry.id
+        result.stored = {"row": entry.id}
         outputs.attach(result, self._run.store.cache(self.flow), entry, self._notebook)
 
     def _accept(self, result: Result, event: CellEvent) -> None:
@@ -491,6 +491,7 @@ class CellRunnable(Splittable):
         written = {r: value for r, value in self._written.items() if value is not NOTHING}
         result = self._draft = self.attempt.result(written)
         result.trace, result.incomplete = items.trace, not items.complete
+        result.stored = items.stored
         result.created = items.oldest or result.started
         resource = variable(self.cell.name)
         self._add_outputs(result, written | {resource: items.value}, self._states, self.key.digest)

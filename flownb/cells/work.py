@@ -10,6 +10,7 @@ from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from flownb.cache.cache import Stale
+from flownb.cache.history import Outcome
 from flownb.cells import process_state
 from flownb.cells.admission import Admission
 from flownb.cells.attempt import CellAttempt, StartOver, pins_of
@@ -20,6 +21,7 @@ from flownb.cells.dependencies import Dependency, Need, needed
 from flownb.cells.keys import modules_key
 from flownb.cells.nodes import Nodes
 from flownb.cells.notebook import Notebook
+from flownb.cells.outcome import outcome_of
 from flownb.cells.prediction import predict
 from flownb.cells.renaming import is_orphan, take_over_renamed
 from flownb.cells.runnable import CellRunnable, ConflictError, Goal, RunState
@@ -58,7 +60,7 @@ def _locked(method: Method) -> Method:
 class CellWork(Work):
     def __init__(self, notebook: Notebook, flow: str, options: RunOptions, goal: Goal) -> None:
         super().__init__(flow, options)
-        self.notebook = notebook
+        self.notebook, self.source = notebook, notebook.section.flow
         self.shown = False  # whether the status lines follow it
         self.nodes = self.make_nodes()
         if options.reuse and flow == notebook.section.flow and not notebook.has_run:
@@ -160,6 +162,9 @@ class CellWork(Work):
         if any(cell.section.flow == flow for cell in notebook.cells):
             return any((cell.section.flow, cell.name) == (flow, task) for cell in notebook.tasks)
         return not is_orphan(flow, notebook)
+
+    def outcome(self) -> Outcome:
+        return outcome_of(self.notebook)
 
     def rests_on(self, task: str) -> list[str]:
         return [cell.name for cell in needed([self.nodes.cells[task]], self.notebook) if cell.name]
@@ -471,15 +476,14 @@ class CellWork(Work):
         cell = self.nodes.cells[task]
         if (result := cell.result) is None:
             raise TaskError(f'task "{task}" has been removed.')
-        names = [name for name in cell.source.names.binds if variable(name) in result.outputs]
-        version = result.outputs.get(variable(cell.name))
-        if version is None and (result.last is not None or not names):
+        name = result.value_name
+        if name != cell.name and (result.last is not None or not name):
             return result.last
         try:
-            return (version or result.outputs[variable(names[-1])]).get()
+            return result.outputs[variable(name)].get()
         except Lost:
             raise FlowError(
-                f'the value of task "{task}" has been used up, and is not stored.'
+                f'the value of task "{task}" has since been changed in place, and is not stored.'
             ) from None
 
     @_locked

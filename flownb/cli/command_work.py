@@ -8,10 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from flownb.cache.entry import CacheEntry
+from flownb.cache.history import Outcome
 from flownb.cells.cell import Cell
 from flownb.cells.dependencies import Dependency
 from flownb.cells.nodes import Nodes
 from flownb.cells.notebook import Notebook
+from flownb.cells.outcome import outcome_of
 from flownb.cells.runnable import Goal
 from flownb.cells.source import Source
 from flownb.cells.staleness import stale_reason
@@ -40,6 +42,7 @@ class CommandWork(CellWork):
         self._given, self._named, self._until = given, named, until
         self._is_explicit = False  # the goal is that of the notebook's own `%flow run`
         self._outputs: dict[str, ev.Output] = {}  # that are to be replayed
+        self._replayed: dict[Cell, CacheEntry] = {}
         self.failures = 0  # of goals
 
     def make_nodes(self) -> Nodes:
@@ -88,7 +91,10 @@ class CommandWork(CellWork):
         """Have a cell end as reused, with its stored output and without its values."""
         name = self.nodes.name(cell)
         self.sequencer.barred[cell] = ev.Ended(0.0, name, "reused", saved=entry.seconds)
-        self._outputs[name] = entry.output
+        self._outputs[name], self._replayed[cell] = entry.output, entry
+
+    def outcome(self) -> Outcome:
+        return outcome_of(self.notebook, self._replayed)
 
     def begin(self, node: Any, job: Job) -> Verdict:
         self.executor.replay(node.name, self._outputs.pop(node.name, []))

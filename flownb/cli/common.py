@@ -38,7 +38,7 @@ def tell(as_json: bool, data: object, sentence: str) -> None:
     return print_json(data) if as_json else print(sentence)
 
 
-def print_table(frame: Any, as_json: bool, when_empty: str) -> None:
+def print_table(frame: Any, as_json: bool, when_empty: str, floats: str = ".2f") -> None:
     """Not by pandas, whose JSON rounds numbers and whose text takes minutes for a big queue."""
     if as_json:
         rows = zip(*(_json_cells(column) for _, column in frame.items()), strict=True)
@@ -50,7 +50,7 @@ def print_table(frame: Any, as_json: bool, when_empty: str) -> None:
     elif frame.empty:
         print(when_empty)
     else:
-        columns = [_text_cells(column) for _, column in frame.items() if column.notna().any()]
+        columns = [_text_cells(c, floats) for _, c in frame.items() if c.notna().any()]
         sys.stdout.writelines("  ".join(row).rstrip() + "\n" for row in zip(*columns, strict=True))
 
 
@@ -67,11 +67,11 @@ def _json_cells(column: Any) -> Any:
     return (None if text == "NaT" else text for text in texts.tolist())
 
 
-def _text_cells(column: Any) -> list[str]:
+def _text_cells(column: Any, floats: str) -> list[str]:
     from flownb.views.labels import one_line
 
     kind = column.dtype.kind
-    show = "{:.2f}".format if kind == "f" else str
+    show = f"{{:{floats}}}".format if kind == "f" else str
     pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
     cells = [column.name, *("" if gap else one_line(show(v), WIDEST_CELL) for v, gap in pairs)]
     width, pad = max(map(len, cells)), str.rjust if kind in "iuf" else str.ljust

@@ -31,6 +31,7 @@ class Execution:
         self._kernel = Kernel(notebook, request.kernel)
         self._events: list[ev.Event] = []  # of the run in the kernel
         self.progress = Progress()
+        self.table: Any = None  # of a sweep
         self._names: dict[str, str] = {}  # of each cell's row, by the cell's id
         self._logging = threading.Lock()
         self._troubles: set[str] = set()  # the states that the cells themselves call for
@@ -169,7 +170,7 @@ class Execution:
             trace = mask(without_colours("\n".join(error["traceback"])))
             trace = "" if trace == _reason(error) else trace.lstrip("-\n")
             await kernel.ask("fail_cell", number, error["ename"], _reason(error), trace)
-        await kernel.ask("finish")
+        self.table = await kernel.ask("finish")
 
     async def _kill_on_immediate_stop(self, stop: StopListener) -> None:
         while not stop.scope.now:

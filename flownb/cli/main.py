@@ -159,6 +159,35 @@ def _run_options(given: dict[str, Any]) -> dict[str, Any]:
 
 @cli.command()
 @_flow_arguments
+@click.option("--sequential", is_flag=True, help="One task at a time.")
+@click.option("--fresh", is_flag=True, help="Do not continue an unfinished sweep.")
+@JSON
+def sweep(sequential: bool, fresh: bool, as_json: bool, **given: Any) -> int:
+    """Run every combination of the values in each -p NAME=A,B, and print a row for each."""
+    from flownb.cli import scripts
+    from flownb.cli.screen import Screen
+
+    options: dict[str, Any] = {"workers": 1} if sequential else {}
+    options |= {"resume": False} if fresh else {}
+    source_file, request = _request(**given, options=options, sweep=True)
+    if not request.params:
+        raise UsageError("a sweep needs parameters, such as -p depth=2,4,8.")
+    screen, stop, path = Screen(sys.stderr, quiet=True), StopListener(), source_file.path
+    with stop.listening(source_file.stop_file_store(), notebook_file.locate(path), screen.refresh):
+        if source_file.is_script:
+            table = scripts.sweep(source_file.flow(), request, stop.scope)
+        else:
+            with closing(screen):
+                execution = _execute(notebook_file.NotebookFile(path), request, screen, stop)
+            table = execution and execution.table
+    if table is None:
+        return _complain("the sweep did not end.", "stopped" if stop.asked else "failed")
+    print_table(table, as_json, "", ".6g")
+    return STATUS["failed" if table.iloc[:, -1].notna().any() else "done"]
+
+
+@cli.command()
+@_flow_arguments
 @_CONNECT
 @JSON
 def why(as_json: bool, **given: Any) -> None:
@@ -225,15 +254,15 @@ def history(file: str | None, number: int | None, as_json: bool) -> None:
     from flownb.views import text
 
     store, flows = _store_and_flows(file)
-    tables = [run_history.table(store, flow) for flow in flows] if store else [pd.DataFrame()]
-    runs = pd.concat(tables).sort_index()
+    runs = run_history.table(store, flows if file else None) if store else pd.DataFrame()
     if number is None:
-        return print_table(runs.reset_index(), as_json, "No runs yet.")
-    if number not in runs.index and not -len(runs) <= number < 0:
-        raise UsageError(f"there is no run {number}. Leave out --run to see the runs' numbers.")
-    progress = Progress(
-        run_history.events(store, None, int(runs.index[number]) if number < 0 else number)
-    )
+        runs = runs if as_json else runs.round({"seconds": 2})
+        return print_table(runs.reset_index(), as_json, "No runs yet.", ".6g")
+    past = [run for flow in set(runs.get("flow", ())) for run in run_history.runs_of(store, flow)]
+    try:
+        progress = Progress(run_history.events(store, run_history.numbered(sorted(past), number)))
+    except FlowError as error:
+        raise UsageError(f"{error} Leave out --run to see the runs' numbers.") from None
     return print_json(as_data(progress)) if as_json else print(text.timings(progress))
 
 

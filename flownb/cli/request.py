@@ -21,3 +21,4 @@ class Request:
     until: str | None = None
     kernel: str | None = None
     connect: bool = False
+    sweep: bool = False  # each of the parameters is a list of values

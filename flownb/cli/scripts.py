@@ -9,13 +9,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from flownb.cells.parameters import Text, convert
+from flownb.cells.parameters import Text, convert, listed
 from flownb.cli.request import Request, UsageError
 from flownb.db.folder import StoreError
-from flownb.engine.context import run_guard
+from flownb.engine.context import CancelScope, run_guard
 from flownb.engine.errors import FlowError, suggest
 from flownb.flow.flow import Flow
 from flownb.flow.options import RunOptions
+from flownb.flow.run import RunStopped
+from flownb.flow.sweep import Sweep
 from flownb.flow.work import Work
 from flownb.lanes.job import user_traceback
 
@@ -82,6 +84,25 @@ def work_for(flow: Flow, request: Request) -> Work:
     except FlowError as error:
         raise UsageError(str(error)) from None
     return work
+
+
+def sweep(flow: Flow, request: Request, stop: CancelScope) -> Any:
+    """Return the table, or None if it was stopped."""
+    try:
+        params = {
+            name: [convert(name, each, _default(flow, name)) for each in listed(Text(text))]
+            for name, text in request.params.items()
+        }
+        found = Sweep(flow.name, params)
+        found.stop = stop
+        flow.run_sweep(found, request.tasks, RunOptions.parse(request.options))
+    except RunStopped:
+        return None
+    except StoreError:
+        raise
+    except FlowError as error:
+        raise UsageError(str(error)) from None
+    return found.table()
 
 
 def _default(flow: Flow, name: str) -> object:

@@ -28,7 +28,8 @@ from flownb.cli.request import Request, UsageError
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.reasons import Code
 from flownb.flow.options import RunOptions
-from flownb.flow.run import Run, RunFailed, RunRecord
+from flownb.flow.run import Run, RunFailed, RunRecord, RunStopped
+from flownb.flow.sweep import Sweep
 from flownb.ipython import extension, front_end
 from flownb.ipython.session import Session
 from flownb.lanes.job import user_traceback
@@ -36,8 +37,10 @@ from flownb.queue.errors import on_warning
 from flownb.tracing import patches
 from flownb.tracing.output import shell
 from flownb.values import secrets
+from flownb.values.info import is_fixed
+from flownb.values.secrets import mask
 
-_STARTS_A_RUN = re.compile(r"%flow\s+(run|compare|debug)\b")
+_STARTS_A_RUN = re.compile(r"%flow\s+(run|compare|debug|sweep)\b")
 
 
 def _show_users_lines(shell: Any, kind: type, error: FlowError, *_: Any, **options: Any) -> None:
@@ -75,6 +78,12 @@ class UnattendedSession(Session):
     def begin(self, cells: list[tuple[str, str, list[str]]], request: dict[str, Any]) -> None:
         """Refuse unknown names now, before any cell has had an effect."""
         self.cells, self.request = [Entry(*cell) for cell in cells], Request(**request)
+        # The cells are executed once, with the first value of each parameter that is swept.
+        self._swept = {
+            n: parameters.listed(parameters.Text(t)) for n, t in self.request.params.items()
+        }
+        if self.request.sweep:
+            self.request.params = {name: values[0] for name, values in self._swept.items()}
         self._every, is_on = set[str](), self.request.every_cell  # the cells under every-cell
         for cell in self.cells:
             self._every.update([cell.id] * is_on)
@@ -270,7 +279,7 @@ class UnattendedSession(Session):
         return True
 
     def holds_back(self) -> bool:
-        return bool(self.request.tasks)
+        return bool(self.request.tasks or self.request.sweep)
 
     def consider(self, cell: Cell) -> bool:
         """A plain cell that needs a task is left to the run, which has it only if it is needed."""
@@ -308,6 +317,8 @@ class UnattendedSession(Session):
         """Give every task that is wanted its turn."""
         self.wait_for_background()
         self.notebook.executing, work = None, self._work
+        if self.request.sweep:
+            return self._sweep()
         self._replay()
         for section in dict.fromkeys(cell.section for cell in self.roots()):
             due = [c for c in self.roots() if c.section == section and not work.is_over(c)]
@@ -316,6 +327,21 @@ class UnattendedSession(Session):
                     work.bar(cell, "cancelled", Code.OTHER_TASK_FAILED())
             if due:
                 self.run(self.work_for(Goal(due)), dashboard=False)
+        return None
+
+    def _sweep(self) -> Any:
+        """Return the table, with whatever is not plain data as text."""
+        flow, request = self.flow(), self.request
+        if self._trouble == "cell" or self.link.stop.requested:
+            return None
+        self._work.driver.close("done")  # the first combination needs its lock
+        self.notebook.params, sweep = {}, Sweep(flow.name, self._swept)
+        self.link.stop.subscribe(lambda now: sweep.stop.cancel(now=now))
+        try:
+            flow.run_sweep(sweep, request.tasks, RunOptions.parse(request.options), restore=False)
+        except RunStopped:
+            return None
+        return sweep.table().map(lambda value: value if is_fixed(value) else mask(repr(value)))
 
     def _replay(self) -> None:
         """If nothing at all has changed, end the tasks without importing what they import."""
@@ -330,5 +356,6 @@ class UnattendedSession(Session):
         if self.active:
             self.link.stop.cancel(now=True)
             self.wait_for_background()
-        self._work.driver.close(state)
+        if self._work.driver.kept_open_by:
+            self._work.driver.close(state)
         self._replays.record()

@@ -35,6 +35,7 @@ class Code(Enum):
     ALIAS_CHANGED = "what shares objects with `{0}` changed"
     NEW_ALIAS = "`{0}` shares an object that it changes"
     FILE_CHANGED = "file {0} changed"
+    LOADED_CHANGED = "`{0}` of {1} changed"
     FOLDER_CHANGED = "folder {0} changed"
     WORKING_FOLDER_CHANGED = "the working folder changed"
     ENVIRONMENT_CHANGED = "the environment changed"

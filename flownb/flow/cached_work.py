@@ -3,11 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from flownb.cache.history import MAX_SMALL, Outcome, small
 from flownb.cache.keys import Part, value_digest
 from flownb.cache.rules import ReusePolicy
 from flownb.engine import events as ev
@@ -32,7 +34,7 @@ from flownb.tracing import patches
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import UNHASHED, fingerprint
 
-WORTH_RELEASING = 1 << 20  # bytes
+WORTH_RELEASING, SMALL_BYTES = 1 << 20, 200  # bytes
 
 
 class CachedWork(FunctionWork):
@@ -78,6 +80,18 @@ class CachedWork(FunctionWork):
         self._placer.settle()
         self.keys.forget_globals()
         self.store.close(state, self.tasks)
+
+    def outcome(self, names: Mapping[str, str] | None = None) -> Outcome:
+        """`names` gives the tasks to take, each with the name that the history is to have."""
+        found, versions = Outcome(), self.keys.versions
+        names = names or {node.name: node.name for node in self._nodes}
+        tasks = [task for task in names if task in versions]
+        found.steps = [{"task": names[task], **versions[task].stored} for task in tasks]
+        for task in tasks[-2 * MAX_SMALL :]:
+            if 0 < versions[task].size < SMALL_BYTES:
+                with suppress(Lost):
+                    found.small |= small(names[task], versions[task].get())
+        return found
 
     def has_task(self, flow: str, task: str) -> bool:
         return flow != self.flow or task in self.tasks

@@ -59,6 +59,7 @@ class Driver:
         self.bookmarks = waits.Bookmarks(self)
         self.owner_queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.kept_open_by: CancelScope | None = None
+        self.on_ended: Callable[[ev.Ended], None] | None = None
         self.on_output: Callable[[ev.Printed | ev.Displayed | ev.Cleared], None] | None = None
         self.scheduler = Scheduler(options.workers, cpus(), options.fail_fast, time.time_ns())
         self._display_ids: set[str] = set()
@@ -259,6 +260,8 @@ class Driver:
                         elif kind is ev.Ended:
                             log.append(command)  # type: ignore[arg-type]
                             work.ended(command)  # type: ignore[arg-type]
+                            if self.on_ended:
+                                self.on_ended(command)  # type: ignore[arg-type]
                         else:
                             self._obey(command)
                 if not scheduler.unfinished and not inbox and self.state == "running":

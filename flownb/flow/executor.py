@@ -112,7 +112,7 @@ class Executor:
                     payload.info["portable"] = runnable.portable_key[0]
                 entry = cache.save(runnable.task, runnable.key, payload, trace, output, policy)
                 if stale.replaces:
-                    cache.store.delete(stale.replaces)
+                    cache.store.retire(stale.replaces)
                 if payload.problem:
                     remarks.append(payload.problem)
         if self.store:

@@ -1,10 +1,10 @@
 """`Flow`: a named set of tasks, and the ways to run it."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from flownb.cache import cleaning, history
 from flownb.cache.store import open_store
@@ -14,12 +14,20 @@ from flownb.engine.errors import FlowError
 from flownb.flow import interrupts
 from flownb.flow import run as runs
 from flownb.flow.cached_work import CachedWork
+from flownb.flow.function_keys import FunctionKeys
+from flownb.flow.function_sweep import FunctionSweep
 from flownb.flow.functions import NO_OPTIONS, FunctionTask, FunctionWork, declare
 from flownb.flow.options import Options, RunOptions, parse_keep, task_name
+from flownb.flow.past_run import PastRun
 from flownb.flow.run import Displayable, Run
+from flownb.flow.runnable import tokens_for
+from flownb.flow.sweep import Sweep
 from flownb.flow.why import Why, explain
 from flownb.flow.work import Work
 from flownb.tracing.output import shell
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -113,20 +121,47 @@ class Flow(Displayable):
             return self.work([task_name(task) for task in tasks], RunOptions.parse(options))
 
     def work(self, wanted: Sequence[str], options: RunOptions) -> Work:
+        return self._work_of(self.tasks, wanted, options)
+
+    def _work_of(
+        self, tasks: Mapping[str, FunctionTask], wanted: Sequence[str], options: RunOptions
+    ) -> Work:
         if self.store is None or not options.reuse:
-            return FunctionWork(self.name, options, self.tasks, wanted)
-        return CachedWork(self.name, options, self.tasks, wanted, self.folder, self.keep)
+            return FunctionWork(self.name, options, tasks, wanted)
+        return CachedWork(self.name, options, tasks, wanted, self.folder, self.keep)
+
+    def sweep(self, *tasks: object, params: Mapping[str, Any], **options: Any) -> "pd.DataFrame":
+        """Run every combination of the values in `params`, and return a table with a row for each.
+
+        It has a column for each parameter and each named task, or else for each last task that a
+        parameter reaches, and one for the error of a combination that failed.
+        """
+        sweep = Sweep(self.name, params)
+        self.run_sweep(sweep, [task_name(task) for task in tasks], RunOptions.parse(options))
+        return sweep.table()
+
+    def run_sweep(self, sweep: Sweep, wanted: Sequence[str], options: RunOptions) -> None:
+        FunctionSweep(sweep, self.tasks, wanted, options).run(self._work_of)
+
+    def definitions_of(self, task: str) -> Mapping[Any, Any]:
+        """Return the classes and functions that a task's stored value may refer to."""
+        keys, tasks = FunctionKeys(), self.tasks
+        reached = [task] if task in tasks else []
+        for name in reached:  # grows
+            reached += [other for other in tasks[name].inputs if other in tasks.keys() - reached]
+        return tokens_for([d for name in reached for d in keys.key(tasks[name]).definitions])[1]
 
     def why(self, *tasks: object, **options: Any) -> Why:
         """Say what a run would do, each task with the chain to its root cause. Nothing runs."""
         return explain(self.preview(*tasks, **options), [task_name(task) for task in tasks])
 
     def history(self, run: int | None = None) -> Any:
-        """Return a table of earlier runs, or one of them by its number; -1 is the last."""
+        """Return a table of earlier runs, or one by its number, whose `[task]` is a value."""
         store = open_store(self.folder)
         if run is None:
-            return history.table(store, self.name)
-        return runs.RunRecord(history.events(store, self.name, run))
+            return history.table(store, [self.name])
+        past = history.numbered(history.runs_of(store, self.name), int(run))
+        return PastRun(store, past, self.definitions_of)
 
     def clean(self, *tasks: object) -> tuple[int, int]:
         """Free stored results. Returns how many went, and their size in bytes."""

@@ -1,6 +1,6 @@
 """What can be told of a function task before it runs: its key, and what it may touch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from flownb.analysis.effects import Prediction
@@ -24,6 +24,7 @@ class FunctionVersion(Version[None]):
     """A function task's result, or a parameter."""
 
     created = 0.0
+    stored: Mapping[str, Any] = {}  # as a step in the history has it
     readers: tuple[str, ...] = ()  # the running tasks that were given this very object
     traits: dict[str, str]
     definitions: list[Any]  # those that its stored form may refer to

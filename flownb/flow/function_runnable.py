@@ -87,7 +87,7 @@ class FunctionRunnable(Splittable):
         version.created = entry.created if entry else time.time()
         if entry and entry.info["values"]:
             version.load = partial(_load, self._cache, entry, self.key.definitions)
-            version.size = entry.size_of(0)
+            version.size, version.stored = entry.size_of(0), {"row": entry.id}
         return version
 
     def predict(self, arguments: Arguments) -> Prediction:
@@ -223,6 +223,7 @@ class FunctionRunnable(Splittable):
 
     def commit_items(self, items: Gathered) -> None:
         version = self._version(items.fingerprint.digest, items.fingerprint.traits, None)
+        version.stored = items.stored
         if items.all_reused:
             version.created = items.oldest or 0.0
         self._keys.versions[self.name] = version.hold(items.value)

@@ -1,5 +1,7 @@
 """Items that are each stored alone, so that only new and unfinished ones run."""
 
+import pickle
+from base64 import b64encode
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -18,7 +20,7 @@ from flownb.flow.runnable import Gathered, Runnable, Splittable, pack_value, tok
 from flownb.lanes.job import Job
 from flownb.tracing.output import is_watched_kernel
 from flownb.tracing.trace import Trace
-from flownb.values import aliases
+from flownb.values import aliases, secrets
 from flownb.values.aliases import AliasPacker, Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import Fingerprint, digest_again, fingerprint
@@ -78,7 +80,7 @@ class ItemRunnable(Runnable):
         found = Fingerprint(entry.info["digest"], traits=entry.info.get("traits", {}))
         if "set" in found.traits:  # its order may be another in this process
             found = fingerprint(value)
-        batch.states[self.index] = "reused"
+        batch.states[self.index], batch.rows[self.index] = "reused", entry.id
         batch.oldest = min(entry.created, batch.oldest or entry.created)
         batch.add_result(self.index, value, found, entry.trace, entry.output)
         return None
@@ -131,6 +133,7 @@ class ItemRunnable(Runnable):
     def commit(self, entry: CacheEntry | None, output: ev.Output) -> None:
         batch = self._batch
         batch.saved += [entry.id] if entry else []
+        batch.rows[self.index] = entry.id if entry else -1
         batch.add_result(self.index, self._value, self._found, self.trace, output)
         del batch.pending[self.index]
 
@@ -152,6 +155,7 @@ class CachedBatch(Batch):
         self.pending: dict[int, ItemRunnable] = {}  # those that have yet to succeed
         self.stale = 0  # how many had to run
         self.saved: list[int] = []
+        self.rows = [0] * len(self.values)  # in the store: 0 if it failed, and -1 if it has none
         self.problem: Reason | None = None  # with the first item that could not be stored
         self.oldest: float | None = None  # of the reused items
         self.trace = Trace()
@@ -224,7 +228,14 @@ class CachedBatch(Batch):
     def gathered(self) -> Gathered:
         found = Fingerprint(digest_of(self._digests, self._shape), traits=self._traits)
         about = (self.trace, self.output, self.oldest, not self.stale, not self.errors)
-        return Gathered(self.gather(), found, *about)
+        return Gathered(self.gather(), found, *about, self._as_step())
+
+    def _as_step(self) -> dict[str, Any]:
+        with suppress(Exception):  # its labels cannot be pickled
+            labels = pickle.dumps(self.labels())
+            if not secrets.held_by(Packed(labels)):
+                return {"items": self.rows, "labels": b64encode(labels).decode()}
+        return {}
 
     def reason(self) -> Reason | None:
         """Return why items are to run, if any are."""

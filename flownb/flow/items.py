@@ -105,14 +105,16 @@ class Batch:
             return ev.Ended(now, name, "stopped", 0.0, reason)
         return ev.Ended(now, name, "reused" if counts["reused"] == total > 0 else "done", 0, reason)
 
-    def gather(self) -> Any:
-        """Return the results, in the shape of the collection."""
+    def labels(self) -> Any:
+        """Return a dict's keys as a list, a frame's index, or else None."""
         if isinstance(self._collection, Mapping):
-            return dict(zip(self._collection, self.results, strict=True))
+            return list(self._collection)
         pandas = sys.modules.get("pandas")
-        if pandas and isinstance(self._collection, pandas.DataFrame | pandas.Series):
-            return pandas.Series(self.results, self._collection.index, name=self.node.name)
-        return list(self.results)
+        has_index = pandas and isinstance(self._collection, pandas.DataFrame | pandas.Series)
+        return self._collection.index if has_index else None
+
+    def gather(self) -> Any:
+        return gathered(self.results, self.labels(), self.node.name)
 
     def table(self, progress: Progress) -> "pd.DataFrame":
         import pandas as pd
@@ -126,6 +128,15 @@ class Batch:
         return pd.DataFrame(rows, columns=columns, dtype=object).astype(
             {"state": str, "error": str, "attempts": int, "wall": float}
         )
+
+
+def gathered(results: list[Any], labels: Any, task: str) -> Any:
+    """Return the results of a task's items in the shape of their collection."""
+    if labels is None:
+        return list(results)
+    if isinstance(labels, list):
+        return dict(zip(labels, results, strict=True))
+    return sys.modules["pandas"].Series(results, labels, name=task)
 
 
 def split(task: str, collection: Any) -> list[Any]:

@@ -2,8 +2,10 @@
 
 import os
 import sys
+import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import Context
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from flownb.cache.history import Recorder
 from flownb.cache.journal import Journal
 from flownb.cache.rules import ReusePolicy, age
 from flownb.cache.store import open_store
+from flownb.db.folder import flow_name
 from flownb.engine import events as ev
 from flownb.engine.context import observer
 from flownb.engine.reasons import Code, code_of
@@ -32,7 +35,8 @@ class RunStore:
     def __init__(
         self, work: Work, folder: Path, params: Mapping[str, object], scope: str = ""
     ) -> None:
-        self._work = work
+        self._work, self.shown_params = work, params
+        self._timer: threading.Timer | None = None
         self._caches: dict[str, Cache] = {}
         self._journals: dict[str, Journal] = {}
         self._locked: list[Journal] = []
@@ -154,16 +158,47 @@ class RunStore:
         self.lock(flow, tasks, since)
         if flow not in self._recorders:
             try:
-                log = self._work.driver.log
-                self._recorders[flow] = Recorder(self._store, flow, log, self._summary)
+                log, is_swept = self._work.driver.log, self._work.is_swept
+                self._recorders[flow] = self.recorder(
+                    flow, log, self._summary, self.shown_params, is_swept
+                )
             except BaseException:  # a kernel keeps the last error, which would keep the lock
                 self._locked.pop().unlock()
                 raise
+        self._save_later()
+
+    def recorder(
+        self,
+        flow: str,
+        log: list[ev.Event],
+        summary: Callable[[], str],
+        params: Mapping[str, object],
+        is_swept: bool,
+    ) -> Recorder:
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        source = self._work.source or (
+            script and flow_name(Path(script).resolve(), self._store.folder)
+        )
+        return Recorder(self._store, flow, log, summary, source or "", params, swept=is_swept)
+
+    def _save_later(self) -> None:
+        """So that a run which is killed in a long task shows that task, and those before it."""
+        if self._timer is None:
+            self._timer = threading.Timer(1.0, self._work.driver.call, [self._save])
+            self._timer.daemon = True
+            Context().run(self._timer.start)
+
+    def _save(self) -> None:
+        if self._timer:  # else the run has closed
+            self._timer = None
+            for recorder in self._recorders.values():
+                recorder.save_if_due(0.0)
 
     def ended(self, event: ev.Ended) -> None:
         self._would_repeat |= code_of(event.reason) is Code.WOULD_REPEAT_ITEMS
         for recorder in self._recorders.values():
             recorder.save_if_due()
+        self._save_later()
 
     def _tasks(self) -> list[TaskState]:
         everything = self._work.driver.scheduler.tasks.values()
@@ -178,12 +213,15 @@ class RunStore:
         driver, tasks = self._work.driver, self._tasks()
         unfinished = {t.node.name for t in tasks if t.state not in ev.SUCCEEDED}
         settled = {task.node.name for task in tasks}
-        failures = []
+        failures, timer, self._timer = [], self._timer, None
+        if timer:
+            timer.cancel()
         try:
             self.end_redos(state)
             failures = self._own_failures()
+            outcome = self._work.outcome()
             for recorder in self._recorders.values():
-                recorder.close(ev.Closed(driver.now(), "", state))
+                recorder.close(ev.Closed(driver.now(), "", state), outcome)
             for cache in self._caches.values():
                 cache.close(driver.clock)
         finally:

@@ -123,6 +123,7 @@ class Gathered(NamedTuple):
     oldest: float | None  # when the first of the reused items was made
     all_reused: bool
     complete: bool  # none has failed
+    stored: dict[str, Any]  # as a step in the history has them
 
 
 class Splittable(Runnable):

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from flownb.cache.history import Outcome
 from flownb.engine.context import Host
 from flownb.engine.errors import TaskError
 from flownb.engine.events import Conflicted, Ended, Event, Opened, Planned
@@ -38,6 +39,8 @@ class Work(ABC):
     """The meaning of one run's tasks. The driver calls one method at a time, from any thread."""
 
     driver: WorkHost
+    source = ""  # its notebook. That of a script is found by the store
+    is_swept = False
     sweeps_rarely = False  # the collector's full sweeps are to be rarer while it runs
 
     def __init__(self, flow: str, options: RunOptions) -> None:
@@ -99,6 +102,10 @@ class Work(ABC):
     def code_digest(self, tasks: Sequence[str]) -> str:
         """Return what changes when these tasks are edited. It is asked before any has its turn."""
         return ""
+
+    def outcome(self) -> Outcome:
+        """Return what the run has left in the store."""
+        return Outcome()
 
     def name_of(self, task: object) -> str:
         return task_name(task)

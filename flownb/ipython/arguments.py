@@ -1,14 +1,18 @@
 """The command lines of `%%task` and `%flow`."""
 
 import argparse
+import ast
 import re
 import shlex
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from flownb.cells.parameters import Text
 from flownb.engine.errors import FlowError, suggest
 
 _EXPRESSIONS = ("--each", "--until")  # what follows these is Python, up to the next option
+_BRACES = re.compile(r"((?:^|\s)-p\s+\w+=)([^\s'\"{]*\{(?:[^{}]|\{[^{}]*\})*\}\S*)")
 
 
 class Parser(argparse.ArgumentParser):
@@ -34,6 +38,8 @@ class Parser(argparse.ArgumentParser):
             if match := re.search(rf"(?:^|\s){flag}[ =](.*?)(?=\s+--[a-z]|\s+-p\s|$)", line):
                 expressions.append(f"{flag}={match[1].strip()}")
                 line = line.replace(match[0], " ")
+        if "-p" in self.flags:  # an expression may hold spaces and quotation marks
+            line = _BRACES.sub(lambda found: found[1] + shlex.quote(found[2]), line)
         splitter = shlex.shlex(re.sub(r"(^|\s)#\s.*", "", line), posix=True)
         splitter.whitespace_split, splitter.commenters, splitter.escape = True, "", ""
         try:
@@ -57,6 +63,16 @@ def parameter(text: str) -> tuple[str, Text]:
     if not equals or not name.isidentifier():
         raise FlowError(f"-p takes NAME=VALUE, not {text!r}.")
     return name, Text(value)
+
+
+def expanded(given: Text, evaluate: Callable[[str], Any]) -> Any:
+    """Return the value of `{expression}`, or text with such parts filled in. A literal is left."""
+    with suppress(ValueError, SyntaxError, TypeError):
+        ast.literal_eval(given)
+        return given
+    if whole := re.fullmatch(r"\{((?:[^{}]|\{[^{}]*\})*)\}", given):
+        return evaluate(whole[1])
+    return Text(re.sub(r"\{([^\W\d][^{}]*)\}", lambda part: str(evaluate(part[1])), given))
 
 
 _KEEP = "how long a result may be reused: 1h, today, forever or never"
@@ -103,6 +119,10 @@ COMMANDS = {
     .option("--background", action="store_true", help="keep working meanwhile")
     .option("--resume", action="store_true", help="continue the unfinished run, however old")
     .option("--fresh", action="store_true", help="do not continue an unfinished run"),
+    "sweep": _tasks(_command("sweep", "Run every combination of some parameters' values."))
+    .option("-p", metavar="NAME=A,B", action="append", default=[], help="or NAME={expression}")
+    .option("--sequential", action="store_true", help="one task at a time")
+    .option("--fresh", action="store_true", help="do not continue an unfinished sweep"),
     "graph": _tasks(_command("graph", "Draw the flow, with what is out of date.")),
     "timings": _command("timings", "Show the last run's timing table."),
     "history": _command("history", "List earlier runs, or show one.").option(

@@ -1,5 +1,6 @@
 """`%%task` and `%flow`."""
 
+import re
 from argparse import Namespace
 from importlib import import_module
 from typing import Any
@@ -8,6 +9,7 @@ from flownb.cells import declarations
 from flownb.cells.cell import Cell, Section
 from flownb.cells.debugger import debug
 from flownb.cells.notebook import Notebook
+from flownb.cells.parameters import listed
 from flownb.cells.prediction import predict
 from flownb.cells.source import Source
 from flownb.engine.errors import FlowError, suggest
@@ -17,6 +19,7 @@ from flownb.flow.options import RunOptions, parse_keep
 from flownb.flow.run import Run
 from flownb.ipython import arguments
 from flownb.ipython.session import Session
+from flownb.lanes.job import summary
 
 
 def briefly(error: BaseException) -> BaseException:
@@ -40,7 +43,7 @@ class Commands:
                 f"%flow has no command `{command}`.{suggest(command, arguments.COMMANDS)}"
             )
         given = arguments.COMMANDS[command].read(rest)
-        if given and command in ("run", "why", "graph", "compare"):
+        if given and command in ("run", "why", "graph", "compare", "sweep"):
             self._session.take_edits()
         return given and getattr(self, command.replace("-", "_"))(given)
 
@@ -50,7 +53,7 @@ class Commands:
                 raise FlowError(f"%flow run takes --{one} or --{other}, not both.")
         options = RunOptions.parse(
             {
-                "params": dict(map(arguments.parameter, given.p)),
+                "params": self._params(given),
                 "workers": 1 if given.sequential else given.workers,
                 "force": given.force,
                 "adopt": given.adopt,
@@ -72,6 +75,30 @@ class Commands:
         # The dashboard is already on show, so the run is returned only to be assigned.
         return None if cell and cell.source.ends_with_magic() else run
 
+    def _params(self, given: Namespace) -> dict[str, Any]:
+        pairs = map(arguments.parameter, given.p)
+        return {name: arguments.expanded(text, self._evaluate) for name, text in pairs}
+
+    def _evaluate(self, expression: str) -> Any:
+        space = self._notebook.namespace
+        with self._notebook.lock:
+            space.load(re.findall(r"\w+", expression))
+        try:
+            return eval(expression, space.values)
+        except Exception as error:
+            raise FlowError(f"-p cannot work out {{{expression}}}: {summary(error)}.") from None
+
+    def sweep(self, given: Namespace) -> Any:
+        params = {name: listed(value) for name, value in self._params(given).items()}
+        self._session.wait_for_background()
+        options = {
+            "workers": 1 if given.sequential else None,
+            "resume": False if given.fresh else None,
+        }
+        table = self._session.flow().sweep(*given.tasks, params=params, **options)
+        cell = self._notebook.executing
+        return None if cell and cell.source.ends_with_magic() else table  # its view is on show
+
     def graph(self, given: Namespace) -> None:
         _views().show_graph(
             self._session.flow().preview(*given.tasks, params=self._notebook.params)
@@ -85,7 +112,7 @@ class Commands:
         return self._session.flow().history(given.run)
 
     def why(self, given: Namespace) -> None:
-        params = dict(map(arguments.parameter, given.p)) or self._notebook.params
+        params = self._params(given) or self._notebook.params
         print(self._session.flow().why(*given.tasks, params=params))
 
     def compare(self, given: Namespace) -> None:

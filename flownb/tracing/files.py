@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -18,6 +19,8 @@ from flownb.values.digests import digest_of
 
 MISSING, FOLDER, PRESENT = "missing", "folder", "present"
 STATUS = ("size", "stat", "link")
+LOAD = "load "  # before what `flownb.load` was asked for
+other_states: dict[str, Callable[[str, str], str]] = {}  # by how they begin; from layers above
 _SETTLED_NS = 2_000_000_000  # a younger file could change again without its times showing it
 _CLUTTER = frozenset({".flownb", ".ipynb_checkpoints", "__pycache__", ".DS_Store"})
 _MAX_REMEMBERED = 200_000
@@ -136,6 +139,8 @@ def state(how: str, path: str, earlier: str = "") -> str:
     """Return what one kind of read sees: "read", "test", one of `STATUS`, or "list PATTERN"."""
     if how == "read":
         return content(path, earlier)
+    if how.startswith(LOAD):
+        return other_states[LOAD](how, path)
     if how in STATUS:
         return status(how, path)
     return presence(path) if how == "test" else listing(path, how.partition(" ")[2])

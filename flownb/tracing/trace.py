@@ -2,6 +2,7 @@
 
 import copy
 import glob
+import json
 import math
 import os
 import threading
@@ -252,6 +253,9 @@ class Trace:
     def changed_file(self, excused: Container[str]) -> Reason | None:
         for (how, path), state in self.reads.items():
             if path not in excused and not files.same(files.state(how, path, state), state):
+                if how.startswith(files.LOAD):
+                    name = json.loads(how.removeprefix(files.LOAD))[0]
+                    return Code.LOADED_CHANGED(name, files.shown(path))
                 code = Code.FOLDER_CHANGED if how.startswith("list") else Code.FILE_CHANGED
                 return code(files.shown(path))
         return None

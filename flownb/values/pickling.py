@@ -91,7 +91,7 @@ def is_ordinary(kind: type) -> bool:
             libraries.is_local(base.__module__) and vars(base).keys().isdisjoint(_OWN_PICKLING)
             for base in kind.__mro__[:-1]
         )
-        and kind is not object
+        and any("__dict__" in vars(base) for base in kind.__mro__)  # SWIG's types name no library
     )
 
 
@@ -252,6 +252,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 return _read_only, (obj.copy(),)
             if obj.dtype.kind in "Mm" and obj.nbytes >= _IN_BAND:  # NumPy would copy these
                 return type(obj).view, (obj.view("i8"), obj.dtype)
+            if obj.nbytes < _IN_BAND and obj.flags.writeable:  # or a bytearray would own its memory
+                return obj.__reduce__()
         elif (
             kind not in self._ordinary and kind not in self.dispatch_table and _may_leave_out(kind)
         ):
