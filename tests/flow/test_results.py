@@ -71,7 +71,8 @@ def test_what_cannot_be_loaded_says_why(flow):
     with pytest.raises(FlowError, match="no run of flow with a=5"):
         flownb.load(flow, "mean", params={"a": 5})
     flow.clean()
-    with pytest.raises(FlowError, match=r'no longer in the store\. Run task "mean" of flow with a=2'):
+    evicted = r'no longer in the store\. Run task "mean" of flow with a=2'
+    with pytest.raises(FlowError, match=evicted):
         flownb.load(flow, "mean")
 
 
