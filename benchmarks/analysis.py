@@ -36,15 +36,17 @@ def term(count):
     )
 
 
-def cost(definition, call):
+def cost(definition, call, magic="%%task user\n"):
     ready = ["%%task warm\nwarm = 1", "warm", definition]
-    cells = [f"%%task user\nvalue = {call}", "value is None"]
+    cells = [f"{magic}value = {call}", "value is None"]
     return min(seconds(cells, warm_up=ready) for _ in range(3))
 
 
 def main():
     heading("Analysis: a task cell, predicted, run and stored")
-    helper = cost(RECURSIVE, "flatten({'a': [1, {'b': 2}]}, [])")
+    call = "flatten({'a': [1, {'b': 2}]}, [])"
+    plain, helper = cost(RECURSIVE, call, magic=""), cost(RECURSIVE, call)
+    row("a plain cell calls a recursive helper", plain, "the limit", 0.005, within=1)
     row("calls a recursive helper", helper, "the limit", 0.05, within=1)
     small, large, larger = (cost(term(n), "(Term() + 1) * Term()") for n in (20, 200, 2000))
     row("uses a class of 20 operators", small, "the limit", 0.05, within=1)

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from time import perf_counter
 
 from benchmarks.common import heading, megabytes, row
@@ -13,6 +14,10 @@ TASKS, ROWS = 1000, 2_500_000  # ten columns of eight bytes make 200 MB
 
 def step(before):
     return before + 1
+
+
+def add(before, amount):
+    return before + amount
 
 
 def load():
@@ -61,6 +66,30 @@ def joblib_chain(folder):
         for _ in range(TASKS):
             value = cached(value)
         assert value == TASKS
+
+    return run
+
+
+def flownb_partial_chain(folder):
+    import flownb
+
+    def run():
+        flow = flownb.Flow("chain", store=folder)
+        for n in range(TASKS):
+            flow.task(partial(add, amount=n), name=f"t{n}", needs=[f"t{n - 1}" if n else "start"])
+        assert flow.run(params={"start": 0})[f"t{TASKS - 1}"] == sum(range(TASKS))
+
+    return run
+
+
+def joblib_partial_chain(folder):
+    import joblib
+
+    def run():
+        cached, value = joblib.Memory(folder, verbose=0).cache(add), 0
+        for n in range(TASKS):
+            value = cached(value, amount=n)
+        assert value == sum(range(TASKS))
 
     return run
 
@@ -154,9 +183,10 @@ def first_and_again(works, *arguments, rounds=3):
 
 def main():
     heading("Stored tasks")
-    ours, joblib = first_and_again(["flownb_chain", "joblib_chain"], rounds=7)
-    row("1,000 tasks, first run", ours[0][0], "joblib.Memory", joblib[0][0], faster=2)
-    row("1,000 tasks, nothing changed", ours[1][0], "joblib.Memory", joblib[1][0], faster=3)
+    for title, work in ("1,000 tasks", "chain"), ("1,000 partials", "partial_chain"):
+        ours, joblib = first_and_again([f"flownb_{work}", f"joblib_{work}"], rounds=7)
+        row(f"{title}, first run", ours[0][0], "joblib.Memory", joblib[0][0], faster=2)
+        row(f"{title}, nothing changed", ours[1][0], "joblib.Memory", joblib[1][0], faster=3)
 
     works = ["flownb_frames", "joblib_frames", "hamilton_frames", "unstored_frames"]
     ours, joblib, hamilton, bare = first_and_again(works)
