@@ -99,6 +99,15 @@ class Claims:
         if not holders:
             self._borrowed.discard(resource)
 
+    def in_hands(self, resource: str) -> list[str]:
+        """Return who really holds a resource.
+
+        A task that waits for one that it declared is counted for all of them, but holds none.
+        """
+        holders, wants = self.holders, self.wants
+        counted = holders.get(resource, ())
+        return sorted(n for n in counted if n not in wants or n not in holders.get(wants[n][0], ()))
+
     def deadlock(self, first: str) -> list[str]:
         """Return who waits for what, if nobody that this task waits for can ever go on."""
         story, involved = [], [first]
@@ -106,9 +115,7 @@ class Claims:
             if name not in self.wants:
                 return []
             resource, slots = self.wants[name]
-            # One that declared the resource is counted as a holder even while it waits for it.
-            counted = self.holders.get(resource, ())
-            holders = sorted(n for n in counted if self.wants.get(n, ("",))[0] != resource)
+            holders = self.in_hands(resource)
             if len(holders) < slots:
                 return []
             story.append(f'"{name}" waits for `{resource}`, held by {quoted(holders)}')

@@ -4,7 +4,7 @@ import inspect
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 0.005
 PYPLOT, LIMIT = "pyplot", "the limit of "  # resources that concern no other process
+private_locks: ContextVar[dict[str, Any] | None] = ContextVar("flownb.locks", default=None)
+"""Set by an experiment, whose locks are to concern nothing outside it."""
 
 
 class Bookmarks:
@@ -91,103 +93,118 @@ async def bookmark(name: str) -> Any:
 
 
 class uses:
-    """Hold a resource for a `with` or `async with` block, against other tasks and processes.
+    """Hold resources for a `with` or `async with` block, against other tasks and processes.
 
-    `uses("api:4")` admits four holders at once.
+    `uses("api:4")` admits four holders at once. Several resources are taken all or none.
     """
 
-    def __init__(self, resource: str, *, declared: bool = False) -> None:
-        self._name, self._slots = claim(resource)
+    def __init__(self, resource: str, *more: str, declared: bool = False) -> None:
+        self._slots = dict(sorted(map(claim, (resource, *more))))
         self._task = current.get()
-        self._declared = declared  # the scheduler has already counted it
-        self._lock: Any = None
-        self._told = ""
+        self._declared = declared  # the scheduler has already counted them
+        self._locks: dict[str, Any] = {}
+        self._wanted = ""  # what the scheduler has been told that it waits for
 
     def __enter__(self) -> None:
         try:
             while not self._try():
                 time.sleep(POLL_SECONDS)
-        except BaseException:  # an interrupt, just as it got its turn
+        except BaseException:  # an interrupt, perhaps just as it got its turn
             self.__exit__()
             raise
 
     async def __aenter__(self) -> None:
         import asyncio
 
-        while not self._try():
-            await asyncio.sleep(POLL_SECONDS)
+        try:
+            while not self._try():
+                await asyncio.sleep(POLL_SECONDS)
+        except BaseException:
+            self.__exit__()
+            raise
 
     @shielded
     def __exit__(self, *error: object) -> None:
-        if self._lock is not None:
-            with held(), unobserved():
-                self._tell("frees")
-                self._lock.release()
-                self._lock = None
-                if self._task:
-                    self._task.held -= {self._name}
-                if isinstance(self._task, Job):
-                    self._task.holding -= {self}
+        with held(), unobserved():
+            if not self._declared:
+                for name in filter(None, (*self._locks, self._wanted)):
+                    self._tell("frees", name)
+            if self._task:
+                self._task.held = self._task.held.difference(self._locks)
+            if isinstance(self._task, Job):
+                self._task.holding -= {self}
+            self._wanted = ""
+            self._release()
 
     async def __aexit__(self, *error: object) -> None:
         self.__exit__()
 
     def _try(self) -> bool:
         task = self._task = current.get()
-        if task and self._name in task.held:
-            return True
-        if task and task.over:
-            raise FlowError(f"cancelled while it waited for `{self._name}`")
+        missing = [name for name in self._slots if not (task and name in task.held)]
+        if missing and task and task.over:
+            raise FlowError(f"cancelled while it waited for `{self._wanted or missing[0]}`")
         with held(), unobserved():  # an interrupt inside filelock can hang its next use
-            from filelock import FileLock, Timeout
-
-            folder = prepare(store_folder()) / "locks"
-            for slot in range(self._slots):
-                digest = xxhash.xxh3_128_hexdigest(f"{slot} {self._name}".encode())
-                lock = FileLock(folder / digest, thread_local=False, mode=0o600)
-                try:
-                    lock.acquire(blocking=False)
-                except Timeout:
+            for name in missing:
+                slots = (_lock_slot(f"{slot} {name}") for slot in range(self._slots[name]))
+                if lock := next(filter(None, slots), None):
+                    self._locks[name] = lock
                     continue
-                self._lock = lock
-                if task:
-                    task.held |= {self._name}
-                if isinstance(task, Job):
-                    task.holding |= {self}
-                self._tell("holds")
-                return True
-        self._tell("wants")
-        return False
+                self._release()
+                if name != self._wanted:
+                    self._wanted = name
+                    self._tell("wants", name)
+                return False
+            if task:
+                task.held = task.held.union(missing)
+            if isinstance(task, Job):
+                task.holding |= {self}
+            for name in missing:
+                if name == self._wanted or not self._declared:
+                    self._tell("holds", name)
+            self._wanted = ""
+        return True
 
-    def _tell(self, action: str) -> None:
-        task = self._task
-        counted = self._declared and action != "wants" and self._told != "wants"
-        if task and action != self._told and not counted:
-            task.host.post(ev.Holding(task.host.now(), task.task, self._name, action, self._slots))
-        self._told = action
+    def _release(self) -> None:
+        while self._locks:
+            self._locks.popitem()[1].release()
+
+    def _tell(self, action: str, name: str) -> None:
+        if task := self._task:
+            task.host.post(ev.Holding(task.host.now(), task.task, name, action, self._slots[name]))
+
+
+def _lock_slot(slot: str) -> Any:
+    """Return this slot's lock, acquired, or None if somebody has it."""
+    if (private := private_locks.get()) is not None:
+        lock = private.setdefault(slot, threading.Lock())
+        return lock if lock.acquire(blocking=False) else None
+    from filelock import FileLock, Timeout
+
+    path = prepare(store_folder()) / "locks" / xxhash.xxh3_128_hexdigest(slot.encode())
+    lock = FileLock(path, thread_local=False, mode=0o600)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        return None
+    return lock
 
 
 def hold_while_running(node: Node, job: Job) -> None:
     """Make a task's declared resources count against `with uses()` blocks and other runs too."""
-    shared = sorted(
-        f"{name}:{cap}" for name, cap in node.uses if not name.startswith((PYPLOT, LIMIT))
-    )
+    shared = [f"{name}:{cap}" for name, cap in node.uses if not name.startswith((PYPLOT, LIMIT))]
     if shared:
         holder = _hold_async if node.lane == "async" else _hold
         job.fn, job.args = holder, (shared, job.fn, job.args)
 
 
 def _hold(resources: list[str], fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    with ExitStack() as stack:
-        for resource in resources:
-            stack.enter_context(uses(resource, declared=True))
+    with uses(*resources, declared=True):
         value = fn(*args)
         return awaited(value) if inspect.iscoroutine(value) else value
 
 
 async def _hold_async(resources: list[str], fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    async with AsyncExitStack() as stack:
-        for resource in resources:
-            await stack.enter_async_context(uses(resource, declared=True))
+    async with uses(*resources, declared=True):
         value = fn(*args)
         return await value if inspect.iscoroutine(value) else value

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
 from flownb.flow.work import Work
+from flownb.lab.memory import Memory
 from flownb.lab.subjects import Subject
 from flownb.lab.trials import call_to_end, problem_of, run_quietly
 from flownb.lanes.job import Job
@@ -31,8 +32,10 @@ class SimulatedCrash(BaseException):
 class CrashInjector:
     """A recorder of the points passed, which crashes the first time it meets the chosen one."""
 
-    def __init__(self, at: CrashPoint | None) -> None:
-        self._at = at
+    def __init__(self, at: CrashPoint | None, memory: Memory, *, wipes: bool) -> None:
+        self._at, self._wipes, self.memory = at, wipes, memory
+        self.wiped: list[str] = []  # the variables whose changes were lost in the crash
+        self.skipped: list[str] = []  # the tasks that had no need to run
         self.crashed = False
         self.passed: list[CrashPoint] = []
 
@@ -42,6 +45,11 @@ class CrashInjector:
             return False
         self.crashed = True
         return True
+
+    def restart(self) -> None:
+        """Lose what a new process would not have."""
+        if self._wipes:
+            self.wiped = self.memory.wipe()
 
     def repeated(self) -> list[CrashPoint]:
         """Return what had its effect and was then done again, whether or not that succeeded."""
@@ -59,8 +67,12 @@ class CrashInjector:
 
 def run_workflow(subject: Subject, injector: CrashInjector, store: Path) -> str:
     """Run the workflow, and once more if it crashed. Return what went wrong, if anything."""
+    for name, value in subject.variables().items():
+        injector.memory.save(name, value)
     run = run_quietly(_instrument(subject.work(store), injector))
-    if injector.crashed:  # it resumes even if midnight has just passed
+    injector.skipped = [row.node.name for row in run.progress.tasks() if row.state == "reused"]
+    if injector.crashed:
+        injector.restart()
         run = run_quietly(_instrument(subject.work(store, resume=True), injector))
     if run.state == "stopped":  # not by us
         run.check()
@@ -77,6 +89,7 @@ def _instrument(work: Work, injector: CrashInjector) -> Work:
         return injector.crashed and not already_crashed
 
     def begin_or_crash(node: Any, job: Job) -> ev.Event | list[ev.Event] | None:
+        injector.memory.save(node.name, getattr(node, "fn", None))
         ending = begin(node, job)
         if ending is None and is_down(node, BEFORE):
             return ev.Ended(work.driver.now(), node.name, "stopped")
@@ -104,10 +117,12 @@ def run_handler(handler: Any, rows: Any, key: Any, injector: CrashInjector, stor
 
 def _instrument_handler(handler: Any, injector: CrashInjector) -> Callable[[Item], Any]:
     name = getattr(handler, "__name__", "handler")
+    injector.memory.save(name, handler)
 
     def crash_point(item: Item, moment: str, step: str = "") -> None:
         part = f", step {step}" if step else ""
         if injector.crashes_at(CrashPoint(f"item {item.id}{part}", moment, name + part)):
+            injector.restart()
             raise SimulatedCrash
 
     class InstrumentedItem(Item):

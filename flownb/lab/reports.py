@@ -1,7 +1,7 @@
 """The base of the experiments' reports, which look like the other views."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from jinja2 import ChoiceLoader, PackageLoader
 
@@ -44,6 +44,25 @@ class LabReport(ABC):
 
     def _repr_html_(self) -> str:
         return macros.frame(self._evidence())
+
+
+class Experiment(LabReport):
+    """A search for a fault. Not finding one is no proof, unless nothing was left untested."""
+
+    untested: str  # what the search could not cover, or nothing
+
+    @property
+    @abstractmethod
+    def found(self) -> bool:
+        """Whether the fault was seen."""
+
+    @property
+    def status(self) -> Literal["found", "absent", "not tested"]:
+        return "found" if self.found else "not tested" if self.untested else "absent"
+
+    @property
+    def safe(self) -> bool:
+        return self.status == "absent"
 
 
 def require_ended(run: object) -> RunRecord:

@@ -1,9 +1,9 @@
 """The stepper: a driver that decides, in the event loop's stead, which task takes the next step.
 
-A *step* is what a coroutine does between two awaits that suspend it, or the whole of a task in
-another lane. The run is a real one on the async lane's own loop, since locks and queues belong to
-the loop that first waited on them. It all happens inside one callback of that loop, during which
-whatever the tasks ask of the loop comes to us instead.
+A *step* is what a coroutine does between two awaits that suspend it, the firing of a timer, or a
+whole call on a thread. The run is a real one on the async lane's own loop, since locks and queues
+belong to the loop that first waited on them. It all happens inside one callback of that loop,
+during which whatever the tasks ask of the loop comes to us instead.
 """
 
 import asyncio
@@ -13,7 +13,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextvars import Context, copy_context
 from functools import partial
-from heapq import heappop, heappush
 from itertools import count
 from typing import Any, NamedTuple, NoReturn
 
@@ -29,42 +28,51 @@ from flownb.lanes import threads
 from flownb.lanes.coroutines import AsyncLane
 from flownb.lanes.job import Job
 from flownb.lanes.loop import on_shared_loop, shared_loop
-from flownb.tracing.patches import take_over_loop
+from flownb.tracing.patches import OUTPUT, before_starting_threads, take_over_loop
 
 MAX_STEPS = 10_000
 STEP_TIMEOUT = 10.0  # seconds, for a task that is not async
 _SLEEP_CALLBACK = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
 
 
+Strand = tuple[str | int, ...]
+"""Whose step it is: the branches that hold the task, the task, and then its sub-tasks."""
+
+
 class ReadyStep(NamedTuple):
-    take: Callable[[], object]
+    take: Callable[[], bool | None]  # true if it was on a thread, with other steps ready
     context: Context  # its task's, which says whose step it is once that task has begun
+    strand: Strand
+    timer: asyncio.Handle | None = None
 
 
 class Stepper(Driver):
     """A driver that asks `choose` for each next step.
 
-    `choose` is given the number of steps that are ready, and returns an index among them.
+    `choose` is given the strands of the steps that are ready, and returns an index among them.
     The first is the one that has waited longest.
     """
 
-    def __init__(self, work: Work, choose: Callable[[int], int]) -> None:
+    def __init__(self, work: Work, choose: Callable[[list[Strand]], int]) -> None:
         super().__init__(work, echo=False)
         self.steps: list[str] = []  # the task that took each
         self.deadlock = ""
+        self.untested = ""  # why real runs may go in a way that no order of steps does
+        self._has_threads = False  # that tasks started for themselves
         self._choose = choose
         self._loop = shared_loop()
         self._ready: list[ReadyStep] = []
         self._calls: deque[Callable[[], object]] = deque()  # all else, which is done between steps
-        self._timers: list[tuple[float, int, asyncio.Handle]] = []
+        self._strand: Strand = ()  # of the step that is being taken
+        self._strands: dict[object, Strand] = {}  # by asyncio's task
         self._serials = count()
-        self._clock = 0.0  # when the last timer fell due
+        self._tick: asyncio.Handle | None = None  # the scheduler's timer
         self._polling: list[tuple[str, asyncio.Handle]] = []  # tasks in `async with uses()`
         self._unsupported: FlowError | None = None
         # With a fixed seed, so that retries come back in the same order every time.
         self.scheduler = Scheduler(work.options.workers, fail_fast=work.options.fail_fast)
         self.wake_owner = lambda call: self._calls.append(call) if call else None
-        self.lanes = {"async": AsyncLane(self._loop).submit}
+        self.lanes = {"async": partial(self._submit_coroutine, AsyncLane(self._loop))}
         self.lanes |= dict.fromkeys(("sync", "thread"), self._submit_as_one_step)
         self.lanes |= {lane: partial(self._submit_remote, lane) for lane in REMOTE}
 
@@ -92,14 +100,17 @@ class Stepper(Driver):
         for name in ("create_connection", "getaddrinfo", "subprocess_exec", "subprocess_shell"):
             ours[name] = partial(self._reject, "waits for the network or a subprocess")
         ours["run_until_complete"] = partial(self._reject, "runs an event loop of its own")
-        patches = take_over_loop(loop, ours)
+        OUTPUT.acquire()  # which also replaces `Thread.start`, and must do so beneath us
+        patches = [take_over_loop(loop, ours), before_starting_threads(self._thread_starts)]
         try:
             self.open()
             self._take_steps()
             outcome: BaseException | None = self._unsupported
         except BaseException as error:
             outcome = error
-        patches.undo()
+        for each in patches:
+            each.undo()
+        OUTPUT.release()
         if outcome:
             done.set_exception(outcome)
         else:
@@ -113,10 +124,15 @@ class Stepper(Driver):
                     raise FlowError(
                         f"one order took more than {MAX_STEPS:,} steps. Make the example smaller."
                     )
-                self._take(self._ready.pop(self._choose(len(self._ready))))
+                self._take(self._ready.pop(self._choose([step.strand for step in self._ready])))
             if self.state == "running" and not self.scheduler.halted:
                 tasks = self.scheduler.tasks.items()
                 stuck = quoted(name for name, task in tasks if task.state == "active")
+                if self._has_threads:
+                    self._unsupported = FlowError(
+                        f"`explore` cannot order {stuck}, which waits for a thread of its own. "
+                        "Use `await asyncio.to_thread(…)`."
+                    )
                 self.deadlock = Code.DEADLOCK(f"nothing can wake {stuck}")
                 self.note("", self.deadlock)
         finally:
@@ -127,36 +143,50 @@ class Stepper(Driver):
                 self._ready.pop(0).take()
 
     def _advance(self) -> bool:
-        """Do all that is not a step, and return whether a step is ready.
-
-        Time passes only when no step can be taken.
-        """
+        """Do all that is not a step, and return whether a step is ready."""
         while True:
             while self._calls:
                 self._calls.popleft()()
             if self._polling and self._wake_pollers():
                 continue
-            if self._ready or not self._timers or self.state != "running":
+            is_over = self.state != "running"
+            self._ready = [
+                step
+                for step in self._ready
+                if not (step.timer and (is_over or step.timer.cancelled()))
+            ]
+            if self._ready or is_over or not self._tick:
                 return bool(self._ready)
-            self._clock, _, handle = heappop(self._timers)
-            _run(handle)
+            _run(self._tick)
 
     def _take(self, step: ReadyStep) -> None:
-        if job := step.context.get(current):
-            self.log.append(ev.Resumed(self.now(), job.task, ""))
-        step.take()
         job = step.context.get(current)
-        self.steps.append(job.task if job else "")
+        if job and not job.over:
+            self.log.append(ev.Resumed(self.now(), job.task, ""))
+        self._strand = step.strand
+        had_company = step.take()
+        job = step.context.get(current)
+        self.steps.append(job.task if job else "(timer)")
+        if had_company:
+            self.untested = self.untested or (
+                f'"{self.steps[-1]}" runs on a thread beside other work, which can overtake it '
+                "between any two of its lines"
+            )
         if job and not job.over:
             self.log.append(ev.Idled(self.now(), job.task, ""))
+
+    def _thread_starts(self) -> None:
+        job = current.get()
+        if job and job.host is self:
+            self._has_threads = True
+            self.untested = f'"{job.task}" starts threads of its own'
 
     def _wake_pollers(self) -> bool:
         """Wake the tasks whose resource is free. Were each poll a step, orders would be endless."""
         resources, polling, self._polling = self.scheduler.resources, self._polling, []
         for task, handle in polling:
             resource, slots = resources.wants.get(task, ("", 1))
-            holders = resources.holders.get(resource, ())
-            if sum(resources.wants.get(n, ("",))[0] != resource for n in holders) < slots:
+            if len(resources.in_hands(resource)) < slots:
                 _run(handle)
             else:
                 self._polling.append((task, handle))
@@ -165,19 +195,19 @@ class Stepper(Driver):
     def _call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
         context = copy_context() if context is None else context
         handle = asyncio.Handle(callback, args, self._loop, context)
-        if isinstance(getattr(callback, "__self__", None), asyncio.Task) and (
-            getattr(callback, "__name__", "") != "cancel"
-        ):
-            self._ready.append(ReadyStep(partial(_run, handle), context))
+        task = getattr(callback, "__self__", None)
+        if isinstance(task, asyncio.Task) and getattr(callback, "__name__", "") != "cancel":
+            strand = self._strands.setdefault(task, (*self._strand, next(self._serials)))
+            self._ready.append(ReadyStep(partial(_run, handle), context, strand))
         else:
             self._calls.append(partial(_run, handle))
         return handle
 
     def _call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
-        handle, job = asyncio.TimerHandle(when, callback, args, self._loop, context), current.get()
-        if callback is not _SLEEP_CALLBACK:
-            delay = round(when - self._loop.time(), 2)  # so that equal time-outs keep their order
-            heappush(self._timers, (self._clock + delay, next(self._serials), handle))
+        context, job = copy_context() if context is None else context, current.get()
+        handle = asyncio.TimerHandle(when, callback, args, self._loop, context)
+        if callback is not _SLEEP_CALLBACK:  # a time-out, which any wait may outlast
+            self._ready.append(ReadyStep(partial(_run, handle), context, self._strand, handle))
         elif job and job.task in self.scheduler.resources.wants:
             self._polling.append((job.task, handle))
         else:  # a sleep stands for any wait, and may end before or after any other
@@ -186,19 +216,35 @@ class Stepper(Driver):
 
     def _run_in_executor(self, executor: object, fn: Any, *args: Any) -> "asyncio.Future[Any]":
         future = self._loop.create_future()
-        try:
-            settle = partial(future.set_result, self._call_with_timeout(partial(fn, *args)))
-        except Exception as error:
-            settle = partial(future.set_exception, error)
-        self._calls.append(lambda: future.done() or settle())
+
+        def take() -> bool:
+            try:
+                settle = partial(future.set_result, self._call_with_timeout(partial(fn, *args)))
+            except Exception as error:
+                settle = partial(future.set_exception, error)
+            had_company = bool(self._calls or self._ready)
+            self._calls.append(lambda: future.done() or settle())
+            return had_company
+
+        self._ready.append(ReadyStep(take, copy_context(), self._strand))
         return future
 
-    def _submit_as_one_step(self, job: Job, context: Context) -> None:
-        def take() -> None:
-            self._call_with_timeout(partial(context.run, job.call))
-            self.finished(job)
+    def _strand_of(self, job: Job) -> Strand:
+        return (*self._jobs[job.task][0].group, job.task)
 
-        self._ready.append(ReadyStep(take, context))
+    def _submit_coroutine(self, lane: AsyncLane, job: Job, context: Context) -> None:
+        submitter, self._strand = self._strand, self._strand_of(job)
+        lane.submit(job, context)
+        self._strand = submitter
+
+    def _submit_as_one_step(self, job: Job, context: Context) -> None:
+        def take() -> bool:
+            self._call_with_timeout(partial(context.run, job.call))
+            had_company = bool(self._calls or self._ready)
+            self.finished(job)
+            return had_company
+
+        self._ready.append(ReadyStep(take, context, self._strand_of(job)))
 
     def _call_with_timeout(self, call: Callable[[], Any]) -> Any:
         """Call on another thread, so that a call that never returns cannot hang the loop."""
@@ -235,10 +281,15 @@ class Stepper(Driver):
 
     def wake_at(self, at: float) -> None:
         def tick() -> None:
+            self._tick = None
             self.skip_to(at)
             self.post(ev.Tick(max(at, self.now()), ""))
 
-        self._call_at(self._loop.time() + at - self.now(), tick)
+        if self._tick:
+            self._tick.cancel()
+        self._tick = handle = asyncio.Handle(tick, (), self._loop, Context())
+        if self.scheduler.unfinished:  # or else it only bounds the cleaning up, and fires last
+            self._ready.append(ReadyStep(partial(_run, handle), Context(), (), handle))
 
 
 def _run(handle: asyncio.Handle) -> None:

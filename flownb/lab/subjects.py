@@ -17,6 +17,7 @@ from flownb.flow.flow import Flow
 from flownb.flow.launch import work_for
 from flownb.flow.options import RunOptions
 from flownb.flow.version import Lost
+from flownb.flow.waits import private_locks
 from flownb.flow.work import Work
 
 
@@ -29,7 +30,15 @@ class Subject:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """Enclose `reset()`, the runs of one trial, and `observe()`."""
-        yield
+        token = private_locks.set({})
+        try:
+            yield
+        finally:
+            private_locks.reset(token)
+
+    def variables(self) -> dict[str, Any]:
+        """Return what the tasks read, other than through their functions."""
+        return {}
 
     def work(self, store: Path | None = None, *, resume: bool | None = None) -> Work:
         workflow, options = self._workflow, copy.copy(self._options)
@@ -60,6 +69,7 @@ class Cells(Subject):
                 raise FlowError(f'flow "{flow.name}" has no tasks. Execute its cells first.')
             self._shared = {name for cell in self._tasks for name in cell.options.shared}
             makers = self._makers()
+            self._inputs = makers.keys() | self._shared
             if name := min(options.params.keys() - makers.keys(), default=""):
                 raise FlowError(
                     f"no task reads a variable `{name}` from a plain cell.{suggest(name, makers)}"
@@ -102,9 +112,14 @@ class Cells(Subject):
         self._start = None
         namespace.update(self._given)
         try:
-            yield
+            with super().trial():
+                yield
         finally:
             self._put_back(before)
+
+    def variables(self) -> dict[str, Any]:
+        values = self._notebook.namespace.values
+        return {name: values[name] for name in self._inputs & values.keys()}
 
     def work(self, store: Path | None = None, *, resume: bool | None = None) -> Work:
         real = self._notebook

@@ -16,6 +16,7 @@ from flownb.values.fingerprint import fingerprint
 from flownb.views.labels import one_line
 
 MAX_VALUE_LENGTH = 160
+NOTHING_OBSERVED = "`observe()` returned None, so there is nothing to compare. Return what it sees"
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -355,6 +355,21 @@ def take_over_loop(loop: "asyncio.AbstractEventLoop", methods: Mapping[str, Any]
     return _patched(loop, methods)
 
 
+def before_starting_threads(callback: Callable[[], None]) -> Patches:
+    """Call back whenever a thread is started, or given a call through an executor."""
+
+    def announcing(real: Callable[..., Any]) -> Callable[..., Any]:
+        def announce(*args: Any, **options: Any) -> Any:
+            callback()
+            return real(*args, **options)
+
+        return announce
+
+    patches = _patched(threading.Thread, {"start": announcing(threading.Thread.start)})
+    patches.replace(ThreadPoolExecutor, "submit", announcing(ThreadPoolExecutor.submit))
+    return patches
+
+
 def provide_display(display: Callable[..., object]) -> None:
     """Give a worker process the `display` that a notebook has as a built-in."""
     vars(builtins).setdefault("display", display)

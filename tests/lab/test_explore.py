@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import permutations
 from math import factorial, prod
@@ -9,6 +10,7 @@ import pytest
 import flownb
 from flownb import FlowError, Parallel, Sequence, explore, step
 from flownb.lab import stepper
+from flownb.views.labels import STYLES
 
 
 def walker(name, awaits, log):
@@ -47,7 +49,7 @@ def deposits(guard):
         async with guard():
             balance = account["balance"]
             await asyncio.sleep(0.01)
-            await asyncio.to_thread(dict)
+            await asyncio.sleep(0)
             account["balance"] = balance + 1
 
     for name in "ab":
@@ -75,7 +77,7 @@ def test_a_lock_cures_it_and_still_works_in_a_real_run(kind):
     lock = asyncio.Lock()
     flow, observe, reset = deposits(lambda: lock if kind == "Lock" else flownb.uses("account"))
     found = explore(flow, observe, reset)
-    assert found.complete and len(found.orders) > 2 and not found.races
+    assert found.safe and len(found.orders) > 2 and not found.races
     assert [(o.value, o.result.problem) for o in found.outcomes] == [(2, "")]
     reset()
     flow.run(reuse=False)
@@ -190,3 +192,120 @@ def test_what_cannot_be_ordered_is_refused_and_the_loop_survives(monkeypatch):
             explore(tree, list, list)
     release.set()
     assert flownb.run(Sequence(lambda: asyncio.sleep(0.001, 7), walker("a", 1, [])))["step"] == 7
+
+
+class Account:
+    def __init__(self):
+        self.balance, self.seen = 0, {}
+
+    def explore(self, *branches, **options):
+        return explore(Parallel(*branches), lambda: self.balance, self.__init__, **options)
+
+    def deposit(self):
+        self.balance += 1
+
+    async def deposit_slowly(self, pauses=1):
+        seen = self.balance
+        for _ in range(pauses):
+            await asyncio.sleep(0)
+        self.balance = seen + 1
+
+
+def is_green(found):
+    return STYLES["done"].colour in found._repr_html_()
+
+
+def test_a_call_on_a_thread_can_be_overtaken_at_its_start():
+    account = Account()
+
+    async def deposit():
+        await asyncio.to_thread(setattr, account, "balance", account.balance + 1)
+
+    found = account.explore(deposit, deposit)
+    assert found.status == "found" and found.races and not is_green(found)
+
+
+def test_what_threads_may_do_to_each_other_is_not_tested():
+    account = Account()
+
+    def with_a_pool():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(account.deposit), pool.submit(account.deposit)
+
+    for found, reason in [
+        (account.explore(account.deposit, account.deposit), "runs on a thread beside other work"),
+        (account.explore(with_a_pool), "starts threads of its own"),
+        (explore(Parallel(account.deposit_slowly), lambda: None, list), "returned None"),
+    ]:
+        assert found.status == "not tested" and not (found.safe or is_green(found))
+        assert reason in repr(found)
+    alone = account.explore(Sequence(account.deposit, account.deposit))
+    assert alone.safe and is_green(alone)
+
+
+def test_a_time_out_can_fire_and_a_retry_can_overtake():
+    account = Account()
+
+    async def impatient():
+        try:
+            await asyncio.wait_for(account.deposit_slowly(), 3600)
+        except TimeoutError:
+            account.balance = -1
+
+    async def fails_once():
+        assert flownb.attempt() > 1
+        account.deposit()
+
+    assert {outcome.value for outcome in account.explore(impatient).outcomes} == {1, -1}
+    assert "fail" in repr(account.explore(step(account.deposit_slowly, timeout=3600)))
+    found = account.explore(step(fails_once, retries=1), account.deposit_slowly)
+    assert {outcome.value for outcome in found.outcomes} == {1, 2}
+
+
+def test_a_sample_is_compared_with_the_serial_orders():
+    account = Account()
+    found = account.explore(*[step(lambda: account.deposit_slowly(20), on="async")] * 3, most=20)
+    assert not found.complete and sum(order.serial for order in found.orders) == 6
+    assert [o.value for o in found.outcomes if o.serial] == [3] and len(found.races) == 14
+
+
+def test_a_lost_update_between_branches_or_sub_tasks_is_a_race():
+    account = Account()
+
+    def branch(who):
+        async def read():
+            account.seen[who] = account.balance
+
+        async def write():
+            account.balance = account.seen[who] + 1
+
+        return Sequence(read, write)
+
+    async def both():
+        await asyncio.gather(account.deposit_slowly(), account.deposit_slowly())
+
+    for found in (account.explore(branch("a"), branch("b")), account.explore(both)):
+        assert (len(found.races), len(found.orders)) == (4, 6)
+
+
+def test_an_experiment_takes_no_real_lock():
+    flow, observe, reset = deposits(lambda: flownb.uses("account"))
+    with flownb.uses("account"):
+        assert explore(flow, observe, reset).safe
+        assert flownb.check_idempotent(flow, observe, reset).status == "found"
+
+
+def test_declared_resources_are_taken_all_or_none():
+    account = Account()
+
+    async def nests():
+        async with flownb.uses("keyboard"):
+            await asyncio.sleep(0.01)
+            async with flownb.uses("excel"):
+                await account.deposit_slowly()
+
+    declares = step(account.deposit_slowly, uses="excel,keyboard")
+    for branches in ((nests, declares), (declares, nests)):
+        assert account.explore(*branches).safe
+        for _ in range(5):
+            assert flownb.run(Parallel(*branches)).state == "done"

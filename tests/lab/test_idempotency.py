@@ -8,6 +8,7 @@ import pytest
 import flownb
 from flownb import FlowError, Sequence, check_idempotent
 from flownb.lab.crashes import AFTER, BEFORE
+from flownb.views.labels import STYLES
 
 ROWS = [{"number": 1}, {"number": 2}, {"number": 3}]
 
@@ -151,10 +152,94 @@ def test_a_handler_can_crash_before_each_of_its_own_records():
     assert check_idempotent(handle, *bench, items=ROWS).unsafe == ["handle, step mail"]
 
 
-def test_past_the_bound_it_samples_and_says_so():
-    tests = [check_idempotent(Sequence(*[dict] * 10), list, list, most=5) for _ in range(2)]
-    assert "5 crash points (a sample of the 20" in repr(tests[0])
+def mailing(last):
+    done, flow = set(), flownb.Flow()
+    flow.task(lambda: range(250), name="numbers")
+    flow.task(lambda number: done.add(number), name="harmless", each="numbers")
+    flow.task(lambda harmless: last(done), name="last")
+    return flow, lambda: done, done.clear
+
+
+def test_a_sample_is_seeded_and_is_no_proof():
+    tests = [check_idempotent(*mailing(len), most=8) for _ in range(2)]
+    assert "Not tested: only 8 crash points (a sample of the 504" in repr(tests[0])
+    assert tests[0].status == "not tested" and not tests[0].safe
     assert tests[0].table.equals(tests[1].table)
+
+
+def test_a_sample_has_a_crash_after_each_task():
+    test = check_idempotent(*mailing(lambda done: done.add(f"mail {len(done)}")), most=1)
+    assert (test.status, test.unsafe, len(test.trials)) == ("found", ["last"], 6)
+
+
+def test_what_was_not_tested_is_not_called_safe(tmp_path):
+    path, lines = tmp_path / "there.txt", []
+    path.write_text("old")
+
+    class Existing(flownb.Task):
+        def output(self):
+            return flownb.LocalFileTarget(path)
+
+        def run(self):
+            lines.append("mail")
+
+    class Later(flownb.Task):
+        def requires(self):
+            return Existing()
+
+        def run(self):
+            lines[:] = ["report"]
+
+    def fails(item):
+        raise ValueError("always")
+
+    append, bench = Sequence(lambda: lines.append(1)), (lambda: lines, lines.clear)
+    for test, reason in [
+        (check_idempotent(Existing(), *bench), "had no need to run"),
+        (check_idempotent(Later(), *bench), "had no need to run"),
+        (check_idempotent(print, *bench, items=[]), "no task or item"),
+        (check_idempotent(fails, *bench, items=ROWS), "nothing succeeded"),
+        (check_idempotent(append, lambda: None, lines.clear), "returned None"),
+        (check_idempotent(append, list, lines.clear), "sees the same before"),
+    ]:
+        assert test.status == "not tested" and not test.safe and reason in repr(test)
+        assert STYLES["done"].colour not in test._repr_html_()
+
+
+@pytest.mark.parametrize("kind", ["set", "flag", "attribute", "handler"])
+def test_a_guard_that_is_only_in_memory_is_not_called_safe(kind):
+    class Guard:
+        done = False
+
+    sent, seen, done, guard = [], set(), False, Guard()
+
+    def by_set(item=None):
+        if "ada" not in seen:
+            sent.append("ada")
+        seen.add("ada")
+
+    def by_flag():
+        nonlocal done
+        sent.extend([] if done else ["ada"])
+        done = True
+
+    def by_attribute():
+        sent.extend([] if guard.done else ["ada"])
+        guard.done = True
+
+    def reset():
+        nonlocal done
+        done = guard.done = False
+        sent.clear()
+        seen.clear()
+
+    if kind == "handler":
+        test = check_idempotent(by_set, lambda: sent, reset, items=ROWS[:1])
+    else:
+        task = {"set": by_set, "flag": by_flag, "attribute": by_attribute}[kind]
+        test = check_idempotent(Sequence(task), lambda: sent, reset)
+    name = {"flag": "done", "attribute": "guard"}.get(kind, "seen")
+    assert test.status == "not tested" and f"rely on `{name}`, in memory" in repr(test)
 
 
 def test_what_cannot_be_tested_is_refused():

@@ -1,0 +1,112 @@
+"""The variables that a real crash would wipe, and that a simulated one has to put back."""
+
+import copy
+import gc
+from collections import deque
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import suppress
+from functools import partial
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
+
+from flownb.values import libraries
+
+_CONTAINERS = (list, set, dict, deque, bytearray)
+_WRAPPERS = (tuple, partial, MethodType, BuiltinMethodType)
+
+
+class SavedVariable(NamedTuple):
+    name: str
+    restore: Callable[[], bool]  # says whether there was a change to undo
+
+
+class Memory:
+    """The state that tasks can reach. What `observe` can reach stands for the outside world."""
+
+    def __init__(self, observe: object) -> None:
+        self._world = {key for key, _ in _reach("", observe, set())}
+        self._saved: dict[object, SavedVariable] = {}
+        self._seen: set[int] = set()
+
+    def save(self, name: str, root: object) -> None:
+        """Remember what can be reached from here, as it is when it is first met."""
+        for key, saved in _reach(name, root, self._seen):
+            if key not in self._world:
+                self._saved.setdefault(key, saved)
+
+    def wipe(self) -> list[str]:
+        """Undo the changes, and return the names of the variables that had some."""
+        return sorted({saved.name for saved in self._saved.values() if saved.restore()})
+
+
+def _reach(name: str, root: object, seen: set[int]) -> Iterator[tuple[object, SavedVariable]]:
+    pending: list[tuple[str, Any]] = [(name, root)]
+    for name, value in pending:  # grows
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, FunctionType):
+            if not libraries.is_local(value.__module__):
+                continue
+            code, space = value.__code__, value.__globals__
+            pending += zip(code.co_freevars, value.__closure__ or (), strict=True)
+            pending += [(value.__name__, each) for each in (value.__defaults__, vars(value))]
+            for used in _names(code) & space.keys():
+                pending.append((used, space[used]))
+                yield (
+                    (id(space), used),
+                    SavedVariable(used, partial(_rebind, space, used, space[used])),
+                )
+        elif isinstance(value, CellType):
+            with suppress(ValueError):  # it is not assigned yet
+                pending.append((name, value.cell_contents))
+                yield id(value), SavedVariable(name, partial(_refill, value, value.cell_contents))
+        elif isinstance(value, _CONTAINERS):
+            pending += [(name, member) for member in gc.get_referents(value)]
+            yield id(value), SavedVariable(name, partial(_put_back, value, copy.copy(value)))
+        elif isinstance(value, _WRAPPERS):
+            pending += [(name, part) for part in gc.get_referents(value)]
+        elif isinstance(value, type | ModuleType):
+            if libraries.is_local(value.__module__ if isinstance(value, type) else value.__name__):
+                pending += [(n, member) for n, member in vars(value).items() if n != "__builtins__"]
+        elif isinstance(value, SimpleNamespace) or libraries.is_local(type(value).__module__):
+            pending += [(name, type(value)), (name, getattr(value, "__dict__", None))]
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*map(_names, inner))
+
+
+def _rebind(space: MutableMapping[str, Any], name: str, old: object) -> bool:
+    changed, space[name] = space.get(name) is not old, old
+    return changed
+
+
+def _refill(cell: CellType, old: object) -> bool:
+    changed, cell.cell_contents = cell.cell_contents is not old, old
+    return changed
+
+
+def _put_back(container: Any, old: Any) -> bool:
+    if _identities(container) == _identities(old):
+        return False
+    container.clear()
+    (container.update if isinstance(container, set | dict) else container.extend)(old)
+    return True
+
+
+def _identities(container: Any) -> set[tuple[object, int]]:
+    """Identify the members without comparing them, which arrays would not allow."""
+    if isinstance(container, set):
+        return {(None, id(member)) for member in container}
+    members = container.items() if isinstance(container, dict) else enumerate(container)
+    return {(place, id(member)) for place, member in members}
