@@ -1,7 +1,7 @@
 """One cell of the notebook, plain or task: its state, and the result that it last left."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -111,6 +111,7 @@ class Result:
     seconds: float = 0.0  # that it took to make
     stored: Mapping[str, Any] = field(default_factory=dict)  # as a step in the history has it
     last: Any = None  # the value of its last expression
+    items: Callable[[], Any] | None = None  # makes their table, for a run that reuses this
 
     @property
     def written_names(self) -> list[str]:

@@ -81,6 +81,7 @@ class Goal:
     pull_for: Cell | None = None  # the plain cell that waits for it
     partial: bool = False  # it looks at nothing outside for a cell that was not executed since
     background: bool = False
+    is_comparison: bool = False  # it is run for its time, which is no news for the cells' lines
     until: Source | None = None
     left_out: Cell | None = None  # the first of the cells at the bottom that may have gone
     requested: Cell | None = None  # under every-cell: the one that the kernel is executing

@@ -38,6 +38,7 @@ from flownb.flow.functions import REMOTE
 from flownb.flow.item_runnable import CachedBatch
 from flownb.flow.items import ItemNode
 from flownb.flow.options import RunOptions
+from flownb.flow.progress import Progress
 from flownb.flow.run_store import RunStore
 from flownb.flow.version import Lost
 from flownb.flow.work import Verdict, Work
@@ -355,7 +356,11 @@ class CellWork(Work):
             end = self.executor.gather(batch, self.driver.now())
         except ConflictError as error:
             return self.sequencer.start_over(cell, error.reason, 0.0)
-        conflict = self._succeeded(cell, before) if end.state in ev.SUCCEEDED else None
+        if end.state not in ev.SUCCEEDED:
+            return end
+        assert cell.result is not None
+        cell.result.items = batch.table_when_reused()
+        conflict = self._succeeded(cell, before)
         return [conflict, end] if conflict else end
 
     def _succeeded(self, cell: Cell, before: Result | None) -> ev.Conflicted | None:
@@ -485,6 +490,12 @@ class CellWork(Work):
             raise FlowError(
                 f'the value of task "{task}" has since been changed in place, and is not stored.'
             ) from None
+
+    def item_table(self, task: str, progress: Progress) -> Any:
+        result = self.nodes.cells[task].result
+        if progress.rows[task].state == "reused" and result and result.items:
+            return result.items()
+        return super().item_table(task, progress)
 
     @_locked
     def preview(self) -> list[ev.Event]:

@@ -42,7 +42,7 @@ def write(
             name: "[hidden]" if is_secret(name, value) else mask(value)
             for name, value in params.items()
         },
-        heading=markup.heading(progress),
+        heading=markup.heading(progress, "only plain cells" if execution else "no tasks"),
         graph=graph.html(progress),
         table=markup.table(progress),
         of_notebook=execution is not None,
@@ -54,14 +54,14 @@ def write(
 
 def _notebook_rows(execution: "Execution") -> Iterator[Row]:
     """The tasks and the plain cells, as they stand in the notebook."""
-    in_cells = set()
+    in_cells, clock = set(), execution.progress.opened.clock
     for number, cell, row in execution.rows():
         if row and not (row.node.plain and cell.execution_count):
             in_cells.add(row.node.name)
             yield row
         else:
             failed = row is not None and row.state == "failed"
-            shown: Any = [masked(event) for event in _events(cell.outputs)]
+            shown: Any = [masked(event) for event in _events(cell.outputs, clock)]
             trace = row.traceback or row.error if row and failed else ""
             state = "failed" if failed else "done"
             yield Row(Node(f"cell [{number}]"), state, output=shown, traceback=trace)
@@ -69,10 +69,10 @@ def _notebook_rows(execution: "Execution") -> Iterator[Row]:
     yield from (row for row in functions if row.node.name not in in_cells)
 
 
-def _events(outputs: list[Any]) -> Iterator[ev.Event]:
+def _events(outputs: list[Any], clock: float) -> Iterator[ev.Event]:
     for each in outputs:
         if each.output_type == "stream":
             yield ev.Printed(0.0, "", each.text, each.name)
-        # The page opens with a dashboard, so that of a `%flow run` cell is left out.
-        elif "data" in each and "flownb-table" not in each.data.get("text/html", ""):
+        # The page opens with the dashboard of the notebook's own run, which began at `clock`.
+        elif "data" in each and each.metadata.get("flownb_run") != clock:
             yield ev.Displayed(0.0, "", each.data, each.metadata)

@@ -4,6 +4,7 @@ Logic looks only at `Reason.code` and `Reason.fields`. The store keeps a code's 
 never changes once released, while its English may change freely.
 """
 
+from collections.abc import Iterable
 from enum import Enum, unique
 from typing import Any
 
@@ -162,6 +163,7 @@ class Code(Enum):
 
     # Why a cell waits for another.
     AFTER = "after `{0}`: {1}"
+    BOTH = "{0}, and {1}"
     GIVES = "it gives `{all:, }`"
     TOLD_TO_FOLLOW = "--after says so"
     MUTATES = "it changes `{all:, }`"
@@ -318,3 +320,18 @@ def clauses(text: str) -> tuple[str, ...]:
     if isinstance(text, Reason) and text.code is Code.CLAUSES:
         return tuple(clause for field in text.fields for clause in clauses(field))
     return (text,) if text else ()
+
+
+def one_wait_a_cell(texts: Iterable[str]) -> list[str]:
+    """Merge the reasons to wait for the same cell into the first of them."""
+    merged: dict[object, Any] = {}
+    for text in dict.fromkeys(texts):
+        has_advice = code_of(text) in (Code.LIFT_BY_SEED, Code.LIFT_BY_COPY)
+        wait: Any = text.fields[0] if isinstance(text, Reason) and has_advice else text
+        key = wait.fields[:1] if code_of(wait) is Code.AFTER else text
+        if key in merged:  # advice that lifts one cause no longer lifts the wait
+            earlier = merged[key] if merged[key].code is Code.AFTER else merged[key].fields[0]
+            merged[key] = Code.AFTER(wait.fields[0], Code.BOTH(earlier.fields[1], wait.fields[1]))
+        else:
+            merged[key] = text
+    return list(merged.values())

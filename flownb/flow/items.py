@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby, islice
 from numbers import Integral
@@ -117,17 +117,29 @@ class Batch:
         return gathered(self.results, self.labels(), self.node.name)
 
     def table(self, progress: Progress) -> "pd.DataFrame":
-        import pandas as pd
-
         rows = []
         for index, (value, result) in enumerate(zip(self.values, self.results, strict=True)):
             row = progress.rows.get(f"{self.node.name}[{index}]")
             ran = (row.attempts, progress.wall(row)) if row else (0, 0.0)
             rows.append((value, self.states[index], result, self.errors.get(index, ""), *ran))
-        columns = ["item", "state", "result", "error", "attempts", "wall"]
-        return pd.DataFrame(rows, columns=columns, dtype=object).astype(
-            {"state": str, "error": str, "attempts": int, "wall": float}
+        return _table(rows)
+
+    def table_when_reused(self) -> Callable[[], "pd.DataFrame"]:
+        """Return what makes the table later, without keeping the batch and its run alive."""
+        values, results, errors = self.values, self.results, self.errors
+        return lambda: _table(
+            (value, "failed" if n in errors else "reused", results[n], errors.get(n, ""), 0, 0.0)
+            for n, value in enumerate(values)
         )
+
+
+def _table(rows: Iterable[tuple[object, ...]]) -> "pd.DataFrame":
+    import pandas as pd
+
+    columns = ["item", "state", "result", "error", "attempts", "wall"]
+    return pd.DataFrame(list(rows), columns=columns, dtype=object).astype(
+        {"state": str, "error": str, "attempts": int, "wall": float}
+    )
 
 
 def gathered(results: list[Any], labels: Any, task: str) -> Any:

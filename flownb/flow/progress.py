@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
-from flownb.engine.reasons import Code, clauses, code_of
+from flownb.engine.reasons import Code, clauses, code_of, one_wait_a_cell
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,6 +35,10 @@ class Row:
     cpu: float = 0.0
     saved: float = 0.0  # by reusing its result
     attempts: int = 0
+    runs: int = 1  # it may succeed, and then be needed again
+    earlier_attempts: int = 0  # those of its earlier runs
+    between_runs: float = 0.0  # seconds
+    succeeded_at: float | None = None  # and it has not started since
     spans: list[Span] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     error: str = ""  # why it did not succeed
@@ -56,11 +60,18 @@ class Row:
         queued = [Code.WAITED_FOR(self.queued_for)] if self.queued_for else []
         said = (clause for text in (self.error, *self.notes, *queued) for clause in clauses(text))
         # What nearly every task says goes last, where a narrow column can do without it.
-        return sorted(dict.fromkeys(said), key=lambda clause: code_of(clause) in _USUAL)
+        return sorted(one_wait_a_cell(said), key=lambda clause: code_of(clause) in _USUAL)
 
     @property
     def reason(self) -> str:
         return "; ".join(self.remarks)
+
+    def begin(self, time: float) -> None:
+        self.state, self.start = "running", time if self.start is None else self.start
+        if self.succeeded_at is not None:
+            self.runs, self.earlier_attempts = self.runs + 1, self.attempts
+            self.between_runs += time - self.succeeded_at
+            self.succeeded_at = None
 
     def start_over(self) -> None:
         self.state, self.end, self.error, self.superseded = "pending", None, "", bool(self.output)
@@ -153,21 +164,23 @@ class Progress:
         parent = self.rows.get(row.node.parent)
         match event:
             case ev.Started() if row.state in LIVE:  # else it was cancelled in the same breath
-                row.state, row.error, row.traceback = "running", "", ""
-                row.start = event.time if row.start is None else row.start
+                row.begin(event.time)
+                row.error = row.traceback = ""
                 row.attempts += 1
                 row.queued_for = event.queued_for or row.queued_for
                 row.spans.append(Span(event.time, None, event.where))
                 if row.superseded:
                     row.output, row.superseded = [], False
                 if parent:
-                    parent.start = event.time if parent.start is None else parent.start
-                    parent.state, parent.attempts = "running", max(parent.attempts, row.attempts)
+                    parent.begin(event.time)
+                    parent.attempts = max(parent.attempts, row.attempts)
             case ev.Ended():
                 # A task that ran, and was then found up to date in a later pass, did run.
                 ran = event.state == "reused" and row.attempts
                 row.state = "done" if ran else event.state
                 row.end = row.spans[-1].end if ran and row.spans else event.time
+                if row.state == "done" and row.attempts and row.succeeded_at is None:
+                    row.succeeded_at = event.time
                 row.traceback, row.bookmark = event.traceback, ""
                 row.saved = 0.0 if row.attempts else event.saved
                 self._pause(row, event.time, event.cpu)
@@ -218,7 +231,8 @@ class Progress:
     def wall(self, row: Row) -> float:
         if row.start is None:
             return 0.0
-        return (self.now if row.end is None else row.end) - row.start
+        end = row.succeeded_at or (self.now if row.end is None else row.end)
+        return end - row.start - row.between_runs
 
     def saved(self) -> tuple[float, float]:
         """Return the seconds that reuse has spared, and those that overlap has.

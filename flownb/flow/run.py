@@ -3,9 +3,11 @@
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from flownb.engine import events as ev
+from flownb.engine.context import current
 from flownb.engine.errors import FlowError, TaskError, suggest
 from flownb.engine.reasons import Code, code_of
 from flownb.flow.driver import Driver
@@ -75,6 +77,8 @@ class RunRecord(Displayable):
 
 
 class Run(RunRecord):
+    is_blocking = False  # the cell that started it waits for it
+
     def __init__(self, work: Work, *, echo: bool = False) -> None:
         driver = getattr(work, "driver", None)
         self.driver = driver if isinstance(driver, Driver) else Driver(work, echo=echo)
@@ -97,7 +101,7 @@ class Run(RunRecord):
     def items(self, task: object) -> "pd.DataFrame":
         """Return one row for each item of a task that has `each`."""
         name = self._row(task).node.name
-        return self.driver.work.batch(name).table(self.progress)
+        return self.driver.work.item_table(name, self.progress)
 
     def wait(self, timeout: float | None = None) -> "Run":
         """Wait for the run to end, however it does. An interrupt stops it immediately."""
@@ -169,6 +173,11 @@ def run_here(work: Work) -> Run:
     if hasattr(loop, "on_shared_loop") and loop.on_shared_loop():  # type: ignore[union-attr]
         return cast(Run, awaited(run_on_loop(work)))  # blocking would starve its async tasks
     run = Run(work, echo=True)
+    if hasattr(shell(), "kernel") and current.get() is None:
+        # Nobody has this run yet, so only a dashboard's field can answer its bookmark.
+        run.is_blocking = True
+        show = partial(Displayable.viewer, run)
+        run.driver.bookmarks.on_first = partial(run.driver.wake_owner, show)
     with run.driver.interruptible():
         run.driver.open()
         run.driver.serve()

@@ -31,6 +31,7 @@ private_locks: ContextVar[dict[str, Any] | None] = ContextVar("flownb.locks", de
 class Bookmarks:
     def __init__(self, driver: Host) -> None:
         self._driver = driver
+        self.on_first: Callable[[], None] | None = None  # called when the first one opens
         self._lock = threading.Lock()
         self._open: dict[str, tuple[str, Future[Any]]] = {}
         self._answered: dict[str, tuple[Future[Any], object]] = {}
@@ -50,6 +51,9 @@ class Bookmarks:
             self._open[name] = (job.task, future)
             job.kill = kill or future.cancel  # type: ignore[assignment]
             driver.post(ev.Idled(driver.now(), job.task, name))  # before anyone can answer
+            announce, self.on_first = self.on_first, None
+        if announce:
+            announce()
         try:
             if job.over:
                 future.cancel()

@@ -4,7 +4,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from flownb.cache.history import Outcome
 from flownb.engine.context import Host
@@ -14,7 +14,11 @@ from flownb.engine.graph import Node
 from flownb.engine.scheduler import Scheduler
 from flownb.flow.items import Batch, ItemNode
 from flownb.flow.options import RunOptions, task_name
+from flownb.flow.progress import Progress
 from flownb.lanes.job import Job
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Verdict = Event | list[Event] | None
 """What happens to a task instead of running. None lets it run."""
@@ -110,7 +114,7 @@ class Work(ABC):
     def name_of(self, task: object) -> str:
         return task_name(task)
 
-    def batch(self, task: str) -> Batch:
+    def item_table(self, task: str, progress: Progress) -> "pd.DataFrame":
         if task not in self.batches:
             raise TaskError(f'task "{task}" has no items in this run.')
-        return self.batches[task]
+        return self.batches[task].table(progress)

@@ -129,6 +129,7 @@ class Commands:
         logs: dict[str, list[Event]] = {}
         for title, options in settings.items():
             work = session.flow().work(given.tasks, options)
+            work.goal.is_comparison = True
             with notebook.lock:
                 unnamed = [
                     c.name

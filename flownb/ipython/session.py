@@ -196,7 +196,8 @@ class Session:
         return StopFile(self.notebook.folder, self.notebook.page.saved.path or "a notebook")
 
     def show(self, work: CellWork, run: RunRecord) -> None:
-        self._lines.show_run(work.nodes, run.progress)
+        if not work.goal.is_comparison:
+            self._lines.show_run(work.nodes, run.progress)
 
     def after_cell(self) -> None:
         """Update the status lines, also for a run that was started from Python."""

@@ -18,7 +18,7 @@ from flownb.cells.prediction import info_at, predict
 from flownb.cells.staleness import changed_files, has_same_code, root_causes
 from flownb.engine.access import variable
 from flownb.engine.errors import suggest
-from flownb.engine.reasons import Code, Reason
+from flownb.engine.reasons import Code, Reason, one_wait_a_cell
 from flownb.flow.progress import Progress
 from flownb.ipython import edits
 from flownb.values.info import kind_of
@@ -210,4 +210,4 @@ def _waits(cell: Cell, notebook: Notebook) -> list[str]:
         )
 
     edges = list(filter(is_worth_saying, dependencies(cell, notebook, lambda c: bool(c.name))))
-    return [edge.sentence(advice=True) for edge in edges[-MAX_WAITS_SHOWN:]]
+    return one_wait_a_cell(edge.sentence(advice=True) for edge in edges)[-MAX_WAITS_SHOWN:]

@@ -12,6 +12,7 @@ from flownb.flow.trees import Step, step
 from flownb.views.labels import duration
 
 KINDS = ("waiting", "computing")
+_KEEPS_LOOP = "both are on the one event loop, and a coroutine that never awaits keeps it"
 
 
 def branch(
@@ -54,6 +55,9 @@ def explain_order(progress: Progress) -> Iterator[str]:
         if blockers := [(other, cause) for other in over if (cause := _why_blocked(other, row))]:
             other, cause = max(blockers, key=lambda found: found[0].end or 0.0)
             yield f'{name} could not start until "{other.node.name}" had ended: {cause}.'
+        elif starved := [o for o in beside if _share_the_loop(o, row) and _blocked_the_loop(row)]:
+            others = quoted(other.node.name for other in starved)
+            yield f"{name} kept {others} from going on, so their lines are serial: {_KEEPS_LOOP}."
         elif beside:
             reasons = "; ".join(f'"{other.node.name}" {_why_free(other, row)}' for other in beside)
             others = quoted(other.node.name for other in beside)
@@ -67,8 +71,8 @@ def explain_order(progress: Progress) -> Iterator[str]:
 def _why_blocked(earlier: Row, later: Row) -> str:
     if earlier.node.lane == "sync":
         return "a sync branch keeps the scheduler's thread, even while it waits"
-    if earlier.node.lane == later.node.lane == "async" and _blocked_the_loop(earlier):
-        return "both are on the one event loop, and a coroutine that never awaits keeps it"
+    if _share_the_loop(earlier, later) and _blocked_the_loop(earlier):
+        return _KEEPS_LOOP
     if later.queued_for and earlier.node.lane == later.node.lane:
         return f"it had to wait for {later.queued_for}"
     return ""
@@ -87,3 +91,7 @@ def _why_free(row: Row, later: Row) -> str:
 
 def _blocked_the_loop(row: Row) -> bool:
     return Code.BLOCKED_LOOP in map(code_of, row.notes)
+
+
+def _share_the_loop(one: Row, other: Row) -> bool:
+    return one.node.lane == other.node.lane == "async"

@@ -2,25 +2,65 @@
 
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from flownb.engine import events as ev
+from flownb.engine.context import current
 from flownb.flow.options import RunOptions
 from flownb.flow.run import RunRecord
 from flownb.flow.trees import Parallel, TreeWork, step
 from flownb.lab.branches import compute
 from flownb.lab.trials import run_quietly
+from flownb.lanes.job import summary
 
-__all__ = ["check", "compute", "interleaved", "overlap", "printed", "report_cpus", "slow_server"]
+__all__ = [
+    "compute",
+    "holding",
+    "interleaved",
+    "marking",
+    "most_requests_at_once",
+    "printed",
+    "report_cpus",
+    "slow_server",
+]
 
 SERVER_SECONDS = 0.4
+_requests: list[int] = []  # 1 as each comes, and -1 as it is answered
 
 
-def check(passed: object, hint: str) -> None:
-    """Mark an exercise. It never raises, so that Run All gets past one that is not done yet."""
-    print("✓ Correct." if passed else f"✗ Not yet. {hint}")
+class _WrongAnswer(Exception):
+    pass
+
+
+def _require(passed: object, hint: object) -> None:
+    if not passed:
+        raise _WrongAnswer(hint)
+
+
+@contextmanager
+def marking() -> Iterator[Callable[[object, object], None]]:
+    """Mark an exercise by a block of `require(rule, hint)` calls, up to the first that is broken.
+
+    It never raises, so that Run All gets past an exercise that is not done yet.
+    """
+    try:
+        yield _require
+    except _WrongAnswer as wrong:
+        print(f"✗ Not yet. {wrong}")
+    except Exception as error:
+        print(f"✗ Not yet. {summary(error)}")
+    else:
+        print("✓ Correct.")
+
+
+def holding() -> set[str]:
+    """Return the resources that the running task holds."""
+    attempt = current.get()
+    return set(attempt.held if attempt else ())
 
 
 def printed(run: RunRecord) -> list[str]:
@@ -33,12 +73,6 @@ def interleaved(run: RunRecord) -> bool:
     """Return whether a task printed between two lines of another."""
     turns = [task for task, _ in groupby(e.task for e in run.events if isinstance(e, ev.Printed))]
     return len(turns) > len(set(turns))
-
-
-def overlap(run: RunRecord, one: str, other: str) -> bool:
-    """Return whether two tasks were under way at the same moment."""
-    times = run.timings.set_index("task").loc[[one, other]]
-    return bool(times["start"].max(skipna=False) < times["end"].min(skipna=False))
 
 
 def report_cpus() -> None:
@@ -61,7 +95,9 @@ def report_cpus() -> None:
 
 class _SlowHandler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
+        _requests.append(1)
         time.sleep(SERVER_SECONDS)
+        _requests.append(-1)
         self.send_response(200)
         self.send_header("Content-Type", "text/plain")
         self.end_headers()
@@ -77,3 +113,10 @@ def slow_server() -> str:
     server = ThreadingHTTPServer(("127.0.0.1", 0), _SlowHandler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return f"127.0.0.1:{server.server_port}"
+
+
+def most_requests_at_once() -> int:
+    """Return how many requests the slow server has had in hand at once, since this was asked."""
+    most = max(accumulate(_requests), default=0)
+    _requests.clear()
+    return most

@@ -34,6 +34,7 @@ class Interleaving:
     choices: Choices
     serial: bool  # each branch, task and sub-task, once begun, ended before another took a step
     untested: str
+    has_time_out: bool
 
 
 @dataclass(slots=True)
@@ -237,7 +238,9 @@ def _run_order(
         run = RunRecord(stepper.log)
         result = fixture.observe(stepper.deadlock or problem_of(run))
     steps = tuple(stepper.steps)
-    order = Interleaving(steps, result, tuple(made), _is_serial(taken), stepper.untested)
+    order = Interleaving(
+        steps, result, tuple(made), _is_serial(taken), stepper.untested, stepper.has_time_out
+    )
     return OrderRun(order, run, open_choices)
 
 

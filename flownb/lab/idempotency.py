@@ -121,7 +121,9 @@ def check_idempotent(
         with folder as scratch, subject.trial():
             fixture.reset()
             injector = CrashInjector(at, Memory(observe), wipes=wipes)
-            return injector, fixture.observe(attempt(injector, Path(scratch)))
+            result = fixture.observe(attempt(injector, Path(scratch)))
+            injector.memory.wipe()  # each trial starts as a new process would
+            return injector, result
 
     before = None
     with subject.trial():

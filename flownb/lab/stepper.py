@@ -58,6 +58,7 @@ class Stepper(Driver):
         self.steps: list[str] = []  # the task that took each
         self.deadlock = ""
         self.untested = ""  # why real runs may go in a way that no order of steps does
+        self.has_time_out = False
         self._has_threads = False  # that tasks started for themselves
         self._choose = choose
         self._loop = shared_loop()
@@ -207,6 +208,7 @@ class Stepper(Driver):
         context, job = copy_context() if context is None else context, current.get()
         handle = asyncio.TimerHandle(when, callback, args, self._loop, context)
         if callback is not _SLEEP_CALLBACK:  # a time-out, which any wait may outlast
+            self.has_time_out = True
             self._ready.append(ReadyStep(partial(_run, handle), context, self._strand, handle))
         elif job and job.task in self.scheduler.resources.wants:
             self._polling.append((job.task, handle))
@@ -230,7 +232,9 @@ class Stepper(Driver):
         return future
 
     def _strand_of(self, job: Job) -> Strand:
-        return (*self._jobs[job.task][0].group, job.task)
+        node = self._jobs[job.task][0]
+        self.has_time_out |= bool(node.timeout)
+        return (*node.group, job.task)
 
     def _submit_coroutine(self, lane: AsyncLane, job: Job, context: Context) -> None:
         submitter, self._strand = self._strand, self._strand_of(job)

@@ -6,8 +6,9 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from decimal import Decimal
-from itertools import chain, repeat
+from itertools import chain, product, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,8 @@ from flownb.flow.targets import LocalFileTarget
 from flownb.queue import codec, inputs, transitions
 from flownb.queue.encryption import MASK
 from flownb.queue.errors import QueueError
-from flownb.queue.inputs import key_of
-from flownb.queue.schema import FINISHED, STATES, in_state
+from flownb.queue.inputs import key_bytes, key_of
+from flownb.queue.schema import FINISHED, HOLDS_KEY, STATES, in_state
 from flownb.queue.storage import Storage, Where, decode_tags
 
 if TYPE_CHECKING:
@@ -33,6 +34,10 @@ _ITEM_COLUMNS = (
     "id key state status priority tags batch attempt added due deadline started ended work_time "
     "worker host error result data"
 )
+_RETRIABLE = f"""
+    select id, key from items where {{}} and state = 'failed'
+    and (key is null or key not in (select key from items where {HOLDS_KEY})) order by id
+"""
 _ITEMS = """
 select page.id, null, state, status, priority, tags, batch, attempt, added,
     case when state = 'deferred' then moment end, page.deadline, started,
@@ -81,6 +86,29 @@ def narrow(where: Where, state: str | Iterable[str] | None, status: str | None) 
     if status is not None:
         condition, parameters = f"{condition} and status = ?", [*parameters, inputs.status(status)]
     return condition, parameters
+
+
+def with_key(storage: Storage, where: Where, typed: str) -> Where:
+    """Narrow to a key as a person types it: its parts between commas, each text or a number."""
+    columns = storage.settings.key
+    parts = [part.strip() for part in typed.split(",", len(columns) - 1)]
+    rows = (dict(zip(columns, each, strict=False)) for each in product(*map(_readings, parts)))
+    digests = [storage.encryption.digest(key_bytes(row, columns)) for row in rows]
+    return f"{where[0]} and key in ({','.join('?' * len(digests))})", [*where[1], *digests]
+
+
+def _readings(text: str) -> list[object]:
+    readings: list[object] = [text]
+    for kind in (int, float, dt.datetime.fromisoformat):
+        with suppress(ValueError):
+            readings.append(kind(text))
+    return readings
+
+
+def retriable(storage: Storage, where: Where) -> list[int]:
+    """Return the failed items that can come back together: the latest of each key that is free."""
+    rows = storage.read(_RETRIABLE.format(where[0]), where[1])
+    return sorted({key or item: item for item, key in rows}.values())
 
 
 def item_table(

@@ -9,17 +9,19 @@ import datetime as dt
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import Context
 from functools import cache
 from typing import Any
 
 import traitlets
 
-from flownb.engine.context import current
+from flownb.engine.context import current, unobserved
 from flownb.engine.errors import FlowError
 from flownb.queue import forecast, reports
 from flownb.queue.queue import Queue, WorkProgress
 from flownb.queue.schema import STATES
+from flownb.queue.storage import Where
 from flownb.tracing.output import shell
 from flownb.views import kernel, macros
 from flownb.views.display import watch
@@ -68,9 +70,11 @@ class ControlRoom:
         self._saved_state: object = None
         self._last_view: object = None
         self._last_top = ""
+        self._offered: list[int] = []  # the failed items whose retry waits to be confirmed
+        self._counted: object = None
 
     def open(self) -> None:
-        saved = self.saved()
+        self._counted, saved = self._counts(), self.saved()
         _bridge()
         _rooms[self.id] = self
         if len(_rooms) > MAX_ROOMS:
@@ -78,6 +82,16 @@ class ControlRoom:
         publish(saved, self.id, new=True)
         # An output of its own, since replacing the saved one would take the focus from a field.
         shell().display_pub.publish({"text/html": str(TEMPLATE.place(self.id)), "text/plain": ""})
+
+    def catch_up(self) -> None:
+        """Bring the saved room up to date, if no page asks for that, as in an unattended run."""
+        with suppress(FlowError), unobserved():  # the queue may have been closed
+            if self._last_view is None and (counts := self._counts()) != self._counted:
+                self._counted = counts
+                self._refresh_top()
+
+    def _counts(self) -> object:
+        return self._queue.counts(), self._queue.paused
 
     def saved(self, top: str = "") -> dict[str, str]:
         top, (table, position, _) = top or self._top()[0], self._table({})
@@ -97,10 +111,14 @@ class ControlRoom:
             # The forecast reads the whole backlog, which turning a page should not wait for.
             browsing = self._last_view not in (None, view) and not request.get("do")
             self._last_view = view
+            if browsing:
+                self._offered = []
             parts["top"] = self._last_top if browsing and self._last_top else self._refresh_top()
             parts |= {
                 "paused": self._storage.paused,
                 "encrypted": bool(self._storage.encryption.cipher),
+                "keyed": bool(self._storage.settings.key),
+                "offered": len(self._offered),
             }
             parts["table"], parts["position"], parts["pages"] = self._table(view)
             parts["detail"] = self._detail(view)
@@ -127,8 +145,19 @@ class ControlRoom:
                 queue.retry(view["item"])
                 return f"Item {view['item']} is pending again."
             case "retry all":
-                failed = queue.items("failed", tags=view["tags"], status=view["status"] or None)
-                return f"{len(queue.retry(failed['id'])):,} failed item(s) are pending again."
+                where = self._where(view | {"state": "failed"})
+                self._offered = reports.retriable(self._storage, where)
+                left = reports.counts(self._storage, where)["failed"] - len(self._offered)
+                twins = (
+                    f" {left:,} will stay failed, as another item has the same key." if left else ""
+                )
+                return f"{len(self._offered):,} failed item(s) can be retried.{twins}"
+            case "confirm":
+                still = set(reports.retriable(self._storage, self._storage.where(None, None)))
+                chosen, self._offered = [item for item in self._offered if item in still], []
+                return f"{len(queue.retry(chosen)):,} failed item(s) are pending again."
+            case "cancel":
+                self._offered = []
             case "priority" if request["priority"] is not None:
                 queue.get(view["item"]).update(priority=request["priority"])
                 return f"Item {view['item']} has priority {request['priority']}."
@@ -144,10 +173,14 @@ class ControlRoom:
         html = TEMPLATE.top(storage.name, storage.paused, encrypted, counts, ahead, width, bars)
         return str(html), (counts, storage.paused, ahead.on_time)
 
+    def _where(self, view: dict[str, Any]) -> Where:
+        where = self._storage.where(view.get("tags"), None)
+        if key := view.get("key", "").strip():
+            where = reports.with_key(self._storage, where, key)
+        return reports.narrow(where, view.get("state") or None, view.get("status") or None)
+
     def _table(self, view: dict[str, Any]) -> tuple[str, str, int]:
-        storage = self._storage
-        where = storage.where(view.get("tags"), None)
-        where = reports.narrow(where, view.get("state") or None, view.get("status") or None)
+        storage, where = self._storage, self._where(view)
         total = sum(reports.counts(storage, where).values())
         pages = max(1, -(-total // PAGE_SIZE))
         first = min(view.get("page", 0), pages - 1) * PAGE_SIZE
@@ -198,6 +231,11 @@ def _bridge() -> ControlRoomBridge:
         # In an empty context, so that its thread is not taken for part of a task.
         Context().run(executor.submit, reply, request)
 
+    def after_cell() -> None:
+        for room in list(_rooms.values()):
+            room.catch_up()
+
+    shell().events.register("post_execute", after_cell)
     bridge.on_msg(lambda _, request, buffers: on_message(request))
     kernel.listen(bridge.model_id, on_message)
     return bridge

@@ -10,6 +10,7 @@ from typing import Any
 import traitlets
 
 from flownb.engine.errors import FlowError
+from flownb.flow.progress import Progress
 from flownb.flow.run import Run
 from flownb.views import graph, kernel, markup, output, page, text
 from flownb.views.layout import Layout, lay_out, shape_of
@@ -49,7 +50,7 @@ class DashboardWidget(Widget):
     table = traitlets.Unicode().tag(sync=True)
     log = traitlets.Unicode().tag(sync=True)
     outputs: Any = traitlets.List().tag(sync=True)  # (task, HTML) for each row that is open
-    bookmarks: Any = traitlets.List().tag(sync=True)  # (name, task)
+    bookmarks: Any = traitlets.List().tag(sync=True)  # (name, task, which of its waits)
     receives_clicks = traitlets.Bool(True).tag(sync=True)
 
 
@@ -85,7 +86,7 @@ class Dashboard:
         # Each part at its own pace, so that a long table does not hold back the counts.
         painters: dict[str, Callable[[], object]] = {
             "heading": lambda: markup.heading(progress),
-            "bookmarks": lambda: [(r.bookmark, n) for n, r in progress.rows.items() if r.bookmark],
+            "bookmarks": lambda: _open_bookmarks(progress),
             "graph": self._graph,
             "table": lambda: markup.table(progress, live=True),
             "log": lambda: markup.log(progress),
@@ -132,17 +133,20 @@ class Dashboard:
                 self._run.stop()
             case {"do": "open", "tasks": list(tasks)}:
                 self._open = tasks
-            case {"do": "resume", "bookmark": str(name), "text": str(answer)}:
+            case {"do": "resume", "bookmark": [str(name), task, turn], "text": str(answer)}:
+                if (name, task, turn) not in _open_bookmarks(self._run.progress):
+                    return  # a second answer must not go to the next bookmark of that name
                 try:
                     self._run.resume_bookmark(name, answer)
-                except FlowError as error:  # it has been answered from elsewhere, or cancelled
+                except FlowError as error:  # it has just been answered from elsewhere
                     self._progress.notes.append(str(error))
 
     def finish(self) -> None:
         try:
             progress = self._run.progress
             html, plain = markup.dashboard(progress, self._open), text.timings(progress)
-            page.publish({"text/html": html, "text/plain": plain}, self._id, new=False)
+            metadata = {"flownb_run": progress.opened.clock}
+            page.publish({"text/html": html, "text/plain": plain}, self._id, metadata, new=False)
         finally:
             self._layout_thread.shutdown(wait=False)
             kernel.unlisten(self._widget.model_id)
@@ -151,3 +155,7 @@ class Dashboard:
                 self._widget.graph = self._widget.table = self._widget.log = ""
                 self._widget.outputs = []
             self._widget.close()
+
+
+def _open_bookmarks(progress: Progress) -> list[tuple[str, str, int]]:
+    return [(r.bookmark, task, len(r.spans)) for task, r in progress.rows.items() if r.bookmark]

@@ -59,7 +59,7 @@ def watch(run: Run, *, dashboard: bool = True, tick: Callback | None = None) -> 
 
 def follow(run: Run, *, dashboard: bool = True, tick: Callback | None = None) -> None:
     """Show a run that is served in the background, as `watch` does, but return at once."""
-    finished = _start(run, dashboard, tick, blocking=False)
+    finished = _start(run, dashboard, tick, blocking=run.is_blocking)
     if not _widgets_work():
         return
     events = shell().events

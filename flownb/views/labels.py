@@ -120,8 +120,10 @@ def reason_text(row: Row, progress: Progress) -> str:
     if row.queued_for in (WORKERS, PROCESSES) and progress.waited(row) < 0.005:
         reasons = [reason for reason in reasons if code_of(reason) is not Code.WAITED_FOR]
     waiting = f'at bookmark "{row.bookmark}"' if row.bookmark else ""
-    tries = f"an item took {row.attempts} attempts" if row.count else f"attempt {row.attempts}"
-    parts = [item_counts(row, progress), waiting, *reasons, tries if row.attempts > 1 else ""]
+    attempts = row.attempts - row.earlier_attempts
+    tries = f"an item took {attempts} attempts" if row.count else f"attempt {attempts}"
+    parts = [item_counts(row, progress), waiting, *reasons, tries if attempts > 1 else ""]
+    parts += [f"ran {row.runs} times" if row.runs > 1 else ""]
     return "; ".join(filter(None, parts))
 
 

@@ -80,14 +80,14 @@ def speed_ups(runs: Mapping[str, Progress]) -> list[str]:
     return verdicts
 
 
-def heading(progress: Progress) -> str:
+def heading(progress: Progress, if_empty: str = "no tasks") -> str:
     """Render the flow's name, state and counts, then the notes on the whole run."""
     state = None if progress.opened.preview else STYLES[progress.state]
     notes = list(dict.fromkeys(progress.notes))
     if len(notes) > MAX_NOTES:
         notes[MAX_NOTES - 1 : -1] = [f"… and {len(notes) - MAX_NOTES} more remarks"]
     counts = labels.count_states(progress)
-    html = str(RUN.heading(progress, state, counts, notes, labels.savings(progress)))
+    html = str(RUN.heading(progress, state, counts, notes, labels.savings(progress), if_empty))
     rows = shown_rows(progress)
     if len(rows) > VISIBLE_ROWS:
         failed = [row for row in rows if row.state == "failed"][:MAX_FAILURES]

@@ -58,6 +58,7 @@ def test_the_buttons_work_and_the_state_survives_reopening(open_notebook):
     press(room, "Retry")
     expect(room.get_by_role("status")).to_contain_text("only a failed item can be retried")
     press(room, "Retry failed")
+    press(room, "Yes, retry 1")
     expect(counts).to_contain_text("failed 0")
 
     press(room, "Pause")
@@ -106,3 +107,45 @@ q.work(handler, workers=2, deadline="2020-01-01")"""
     (notebook.folder / "open").touch()
     expect(dashboard).to_contain_text("was stopped: 2 completed, 0 failed, 20 left")
     assert queue.counts()["locked"] == 0
+
+
+def test_the_keyboard_is_the_rooms_and_an_item_is_found_by_its_key(open_notebook):
+    notebook, room, queue = set_up(open_notebook, secret="correct horse")
+    room.get_by_label("State").focus()
+    for key in "dda":
+        notebook.page.keyboard.press(key)
+    expect(room.get_by_label("State")).to_have_value("deferred")
+    expect(notebook.page.locator(".jp-Notebook .jp-Cell")).to_have_count(2)
+
+    room.get_by_label("State").select_option("")
+    room.get_by_label("Key").fill(" INV-23")
+    expect(room).to_contain_text("1 to 1 of 1")
+    room.locator(".flownb-items tbody tr").click()
+    expect(room.get_by_role("button", name="Set priority")).to_be_enabled()
+    room.get_by_label("Priority").fill("-1")
+    room.get_by_label("Priority").press("Enter")
+    expect(room.get_by_role("status")).to_contain_text("Item 23 has priority -1")
+    assert queue.next().key == "INV-23"
+
+
+def test_retry_failed_asks_first_and_passes_over_a_key_that_failed_twice(open_notebook):
+    _, room, queue = set_up(open_notebook)
+    queue.add([{"number": "INV-2"}], priority=-1)
+    queue.next().fail("still no such customer")
+    press(room, "Retry failed")
+    expect(room.get_by_role("status")).to_contain_text("2 failed item(s) can be retried. 1 will")
+    press(room, "Cancel")
+    expect(room.get_by_role("button", name="Cancel")).to_be_hidden()
+    assert queue.counts()["failed"] == 3
+    press(room, "Retry failed")
+    press(room, "Yes, retry 2")
+    expect(room.locator(".flownb-counts")).to_contain_text("failed 1")
+    assert list(queue.items("failed")["id"]) == [2]
+
+
+def test_after_a_pause_it_says_that_nobody_works(open_notebook):
+    notebook, room, _ = set_up(open_notebook, "q.work(lambda item: q.pause(), workers=3)")
+    notebook.run(2)
+    press(room, "Resume")
+    expect(room).not_to_contain_text("paused")
+    expect(room.locator(".flownb-forecast")).to_contain_text("nobody is working")

@@ -123,6 +123,19 @@ def test_a_bookmark_is_answered_while_the_cell_blocks(open_notebook):
     expect(notebook.output(1)).to_contain_text("chosen: dark blue")
 
 
+def test_each_bookmark_of_a_tree_gets_one_answer(open_notebook):
+    ask = "async def ask():\n    return [await flownb.bookmark('word') for _ in range(2)]"
+    notebook = open_notebook("import flownb", ask, "flownb.run(flownb.Sequence(ask))['ask']")
+    notebook.run_all(wait=False)
+    field = notebook.output(2).get_by_label("word")
+    field.fill("one")
+    notebook.output(2).get_by_role("button", name="Resume").dblclick(delay=150)
+    expect(field).to_have_value("")
+    field.fill("two")
+    field.press("Enter")
+    expect(notebook.output(2)).to_contain_text("['one', 'two']")
+
+
 def test_a_million_lines_leave_the_page_and_the_file_small(open_notebook):
     task = "%%task flood\nfor i in range(1_000_000):\n    print('line', i)"
     notebook = open_notebook(SETUP, task, "%flow run")

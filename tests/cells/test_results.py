@@ -143,3 +143,13 @@ def test_each_row_is_what_plain_ipython_gives(seed, notebook):
     book.execute("table = %flow sweep seen -p pp=3,4 -p qq=2,7", "sweep")
     assert book.execute("[seen, *table.seen]", "show") == wanted
     assert book.show(generated.SEEN) == wanted[0]
+
+
+def test_a_task_that_the_kernel_reused_has_its_items(notebook):
+    book = notebook("%%task doubles --each n in [1, 2]\nn * 2")
+    book.run()
+    items = book.run().items("doubles")
+    assert items[["item", "state", "result"]].values.tolist() == [
+        [1, "reused", 2],
+        [2, "reused", 4],
+    ]

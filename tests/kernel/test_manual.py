@@ -39,6 +39,8 @@ def execute(name, folder, check):
 def test_run_it_again_reuses_everything_the_second_time(tmp_path):
     check = "print('items', *run.items('wettest').state, table.wet.sum(), flownb_runs.iloc[-2])"
     check = f"flownb_runs = %flow history\nflownb_runs = flownb_runs.tasks\n{check}"
+    execute("01-quickstart.ipynb", tmp_path, "")  # the tour runs in one folder
+    check += "\n%flow history 1"
     assert "items done done done 623 4 done" in execute("02-run-it-again.ipynb", tmp_path, check)
     assert "items reused reused reused 623 4 reused" in execute(
         "02-run-it-again.ipynb", tmp_path, check
@@ -47,5 +49,8 @@ def test_run_it_again_reuses_everything_the_second_time(tmp_path):
 
 def test_targets_sum_to_55_and_the_diamond_overlaps(tmp_path):
     check = "t = diamond.timings; p = t[t.task.str.contains('Power')]\n"
-    check += "print(len(t), p.start.max() < p.end.min())"
-    assert execute("03-targets.ipynb", tmp_path, check) == "55\nsquares 30\ncubes 100\n4 True\n"
+    check += "print(len(t), p.start.max() < p.end.min(), Out[3].summary())"
+    assert (
+        execute("03-targets.ipynb", tmp_path, check)
+        == "55\nsquares 30\ncubes 100\n4 True 2 reused\n"
+    )

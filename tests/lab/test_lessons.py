@@ -1,4 +1,4 @@
-"""Each lesson runs as it is stored, and then its check runs again after its solution."""
+"""Each lesson runs as it is stored, and then its check marks right and wrong answers."""
 
 import os
 import re
@@ -47,6 +47,67 @@ EXPECTED = {
     },
 }
 
+FETCH = "async def fetch():\n    "
+SQUARES = "def squares():\n    return [n * n for n in range(5)]\n"
+WATCHERS = 'watcher("Overwrite?"), watcher("Keep format?")'
+EDIT = "async def edit():\n    async with flownb.uses('{}'):\n        "
+BOOK = "def book(invoice):\n    "
+# By lesson: an answer, and what its mark says. The right ones hold the solutions' other claims.
+ANSWERS = {
+    "1": {
+        'robot = Parallel(async_("progress"), sync("close"), sync("save"))': "closed before",
+        'robot = Parallel(Sequence(async_("save"), sync("close")), async_("progress"))': "lanes",
+        'robot = Sequence(async_("progress"), sync("save"), sync("close"))': "serial",
+        'robot = Parallel(async_("progress"), sync("save"), sync("close"))': "Correct",
+    },
+    "2": {
+        FETCH + "await asyncio.sleep(0.1)\n    return download()": "one request at a time",
+        FETCH + "await asyncio.sleep(0.1)\n    return 'page news'": "must download",
+        "def fetch():\n    return download()": "async def",
+        FETCH
+        + "return await asyncio.get_running_loop().run_in_executor(None, download)": "Correct",
+    },
+    "3": {
+        SQUARES + "def total():\n    return sum(squares())": "computes in the kernel",
+        SQUARES + "def total():\n    return sum(found)": "Give it a parameter",
+        "def squares():\n    pass\ndef total():\n    return 30": "leaves its process",
+    },
+    "4": {
+        EDIT.format("excel") + "pass\n    async with flownb.uses('keyboard'):\n"
+        "        sheet['A1'] += 1": "without holding both",
+        EDIT.format("keyboard")
+        + "async with flownb.uses('excel'):\n            pass": "must add 1",
+        EDIT.format("excel") + "await paste()": "can deadlock",
+        "async def edit():\n    sheet['A1'] += 1\n"
+        "edit = step(edit, uses='excel,keyboard')": "Correct",
+    },
+    "5": {
+        "async def look():\n    for q in ('Overwrite?', 'Keep format?'):\n        try:\n"
+        "            await asyncio.wait_for(app.shown[q].wait(), 1)\n"
+        "            app.answered[q].set()\n        except TimeoutError:\n            pass\n"
+        "robot = Parallel(look, main, until=lambda: app.saved)": "No time-out",
+        f"robot = Parallel({WATCHERS}, main, until=lambda: True)": "unsaved",
+        f"robot = Parallel({WATCHERS}, main)": "asks nothing, the robot can hang",
+        f"robot = Parallel({WATCHERS}, main, until=lambda: app.saved)": "Correct",
+    },
+    "6": {
+        "machine_for = 'salad'": "1.30 s becomes 1.30 s\n✗ Not yet. That task is not on",
+        "machine_for = 'dough'": "becomes 1.10 s\n✗ Not yet. Another task",
+        "machine_for = 'oven'": "The tasks are",
+        "machine_for = 'pizza'": "becomes 1.05 s\n✓ Correct",
+    },
+    "7": {
+        "seen = set()\n" + BOOK + "if invoice not in seen:\n        seen.add(invoice)\n"
+        "        with open(books / 'ledger.txt', 'a') as f:\n"
+        "            print(invoice, file=f)": "rely on `seen`, in memory, which a real crash loses",
+        BOOK + "(books / 'ledger.txt').write_text(invoice)": "A-1 is lost",
+        BOOK + "with open(books / invoice, 'a') as f:\n"
+        "        print(invoice, file=f)": "Unsafe to repeat",
+        BOOK
+        + "if invoice not in observe():\n        (books / invoice).write_text(invoice)": "Correct",
+    },
+}
+
 
 def execute(notebook, folder):
     """The text under each cell, and the most memory that the kernel and its workers held."""
@@ -76,7 +137,6 @@ def test_there_are_seven():
     assert [path.name.split("-")[1] for path in LESSONS] == list(EXPECTED)
 
 
-@pytest.mark.timeout(60)
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 def test_a_lesson(path, tmp_path):
     notebook = nbformat.read(path, 4)
@@ -91,12 +151,17 @@ def test_a_lesson(path, tmp_path):
         new(solution),
         new(sources["check"], id="again"),
     ]
+    answers = ANSWERS[path.name.split("-")[1]]
+    notebook.cells += [new(f"{a}\n{sources['check']}", id=f"n{n}") for n, a in enumerate(answers)]
 
     texts, size = execute(notebook, tmp_path)
     for cell, pattern in EXPECTED[path.name.split("-")[1]].items():
         assert re.search(pattern, texts[cell]), (cell, texts[cell])
     assert "✗ Not yet" in texts["check"]
     assert "✓ Correct" in texts["again"]
+    for number, mark in enumerate(answers.values()):
+        said = texts[f"n{number}"]
+        assert mark in said and ("Correct" in said) == ("Correct" in mark), said
     print(f"{size / 1e6:.0f} MB")
     assert size < MOST_BYTES
 

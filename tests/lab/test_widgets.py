@@ -69,3 +69,9 @@ def test_the_playground_explains_what_happened(first, kind, second, why):
 def test_the_playground_has_two_to_four_branches(lanes):
     with pytest.raises(FlowError, match="two to four lanes"):
         flownb.playground(*lanes)
+
+
+def test_the_playground_says_why_a_computing_coroutine_makes_the_lines_serial():
+    left, right = branches.branch("a", "async"), branches.branch("b", "async", "computing", 2)
+    [why] = branches.explain_order(flownb.run(Parallel(left, right)).progress)
+    assert "their lines are serial" in why and "never awaits" in why

@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import nbformat
@@ -40,6 +41,8 @@ def check_the_workbook(folder, shown):
 def test_stop_and_rerun(tmp_path):
     shown = execute("04-stop-and-rerun", tmp_path)
     assert shown["stop"] == "'stopped'"
+    gaps = [float(gap) for gap in re.findall(r"\+00:00 +([\d.]+) ", "".join(shown.values()))]
+    assert max(gaps) >= 2
     check_the_workbook(tmp_path, shown)
 
 
@@ -55,6 +58,8 @@ def test_work_queue(tmp_path):
     shown = execute("05-work-queue", tmp_path)
     assert "will not be done by" in shown["alert"]
     assert "52 completed, 2 failed, 0 left" in shown["alert"]
-    assert "E-1007" not in shown["secret"]
-    assert "E-1007" in shown["reveal"]
+    assert "•••" in shown["secret"] and "2 completed" in shown["reveal"]
+    assert not any(
+        secret in text for secret in ("E-1007", "52000", "4333") for text in shown.values()
+    )
     assert "not the secret" in shown["rotate"]

@@ -29,6 +29,7 @@ def test_it_runs_under_nbclient_with_no_dot_and_exports(tmp_path, monkeypatch):
     assert html["chart"].count("data:image/png") == 1
     assert "9 done" in html["run"] and "data:image/svg+xml" in html["run"]
     assert re.search(r"\d\.\d. as fast as", html["compare"])
+    assert not any("reuse is off" in html[name] for name in ("stocks", "months", "chart"))
 
     exported, _ = HTMLExporter().from_notebook_node(notebook)
     assert "9 done" in exported and "560 monthly prices" in exported

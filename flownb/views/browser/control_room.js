@@ -1,6 +1,7 @@
 // Puts a live control room wherever this kernel has left a place for one. The controls are made
 // once, so they keep their focus and their clicks; the kernel sends the rest as HTML.
 
+const FILTERS = ["state", "key", "tags", "status"];
 const ROOM = `
   <div data-part="top"></div>
   <div class="flownb-bar">
@@ -8,11 +9,13 @@ const ROOM = `
       <option value="">all states</option><option>pending</option><option>deferred</option>
       <option>locked</option><option>completed</option><option>failed</option>
     </select>
+    <input name="key" aria-label="Key" placeholder="key" size="12">
     <input name="tags" aria-label="Tags" placeholder="tags: +vip;-test">
     <input name="status" aria-label="Status" placeholder="status" size="12">
     <label hidden><input name="reveal" type="checkbox"> Reveal</label>
     <span class="flownb-gap"></span>
-    <button name="retry all" title="Those that match the tags and status">Retry failed</button>
+    <button name="retry all" title="Those that match the filters">Retry failed</button>
+    <button name="confirm" hidden></button><button name="cancel" hidden>Cancel</button>
     <button name="pause">Pause</button><button name="resume" hidden>Resume</button>
   </div>
   <div role="alert"></div>
@@ -35,6 +38,7 @@ function mount(place, ask) {
     className: "flownb-live flownb-room",
     innerHTML: ROOM,
   });
+  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes `d d` for "delete the cell"
   const hideSaved = root.appendChild(document.createElement("style"));
   hideSaved.textContent = `[data-flownb-saved="${room}"] { display: none; }`;
   const control = (name) => root.querySelector(`[name="${name}"]`);
@@ -46,7 +50,7 @@ function mount(place, ask) {
   async function poll(action = {}) {
     clearTimeout(timer);
     const view = { page, item: number("item"), reveal: control("reveal").checked };
-    for (const name of ["state", "tags", "status"]) view[name] = control(name).value;
+    for (const name of FILTERS) view[name] = control(name).value;
     const answer = await ask({ room, view, ...action });
     if (answer.gone) return root.remove();
     if (action.do) root.querySelector("[role=status]").textContent = answer.message;
@@ -72,12 +76,15 @@ function mount(place, ask) {
     control("next").disabled = !(page + 1 < answer.pages);
     control("pause").hidden = answer.paused;
     control("resume").hidden = !answer.paused;
+    control("key").hidden = !answer.keyed;
+    control("confirm").hidden = control("cancel").hidden = !answer.offered;
+    control("confirm").textContent = `Yes, retry ${answer.offered}`;
     control("reveal").parentNode.hidden = !answer.encrypted;
     control("retry").disabled = control("priority").disabled = view.item === null;
   }
 
-  root.addEventListener("click", ({ target }) => {
-    if (target.tagName !== "BUTTON") return;
+  root.addEventListener("click", ({ target, detail }) => {
+    if (target.tagName !== "BUTTON" || (target.name === "confirm" && detail > 1)) return;
     const step = { previous: -1, next: 1 }[target.name];
     page = Math.max(0, page + (step ?? 0));
     poll(step ? {} : { do: target.name, priority: number("value") });
@@ -89,8 +96,11 @@ function mount(place, ask) {
     control("item").value = row.dataset.item;
     poll();
   });
+  control("value").addEventListener("keydown", ({ key }) => {
+    if (key === "Enter") control("priority").click();
+  });
   root.addEventListener("input", ({ target }) => {
-    if (["state", "tags", "status"].includes(target.name)) page = 0;
+    if (FILTERS.includes(target.name)) page = 0;
     wait(0.25);
   });
   poll();

@@ -58,25 +58,27 @@ function addStopButtons(model, parent) {
 }
 
 function showBookmarks(model, parent, forms) {
-  const open = new Map(model.get("bookmarks"));
-  for (const [name, form] of forms) {
-    if (!open.has(name)) {
+  const open = new Map(model.get("bookmarks").map((each) => [JSON.stringify(each), each]));
+  for (const [key, form] of forms) {
+    if (!open.has(key)) {
       form.remove();
-      forms.delete(name);
+      forms.delete(key);
     }
   }
-  for (const [name, task] of open) {
-    if (forms.has(name)) continue; // somebody may be typing in it
+  for (const [key, bookmark] of open) {
+    if (forms.has(key)) continue; // somebody may be typing in it
+    const [name, task] = bookmark;
     const form = add(parent, "form", { className: "flownb-bookmark" });
     const label = add(form, "label", { textContent: `${task} waits at “${name}”` });
     const field = add(label, "input", { type: "text" });
-    add(form, "button", { textContent: "Resume" });
+    // The second click of a double one may land on the next bookmark's button.
+    const button = add(form, "button", { textContent: "Resume", onclick: (e) => e.detail < 2 });
     form.onsubmit = (event) => {
       event.preventDefault();
-      model.send({ do: "resume", bookmark: name, text: field.value });
-      field.value = "";
+      model.send({ do: "resume", bookmark, text: field.value });
+      field.disabled = button.disabled = true;
     };
-    forms.set(name, form);
+    forms.set(key, form);
   }
 }
 
@@ -86,6 +88,7 @@ function render({ model, el }) {
   const parts = { heading: add(top, "div") };
   addStopButtons(model, add(top, "div", { className: "flownb-controls" }));
   const bookmarks = add(root, "div");
+  bookmarks.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes Enter for itself
   for (const name of PARTS) parts[name] ??= add(root, "div");
 
   const rows = () => [...parts.table.querySelectorAll("tr[data-task]")];
