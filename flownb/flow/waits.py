@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -199,16 +200,16 @@ def hold_while_running(node: Node, job: Job) -> None:
     shared = [f"{name}:{cap}" for name, cap in node.uses if not name.startswith((PYPLOT, LIMIT))]
     if shared:
         holder = _hold_async if node.lane == "async" else _hold
-        job.fn, job.args = holder, (shared, job.fn, job.args)
+        job.fn = partial(holder, shared, job.fn)
 
 
-def _hold(resources: list[str], fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _hold(resources: list[str], fn: Callable[..., Any], *args: Any) -> Any:
     with uses(*resources, declared=True):
         value = fn(*args)
         return awaited(value) if inspect.iscoroutine(value) else value
 
 
-async def _hold_async(resources: list[str], fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+async def _hold_async(resources: list[str], fn: Callable[..., Any], *args: Any) -> Any:
     async with uses(*resources, declared=True):
         value = fn(*args)
         return await value if inspect.iscoroutine(value) else value

@@ -83,7 +83,7 @@ def test_a_task_whose_inner_flow_is_stopped_is_stopped_and_not_tried_again(lane)
 
 
 def test_no_more_items_are_paid_for_once_their_results_cannot_be_stored(monkeypatch):
-    def save(*arguments):
+    def save(*arguments, **options):
         raise StoreError("the disk is full")
 
     flow, calls = flownb.Flow(), []
@@ -106,3 +106,12 @@ def test_an_interrupt_at_the_edge_of_a_with_block_frees_the_resource():
         flow.run()
     after = flownb.start(flownb.step(int, uses="door"))
     assert after.wait(30).state == "done"
+
+
+@pytest.mark.parametrize("lane", ["sync", "thread", "async", "process", "auto"])
+def test_a_task_that_holds_a_resource_fails_with_its_own_error(lane):
+    flow = flownb.Flow()
+    flow.task(lambda: 1 / 0, name="divide", uses="door", on=lane)
+    with pytest.raises(flownb.RunFailed, match="ZeroDivisionError") as raised:
+        flow.run()
+    assert "" not in raised.value.run.driver.errors
