@@ -153,3 +153,8 @@ def test_a_task_that_the_kernel_reused_has_its_items(notebook):
         [1, "reused", 2],
         [2, "reused", 4],
     ]
+
+
+def test_scipys_fourier_transform_is_no_snapshot(notebook):
+    book = notebook("from scipy.fft import fft\n---\n%%task\npeak = abs(fft([1, 1])[0])")
+    assert "snapshot" not in book.run().timings.reason[0]

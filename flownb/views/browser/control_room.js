@@ -38,7 +38,9 @@ function mount(place, ask) {
     className: "flownb-live flownb-room",
     innerHTML: ROOM,
   });
-  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes `d d` for "delete the cell"
+  for (const each of root.querySelectorAll("[name]")) {
+    each.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes `d d` for "delete the cell"
+  }
   const hideSaved = root.appendChild(document.createElement("style"));
   hideSaved.textContent = `[data-flownb-saved="${room}"] { display: none; }`;
   const control = (name) => root.querySelector(`[name="${name}"]`);

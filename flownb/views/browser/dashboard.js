@@ -73,6 +73,12 @@ function showBookmarks(model, parent, forms) {
     const field = add(label, "input", { type: "text" });
     // The second click of a double one may land on the next bookmark's button.
     const button = add(form, "button", { textContent: "Resume", onclick: (e) => e.detail < 2 });
+    // JupyterLab keeps Enter from submitting a form.
+    form.onkeydown = (event) => {
+      if (event.key !== "Enter" || event.isComposing) return;
+      event.preventDefault();
+      form.requestSubmit();
+    };
     form.onsubmit = (event) => {
       event.preventDefault();
       model.send({ do: "resume", bookmark, text: field.value });
@@ -88,7 +94,6 @@ function render({ model, el }) {
   const parts = { heading: add(top, "div") };
   addStopButtons(model, add(top, "div", { className: "flownb-controls" }));
   const bookmarks = add(root, "div");
-  bookmarks.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes Enter for itself
   for (const name of PARTS) parts[name] ??= add(root, "div");
 
   const rows = () => [...parts.table.querySelectorAll("tr[data-task]")];
