@@ -36,17 +36,21 @@ def term(count):
     )
 
 
-def cost(definition, call, magic="%%task user\n"):
+def cost(definition, call):
     ready = ["%%task warm\nwarm = 1", "warm", definition]
-    cells = [f"{magic}value = {call}", "value is None"]
+    cells = [f"%%task user\nvalue = {call}", "value is None"]
     return min(seconds(cells, warm_up=ready) for _ in range(3))
 
 
 def main():
     heading("Analysis: a task cell, predicted, run and stored")
     call = "flatten({'a': [1, {'b': 2}]}, [])"
-    plain, helper = cost(RECURSIVE, call, magic=""), cost(RECURSIVE, call)
-    row("a plain cell calls a recursive helper", plain, "the limit", 0.005, within=1)
+    ours, bare = (
+        min(seconds([call], plain=plain, warm_up=[RECURSIVE, "1"]) for _ in range(3))
+        for plain in (False, True)
+    )
+    helper = cost(RECURSIVE, call)
+    row("added to a plain cell with recursion", ours - bare, "the limit", 0.005, within=1)
     row("calls a recursive helper", helper, "the limit", 0.05, within=1)
     small, large, larger = (cost(term(n), "(Term() + 1) * Term()") for n in (20, 200, 2000))
     row("uses a class of 20 operators", small, "the limit", 0.05, within=1)

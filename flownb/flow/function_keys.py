@@ -1,6 +1,7 @@
 """What can be told of a function task before it runs: its key, and what it may touch."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from flownb.analysis.effects import Prediction
@@ -18,6 +19,7 @@ from flownb.values.fingerprint import SLOW_TO_HASH, Fingerprint, fingerprint
 from flownb.values.info import NOTHING, UNKNOWN, is_fixed
 
 _INPUT = Part.INPUT.of("")
+_NUMBERS = frozenset({int, float})
 
 
 class FunctionVersion(Version[None]):
@@ -37,7 +39,7 @@ class FunctionKeys:
         self.versions: dict[str, FunctionVersion] = {}
         self.turns = Turns()
         self._code: dict[int, Key] = {}  # by function, where nothing in it can change
-        self._predicted: dict[int, tuple[Prediction, Trace]] = {}  # the same
+        self._predicted: dict[object, tuple[Prediction, Trace]] = {}  # by `_shape`
         self._slow: dict[int, tuple[object, Fingerprint]] = {}
 
     def reach(self, part: str, value: object) -> Key:
@@ -93,8 +95,9 @@ class FunctionKeys:
         """Return what the task may do, and the effects that are known already. Loads its inputs."""
         inputs = [self.versions[name] for name in task.inputs]
         # Numbers cannot be changed and rarely name files, so most tasks share one prediction.
-        plain = id(task.fn) in self._code and all(type(v.get()) in (int, float) for v in inputs)
-        if plain and (known := self._predicted.get(id(task.fn))):
+        shape = self._shape(task.fn, key)
+        plain = shape is not None and all(type(v.get()) in _NUMBERS for v in inputs)
+        if plain and (known := self._predicted.get(shape)):
             return known[0], known[1].copy()
         for version in inputs:
             key.libraries = key.libraries | version.fingerprint.libraries
@@ -110,8 +113,17 @@ class FunctionKeys:
         if changed := of_kind(Kind.GLOBAL, prediction.access.changes) or _assigned(key):
             trace.outside(Code.CHANGES_GLOBAL(str(changed[0])), external=False)
         if plain and not (prediction.native.reads or prediction.native.writes):
-            self._predicted[id(task.fn)] = (prediction, trace.copy())
+            self._predicted[shape] = (prediction, trace.copy())
         return prediction, trace
+
+    def _shape(self, fn: Callable[..., Any], key: Key) -> object:
+        """Identify a steady function, or a `partial` of one but for the numbers that it binds."""
+        if type(fn) is not partial:
+            return id(fn) if id(fn) in self._code else None
+        only_numbers = _NUMBERS.issuperset(map(type, (*fn.args, *fn.keywords.values())))
+        if only_numbers and _is_steady(fn.func, key):
+            return (id(fn.func), len(fn.args), *fn.keywords)
+        return None
 
 
 def _is_steady(fn: Callable[..., Any], key: Key) -> bool:

@@ -115,6 +115,12 @@ def _elements(container: Any) -> list[Any]:
     )
 
 
+def _attributes(value: Any) -> Any:
+    if type(value) is partial:  # asking for its `__dict__` would make one, and so change its digest
+        return value.__reduce__()[2][3] or {}
+    return getattr(value, "__dict__", {})
+
+
 def _sample(value: Any, kind: str, found: Fingerprint, depth: int) -> None:
     lazy = isinstance(value, GeneratorType | map | filter)
     if kind in ("module", "definition", "client") or lazy or hasattr(type(value), "__func__"):
@@ -128,7 +134,7 @@ def _sample(value: Any, kind: str, found: Fingerprint, depth: int) -> None:
     found.definitions += whole.definitions
     found.libraries |= whole.libraries
     if depth and kind in ("data", "object") and not found.blind:
-        state = value if kind == "data" else getattr(value, "__dict__", {})
+        state = value if kind == "data" else _attributes(value)
         inside = [*_elements(state), value.func if isinstance(value, partial) else None]
         # One of each type will do, except that functions differ.
         for element in {id(e) if callable(e) else type(e): e for e in inside}.values():

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -358,3 +359,19 @@ def test_history_survives_and_holds_timings_and_logs():
         "hello\n",
         [1],
     )
+
+
+def test_each_partial_follows_the_file_that_its_number_names(tmp_path, monkeypatch):
+    def read(number):
+        with open(f"{number}.txt") as file:
+            return file.read()
+
+    monkeypatch.chdir(tmp_path)
+    flow = flownb.Flow()
+    for number in (1, 2):
+        (tmp_path / f"{number}.txt").write_text("old")
+        flow.task(partial(read, number), name=f"read{number}")
+    flow.run()
+    (tmp_path / "2.txt").write_text("newer")
+    run = flow.run()
+    assert (list(run.timings.state), run["read2"]) == (["reused", "done"], "newer")
