@@ -172,6 +172,7 @@ def sweep(sequential: bool, fresh: bool, as_json: bool, **given: Any) -> int:
     source_file, request = _request(**given, options=options, sweep=True)
     if not request.params:
         raise UsageError("a sweep needs parameters, such as -p depth=2,4,8.")
+    notes: list[str] = []
     screen, stop, path = Screen(sys.stderr, quiet=True), StopListener(), source_file.path
     with stop.listening(source_file.stop_file_store(), notebook_file.locate(path), screen.refresh):
         if source_file.is_script:
@@ -180,8 +181,11 @@ def sweep(sequential: bool, fresh: bool, as_json: bool, **given: Any) -> int:
             with closing(screen):
                 execution = _execute(notebook_file.NotebookFile(path), request, screen, stop)
             table = execution and execution.table
+            notes = execution.progress.notes if execution else []
     if table is None:
-        return _complain("the sweep did not end.", "stopped" if stop.asked else "failed")
+        return _complain(
+            " ".join(["the sweep did not end.", *notes]), "stopped" if stop.asked else "failed"
+        )
     print_table(table, as_json, "", ".6g")
     return STATUS["failed" if table.iloc[:, -1].notna().any() else "done"]
 

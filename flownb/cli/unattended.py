@@ -133,7 +133,9 @@ class UnattendedSession(Session):
             if name in assigned:
                 with suppress(ValueError, TypeError):  # the default is not a literal
                     default = ast.literal_eval(assigned[name].value)  # type: ignore[arg-type]
-                    parameters.convert(name, parameters.Text(self.request.params[name]), default)
+                    given = [self.request.params[name]]
+                    for text in self._swept[name] if self.request.sweep else given:
+                        parameters.convert(name, parameters.Text(text), default)
                 return cell.id
             known |= assigned.keys()
             bound |= names.binds.keys()

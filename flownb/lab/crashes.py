@@ -17,6 +17,7 @@ from flownb.queue.queue import Queue
 from flownb.queue.transitions import Change
 
 BEFORE, AFTER = "before it starts", "after its effect, before it is recorded"
+RECORDED = "after it is recorded, before it goes on"
 
 
 class CrashPoint(NamedTuple):
@@ -56,6 +57,8 @@ class CrashInjector:
         done: dict[str, CrashPoint] = {}
         again = []
         for point in self.passed:
+            if point.moment == RECORDED:
+                continue
             if point.task in done:
                 again.append(done[point.task])
             elif point.moment == AFTER:
@@ -126,13 +129,15 @@ def _instrument_handler(handler: Any, injector: CrashInjector) -> Callable[[Item
             raise SimulatedCrash
 
     class InstrumentedItem(Item):
-        """An item with a crash point before each change that the handler records."""
+        """An item with a crash point before and after each change that the handler records."""
 
         __slots__ = ()
 
         def _apply(self, change: Change) -> None:
-            crash_point(self, AFTER, change.columns.get("status") or change.kind)
+            step = change.columns.get("status") or change.kind
+            crash_point(self, AFTER, step)
             super()._apply(change)
+            crash_point(self, RECORDED, step)
 
     def instrumented(item: Item) -> Any:
         item.__class__ = InstrumentedItem

@@ -69,7 +69,10 @@ class CrashTest(Experiment):
         if self.status == "not tested":
             return f"Not tested: {self.untested}."
         if self.safe:
-            return f"Safe to run again: each of {tried} ends as the clean run does."
+            return (
+                f"Safe to run again: each of {tried} ends as the clean run does. "
+                "None is in the middle of a task's own code."
+            )
         wrong, unsafe = sum(not trial.safe for trial in self.trials), self.unsafe
         who = f"Unsafe to repeat: {quoted(unsafe)}." if unsafe else "Not safe to run again."
         return f"{who} The result differs from the clean run's at {wrong} of {tried}."
@@ -136,7 +139,7 @@ def check_idempotent(
     points = list(dict.fromkeys(clean_run.passed))
     untested = _why_untested(clean_run, before, clean)
     always_repeated = set(clean_run.repeated())
-    trials, remembered = [], set[str]()
+    trials, remembered = [], clean_run.memory.stuck
     for point in _sample(points, most, Random(seed)):
         injector, result = trial(point)
         if injector.wiped:  # which may stand for a server's records, so that is no proof of a fault
@@ -151,7 +154,7 @@ def check_idempotent(
         untested = untested or f"only {sample} were tried. Use fewer items, or raise `most`"
     memory = ", ".join(f"`{name}`" for name in sorted(remembered))
     if memory:
-        memory = f"the tasks rely on {memory}, in memory, which a real crash loses"
+        memory = f"the tasks may rely on {memory}, in memory, which a real crash loses"
     test = CrashTest(clean, trials, len(points), memory or untested)
     if test.found and (again := trial(None)[1]) != clean:
         raise FlowError(

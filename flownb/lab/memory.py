@@ -2,9 +2,12 @@
 
 import copy
 import gc
+import os
+import sqlite3
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
+from functools import _lru_cache_wrapper as CachedFunction
 from functools import partial
 from types import (
     BuiltinMethodType,
@@ -18,6 +21,8 @@ from types import (
 from typing import Any, NamedTuple
 
 from flownb.values import libraries
+from flownb.values.fingerprint import fingerprint
+from flownb.values.info import is_fixed
 
 _CONTAINERS = (list, set, dict, deque, bytearray)
 _WRAPPERS = (tuple, partial, MethodType, BuiltinMethodType)
@@ -26,6 +31,7 @@ _WRAPPERS = (tuple, partial, MethodType, BuiltinMethodType)
 class SavedVariable(NamedTuple):
     name: str
     restore: Callable[[], bool]  # says whether there was a change to undo
+    is_stuck: bool = False  # a change can only be noticed
 
 
 class Memory:
@@ -35,6 +41,8 @@ class Memory:
         self._world = {key for key, _ in _reach("", observe, set())}
         self._saved: dict[object, SavedVariable] = {}
         self._seen: set[int] = set()
+        self.stuck: set[str] = set()  # the variables that `wipe` could not put back
+        self.save("os.environ", os.environ)
 
     def save(self, name: str, root: object) -> None:
         """Remember what can be reached from here, as it is when it is first met."""
@@ -44,7 +52,9 @@ class Memory:
 
     def wipe(self) -> list[str]:
         """Undo the changes, and return the names of the variables that had some."""
-        return sorted({saved.name for saved in self._saved.values() if saved.restore()})
+        changed = [saved for saved in self._saved.values() if saved.restore()]
+        self.stuck.update(saved.name for saved in changed if saved.is_stuck)
+        return sorted({saved.name for saved in changed})
 
 
 def _reach(name: str, root: object, seen: set[int]) -> Iterator[tuple[object, SavedVariable]]:
@@ -72,6 +82,11 @@ def _reach(name: str, root: object, seen: set[int]) -> Iterator[tuple[object, Sa
         elif isinstance(value, _CONTAINERS):
             pending += [(name, member) for member in gc.get_referents(value)]
             yield id(value), SavedVariable(name, partial(_put_back, value, copy.copy(value)))
+        elif value is os.environ:
+            yield id(value), SavedVariable(name, partial(_put_back_environ, dict(value)))
+        elif isinstance(value, CachedFunction):
+            pending.append((name, value.__wrapped__))
+            yield id(value), SavedVariable(name, partial(_clear, value, value.cache_info().misses))
         elif isinstance(value, _WRAPPERS):
             pending += [(name, part) for part in gc.get_referents(value)]
         elif isinstance(value, type | ModuleType):
@@ -79,6 +94,15 @@ def _reach(name: str, root: object, seen: set[int]) -> Iterator[tuple[object, Sa
                 pending += [(n, member) for n, member in vars(value).items() if n != "__builtins__"]
         elif isinstance(value, SimpleNamespace) or libraries.is_local(type(value).__module__):
             pending += [(name, type(value)), (name, getattr(value, "__dict__", None))]
+        elif not is_fixed(value):
+            found = fingerprint(value)
+            if "memory" in found.traits or _is_sqlite_in_memory(
+                value
+            ):  # a database, whose content cannot be read
+                yield id(value), SavedVariable(name, lambda: True, is_stuck=True)
+            elif not found.traits:  # an array or a frame
+                differs = partial(_differs, value, found.digest)
+                yield id(value), SavedVariable(name, differs, is_stuck=True)
 
 
 def _names(code: CodeType) -> set[str]:
@@ -93,6 +117,31 @@ def _rebind(space: MutableMapping[str, Any], name: str, old: object) -> bool:
 
 def _refill(cell: CellType, old: object) -> bool:
     changed, cell.cell_contents = cell.cell_contents is not old, old
+    return changed
+
+
+def _is_sqlite_in_memory(value: object) -> bool:
+    with suppress(sqlite3.Error):  # it is closed
+        if isinstance(value, sqlite3.Connection):
+            return not value.execute("pragma database_list").fetchone()[2]
+    return False
+
+
+def _differs(value: object, digest: str) -> bool:
+    return fingerprint(value).digest != digest
+
+
+def _clear(cached: Any, misses: int) -> bool:
+    if changed := bool(cached.cache_info().misses != misses):
+        cached.cache_clear()
+    return changed
+
+
+def _put_back_environ(old: dict[str, str]) -> bool:
+    changed = old != dict(os.environ)
+    for name in os.environ.keys() - old.keys():
+        del os.environ[name]
+    os.environ.update(old.items() - os.environ.items())
     return changed
 
 

@@ -7,6 +7,7 @@ during which whatever the tasks ask of the loop comes to us instead.
 """
 
 import asyncio
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from concurrent.futures import Future, wait
 from contextvars import Context, copy_context
 from functools import partial
 from itertools import count
+from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from flownb.engine import events as ev
@@ -29,9 +31,14 @@ from flownb.lanes.coroutines import AsyncLane
 from flownb.lanes.job import Job
 from flownb.lanes.loop import on_shared_loop, shared_loop
 from flownb.tracing.patches import OUTPUT, before_starting_threads, take_over_loop
+from flownb.values.libraries import READS_THE_DATE, is_local_file
 
 MAX_STEPS = 10_000
 STEP_TIMEOUT = 10.0  # seconds, for a task that is not async
+_CLOCKS = READS_THE_DATE | {
+    c + unit for c in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")
+}
+_LOOP_CLOCK = asyncio.BaseEventLoop.time.__code__
 _SLEEP_CALLBACK = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
 
 
@@ -165,7 +172,12 @@ class Stepper(Driver):
         if job and not job.over:
             self.log.append(ev.Resumed(self.now(), job.task, ""))
         self._strand = step.strand
-        had_company = step.take()
+        profiler = sys.getprofile()
+        sys.setprofile(self._notice_clock)
+        try:
+            had_company = step.take()
+        finally:
+            sys.setprofile(profiler)
         job = step.context.get(current)
         self.steps.append(job.task if job else "(timer)")
         if had_company:
@@ -175,6 +187,12 @@ class Stepper(Driver):
             )
         if job and not job.over:
             self.log.append(ev.Idled(self.now(), job.task, ""))
+
+    def _notice_clock(self, frame: FrameType, event: str, callee: Any) -> None:
+        if event == "c_call" and callee.__name__ in _CLOCKS:
+            caller = frame.f_back if frame.f_code is _LOOP_CLOCK else frame
+            if caller and is_local_file(caller.f_code.co_filename):
+                self.untested = "a task reads the clock, but sleeps take no time here"
 
     def _thread_starts(self) -> None:
         job = current.get()

@@ -37,3 +37,8 @@ def test_a_killed_run_shows_its_tasks():
             time.sleep(0.1)
         process.kill()
     assert [task["state"] for task in data("history", "--run", "1")["tasks"]] == ["done", "stopped"]
+
+
+def test_a_value_of_the_wrong_type_is_refused_before_anything_runs():
+    path = notebook("%load_ext flownb", "x = 2", "%%task y\ny = x * 2")
+    assert "must be of type int" in flownb("sweep", path, "-p", "x=1,2.5", status=2).stderr

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import permutations
@@ -225,14 +226,22 @@ def test_a_call_on_a_thread_can_be_overtaken_at_its_start():
     assert found.status == "found" and found.races and not is_green(found)
 
 
-def test_what_threads_may_do_to_each_other_is_not_tested():
+def test_what_threads_and_the_clock_may_do_is_not_tested():
     account = Account()
 
     def with_a_pool():
         with ThreadPoolExecutor() as pool:
             pool.submit(account.deposit), pool.submit(account.deposit)
 
+    async def by_the_clock():
+        account.balance = time.monotonic() > 0
+
+    async def by_the_loops_clock():
+        account.balance = asyncio.get_running_loop().time() > 0
+
     for found, reason in [
+        (account.explore(by_the_clock), "reads the clock"),
+        (account.explore(by_the_loops_clock), "reads the clock"),
         (account.explore(account.deposit, account.deposit), "runs on a thread beside other work"),
         (account.explore(with_a_pool), "starts threads of its own"),
         (explore(Parallel(account.deposit_slowly), lambda: None, list), "returned None"),

@@ -1,3 +1,4 @@
+import functools
 import os
 import sqlite3
 from pathlib import Path
@@ -252,3 +253,50 @@ def test_what_cannot_be_tested_is_refused():
         check_idempotent(lambda item: None, list, list)
     with pytest.raises(FlowError, match="`observe` is a function"):
         check_idempotent(Sequence(), lines, list)
+
+
+@pytest.mark.parametrize("record", [lambda i: i.update(status="sent"), lambda i: i.complete()])
+def test_a_handler_that_records_before_it_acts_loses_the_effect(record):
+    sent = []
+
+    def handle(item):
+        if item.status != "sent":
+            record(item)
+            sent.append(item.id)
+
+    test = check_idempotent(handle, lambda: sent, sent.clear, items=ROWS[:1])
+    assert test.status == "found" and list(test.table.saw[~test.table.safe]) == [[]]
+
+
+@pytest.mark.parametrize("kind", ["cache", "environ", "database", "array"])
+def test_memory_in_a_library_is_lost_too(kind):
+    sent, flags = [], pd.Series([False])
+    db = sqlite3.connect(":memory:", check_same_thread=False)
+    db.execute("create table seen(n primary key)")
+
+    @functools.cache
+    def cached():
+        sent.append(1)
+
+    def by_environ():
+        sent.extend([] if "MAIL_WAS_SENT" in os.environ else [1])
+        os.environ["MAIL_WAS_SENT"] = "yes"
+
+    def by_database():
+        sent.extend([1] * db.execute("insert or ignore into seen values (1)").rowcount)
+
+    def by_array():
+        sent.extend([] if flags[0] else [1])
+        flags[0] = True
+
+    def reset():
+        sent.clear()
+        db.execute("delete from seen")
+        flags[0] = False
+
+    send = {"cache": cached, "environ": by_environ, "database": by_database, "array": by_array}[
+        kind
+    ]
+    test = check_idempotent(lambda item: send(), lambda: sent, reset, items=ROWS[:1])
+    assert test.status == "not tested" and "in memory" in repr(test)
+    db.close()
