@@ -24,6 +24,7 @@ from flownb.values import libraries
 from flownb.values.fingerprint import fingerprint
 from flownb.values.info import is_fixed
 
+_ABSENT = object()
 _CONTAINERS = (list, set, dict, deque, bytearray)
 _WRAPPERS = (tuple, partial, MethodType, BuiltinMethodType)
 
@@ -38,7 +39,10 @@ class Memory:
     """The state that tasks can reach. What `observe` can reach stands for the outside world."""
 
     def __init__(self, observe: object) -> None:
-        self._world = {key for key, _ in _reach("", observe, set())}
+        named, known = set[str](), -1
+        while known < len(named):  # each method that it names may name more attributes
+            known = len(named)
+            self._world = {key for key, _ in _reach("", observe, set(), named)}
         self._saved: dict[object, SavedVariable] = {}
         self._seen: set[int] = set()
         self.stuck: set[str] = set()  # the variables that `wipe` could not put back
@@ -57,7 +61,15 @@ class Memory:
         return sorted({saved.name for saved in changed})
 
 
-def _reach(name: str, root: object, seen: set[int]) -> Iterator[tuple[object, SavedVariable]]:
+def _reach(
+    name: str, root: object, seen: set[int], named: set[str] | None = None
+) -> Iterator[tuple[object, SavedVariable]]:
+    """Walk from `root`. With `named`, follow only attributes that the code on the way names."""
+
+    def is_followed(attribute: str) -> bool:
+        return attribute != "__builtins__" and (named is None or attribute in {*named, "__call__"})
+
+    names = set[str]() if named is None else named  # an attribute may not have been set yet
     pending: list[tuple[str, Any]] = [(name, root)]
     for name, value in pending:  # grows
         if id(value) in seen:
@@ -67,14 +79,13 @@ def _reach(name: str, root: object, seen: set[int]) -> Iterator[tuple[object, Sa
             if not libraries.is_local(value.__module__):
                 continue
             code, space = value.__code__, value.__globals__
+            names |= _names(code)
             pending += zip(code.co_freevars, value.__closure__ or (), strict=True)
             pending += [(value.__name__, each) for each in (value.__defaults__, vars(value))]
             for used in _names(code) & space.keys():
                 pending.append((used, space[used]))
-                yield (
-                    (id(space), used),
-                    SavedVariable(used, partial(_rebind, space, used, space[used])),
-                )
+                restore = partial(_rebind, space, used, space[used])
+                yield (id(space), used), SavedVariable(used, restore)
         elif isinstance(value, CellType):
             with suppress(ValueError):  # it is not assigned yet
                 pending.append((name, value.cell_contents))
@@ -91,14 +102,18 @@ def _reach(name: str, root: object, seen: set[int]) -> Iterator[tuple[object, Sa
             pending += [(name, part) for part in gc.get_referents(value)]
         elif isinstance(value, type | ModuleType):
             if libraries.is_local(value.__module__ if isinstance(value, type) else value.__name__):
-                pending += [(n, member) for n, member in vars(value).items() if n != "__builtins__"]
+                pending += [(n, member) for n, member in vars(value).items() if is_followed(n)]
         elif isinstance(value, SimpleNamespace) or libraries.is_local(type(value).__module__):
-            pending += [(name, type(value)), (name, getattr(value, "__dict__", None))]
+            pending.append((name, type(value)))
+            state = getattr(value, "__dict__", {})
+            for attribute in filter(is_followed, {*state, *names, *_method_names(type(value))}):
+                label, old = f"{name}.{attribute}", state.get(attribute, _ABSENT)
+                pending.append((label, old))
+                restore = partial(_rebind, state, attribute, old)
+                yield (id(state), attribute), SavedVariable(label, restore)
         elif not is_fixed(value):
             found = fingerprint(value)
-            if "memory" in found.traits or _is_sqlite_in_memory(
-                value
-            ):  # a database, whose content cannot be read
+            if "memory" in found.traits or _is_sqlite_in_memory(value):
                 yield id(value), SavedVariable(name, lambda: True, is_stuck=True)
             elif not found.traits:  # an array or a frame
                 differs = partial(_differs, value, found.digest)
@@ -110,8 +125,17 @@ def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*map(_names, inner))
 
 
+def _method_names(kind: type) -> set[str]:
+    methods = (each for each in vars(kind).values() if isinstance(each, FunctionType))
+    return set[str]().union(*(_names(method.__code__) for method in methods))
+
+
 def _rebind(space: MutableMapping[str, Any], name: str, old: object) -> bool:
-    changed, space[name] = space.get(name) is not old, old
+    changed = space.get(name, _ABSENT) is not old
+    if old is _ABSENT:
+        space.pop(name, None)
+    else:
+        space[name] = old
     return changed
 
 

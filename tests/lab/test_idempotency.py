@@ -239,7 +239,7 @@ def test_a_guard_that_is_only_in_memory_is_not_called_safe(kind):
     else:
         task = {"set": by_set, "flag": by_flag, "attribute": by_attribute}[kind]
         test = check_idempotent(Sequence(task), lambda: sent, reset)
-    name = {"flag": "done", "attribute": "guard"}.get(kind, "seen")
+    name = {"flag": "done", "attribute": "guard.done"}.get(kind, "seen")
     assert test.status == "not tested" and f"rely on `{name}`, in memory" in repr(test)
 
 
@@ -300,3 +300,24 @@ def test_memory_in_a_library_is_lost_too(kind):
     test = check_idempotent(lambda item: send(), lambda: sent, reset, items=ROWS[:1])
     assert test.status == "not tested" and "in memory" in repr(test)
     db.close()
+
+
+def test_only_what_observe_names_of_an_object_stands_for_the_world():
+    class Mailer:
+        def __init__(self):
+            self.seen, self.sent = set(), []
+
+        def send(self, item):
+            self.sent += [] if item.id in self.seen else [item.id]
+            self.seen.add(item.id)
+
+        def send_safely(self, item):
+            self.sent = sorted({*self.sent, item.id})
+
+        def outbox(self):
+            return self.sent
+
+    mailer = Mailer()
+    test = check_idempotent(mailer.send, mailer.outbox, mailer.__init__, items=ROWS)
+    assert test.status == "not tested" and ".seen`, in memory" in repr(test)
+    assert check_idempotent(mailer.send_safely, mailer.outbox, mailer.__init__, items=ROWS).safe
