@@ -15,17 +15,23 @@ from tests.browser.jupyterlab import CHROMIUM, PATIENCE, Lab
 
 
 @pytest.fixture(scope="session")
-def browser():
+def chromium():
     if CHROMIUM is None:
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up("browser tests need `chromium` on PATH")
+    return CHROMIUM
+
+
+# Playwright keeps an event loop running on this thread, which other modules must not meet.
+@pytest.fixture(scope="module")
+def browser(chromium):
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture(scope="session")
-def lab(browser, tmp_path_factory):
+def lab(chromium, tmp_path_factory):
     server = Lab(tmp_path_factory.mktemp("lab"))
     try:
         server.wait_until_up()

@@ -115,8 +115,9 @@ def test_an_interrupt_leaves_the_static_dashboard(front):
 def test_a_bookmark_is_answered_while_the_cell_blocks(front):
     code = "async def ask(): return await flownb.bookmark('colour')\nwatch(ask)"
     request, widget = front.block(code, "colour")
-    front.click(widget, do="resume", bookmark="nobody", text="")
-    front.click(widget, do="resume", bookmark="colour", text="青")
+    front.click(widget, do="resume", bookmark=["nobody", "ask", 1], text="")
+    front.click(widget, do="resume", bookmark=["colour", "ask", 0], text="for an earlier wait")
+    front.click(widget, do="resume", bookmark=["colour", "ask", 1], text="青")
     front.finish(request)
     assert front.value("run['ask']") == "青"
 
