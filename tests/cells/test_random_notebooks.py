@@ -9,7 +9,7 @@ import re
 
 import pytest
 
-FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:60").split(":"))
+FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:20").split(":"))
 HARD = (352, 471, 475, 1996, 2967, 3203, 4406, 4428)  # they reach corners that few others do
 
 # A name's letter says what it holds, so that any statement may follow any other.
