@@ -43,7 +43,7 @@ def waiting_hamilton():
 def waiting():
     heading("1,000 tasks that wait 50 ms, default settings")
     (ours,) = best_of(waiting_flownb, rounds=2)
-    row("thread", ours, "32 perfect threads", math.ceil(len(WAITERS) / 32) * 0.05, within=1.1)
+    row("thread", ours, "64 perfect threads", math.ceil(len(WAITERS) / 64) * 0.05, within=1.1)
     for peer, run in (("dask", waiting_dask), ("Hamilton", waiting_hamilton)):
         row("thread", ours, peer, *best_of(run, rounds=1), faster=4)
     with tempfile.TemporaryDirectory() as home:

@@ -12,7 +12,8 @@ from flownb.engine.graph import Claim, Node
 
 WORKERS = "a worker"
 PROCESSES = "a process"
-DEFAULT_WORKERS = 32
+DEFAULT_WORKERS = 64
+DEFAULT_ITEM_WORKERS = 32  # the items of a task mostly go to one server
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +30,7 @@ class Claims:
     def __init__(self, workers: int | None, cpus: int) -> None:
         threads: tuple[Claim, ...] = ((WORKERS, workers or DEFAULT_WORKERS),)
         self._by_lane = {"thread": threads, "process": ((PROCESSES, workers or cpus),)}
+        self._item_threads = ((WORKERS, workers or DEFAULT_ITEM_WORKERS),)
         self._other_lanes: tuple[Claim, ...] = ()
         if workers == 1:
             self._by_lane, self._other_lanes = {}, threads
@@ -46,7 +48,9 @@ class Claims:
         )
         line = self._lines.get(key)
         if line is None:
-            claims = self._by_lane.get(node.lane, self._other_lanes) + node.uses
+            claims = self._by_lane.get(node.lane, self._other_lanes)
+            is_item = node.parent and node.lane == "thread"
+            claims = (self._item_threads if is_item else claims) + node.uses
             line = self._lines[key] = Line(claims, node.gap)
             for resource, _ in claims:
                 self.holders.setdefault(resource, set())

@@ -79,7 +79,7 @@ class World:
         held = Counter(name for n in self.running for name, _ in self.nodes[n].uses)
         assert all(count <= CAPS[name] for name, count in held.items())
         lanes = Counter(self.nodes[n].lane for n in self.running - self.idle)
-        assert lanes["thread"] <= (self.workers or 32)
+        assert lanes["thread"] <= (self.workers or 64)
         assert lanes["process"] <= (self.workers or CPUS)
         assert self.workers != 1 or lanes.total() <= 1
 

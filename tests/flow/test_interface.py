@@ -3,6 +3,7 @@ import gc
 import subprocess
 import sys
 import threading
+from itertools import accumulate
 
 import pytest
 
@@ -37,10 +38,19 @@ def test_a_very_long_chain_runs(flow):
 
 
 def test_independent_tasks_overlap(flow):
-    barrier = threading.Barrier(32, timeout=30)
-    for i in range(32):
+    barrier = threading.Barrier(64, timeout=30)
+    for i in range(64):
         flow.task(lambda: barrier.wait(), name=f"t{i}")
-    assert flow.run().summary() == "32 done"
+    assert flow.run().summary() == "64 done"
+
+
+@pytest.mark.parametrize(("workers", "at_once"), [(None, 32), (40, 40)])
+def test_items_get_fewer_threads_unless_more_are_asked_for(flow, workers, at_once):
+    barrier = threading.Barrier(at_once, timeout=30)
+    flow.task(lambda n: barrier.wait(), name="t", each="numbers")
+    log = flow.run(params={"numbers": range(2 * at_once)}, workers=workers).driver.log
+    steps = ({"Started": 1, "Ended": -1}.get(type(event).__name__, 0) for event in log)
+    assert max(accumulate(steps)) == at_once
 
 
 def test_fail_fast_cancels_the_rest(flow):
