@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from flownb.cache import cleaning, rules
@@ -27,6 +28,7 @@ from flownb.values.secrets import mask_code, note_file
 NEW = Code.NEW()
 TRIVIAL_SECONDS = 0.001
 _COMMITTED_SINGLY = 100
+_UNPROTECTED = Retention(False, None)
 
 
 @dataclass(slots=True)
@@ -148,18 +150,20 @@ class Cache:
         return found
 
     def _objection(self, entry: CacheEntry, policy: ReusePolicy) -> Reason | None:
-        stored = entry.info.get("trace")
+        info = entry.info
+        stored = info.get("trace")
         if stored and "folder" in stored and stored["folder"] != os.getcwd():
-            entry.info["trace"] = moved_here(stored, is_kept=bool(policy.keep))
+            info["trace"] = moved_here(stored, is_kept=bool(policy.keep))
         if reason := rules.first_broken(entry, policy):
             return reason
-        if "unstored" in entry.info:
-            return Reason.from_json(entry.info["unstored"])
-        for _, path in entry.trace.reads if "locks" in entry.info else ():
-            note_file(path)  # where its secret may be
-        for lock in (lock for locks in entry.info.get("locks", {}).values() for lock in locks):
-            if not self.store.vault.key_to(lock):
-                return Code.SECRET_CHANGED(lock[0])
+        if "unstored" in info:
+            return Reason.from_json(info["unstored"])
+        if "locks" in info:
+            for _, path in entry.trace.reads:
+                note_file(path)  # where its secret may be
+            for lock in chain(*info["locks"].values()):
+                if not self.store.vault.key_to(lock):
+                    return Code.SECRET_CHANGED(lock[0])
         return None if self.store.is_whole(entry) else Code.DAMAGED()
 
     def explain(self, task: str, key: Key, *, partial: bool = False) -> Stale | None:
@@ -301,6 +305,8 @@ class Cache:
 
 def _retention(info: dict[str, Any], policy: ReusePolicy) -> Retention:
     keep = policy.keep
+    if keep is None and "trace" not in info:
+        return _UNPROTECTED
     seconds = cleaning.DAY if keep == "today" else keep if isinstance(keep, float) else 0.0
     return Retention(keep == "forever", seconds if "snapshot" in info.get("trace", ()) else None)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, Protocol
 
+from flownb.cache.entry import NOTHING_TOUCHED
 from flownb.cache.keys import Key
 from flownb.engine.reasons import Code, Reason, code_of
 from flownb.tracing import files
@@ -69,8 +70,13 @@ def _time_zone() -> str:
     return f"{time.tzname} {time.timezone}"
 
 
+_NO_FACTS = facts_of(Key())
+
+
 def first_broken(result: Recorded, policy: ReusePolicy) -> Reason | None:
     trace = result.trace  # a stored one is decoded each time
+    if trace is NOTHING_TOUCHED and not policy.keep and result.facts == _NO_FACTS:
+        return None  # no rule has anything to compare, as is usual among a million items
     for rule in RULES:
         if reason := rule(result, trace, policy):
             return reason

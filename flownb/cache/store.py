@@ -304,7 +304,10 @@ class Store:
         return CacheEntry(id_, key, created or now, info, inline, self.sealing)
 
     def is_whole(self, entry: CacheEntry) -> bool:
-        return all(len(place) == 2 or self.files.is_whole(place) for place in entry.info["values"])
+        for place in entry.info["values"]:
+            if len(place) > 2 and not self.files.is_whole(place):
+                return False
+        return True
 
     def load(self, entry: CacheEntry, index: int) -> Packed:
         locks = entry.info.get("locks", {}).get(str(index), ())

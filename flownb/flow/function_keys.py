@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from xxhash import xxh3_128_hexdigest
+
 from flownb.analysis.effects import Prediction
 from flownb.analysis.predictor import Arguments
 from flownb.cache.keys import Key, Part
@@ -20,6 +22,7 @@ from flownb.values.info import NOTHING, UNKNOWN, is_fixed
 
 _INPUT = Part.INPUT.of("")
 _NUMBERS = frozenset({int, float})
+_CONSTANTS = _NUMBERS | {bool, str, type(None)}
 
 
 class FunctionVersion(Version[None]):
@@ -61,17 +64,24 @@ class FunctionKeys:
     def forget_globals(self) -> None:
         self._slow.clear()
 
-    def key(self, task: FunctionTask) -> Key:
-        """Return a task's key, with the inputs that are known: in a preview, some are not."""
-        code = self._code.get(id(task.fn))
+    def key(self, task: FunctionTask, *, whole: bool = False) -> Key:
+        """Return a task's key, with the inputs that are known: in a preview, some are not.
+
+        The constants that a `partial` binds count as arguments, unless it is to be hashed `whole`.
+        """
+        fn: Any = task.fn
+        bound = ""
+        if not whole and binds_constants(task):
+            fn, bound = fn.func, xxh3_128_hexdigest(ascii((fn.args, fn.keywords)).encode())
+        code = self._code.get(id(fn))
         if code is None:
-            code = self.reach(Part.CODE, task.fn)
+            code = self.reach(Part.CODE, fn)
             if "set" in code.traits:
                 code.forget_set_order()
             if kind := code.traits.get("opaque") or code.traits.get("handle"):
                 code.traits["unhashed"] = kind
-            if _is_steady(task.fn, code):
-                self._code[id(task.fn)] = code
+            if _is_steady(fn, code):
+                self._code[id(fn)] = code
         key = code.copy()
         inherited: list[Any] = []
         for number, name in enumerate(task.inputs):
@@ -84,8 +94,9 @@ class FunctionKeys:
             key.parts[_INPUT + name] = digest
             if version.traits:
                 key.traits = key.traits | version.traits
-        if inherited or task.keywords or len(task.inputs) > 1:
-            key.parts[Part.ARGUMENTS] = " ".join((*task.inputs, *task.keywords))
+        if bound or inherited or task.keywords or len(task.inputs) > 1:
+            key.parts[Part.ARGUMENTS] = bound + " ".join((*task.inputs, *task.keywords))
+        if inherited:
             key.definitions = list({id(d): d for d in key.definitions + inherited}.values())
         return key
 
@@ -95,7 +106,7 @@ class FunctionKeys:
         """Return what the task may do, and the effects that are known already. Loads its inputs."""
         inputs = [self.versions[name] for name in task.inputs]
         # Numbers cannot be changed and rarely name files, so most tasks share one prediction.
-        shape = self._shape(task.fn, key)
+        shape = self._shape(task.fn)
         plain = shape is not None and all(type(v.get()) in _NUMBERS for v in inputs)
         if plain and (known := self._predicted.get(shape)):
             return known[0], known[1].copy()
@@ -116,14 +127,24 @@ class FunctionKeys:
             self._predicted[shape] = (prediction, trace.copy())
         return prediction, trace
 
-    def _shape(self, fn: Callable[..., Any], key: Key) -> object:
+    def _shape(self, fn: Callable[..., Any]) -> object:
         """Identify a steady function, or a `partial` of one but for the numbers that it binds."""
         if type(fn) is not partial:
             return id(fn) if id(fn) in self._code else None
         only_numbers = _NUMBERS.issuperset(map(type, (*fn.args, *fn.keywords.values())))
-        if only_numbers and _is_steady(fn.func, key):
+        if only_numbers and id(fn.func) in self._code:
             return (id(fn.func), len(fn.args), *fn.keywords)
         return None
+
+
+def binds_constants(task: FunctionTask) -> bool:
+    """Whether it is a `partial` whose function may be that of a thousand other tasks."""
+    fn = task.fn
+    return (
+        type(fn) is partial
+        and not task.options.each
+        and _CONSTANTS.issuperset(map(type, (*fn.args, *fn.keywords.values())))
+    )
 
 
 def _is_steady(fn: Callable[..., Any], key: Key) -> bool:

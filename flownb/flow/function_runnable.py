@@ -10,7 +10,7 @@ from flownb.adapters import adapter
 from flownb.analysis.effects import Prediction
 from flownb.analysis.fields import Fields, fields_of_argument
 from flownb.analysis.predictor import Arguments, predict_call
-from flownb.cache.cache import Cache, Payload
+from flownb.cache.cache import Cache, Payload, Stale
 from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import Key, Part, value_digest
 from flownb.cache.portable import PortableKey, may_differ
@@ -19,7 +19,7 @@ from flownb.engine.access import Resource, variable
 from flownb.engine.errors import TaskError
 from flownb.engine.events import Output
 from flownb.engine.reasons import Code, Reason
-from flownb.flow.function_keys import FunctionKeys, FunctionVersion
+from flownb.flow.function_keys import FunctionKeys, FunctionVersion, binds_constants
 from flownb.flow.functions import REMOTE, FunctionTask, load_call
 from flownb.flow.placer import Crossing, may_cross
 from flownb.flow.runnable import Gathered, Splittable, pack_value, tokens_for
@@ -55,6 +55,16 @@ class FunctionRunnable(Splittable):
         self.is_split = bool(node.options.each)
         self.flow, self.policy, self.key = cache.flow, policy, keys.key(node)
         self._keys, self._cache, self._yet_to_read = keys, cache, yet_to_read
+
+    def rescue(self, stale: Stale) -> bool:
+        """Format 1 hashed a `partial` whole."""
+        if not (self._cache.store.was_format_1 and binds_constants(self.node)):
+            return False
+        whole = self._keys.key(self.node, whole=True)
+        found = self._cache.find(self.task, whole, self.policy, self.unmet)
+        if isinstance(found, CacheEntry):
+            self._cache.adopt(self.task, self.key, found, self.policy)
+        return isinstance(found, CacheEntry)
 
     def restore(self, entry: CacheEntry) -> Reason | None:
         version = self._version(entry.info["digest"], entry.info.get("traits", {}), entry)

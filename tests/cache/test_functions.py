@@ -375,3 +375,19 @@ def test_each_partial_follows_the_file_that_its_number_names(tmp_path, monkeypat
     (tmp_path / "2.txt").write_text("newer")
     run = flow.run()
     assert (list(run.timings.state), run["read2"]) == (["reused", "done"], "newer")
+
+
+def test_partials_of_one_function_differ_by_their_constants():
+    def states_with(*constants):
+        flow = flownb.Flow()
+        for number, constant in enumerate(constants):
+            flow.task(partial(lambda x: repr(x), constant), name=f"t{number}")
+        run = flow.run()
+        assert [run[f"t{n}"] for n in range(len(constants))] == list(map(repr, constants))
+        return list(run.timings.state), reason(run, "t1")
+
+    states_with(1, 1, 1, 0.0, "1")
+    assert states_with(1, True, 1.0, -0.0, "1") == (
+        ["reused", "done", "done", "done", "reused"],
+        "its arguments changed",
+    )

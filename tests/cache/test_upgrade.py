@@ -157,6 +157,17 @@ def test_nor_is_one_that_the_first_release_kept(kind, python, server, tmp_path_f
     assert server.count == 10 + 4 + (kind == "notebook")
 
 
+def test_a_kept_partial_is_not_paid_for_again(python, release, server):
+    Path("job.py").write_text(
+        "import flownb, functools, sys, urllib.request\nflow = flownb.Flow('paid')\n"
+        "def ask(url, tip): return int(urllib.request.urlopen(url).read()) + tip\n"
+        "flow.task(functools.partial(ask, sys.argv[1], 10), name='price', keep='forever')\n"
+        "print(flow.run()['price'])"
+    )
+    prices = [python("job.py", server.url, code=code) for code in (release, ROOT, ROOT)]
+    assert (prices, server.count) == (["11\n"] * 3, 1)
+
+
 def test_a_queue_goes_on_where_it_was(python, release, server):
     Path("job.py").write_text(QUEUE)
     assert python("job.py", server.url, "early", code=release) == "[1, 2, 3, 4]\n"
