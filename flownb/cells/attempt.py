@@ -211,6 +211,7 @@ class CellAttempt(InputGuard):
             thread_settings,
             bool(prediction.alone),
             self.is_tentative,
+            None if self.lane in REMOTE or cell.each else self.notebook.context,
         )
 
     def _check_names(self, words: set[str]) -> None:

@@ -7,7 +7,7 @@ from enum import IntEnum
 from itertools import filterfalse
 from operator import attrgetter
 
-from flownb.analysis.summary import ELEMENT, MADE, PART, SAME
+from flownb.analysis.summary import ELEMENT, MADE, PART, RECEIVER, SAME
 from flownb.cells.cell import Cell
 from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
@@ -26,6 +26,8 @@ from flownb.engine.access import (
 from flownb.engine.reasons import Code, Reason
 from flownb.values.info import acts_as
 
+MAX_SUSPECT_SECONDS = 1.0
+_CHANGEABLE = ("array", "data", "flat", "object")
 _PREDICTION, _ONLY_BINDS = attrgetter("prediction"), attrgetter("prediction.only_binds")
 
 
@@ -125,6 +127,41 @@ def needed(
             found[cell] = [edge for edge in edges if edge.matters]
             todo += [edge.cell for edge in found[cell]]
     return dict(sorted(found.items(), key=lambda pair: pair[0].position))
+
+
+def with_quick_suspects(
+    found: dict[Cell, list[Dependency]], notebook: Notebook
+) -> dict[Cell, list[Dependency]]:
+    """Add the unverified cells that hand a call some value which these read further down.
+
+    Such a call changed nothing last time, but may with other data, and only running it tells.
+    """
+    spare, skip = MAX_SUSPECT_SECONDS, notebook.verified.__contains__
+    for upper in reversed(notebook.cells[: max((c.position for c in found), default=0)]):
+        if upper in found or skip(upper) or not (upper.every_cell and _is_harmless(upper)):
+            continue
+        shared = notebook.index.relatives(_handed_over(upper, notebook), upper).keys()
+        below = (predict(cell, notebook) for cell in found if cell.position > upper.position)
+        if shared and any(not shared.isdisjoint(lower.inputs) for lower in below):
+            more = needed([upper], notebook, skip)
+            new = more.keys() - found.keys()
+            seconds = sum(cell.result.seconds for cell in new if cell.result)
+            if seconds <= spare and all(map(_is_harmless, new)):
+                found, spare = found | more, spare - seconds
+    return dict(sorted(found.items(), key=lambda pair: pair[0].position))
+
+
+def _is_harmless(cell: Cell) -> bool:
+    """Whether it may be run again unasked."""
+    return bool(cell.result and not (cell.result.trace.snapshot or cell.result.trace.writes))
+
+
+def _handed_over(cell: Cell, notebook: Notebook) -> Iterator[Resource]:
+    for name, uses in cell.source.summary.uses.items():
+        kind = acts_as(info_at(name, cell, notebook).kind)
+        is_argument = any(use.place != RECEIVER for use in uses)
+        if is_argument and kind in _CHANGEABLE and not predict(cell, notebook).plots:
+            yield variable(name)
 
 
 def _givers(cell: Cell, notebook: Notebook) -> dict[Cell, list[Resource]]:

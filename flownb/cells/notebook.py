@@ -10,6 +10,7 @@ from flownb.cells.cell import Cell, CellEvent, CellVersion, Result, Section
 from flownb.cells.index import VersionIndex
 from flownb.cells.namespace import Namespace
 from flownb.cells.page import Page, needs
+from flownb.cells.program import Context
 from flownb.cells.source import Source
 from flownb.engine.access import Resource, variable
 from flownb.engine.errors import FlowError, suggest
@@ -45,6 +46,7 @@ class Notebook:
         self.has_run = False
         self.resumed_since: float | None = None
         self.installed: dict[Resource, CellVersion] = {}  # the process's own state
+        self.context: Context = {}  # what tasks have set, until the kernel's thread has it too
         self.initial_globals = InitialGlobals()
         self._awaited: set[str] = set()  # names that a task needed before any cell bound them
 

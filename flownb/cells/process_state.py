@@ -16,6 +16,7 @@ from flownb.cells import watched_state
 from flownb.cells.cell import Cell, CellPrediction, CellVersion
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
+from flownb.cells.program import enter_context
 from flownb.engine.access import (
     FIGURES,
     POLARS_RANDOM,
@@ -102,6 +103,9 @@ def install_settings(cell: Cell | None, notebook: Notebook) -> dict[Resource, An
 
 def install_in_kernel(cell: Cell | None, notebook: Notebook) -> None:
     """Give the kernel's own thread, which must be the caller, the state that a cell should find."""
+    enter_context(notebook.context)
+    if notebook.active is None:
+        notebook.context.clear()
     for setting, value in install_settings(cell, notebook).items():
         state.put(setting, value)
     if cell is None:

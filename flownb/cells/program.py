@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from inspect import CO_COROUTINE
 from types import CodeType
@@ -22,6 +23,9 @@ from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING
 from flownb.values.pickling import Packed, unpack
 
+Context = dict[ContextVar[Any], Any]
+_THE_KERNELS = ("parent_header", "shell_parent", "shell_parent_ident")  # they last for one request
+
 
 @dataclass(eq=False)
 class Program:
@@ -31,6 +35,7 @@ class Program:
     thread_settings: dict[Resource, Any]
     reads_settings: bool = False
     sends_value: bool = False  # back from another process, for the kernel to show
+    context: Context | None = None  # the context variables that cells have set, this one too
     settings_after: dict[Resource, Any] | None = field(default=None, init=False)
 
 
@@ -49,14 +54,24 @@ async def _run_async(program: Program, outer: dict[str, Any], own: dict[str, Any
         return _conclude(program, own)
 
 
+def enter_context(context: Context) -> None:
+    for variable, value in context.copy().items():
+        variable.set(value)
+
+
 @contextmanager
 def _running(program: Program) -> Iterator[None]:
+    enter_context(program.context or {})
     for name, value in program.thread_settings.items():
         state.put(name, value)
+    before = copy_context()
     with pyplot_lock.around_cell(remote.display, expected=program.draws):
         try:
             yield
         finally:
+            if program.context is not None:  # its own context ends with it
+                now = (pair for pair in copy_context().items() if pair[0].name not in _THE_KERNELS)
+                program.context |= {v: x for v, x in now if before.get(v, NOTHING) is not x}
             if program.reads_settings:  # here, since some belong to this thread
                 program.settings_after = state.settings()
 

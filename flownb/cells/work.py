@@ -17,7 +17,7 @@ from flownb.cells.attempt import CellAttempt, StartOver, pins_of
 from flownb.cells.barrier import WriteBarrier
 from flownb.cells.cell import Cell, CellEvent, Result, State
 from flownb.cells.declarations import provide_last_value
-from flownb.cells.dependencies import Dependency, Need, needed
+from flownb.cells.dependencies import Dependency, Need, needed, with_quick_suspects
 from flownb.cells.keys import modules_key
 from flownb.cells.nodes import Nodes
 from flownb.cells.notebook import Notebook
@@ -122,7 +122,8 @@ class CellWork(Work):
         notebook.index.link()
         roots = [cell for cell in goal.roots if cell in notebook]
         if goal.partial:
-            return needed(roots, notebook, notebook.verified.__contains__)
+            found = needed(roots, notebook, notebook.verified.__contains__)
+            return with_quick_suspects(found, notebook) if goal.requested else found
         for cell, reason in loose_ends(notebook, self.flow, goal.end, self._was_only_reused):
             roots.append(cell)
             if reason and cell not in self._tidied:

@@ -40,6 +40,16 @@ def test_case(case, new_process):
     assert seen == [case["want"], case["want"], case.get("then", case["want"])]
 
 
+def test_a_call_that_changes_its_argument_only_after_an_edit_is_not_skipped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = ["import numpy as np", "a = np.zeros(3)", "n = len(np.cumsum(a, 0, None, a))"]
+    book = started([*cells, "total = int(a.sum())"]).run_all()
+    book.edit("zeros", "ones")
+    book.execute("print(total)", "show")
+    book.close()
+    assert book.printed.splitlines()[0] == "6"
+
+
 def in_one_kernel(steps):
     book, seen = started(steps[0][2]), []
     for number, (action, place, cells) in enumerate(steps):
