@@ -91,7 +91,8 @@ class Admission:
             is_held_back = attempt.trace.refuses_writes and not attempt.is_tentative
             if is_held_back and self._is_due(cell) and not self._failed_above(cell):
                 attempt.trace.refuse_effects(False)
-        self._postponed = {c for c in self._postponed if self._sequencer.state(c) == "pending"}
+        # The scheduler may have yet to hear that one of them is postponed.
+        self._postponed = {c for c in self._postponed if self._sequencer.state(c) in OPEN}
         for cell in sorted(self._postponed, key=lambda cell: cell.position):
             if cell.every_cell and not self._is_due(cell):
                 break
