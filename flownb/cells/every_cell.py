@@ -22,14 +22,16 @@ def stays_plain(source: Source) -> bool:
 
 
 def declare(notebook: Notebook, cell: Cell, source: Source, reserved: Container[str] = ()) -> None:
-    """A cell that assigns nothing is named by its first line, which survives its moving."""
+    """A cell that only imports or shows is named by its first line, which survives its moving."""
     others = {other.name for other in notebook.cells if other is not cell}
 
     def is_taken(name: str) -> bool:
         return name in others or name in reserved
 
-    name = declarations.default_name(source, cell, is_taken)
-    if not source.names.binds:
+    names = source.names.binds.keys()
+    if names - source.summary.imports.keys():
+        name = declarations.default_name(source, cell, is_taken)
+    else:
         name = source.first_line
         while is_taken(name):
             name += "'"

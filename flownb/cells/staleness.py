@@ -19,7 +19,7 @@ from flownb.values import libraries
 
 def stale_reason(cell: Cell, notebook: Notebook) -> Reason | None:
     if cell.must_run or cell.result is None:
-        return cell.must_run or Code.NEW()
+        return cell.must_run or (Code.NEW_OR_EDITED() if cell.is_implicit else Code.NEW())
     return outdated(cell.result, notebook)
 
 

@@ -19,6 +19,7 @@ class Code(Enum):
 
     # Why a task has to run.
     NEW = "not run before"
+    NEW_OR_EDITED = "it is new, or was edited"  # of a cell that is named after its code
     FORCED = "forced"
     REUSE_OFF = "reuse is off"
     NEVER_KEPT = "it is never kept"

@@ -31,6 +31,7 @@ from flownb.tracing.trace import Trace
 from flownb.values import secrets
 
 SLOW_SECONDS = 10
+UNKNOWN_TASK = (Code.NEW, Code.NEW_OR_EDITED)
 MAX_CHAIN = 8  # tasks shown between a task and its root cause
 
 
@@ -102,7 +103,7 @@ class Executor:
             trace.outside(Code.LEAVES_NOTHING(), external=False)
         policy, stale, remarks = runnable.policy, runnable.stale, []
         if runnable.task and policy.keep != "never":
-            if trace.snapshot and stale.reason.code is not Code.SNAPSHOT_EXPIRED:
+            if trace.snapshot and stale.reason.code not in (Code.SNAPSHOT_EXPIRED, Code.EVERY_RUN):
                 remarks.append(Code.SNAPSHOT(trace.snapshot))
             if trace.snapshot and not policy.keep and SLOW_SECONDS < trace.seconds < math.inf:
                 remarks.append(Code.SLOW_SNAPSHOT(trace.seconds))
@@ -207,7 +208,8 @@ class Executor:
         if stale and cache:
             task = f"{runnable.task}[" if is_split else runnable.task
             return cache.explain(task, runnable.key, partial=True)
-        return None if stale and stale.reason.code in (Code.NEW, Code.INPUT_CHANGED) else stale
+        is_inherited = stale and stale.reason.code in (*UNKNOWN_TASK, Code.INPUT_CHANGED)
+        return None if is_inherited else stale
 
     def _foresee_items(self, runnable: Splittable) -> Stale | None:
         try:

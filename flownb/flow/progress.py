@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 COLUMNS = "task lane state start end wall cpu waited slack attempts reason".split()
-_USUAL = (Code.NEW, Code.REUSE_OFF, Code.NEVER_KEPT)
+_USUAL = (Code.NEW, Code.NEW_OR_EDITED, Code.REUSE_OFF, Code.NEVER_KEPT)
 LIVE = ("pending", "running", "retrying", "idle")
 
 

@@ -6,7 +6,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.cli.command import notebook, shown, states
+from tests.cli.command import data, notebook, shown, states
 
 REALISTIC = Path(__file__).parent.parent / "cells" / "realistic"
 AWKWARD = [
@@ -70,3 +70,21 @@ def test_independent_cells_overlap():
         "b = both.wait()",
     )
     assert list(states("run", path, "--every-cell").values()) == ["done"] * 3
+
+
+def test_unnamed_cells_and_a_queue_are_described_plainly():
+    def reasons(*cells):
+        notebook("import os\nimport glob", *cells)
+        tasks = data("run", "nb.ipynb", "--every-cell")["tasks"]
+        return {row["task"]: row["reason"] for row in tasks}
+
+    queue = ("import flownb\nq = flownb.Queue('q')", "%%task jobs\njobs = len(q.items())")
+    reasons("print(1)", *queue)
+    said = reasons("print(2)", *queue)
+    assert list(said) == ["import os", "print(2)", "jobs"]
+    assert (said["print(2)"], said["jobs"]) == ("it is new, or was edited", "it uses a queue")
+
+
+def test_a_cell_that_is_postponed_while_a_plain_one_below_ends_gets_its_turn():
+    notebook("a = 1", "b = 2", "import flownb\nc = flownb.__name__", "%%task d\nd = c")
+    assert states("run", "nb.ipynb", "--every-cell") == dict.fromkeys("abd", "done")
