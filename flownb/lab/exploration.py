@@ -9,7 +9,7 @@ from operator import eq, itemgetter
 from random import Random
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flownb.engine.errors import FlowError
+from flownb.engine.errors import FlowError, quoted
 from flownb.engine.reasons import Code, code_of
 from flownb.flow.flow import Flow
 from flownb.flow.options import RunOptions
@@ -34,14 +34,15 @@ class Interleaving:
     choices: Choices
     serial: bool  # each branch, task and sub-task, once begun, ended before another took a step
     untested: str
-    has_time_out: bool
+    timed_out: tuple[str, ...]  # the task of each time-out that fired
 
 
 @dataclass(slots=True)
 class Outcome:
     result: Observation
     orders: list[int] = field(default_factory=list)  # their numbers
-    serial: bool = False  # whether one of them is
+    on_time: list[int] = field(default_factory=list)  # those with no time-out that is avoidable
+    serial: bool = False  # whether one of the latter is
 
     @property
     def value(self) -> Any:
@@ -70,12 +71,15 @@ class Exploration(Experiment):
         self._run_order, self.orders, self.complete = run_order, orders, complete
         self.all_serial = all_serial  # whether every serial order is among them
         self.outcomes: list[Outcome] = []
+        fewest = min((len(o.timed_out) for o in orders if not o.result.problem), default=0)
         for number, order in enumerate(orders):
             outcome = next((o for o in self.outcomes if o.result == order.result), None)
             if outcome is None:
                 self.outcomes.append(outcome := Outcome(order.result))
             outcome.orders.append(number)
-            outcome.serial |= order.serial
+            if len(order.timed_out) <= fewest:
+                outcome.on_time.append(number)
+                outcome.serial |= order.serial
         self.outcomes.sort(key=lambda outcome: -len(outcome.orders))
         self.untested = next((order.untested for order in orders if order.untested), "")
         if not complete:
@@ -97,7 +101,7 @@ class Exploration(Experiment):
 
     @property
     def races(self) -> list[int]:
-        """The orders that succeed with a result that no serial order gives.
+        """The orders that succeed on time, with a result that no serial order gives.
 
         Tasks that talk to each other have no serial order. A sample of the serial orders stands
         for them all only if it agrees with itself.
@@ -106,7 +110,13 @@ class Exploration(Experiment):
         if not serial or (serial > 1 and not self.all_serial):
             return []
         unexplained = (o for o in self.outcomes if not (o.serial or o.result.problem))
-        return sorted(number for outcome in unexplained for number in outcome.orders)
+        return sorted(number for outcome in unexplained for number in outcome.on_time)
+
+    @property
+    def time_outs(self) -> list[int]:
+        """The orders that succeed with a result that comes only after a time-out."""
+        late = (o for o in self.outcomes if not (o.on_time or o.result.problem))
+        return sorted(number for outcome in late for number in outcome.orders)
 
     @property
     def verdict(self) -> str:
@@ -120,12 +130,19 @@ class Exploration(Experiment):
                 else f"No race: in {same}"
             )
         failed = sum(bool(order.result.problem) for order in self.orders) - len(self.deadlocks)
-        results = [outcome for outcome in self.outcomes if not outcome.result.problem]
+        results = [o for o in self.outcomes if o.on_time and not o.result.problem]
         parts = []
         if self.deadlocks:
             parts.append(f"{len(self.deadlocks):,} {of} end in deadlock.")
         if failed:
             parts.append(f"{failed:,} {of} fail.")
+        if late := self.time_outs:
+            tasks = quoted(dict.fromkeys(t for n in late for t in self.orders[n].timed_out))
+            parts.append(
+                f"{len(late):,} {of} give a result that comes only after a time-out in {tasks}. "
+                "A time-out undoes nothing: work may be left half done, and a retry does its "
+                "effect twice."
+            )
         if self.races:
             parts.append(
                 f"{len(self.races):,} {of} give a result that running the tasks one at a time "
@@ -239,7 +256,7 @@ def _run_order(
         result = fixture.observe(stepper.deadlock or problem_of(run))
     steps = tuple(stepper.steps)
     order = Interleaving(
-        steps, result, tuple(made), _is_serial(taken), stepper.untested, stepper.has_time_out
+        steps, result, tuple(made), _is_serial(taken), stepper.untested, stepper.timed_out()
     )
     return OrderRun(order, run, open_choices)
 

@@ -4,9 +4,13 @@ A *step* is what a coroutine does between two awaits that suspend it, the firing
 whole call on a thread. The run is a real one on the async lane's own loop, since locks and queues
 belong to the loop that first waited on them. It all happens inside one callback of that loop,
 during which whatever the tasks ask of the loop comes to us instead.
+
+The scheduler would give a declared resource to the first task in line. So it is not told of them,
+and a task's first step waits for its resources here, where any of those that wait may be chosen.
 """
 
 import asyncio
+import copy
 import sys
 import threading
 from collections import deque
@@ -19,12 +23,16 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from flownb.engine import events as ev
+from flownb.engine.claims import Claims, Line
 from flownb.engine.context import current
 from flownb.engine.errors import FlowError, quoted
-from flownb.engine.reasons import Code
-from flownb.engine.scheduler import Scheduler
+from flownb.engine.graph import Claim, Node
+from flownb.engine.reasons import Code, code_of
+from flownb.engine.scheduler import OPEN, Scheduler
 from flownb.flow.driver import Driver
 from flownb.flow.functions import REMOTE
+from flownb.flow.options import RunOptions
+from flownb.flow.waits import LIMIT, PYPLOT
 from flownb.flow.work import Work
 from flownb.lanes import threads
 from flownb.lanes.coroutines import AsyncLane
@@ -40,6 +48,7 @@ _CLOCKS = READS_THE_DATE | {
 }
 _LOOP_CLOCK = asyncio.BaseEventLoop.time.__code__
 _SLEEP_CALLBACK = asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
+_TIME_OUT_MODULES = ("asyncio.tasks", "asyncio.timeouts")  # of `wait_for`, `wait` and `timeout`
 
 
 Strand = tuple[str | int, ...]
@@ -51,6 +60,43 @@ class ReadyStep(NamedTuple):
     context: Context  # its task's, which says whose step it is once that task has begun
     strand: Strand
     timer: asyncio.Handle | None = None
+    may_go: Callable[[], bool] = lambda: True
+
+
+def _declared(node: Node) -> list[Claim]:
+    return [claim for claim in node.uses if not claim[0].startswith((PYPLOT, LIMIT))]
+
+
+class UndeclaredClaims(Claims):
+    """The scheduler's claims, without those that `uses=` declares."""
+
+    def line_for(self, node: Node) -> Line:
+        declared, node = _declared(node), copy.copy(node)
+        node.uses = tuple(claim for claim in node.uses if claim not in declared)
+        return super().line_for(node)
+
+
+class StepperScheduler(Scheduler):
+    """A scheduler that leaves declared resources to the stepper."""
+
+    def __init__(self, options: RunOptions) -> None:
+        # With its fixed seed, so that retries come back in the same order every time.
+        super().__init__(fail_fast=options.fail_fast)
+        self.resources = UndeclaredClaims(options.workers, cpus=1)
+
+    def _start_ready(self) -> None:
+        super()._start_ready()
+        # A sync task that may have to wait for a resource holds nobody back meanwhile.
+        while self._sync and self._has_rival(self.tasks[self._sync].node):
+            self._sync = ""
+            super()._start_ready()
+
+    def _has_rival(self, node: Node) -> bool:
+        others = [t.node for t in self.tasks.values() if t.state in OPEN and t.node is not node]
+        return any(
+            self.resources.in_hands(name) or any(name in dict(other.uses) for other in others)
+            for name, _ in _declared(node)
+        )
 
 
 class Stepper(Driver):
@@ -65,7 +111,7 @@ class Stepper(Driver):
         self.steps: list[str] = []  # the task that took each
         self.deadlock = ""
         self.untested = ""  # why real runs may go in a way that no order of steps does
-        self.has_time_out = False
+        self._timed_out: list[str] = []  # the tasks in which one of asyncio's time-outs fired
         self._has_threads = False  # that tasks started for themselves
         self._choose = choose
         self._loop = shared_loop()
@@ -77,12 +123,17 @@ class Stepper(Driver):
         self._tick: asyncio.Handle | None = None  # the scheduler's timer
         self._polling: list[tuple[str, asyncio.Handle]] = []  # tasks in `async with uses()`
         self._unsupported: FlowError | None = None
-        # With a fixed seed, so that retries come back in the same order every time.
-        self.scheduler = Scheduler(work.options.workers, fail_fast=work.options.fail_fast)
+        self.scheduler = StepperScheduler(work.options)
         self.wake_owner = lambda call: self._calls.append(call) if call else None
-        self.lanes = {"async": partial(self._submit_coroutine, AsyncLane(self._loop))}
-        self.lanes |= dict.fromkeys(("sync", "thread"), self._submit_as_one_step)
+        self._async_lane = AsyncLane(self._loop)
+        self.lanes = {"async": partial(self._submit, self._begin_coroutine)}
+        self.lanes |= dict.fromkeys(("sync", "thread"), partial(self._submit, self._call_whole))
         self.lanes |= {lane: partial(self._submit_remote, lane) for lane in REMOTE}
+
+    def timed_out(self) -> tuple[str, ...]:
+        """Return the task of each time-out that has fired: in its own code, or its `timeout=`."""
+        ends = (event for event in self.log if isinstance(event, ev.Retrying | ev.Ended))
+        return (*self._timed_out, *(e.task for e in ends if code_of(e.reason) is Code.TIMED_OUT))
 
     def run(self) -> None:
         if on_shared_loop():
@@ -127,12 +178,14 @@ class Stepper(Driver):
     def _take_steps(self) -> None:
         try:
             # Once a failure has halted the run, the order of the cleaning up is of no interest.
-            while self._advance() and not (self._unsupported or self.scheduler.halted):
+            while (ready := self._advance()) and not (self._unsupported or self.scheduler.halted):
                 if len(self.steps) >= MAX_STEPS:
                     raise FlowError(
                         f"one order took more than {MAX_STEPS:,} steps. Make the example smaller."
                     )
-                self._take(self._ready.pop(self._choose([step.strand for step in self._ready])))
+                self._take(
+                    self._ready.pop(ready[self._choose([self._ready[n].strand for n in ready])])
+                )
             if self.state == "running" and not self.scheduler.halted:
                 tasks = self.scheduler.tasks.items()
                 stuck = quoted(name for name, task in tasks if task.state == "active")
@@ -146,12 +199,12 @@ class Stepper(Driver):
         finally:
             self.stop(now=True)
             for _ in range(MAX_STEPS):  # cancelled tasks clean up, and release their locks
-                if not self._advance():
+                if not (ready := self._advance()):
                     break
-                self._ready.pop(0).take()
+                self._ready.pop(ready[0]).take()
 
-    def _advance(self) -> bool:
-        """Do all that is not a step, and return whether a step is ready."""
+    def _advance(self) -> list[int]:
+        """Do all that is not a step, and return the places of the steps that may be taken."""
         while True:
             while self._calls:
                 self._calls.popleft()()
@@ -163,8 +216,9 @@ class Stepper(Driver):
                 for step in self._ready
                 if not (step.timer and (is_over or step.timer.cancelled()))
             ]
-            if self._ready or is_over or not self._tick:
-                return bool(self._ready)
+            ready = [place for place, step in enumerate(self._ready) if step.may_go()]
+            if ready or is_over or not self._tick:
+                return ready
             _run(self._tick)
 
     def _take(self, step: ReadyStep) -> None:
@@ -225,9 +279,14 @@ class Stepper(Driver):
     def _call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
         context, job = copy_context() if context is None else context, current.get()
         handle = asyncio.TimerHandle(when, callback, args, self._loop, context)
+
+        def fire() -> None:
+            if job and getattr(callback, "__module__", "") in _TIME_OUT_MODULES:
+                self._timed_out.append(job.task)
+            _run(handle)
+
         if callback is not _SLEEP_CALLBACK:  # a time-out, which any wait may outlast
-            self.has_time_out = True
-            self._ready.append(ReadyStep(partial(_run, handle), context, self._strand, handle))
+            self._ready.append(ReadyStep(fire, context, self._strand, handle))
         elif job and job.task in self.scheduler.resources.wants:
             self._polling.append((job.task, handle))
         else:  # a sleep stands for any wait, and may end before or after any other
@@ -242,31 +301,48 @@ class Stepper(Driver):
                 settle = partial(future.set_result, self._call_with_timeout(partial(fn, *args)))
             except Exception as error:
                 settle = partial(future.set_exception, error)
-            had_company = bool(self._calls or self._ready)
+            had_company = self._has_company()
             self._calls.append(lambda: future.done() or settle())
             return had_company
 
         self._ready.append(ReadyStep(take, copy_context(), self._strand))
         return future
 
-    def _strand_of(self, job: Job) -> Strand:
-        node = self._jobs[job.task][0]
-        self.has_time_out |= bool(node.timeout)
-        return (*node.group, job.task)
+    def _has_company(self) -> bool:
+        return bool(self._calls) or any(step.may_go() for step in self._ready)
 
-    def _submit_coroutine(self, lane: AsyncLane, job: Job, context: Context) -> None:
-        submitter, self._strand = self._strand, self._strand_of(job)
-        lane.submit(job, context)
-        self._strand = submitter
+    def _submit(
+        self, begin: Callable[[Job, Context], bool | None], job: Job, context: Context
+    ) -> None:
+        """Make the job's first step, which may be taken once its declared resources are free."""
+        node, resources = self._jobs[job.task][0], self.scheduler.resources
+        claims = _declared(node)
 
-    def _submit_as_one_step(self, job: Job, context: Context) -> None:
-        def take() -> bool:
-            self._call_with_timeout(partial(context.run, job.call))
-            had_company = bool(self._calls or self._ready)
+        def may_go() -> bool:
+            return job.over or all(len(resources.in_hands(name)) < cap for name, cap in claims)
+
+        def take() -> bool | None:
+            if not job.over:
+                for name, _ in claims:
+                    resources.borrow(name, job.task)  # until the attempt has ended
+            return begin(job, context)
+
+        self._ready.append(ReadyStep(take, context, (*node.group, job.task), may_go=may_go))
+
+    def _begin_coroutine(self, job: Job, context: Context) -> None:
+        self._async_lane.submit(job, context)
+        first = self._ready.pop()  # which the lane has just asked of the loop
+        self._strand = first.strand
+        first.take()
+
+    def _call_whole(self, job: Job, context: Context) -> bool:
+        self._call_with_timeout(partial(context.run, job.call))
+        had_company, node = self._has_company(), self._jobs[job.task][0]
+        if node.timeout and node.lane == "thread":  # which may fire before the call returns
+            self._ready.append(ReadyStep(partial(self.finished, job), context, self._strand))
+        else:
             self.finished(job)
-            return had_company
-
-        self._ready.append(ReadyStep(take, context, self._strand_of(job)))
+        return had_company
 
     def _call_with_timeout(self, call: Callable[[], Any]) -> Any:
         """Call on another thread, so that a call that never returns cannot hang the loop."""

@@ -2,7 +2,8 @@ import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import permutations
 from math import factorial, prod
 
@@ -269,6 +270,68 @@ def test_a_time_out_can_fire_and_a_retry_can_overtake():
     assert "fail" in repr(account.explore(step(account.deposit_slowly, timeout=3600)))
     found = account.explore(step(fails_once, retries=1), account.deposit_slowly)
     assert {outcome.value for outcome in found.outcomes} == {1, 2}
+
+
+@pytest.mark.parametrize("kind", ["wait_for", "timeout", "async", "thread"])
+def test_an_effect_that_a_retry_doubles_after_a_time_out_is_no_race(kind):
+    account = Account()
+
+    async def charge():
+        account.deposit()
+        await asyncio.sleep(1)
+
+    async def within_a_block():
+        async with asyncio.timeout(5):
+            await charge()
+
+    async def insists():
+        for _ in range(2):
+            with suppress(TimeoutError):
+                await (within_a_block() if kind == "timeout" else asyncio.wait_for(charge(), 5))
+                break
+
+    retried = {"async": charge, "thread": account.deposit}.get(kind)
+    options = {"timeout": 5, "retries": 1} if retried else {}
+    found = account.explore(step(retried or insists, name="pay", **options))
+    assert found.status == "found" and not found.races and "race" not in repr(found)
+    assert 'only after a time-out in "pay"' in repr(found) and "effect twice" in repr(found)
+    assert 2 in {found.orders[number].result.value for number in found.time_outs}
+    assert "needs a time-out" in found._repr_html_()
+
+
+def test_a_time_out_that_gives_the_same_result_does_not_hide_a_race():
+    account = Account()
+
+    async def gives_up():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(5):
+                await account.deposit_slowly()
+
+    found = account.explore(gives_up, account.deposit_slowly)
+    assert {found.orders[number].result.value for number in found.races} == {1}
+
+
+@pytest.mark.parametrize("on", ["async", "thread", "sync"])
+def test_tasks_get_a_declared_resource_in_every_order(on):
+    log = []
+    a, b, c = (step(partial(log.append, name), name=name, on=on, uses="pen") for name in "abc")
+    found = explore(Parallel(a, Sequence(b, c)), lambda: "".join(log), log.clear)
+    assert {outcome.value for outcome in found.outcomes} == {"abc", "bac", "bca"}
+    found = explore(Parallel(a, b), lambda: "".join(log), log.clear)
+    assert found.status == "found" and "The order matters" in repr(found) and not found.races
+
+
+@pytest.mark.parametrize("slots, outcomes", [(1, {3}), (2, {1, 2, 3})])
+def test_a_declared_resource_admits_only_as_many_as_it_has_slots(slots, outcomes):
+    account = Account()
+    found = account.explore(*[step(account.deposit_slowly, uses=f"account:{slots}")] * 3)
+    assert {outcome.value for outcome in found.outcomes} == outcomes
+
+
+def test_threads_that_take_turns_at_a_resource_are_not_beside_each_other():
+    account = Account()
+    found = account.explore(*[step(account.deposit, uses="account")] * 2)
+    assert found.safe and len(found.orders) == 2
 
 
 def test_a_sample_is_compared_with_the_serial_orders():
