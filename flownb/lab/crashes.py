@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
+from flownb.flow.functions import REMOTE
 from flownb.flow.work import Work
+from flownb.lab.lines import LineTracer, SimulatedCrash
 from flownb.lab.memory import Memory
 from flownb.lab.subjects import Subject
 from flownb.lab.trials import call_to_end, problem_of, run_quietly
@@ -25,18 +27,24 @@ class CrashPoint(NamedTuple):
     moment: str
     owner: str  # the code to blame: the task itself, or the task or handler that has this item
 
-
-class SimulatedCrash(BaseException):
-    """A crash. It is not an `Exception`, as a real one gives the code no chance to clean up."""
+    @property
+    def is_inside(self) -> bool:
+        """Whether it lies between two lines of the task's own code."""
+        return self.moment not in (BEFORE, AFTER, RECORDED)
 
 
 class CrashInjector:
-    """A recorder of the points passed, which crashes the first time it meets the chosen one."""
+    """A recorder of the points passed, which crashes the first time it meets the chosen one.
 
-    def __init__(self, at: CrashPoint | None, memory: Memory, *, wipes: bool) -> None:
+    Following lines is slow, so the points inside a task count only if `inside` is set.
+    """
+
+    def __init__(self, at: CrashPoint | None, memory: Memory, *, wipes: bool, inside: bool) -> None:
         self._at, self._wipes, self.memory = at, wipes, memory
+        self._tracer = LineTracer() if inside else None
         self.wiped: list[str] = []  # the variables whose changes were lost in the crash
         self.skipped: list[str] = []  # the tasks that had no need to run
+        self.untested = ""  # why the crash was not what a real one would be
         self.crashed = False
         self.passed: list[CrashPoint] = []
 
@@ -46,6 +54,22 @@ class CrashInjector:
             return False
         self.crashed = True
         return True
+
+    def with_lines(self, fn: Callable[..., Any], task: str, owner: str) -> Callable[..., Any]:
+        """Add the points between the lines of `fn`. It returns early if it crashes at one."""
+        if self._tracer is None or self.crashed:
+            return fn
+
+        def before_line(moment: str) -> None:
+            if self.crashes_at(CrashPoint(task, moment, owner)):
+                self.untested = f'"{owner}" catches the crash itself. Catch `Exception` instead'
+                raise SimulatedCrash
+
+        def on_crash() -> None:
+            self.untested = ""
+            self.memory.release()
+
+        return self._tracer.traced(fn, owner, before_line, on_crash)
 
     def restart(self) -> None:
         """Lose what a new process would not have."""
@@ -57,14 +81,14 @@ class CrashInjector:
         done: dict[str, CrashPoint] = {}
         again = []
         for point in self.passed:
-            if point.moment == RECORDED:
+            if point.moment not in (BEFORE, AFTER):
                 continue
             if point.task in done:
                 again.append(done[point.task])
             elif point.moment == AFTER:
                 done[point.task] = point
-        if self.crashed and self._at and self._at.moment == AFTER:
-            again.append(self._at)
+        if self.crashed and self._at and self._at.moment not in (BEFORE, RECORDED):
+            again.append(self._at._replace(moment=AFTER))
         return list(dict.fromkeys(again))
 
 
@@ -87,15 +111,23 @@ def _instrument(work: Work, injector: CrashInjector) -> Work:
     begin, finish, already_crashed = work.begin, work.finish, injector.crashed
 
     def is_down(node: Any, moment: str) -> bool:
-        if injector.crashes_at(CrashPoint(node.name, moment, node.parent or node.name)):
+        injector.crashes_at(CrashPoint(node.name, moment, node.parent or node.name))
+        if down := injector.crashed and not already_crashed:
             work.driver.stop(now=True)
-        return injector.crashed and not already_crashed
+        return down
 
     def begin_or_crash(node: Any, job: Job) -> ev.Event | list[ev.Event] | None:
         injector.memory.save(node.name, getattr(node, "fn", None))
         ending = begin(node, job)
         if ending is None and is_down(node, BEFORE):
             return ev.Ended(work.driver.now(), node.name, "stopped")
+        if ending is None and node.lane in REMOTE:
+            injector.untested = (
+                f'"{node.name}" runs in the {node.lane} lane, so no crash came between its lines. '
+                "Test it in the thread lane"
+            )
+        elif ending is None:
+            job.fn = injector.with_lines(job.fn, node.name, node.parent or node.name)
         return ending
 
     def finish_or_crash(node: Any, job: Job) -> ev.Conflicted | None:
@@ -142,7 +174,11 @@ def _instrument_handler(handler: Any, injector: CrashInjector) -> Callable[[Item
     def instrumented(item: Item) -> Any:
         item.__class__ = InstrumentedItem
         crash_point(item, BEFORE)
-        result = call_to_end(handler, item)
+        already_crashed = injector.crashed
+        result = call_to_end(injector.with_lines(handler, f"item {item.id}", name), item)
+        if injector.crashed and not already_crashed:
+            injector.restart()
+            raise SimulatedCrash
         if item.state == "locked":
             crash_point(item, AFTER)
         return result

@@ -54,7 +54,9 @@ class CrashTest(Experiment):
         blamed: list[str] = []
         for trial in self.trials:
             repeated = set(trial.repeated)
-            if repeated and not trial.safe:
+            if trial.point.is_inside and not trial.safe:  # tried only if all repeats are harmless
+                blamed.append(trial.point.owner)
+            elif repeated and not trial.safe:
                 fewer = (each for each in known if each[0] < repeated)
                 nearest, result = max(fewer, key=lambda each: len(each[0]))
                 if result != trial.result:
@@ -62,20 +64,23 @@ class CrashTest(Experiment):
         return list(dict.fromkeys(blamed))
 
     @property
+    def tried(self) -> str:
+        sample = f" (a sample of the {self.points:,} that there are)"
+        return f"{len(self.trials)} crash points{sample if len(self.trials) < self.points else ''}"
+
+    @property
     def verdict(self) -> str:
-        tried = f"{len(self.trials)} crash points"
-        if len(self.trials) < self.points:
-            tried += f" (a sample of the {self.points:,} that there are)"
         if self.status == "not tested":
             return f"Not tested: {self.untested}."
         if self.safe:
             return (
-                f"Safe to run again: each of {tried} ends as the clean run does. "
-                "None is in the middle of a task's own code."
+                f"Safe to run again at each of {self.tried}: before and after each task, and "
+                "between its lines. None is within a line, or in a thread or sub-task that a task "
+                "starts, and `with` and `finally` blocks still clean up."
             )
         wrong, unsafe = sum(not trial.safe for trial in self.trials), self.unsafe
         who = f"Unsafe to repeat: {quoted(unsafe)}." if unsafe else "Not safe to run again."
-        return f"{who} The result differs from the clean run's at {wrong} of {tried}."
+        return f"{who} The result differs from the clean run's at {wrong} of {self.tried}."
 
     def _rows(self) -> list[tuple[object, ...]]:
         return [
@@ -104,7 +109,8 @@ def check_idempotent(
 ) -> CrashTest:
     """Crash a flow, tree or target at each point, run it again, and compare with a clean run.
 
-    `reset()` is called before each trial and `observe()` after it. With `items`, rows as for
+    `reset()` is called before each trial and `observe()` after it. The points lie before and after
+    each task and, if all of those are safe, between its lines. With `items`, rows as for
     `Queue.add`, `workflow` is a queue handler, and `key` is the queue's. Of more than `most`
     crash points, a seeded sample is tried, with one for each task. The tasks' effects are
     real; only the store is scratch.
@@ -119,11 +125,13 @@ def check_idempotent(
     else:
         attempt = partial(run_workflow, subject)
 
-    def trial(at: CrashPoint | None, *, wipes: bool = True) -> tuple[CrashInjector, Observation]:
+    def run(
+        at: CrashPoint | None, *, wipes: bool = True, inside: bool = False
+    ) -> tuple[CrashInjector, Observation]:
         folder = TemporaryDirectory(prefix="flownb-", ignore_cleanup_errors=True)
         with folder as scratch, subject.trial():
             fixture.reset()
-            injector = CrashInjector(at, Memory(observe), wipes=wipes)
+            injector = CrashInjector(at, Memory(observe), wipes=wipes, inside=inside)
             result = fixture.observe(attempt(injector, Path(scratch)))
             injector.memory.wipe()  # each trial starts as a new process would
             return injector, result
@@ -133,30 +141,34 @@ def check_idempotent(
         fixture.reset()
         with suppress(Exception):  # what it looks at may not exist until a run has made it
             before = fixture.observe("")
-    clean_run, clean = trial(None)
+    clean_run, clean = run(None)
     if clean.problem and items is None:  # a handler may well reject some of its items
         raise FlowError(f"the crash test needs a run that succeeds, but {clean.problem}")
-    points = list(dict.fromkeys(clean_run.passed))
-    untested = _why_untested(clean_run, before, clean)
-    always_repeated = set(clean_run.repeated())
-    trials, remembered = [], clean_run.memory.stuck
-    for point in _sample(points, most, Random(seed)):
-        injector, result = trial(point)
-        if injector.wiped:  # which may stand for a server's records, so that is no proof of a fault
-            remembered.update(injector.wiped if result != clean else ())
-            injector, result = trial(point, wipes=False)
-        if not injector.crashed:
-            untested = untested or f'"{point.task}" does not run every time, so no crash hit it'
-        repeated = [point for point in injector.repeated() if point not in always_repeated]
-        trials.append(Trial(point, repeated, result, result == clean))
-    if len(trials) < len(points):
-        sample = f"{len(trials)} crash points (a sample of the {len(points):,} that there are)"
-        untested = untested or f"only {sample} were tried. Use fewer items, or raise `most`"
-    memory = ", ".join(f"`{name}`" for name in sorted(remembered))
-    if memory:
-        memory = f"the tasks may rely on {memory}, in memory, which a real crash loses"
-    test = CrashTest(clean, trials, len(points), memory or untested)
-    if test.found and (again := trial(None)[1]) != clean:
+    test = CrashTest(clean, [], 0, _why_untested(clean_run, before, clean))
+    always_repeated, remembered = set(clean_run.repeated()), clean_run.memory.stuck
+
+    def crash_at(passed: list[CrashPoint]) -> None:
+        points = list(dict.fromkeys(passed))
+        test.points += len(points)
+        for point in _sample(points, most - len(test.trials), Random(seed)):
+            injector, result = run(point, inside=point.is_inside)
+            if injector.wiped:  # which may stand for a server's records, so is no proof of a fault
+                remembered.update(injector.wiped if result != clean else ())
+                injector, result = run(point, wipes=False, inside=point.is_inside)
+            missed = f'"{point.task}" does not run the same way every time, so a crash missed it'
+            test.untested = test.untested or (injector.untested if injector.crashed else missed)
+            repeated = [point for point in injector.repeated() if point not in always_repeated]
+            test.trials.append(Trial(point, repeated, result, result == clean))
+        if remembered:
+            names = ", ".join(f"`{name}`" for name in sorted(remembered))
+            test.untested = f"the tasks may rely on {names}, in memory, which a real crash loses"
+        elif len(test.trials) < test.points and not test.untested:
+            test.untested = f"only {test.tried} were tried. Use fewer items, or raise `most`"
+
+    crash_at(clean_run.passed)
+    if test.safe:  # or else the many points inside the tasks would only bury the finding
+        crash_at([point for point in run(None, inside=True)[0].passed if point.is_inside])
+    if test.found and (again := run(None)[1]) != clean:
         raise FlowError(
             f"two runs with no crash differ: the first gave {clean} and the last {again}. "
             "Make `reset` undo all that a run does, and keep times and random ids out of `observe`."

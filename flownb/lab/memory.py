@@ -1,9 +1,11 @@
 """The variables that a real crash would wipe, and that a simulated one has to put back."""
 
+import asyncio
 import copy
 import gc
 import os
 import sqlite3
+from _thread import LockType
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
@@ -42,9 +44,9 @@ class Memory:
         named, known = set[str](), -1
         while known < len(named):  # each method that it names may name more attributes
             known = len(named)
-            self._world = {key for key, _ in _reach("", observe, set(), named)}
+            self._world = {key for key, _ in _reach("", observe, {}, named)}
         self._saved: dict[object, SavedVariable] = {}
-        self._seen: set[int] = set()
+        self._seen: dict[int, object] = {}  # by identity
         self.stuck: set[str] = set()  # the variables that `wipe` could not put back
         self.save("os.environ", os.environ)
 
@@ -54,6 +56,15 @@ class Memory:
             if key not in self._world:
                 self._saved.setdefault(key, saved)
 
+    def release(self) -> None:
+        """Free the locks and undo the transactions that a crash in mid-task has left open."""
+        for value in self._seen.values():
+            if isinstance(value, LockType | asyncio.Lock) and value.locked():
+                value.release()
+            elif isinstance(value, sqlite3.Connection):
+                with suppress(sqlite3.Error):  # it is closed, or belongs to another thread
+                    value.rollback()
+
     def wipe(self) -> list[str]:
         """Undo the changes, and return the names of the variables that had some."""
         changed = [saved for saved in self._saved.values() if saved.restore()]
@@ -62,7 +73,7 @@ class Memory:
 
 
 def _reach(
-    name: str, root: object, seen: set[int], named: set[str] | None = None
+    name: str, root: object, seen: dict[int, object], named: set[str] | None = None
 ) -> Iterator[tuple[object, SavedVariable]]:
     """Walk from `root`. With `named`, follow only attributes that the code on the way names."""
 
@@ -74,7 +85,7 @@ def _reach(
     for name, value in pending:  # grows
         if id(value) in seen:
             continue
-        seen.add(id(value))
+        seen[id(value)] = value
         if isinstance(value, FunctionType):
             if not libraries.is_local(value.__module__):
                 continue

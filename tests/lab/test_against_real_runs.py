@@ -14,7 +14,7 @@ import pytest
 
 import flownb
 from flownb import Parallel, explore
-from flownb.lab.crashes import BEFORE
+from flownb.lab.crashes import AFTER, BEFORE
 
 SEEDS = int(os.environ.get("FLOWNB_EXAMPLES", "0:3").split(":")[1])
 
@@ -139,6 +139,7 @@ def test_the_crash_test_agrees_with_real_kills(seed, tmp_path):
 
     trials = json.loads(call(tmp_path / "simulated", "test").stdout)
     trials = [trial for trial in trials if trial["task"].startswith("task")]
+    trials = [trial for trial in trials if trial["crash"] in (BEFORE, AFTER)]
     assert len(trials) >= 4
     for number, trial in enumerate(trials):
         folder, method = (

@@ -76,6 +76,24 @@ def test_the_crash_test_blames_the_cell_and_leaves_the_notebook_as_it_was(notebo
     assert Path("ada!.txt").exists()
 
 
+@pytest.mark.parametrize("pause", ["", "await asyncio.sleep(0)"])
+def test_the_crash_test_crashes_between_the_lines_of_a_cell(notebook, pause):
+    book = notebook(
+        LETTERS.partition("---")[0]
+        + f"""import asyncio
+---
+%%task mail
+{pause}
+if not Path("mark.txt").exists():
+    Path("mark.txt").touch()
+    Path("ada.txt").write_text("hello")
+"""
+    )
+    test = book.execute("flownb.check_idempotent(flownb.current_flow(), observe, reset)")
+    assert test.unsafe == ["mail"] and not test.untested
+    assert list(test.table.saw[~test.table.safe]) == [{"mark.txt": ""}]
+
+
 def test_observe_sees_what_tasks_and_functions_assign(notebook):
     book = notebook(
         "import flownb\nflow = flownb.current_flow()\n---\n%%task\nx = 20\n---\n"

@@ -1,6 +1,10 @@
+import asyncio
 import functools
 import os
 import sqlite3
+import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -62,7 +66,7 @@ def test_it_passes_the_keyed_twin_on_a_scratch_store(ledger):
     sql, *bench = ledger
     flow = posting(sql, "insert or replace into keyed values (?)")
     test = check_idempotent(flow, *bench)
-    assert test.safe and test.unsafe == [] and len(test.trials) == 8
+    assert test.safe and test.unsafe == [] and test.table.crash.isin([BEFORE, AFTER]).sum() == 8
     assert flow.store == "" and not Path(os.environ["FLOWNB_STORE"]).exists()
 
 
@@ -118,7 +122,7 @@ def test_a_target(tmp_path):
                 file.write("total")
 
     test = check_idempotent(Report(), path.read_text, lambda: path.unlink(missing_ok=True))
-    assert test.safe and [len(trial.repeated) for trial in test.trials] == [0, 1]
+    assert test.safe and [len(trial.repeated) for trial in test.trials] == [0, 1, 1]
     assert not Path(os.environ["FLOWNB_STORE"]).exists()
 
 
@@ -151,6 +155,74 @@ def test_a_handler_can_crash_before_each_of_its_own_records():
 
     bench = lambda: (booked, sorted(mailed)), lambda: (booked.clear(), mailed.clear())
     assert check_idempotent(handle, *bench, items=ROWS).unsafe == ["handle, step mail"]
+
+
+@pytest.mark.parametrize("kind", ["thread", "sync", "async", "stored", "handler", "async handler"])
+@pytest.mark.parametrize("marks_first, saw", [(True, []), (False, ["ada", "ada"])])
+def test_a_crash_between_two_writes_of_one_task_is_found(tmp_path, kind, marks_first, saw):
+    sent, mark, tracer = [], tmp_path / "mark", sys.gettrace()
+    writes = [mark.touch, functools.partial(sent.append, "ada")][:: 1 if marks_first else -1]
+
+    def mail(item=None):
+        if not mark.exists():
+            for write in writes:
+                write()
+
+    async def later(item=None):
+        await asyncio.sleep(0)
+        mail()
+
+    task, items = later if "async" in kind else mail, ROWS[:1] if "handler" in kind else None
+    if kind == "stored":
+        (workflow := flownb.Flow()).task(task)
+    else:
+        workflow = task if items else Sequence(flownb.step(task, on=kind))
+    reset = lambda: (sent.clear(), mark.unlink(missing_ok=True))  # noqa: E731
+    test = check_idempotent(workflow, lambda: sent, reset, items=items)
+    (wrong,) = [trial for trial in test.trials if not trial.safe]
+    assert test.unsafe == [task.__name__] and wrong.result.value == saw
+    assert wrong.point.moment.endswith("of mail, the second time: write()")
+    assert sys.gettrace() is tracer
+
+
+def test_a_crash_in_mid_task_frees_locks_and_undoes_the_open_transaction(ledger, tmp_path):
+    _, *bench = ledger
+    lock, nested = threading.Lock(), threading.RLock()
+    db = sqlite3.connect(tmp_path / "ledger.db", check_same_thread=False)
+    db.execute("pragma synchronous = off")
+
+    def post():
+        assert lock.acquire(blocking=False)
+        with nested, flownb.uses("ledger"):
+            try:
+                if db.execute("insert or ignore into keyed values (1)").rowcount:
+                    db.execute("insert into plain values (1)")
+            except sqlite3.IntegrityError:
+                pass
+            db.commit()
+        lock.release()
+
+    test = check_idempotent(Sequence(post), *bench)
+    assert test.safe and "between its lines" in repr(test) and "None is within a line" in repr(test)
+    assert any(moment.endswith("db.commit()") for moment in test.table.crash)
+    db.close()
+
+
+def test_lines_that_no_crash_can_cut_off_are_not_called_safe(tmp_path):
+    path = tmp_path / "out"
+
+    def stubborn():
+        with suppress(BaseException):
+            path.write_text("done")
+        path.write_text("done")
+
+    bench = path.read_text, lambda: path.unlink(missing_ok=True)
+    for task, reason in [
+        (stubborn, "catches the crash itself"),
+        (flownb.step(lambda: path.write_text("done"), on="process"), "in the process lane"),
+    ]:
+        test = check_idempotent(Sequence(task), *bench)
+        assert test.status == "not tested" and reason in repr(test)
 
 
 def mailing(last):
