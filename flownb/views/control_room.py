@@ -236,6 +236,5 @@ def _bridge() -> ControlRoomBridge:
             room.catch_up()
 
     shell().events.register("post_execute", after_cell)
-    bridge.on_msg(lambda _, request, buffers: on_message(request))
-    kernel.listen(bridge.model_id, on_message)
+    bridge.listen(on_message)
     return bridge

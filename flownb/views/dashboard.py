@@ -12,7 +12,7 @@ import traitlets
 from flownb.engine.errors import FlowError
 from flownb.flow.progress import Progress
 from flownb.flow.run import Run
-from flownb.views import graph, kernel, markup, output, page, text
+from flownb.views import graph, markup, output, page, text
 from flownb.views.layout import Layout, lay_out, shape_of
 from flownb.views.sampled_progress import SampledProgress
 from flownb.views.widget import Widget, asset
@@ -69,8 +69,7 @@ class Dashboard:
         self._layout_thread = ThreadPoolExecutor(1, "flownb layout")
         self._id = uuid.uuid4().hex
         widget = self._widget = DashboardWidget()
-        widget.on_msg(lambda _, click, buffers: self._clicks.put(click))
-        widget.receives_clicks = kernel.listen(widget.model_id, self._clicks.put) or not blocking
+        widget.receives_clicks = widget.listen(self._clicks.put) or not blocking
         view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
         bundle = {"application/vnd.jupyter.widget-view+json": view, "text/plain": "running…"}
         page.publish(bundle, self._id, new=True)
@@ -149,7 +148,6 @@ class Dashboard:
             page.publish({"text/html": html, "text/plain": plain}, self._id, metadata, new=False)
         finally:
             self._layout_thread.shutdown(wait=False)
-            kernel.unlisten(self._widget.model_id)
             # nbclient saves the last state of every widget, closed or not.
             with self._widget.hold_sync():
                 self._widget.graph = self._widget.table = self._widget.log = ""

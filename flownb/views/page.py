@@ -40,14 +40,12 @@ def _reader() -> Any:
                     for data, metadata in list(views.values()):
                         widget.send({"data": data, "metadata": metadata})
 
-    widget.on_msg(lambda _, message, buffers: on_message(message))
-    kernel.listen(widget.model_id, on_message)
+    widget.listen(on_message)
     return widget
 
 
 def close_reader() -> None:
     if _reader.cache_info().currsize:
-        kernel.unlisten(_reader().model_id)
         _reader().close()
         _reader.cache_clear()
 

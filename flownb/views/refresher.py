@@ -3,8 +3,8 @@
 import threading
 import traceback
 from collections.abc import Callable
-from contextvars import Context
-from queue import Empty, SimpleQueue
+
+from flownb.lanes.threads import ThreadPool
 
 REFRESH_INTERVAL = 0.1  # seconds
 
@@ -12,7 +12,7 @@ Callback = Callable[[], object]
 
 # Threads are reused, because ipykernel keeps a socket for each that has published anything,
 # and many quick runs would use sockets up before it collected them.
-_idle: SimpleQueue[SimpleQueue[Callback]] = SimpleQueue()
+_pool = ThreadPool()
 
 
 def refresh(
@@ -30,24 +30,10 @@ def refresh(
             pause = REFRESH_INTERVAL
         for callback in final:
             _succeeds(callback)
+        done.set()
 
-    try:
-        inbox = _idle.get_nowait()
-    except Empty:
-        inbox = SimpleQueue()
-        thread = threading.Thread(target=_serve, args=[inbox], name="flownb views", daemon=True)
-        Context().run(thread.start)  # so that it is not taken for part of a task
-    inbox.put(follow)
-    inbox.put(done.set)
+    _pool.submit(follow)
     return done
-
-
-def _serve(inbox: SimpleQueue[Callback]) -> None:
-    while True:
-        inbox.get()()
-        set_done = inbox.get()
-        _idle.put(inbox)  # first, so that a run that follows at once finds this thread
-        set_done()
 
 
 def _succeeds(callback: Callback) -> bool:

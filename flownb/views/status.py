@@ -1,8 +1,8 @@
 """The status line that a `%%task` cell shows under itself.
 
 A status line is plain HTML that is replaced in place, so it is cheap, and whatever it shows can be
-saved. Its button is hidden until one widget, shared by all lines, reveals and wires it. A notebook
-that is exported or opened without its kernel thus has no dead button.
+saved. Its button, like a sweep's, is hidden until one widget, shared by all, reveals and wires it.
+A notebook that is exported or opened without its kernel thus has no dead button.
 """
 
 import threading
@@ -26,7 +26,8 @@ from flownb.views.widget import Widget, asset
 
 MAX_LIVE_TASKS = 50  # in a larger run, transient states are not shown
 
-_lines: dict[str, "StatusLine"] = {}
+on_click: dict[str, Callable[[str], object]] = {}
+"""By live view: what is given the label of its button when that is clicked."""
 
 
 class StatusBridge(Widget):
@@ -38,21 +39,22 @@ class StatusBridge(Widget):
 def _bridge() -> StatusBridge:
     def on_message(message: Any) -> None:
         match message:
-            case {"do": "Run", "line": str(line)} if line in _lines:
-                kernel.when_idle(_lines[line].run, is_brief=False)
-            case {"do": "Stop" | "Stop now", "line": str(line)} if line in _lines:
-                _lines[line].stop()
+            case {"do": str(label), "line": str(view)} if handle := on_click.get(view):
+                handle(label)
 
     widget = StatusBridge(session=uuid.uuid4().hex)
-    widget.on_msg(lambda _, message, buffers: on_message(message))
-    kernel.listen(widget.model_id, on_message)
+    widget.listen(on_message)
     return widget
+
+
+def button(view: str, label: str) -> str:
+    """Return the HTML of a view's button, or nothing if there is no label."""
+    return label and PARTS.button(view, _bridge().session, label)
 
 
 def close_bridge() -> None:
     """Close the widget behind the lines. The next status line makes a new one."""
     if _bridge.cache_info().currsize:
-        kernel.unlisten(_bridge().model_id)
         _bridge().close()
         _bridge.cache_clear()
 
@@ -64,7 +66,7 @@ def _is_transient(row: Row, progress: Progress) -> bool:
     return row.start is None or time.time() - progress.opened.clock - row.start < 1
 
 
-def _button(row: Row, progress: Progress) -> str:
+def _button_label(row: Row, progress: Progress) -> str:
     if row.state not in LIVE or progress.opened.preview:
         return "" if row.state in SUCCEEDED else "Run"
     return "Stop now" if progress.state == "stopping" else "Stop"
@@ -94,7 +96,7 @@ class StatusLine:
         self._fields = StatusFields(NOT_RUN, lane)
         self._stale_reason = ""
         self._notes = [*_sources(inputs), *notes]
-        self._on_run, self.stop = on_run, on_stop
+        self._on_run, self._on_stop = on_run, on_stop
         self._id = uuid.uuid4().hex
         self._lock = threading.Lock()
         self._signature: tuple[object, ...] = ()
@@ -109,28 +111,19 @@ class StatusLine:
             print(one_line(" · ".join(facts), 1_000))
             return
         self._id = in_place_of._id if in_place_of else self._id
-        _lines[self._id] = self
+        on_click[self._id] = self._clicked
         page.publish(self._bundle(), self._id, new=not in_place_of)
         # A place for the one kind of output that HTML cannot hold.
         page.publish({}, f"{self._id}-special", new=not in_place_of)
 
     def update(self, row: Row, progress: Progress) -> None:
         """Show the task as it is in this run. May be called from any thread, at any time."""
-        if self._id not in _lines or _is_transient(row, progress):
+        if self._id not in on_click or _is_transient(row, progress):
             return
         live = row.state in LIVE
         counts = row.count and (row.count.total, row.count.done, row.count.failed)
-        run = progress.opened.clock
-        signature: tuple[object, ...] = (
-            run,
-            row.state,
-            row.end,
-            row.attempts,
-            row.reason,
-            counts,
-            row.edits,
-        )
-        signature += (_button(row, progress),)
+        run, label = progress.opened.clock, _button_label(row, progress)
+        signature = run, row.state, row.end, row.attempts, row.reason, counts, row.edits, label
         with self._lock:
             if signature == self._signature:
                 return
@@ -148,7 +141,7 @@ class StatusLine:
                 took=took,
                 reason=labels.reason_text(row, progress),
                 fraction=labels.fraction_done(row) if live else 0.0,
-                button=_button(row, progress),
+                button=label,
             )
             self._replace()
             self._due = time.monotonic() + len(self._html) / MAX_BYTES_PER_SECOND
@@ -156,9 +149,15 @@ class StatusLine:
     def set_stale(self, reason: str) -> None:
         """Show why the result is out of date or, given no reason, that it is current again."""
         with self._lock:
-            if self._id in _lines and reason != self._stale_reason:
+            if self._id in on_click and reason != self._stale_reason:
                 self._stale_reason = reason
                 self._replace()
+
+    def _clicked(self, label: str) -> None:
+        if label == "Run":
+            kernel.when_idle(self.run, is_brief=False)
+        else:
+            self._on_stop()
 
     def run(self) -> None:
         """Handle the Run button. No cell is running, so the line itself shows any error."""
@@ -174,7 +173,7 @@ class StatusLine:
 
     def close(self) -> None:
         """Stop updating. What is shown stays."""
-        _lines.pop(self._id, None)
+        on_click.pop(self._id, None)
 
     def _replace(self) -> None:
         page.publish(self._bundle(), self._id, new=False)
@@ -189,16 +188,14 @@ class StatusLine:
             page.publish(data, f"{self._id}-special", metadata, new=False)
 
     def _bundle(self) -> dict[str, Any]:
-        style, lane, reason, took, fraction, button = self._fields
+        style, lane, reason, took, fraction, label = self._fields
         if self._stale_reason:
-            style, reason, took, button = OUT_OF_DATE, self._stale_reason, "", "Run"
+            style, reason, took, label = OUT_OF_DATE, self._stale_reason, "", "Run"
         facts = [one_line(fact, 1_000) for fact in (took, lane, reason) if fact]
         first = " · ".join([f"{self.name}: {style.word}", *facts])
         facts += [note for note in self._notes if note not in reason]
-        session, faded = _bridge().session if button else "", bool(self._stale_reason)
-        html = PARTS.status(
-            self._id, self.name, style, facts, fraction, session, button, self._output, faded
-        )
+        control, faded = button(self._id, label), bool(self._stale_reason)
+        html = PARTS.status(self.name, style, facts, fraction, control, self._output, faded)
         self._html = str(html)
         return {"text/html": self._html, "text/plain": f"{first}\n{self._text}".rstrip("\n")}
 

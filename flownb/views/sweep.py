@@ -14,7 +14,7 @@ from flownb.values.secrets import mask
 from flownb.views import kernel, page
 from flownb.views.labels import STYLES, TASK_COLOURS, one_line
 from flownb.views.macros import environment, svg_uri
-from flownb.views.refresher import refresh
+from flownb.views.refresher import Callback, refresh
 
 MAX_ROWS, MAX_TICKS, MAX_LINES = 200, 8, 50
 _MACROS: Any = environment.get_template("sweep.html").module
@@ -22,20 +22,41 @@ _MACROS: Any = environment.get_template("sweep.html").module
 
 def display(sweep: Sweep) -> None:
     """Follow a sweep until it closes. Without a page, a terminal gets a line for each result."""
-    view, seen = uuid.uuid4().hex, set[int]()
     has_page = kernel.running() is not None and current.get() is None
+    update = _on_the_page(sweep) if has_page else _in_the_terminal(sweep)
+    sweep.on_close = refresh(sweep.closed, [kernel.message_pump(), update], [update]).wait
+
+
+def _on_the_page(sweep: Sweep) -> Callback:
+    """Show the view, and return what brings it up to date."""
+    from flownb.views import status  # slow, and a terminal has no need of it
+
+    view, shown = uuid.uuid4().hex, None
 
     def update() -> None:
-        new = sorted(set(sweep.results) - seen)
-        seen.update(new)
-        if has_page and (new or sweep.closed.is_set()):
-            page.publish(_bundle(sweep), view, new=False)
-        elif not has_page and sys.stderr.isatty():
-            print(*(_line(sweep, number) + "\n" for number in new), sep="", end="", file=sys.stderr)
+        nonlocal shown
+        label = "" if sweep.closed.is_set() else "Stop now" if sweep.stop.requested else "Stop"
+        if not label:
+            status.on_click.pop(view, None)
+        if (moment := (len(sweep.results), label)) != shown:
+            page.publish(_bundle(sweep, status.button(view, label)), view, new=shown is None)
+            shown = moment
 
-    if has_page:
-        page.publish(_bundle(sweep), view, new=True)
-    sweep.on_close = refresh(sweep.closed, [kernel.message_pump(), update], [update]).wait
+    status.on_click[view] = lambda label: sweep.stop.cancel(now=label == "Stop now")
+    update()
+    return update
+
+
+def _in_the_terminal(sweep: Sweep) -> Callback:
+    seen: set[int] = set()
+
+    def update() -> None:
+        for number in sorted(set(sweep.results) - seen):
+            seen.add(number)
+            if sys.stderr.isatty():
+                print(_line(sweep, number), file=sys.stderr)
+
+    return update
 
 
 def _line(sweep: Sweep, number: int) -> str:
@@ -59,25 +80,26 @@ def _brief(value: Any) -> str:
     return one_line(mask(repr(value)), 40) if is_short else f"{type(value).__name__} {shape}"
 
 
-def _bundle(sweep: Sweep) -> dict[str, str]:
+def _state(sweep: Sweep) -> str:
+    if not sweep.closed.is_set():
+        return "stopping" if sweep.stop.requested else "running"
+    if len(sweep.results) < len(sweep.combinations):
+        return "stopped"
+    return "failed" if len(sweep.errors) == len(sweep.combinations) else "done"
+
+
+def _bundle(sweep: Sweep, button: str) -> dict[str, str]:
     numbers, total = sorted(sweep.results.copy()), len(sweep.combinations)
-    ended = (
-        "stopped" if len(numbers) < total else "failed" if len(sweep.errors) == total else "done"
-    )
-    style = STYLES[ended if sweep.closed.is_set() else "running"]
+    style = STYLES[_state(sweep)]
     some = {"reused": len(sweep.reused), "failed": len(sweep.errors)}
-    counts = ", ".join(
-        [
-            f"{len(numbers):,} of {total:,} combinations",
-            *(f"{n:,} {w}" for w, n in some.items() if n),
-        ]
-    )
+    counts = f"{len(numbers):,} of {total:,} combinations"
+    counts += "".join(f", {count:,} {word}" for word, count in some.items() if count)
     listed = numbers[:MAX_ROWS]
     rows = [(_cells(sweep, n), one_line(sweep.errors.get(n, ""), 100)) for n in listed]
     hidden = f"… and {len(numbers) - MAX_ROWS:,} more" * (len(numbers) > MAX_ROWS)
     columns, plot = [*sweep.values, *sweep.tasks], _plot(sweep, numbers)
     html = _MACROS.view(
-        sweep.flow, style, len(numbers) / total, counts, columns, rows, hidden, plot
+        sweep.flow, button, style, len(numbers) / total, counts, columns, rows, hidden, plot
     )
     lines = [f"Sweep of {sweep.flow} {style}: {counts}", *(_line(sweep, n) for n in listed)]
     return {"text/html": str(html), "text/plain": "\n".join(lines)}

@@ -1,4 +1,4 @@
-// Reveals the buttons of this kernel's status lines, and reports clicks on them.
+// Reveals the buttons of this kernel's status lines and sweeps, and reports clicks on them.
 
 const EVENTS = ["pointerdown", "click"];
 
@@ -25,8 +25,7 @@ function initialize({ model }) {
     const button = target.closest?.(ours);
     if (!button || which || (type === "click" && detail)) return;
     try {
-      const line = button.closest("[data-flownb-line]").dataset.flownbLine;
-      model.send({ do: button.textContent, line });
+      model.send({ do: button.textContent, line: button.dataset.flownbLine });
     } catch {
       withdraw(); // the kernel has gone
     }
