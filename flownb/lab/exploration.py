@@ -19,6 +19,7 @@ from flownb.lab.reports import LAB, Experiment
 from flownb.lab.stepper import MAX_STEPS, Stepper, Strand
 from flownb.lab.subjects import Subject, subject_of
 from flownb.lab.trials import NOTHING_OBSERVED, Fixture, Observation, problem_of, require_positive
+from flownb.views.macros import frame
 
 if TYPE_CHECKING:
     from flownb.lab.replay import Replay
@@ -123,12 +124,8 @@ class Exploration(Experiment):
         total = len(self.orders)
         of = f"of {total:,} orders" + ("" if self.complete else " in a sample")
         if not self.found:
-            same = f"{total:,} {of} the result is {self.outcomes[0].result}."
-            return (
-                f"Not tested: {self.untested}. In {same}"
-                if self.untested
-                else f"No race: in {same}"
-            )
+            lead = f"Not tested: {self.untested}. In" if self.untested else "No race: in"
+            return f"{lead} {total:,} {of} the result is {self.outcomes[0].result}."
         failed = sum(bool(order.result.problem) for order in self.orders) - len(self.deadlocks)
         results = [o for o in self.outcomes if o.on_time and not o.result.problem]
         parts = []
@@ -171,8 +168,8 @@ class Exploration(Experiment):
 
         return replay(self.run(order))
 
-    def _evidence(self) -> str:
-        return str(LAB.exploration(self))
+    def _repr_html_(self) -> str:
+        return frame(LAB.exploration(self))
 
 
 def explore(

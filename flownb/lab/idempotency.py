@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from flownb.engine.errors import FlowError, quoted
 from flownb.flow.options import RunOptions
@@ -16,10 +16,10 @@ from flownb.lab.memory import Memory
 from flownb.lab.reports import LAB, Experiment
 from flownb.lab.subjects import subject_of
 from flownb.lab.trials import NOTHING_OBSERVED, Fixture, Observation, require_positive
+from flownb.views.macros import frame
 
 
-@dataclass(frozen=True, slots=True)
-class Trial:
+class Trial(NamedTuple):
     point: CrashPoint
     repeated: list[CrashPoint]
     result: Observation
@@ -84,15 +84,12 @@ class CrashTest(Experiment):
 
     def _rows(self) -> list[tuple[object, ...]]:
         return [
-            (
-                *(t.point.task, t.point.moment, [point.task for point in t.repeated]),
-                *(t.safe, t.result.value, t.result.problem),
-            )
-            for t in self.trials
+            (point.task, point.moment, [p.task for p in repeated], safe, saw.value, saw.problem)
+            for point, repeated, saw, safe in self.trials
         ]
 
-    def _evidence(self) -> str:
-        return str(LAB.crash_test(self))
+    def _repr_html_(self) -> str:
+        return frame(LAB.crash_test(self))
 
 
 def check_idempotent(

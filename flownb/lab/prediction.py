@@ -13,7 +13,7 @@ from flownb.flow.run import RunRecord
 from flownb.lab.reports import LAB, LabReport, require_ended
 from flownb.lab.trials import require_positive
 from flownb.views.labels import duration
-from flownb.views.macros import svg_uri
+from flownb.views.macros import frame, svg_uri
 from flownb.views.timeline import Axis
 
 MAX_WORKERS = 64
@@ -50,9 +50,9 @@ class WhatIf(LabReport):
     def _rows(self) -> list[tuple[object, ...]]:
         return [(n, total, self[1] / total, self.bound) for n, total in self.totals.items()]
 
-    def _evidence(self) -> str:
+    def _repr_html_(self) -> str:
         plot = LAB.prediction_plot(self, Axis(max(self.totals.values()), growing=False))
-        return str(LAB.prediction(self, svg_uri(str(plot))))
+        return frame(LAB.prediction(self, svg_uri(str(plot))))
 
 
 def what_if(run: RunRecord, workers: int = 8) -> WhatIf:

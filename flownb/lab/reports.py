@@ -36,14 +36,10 @@ class LabReport(ABC):
         return pd.DataFrame(self._rows(), columns=list(self._COLUMNS))
 
     @abstractmethod
-    def _evidence(self) -> str:
-        """Return the verdict and its evidence as HTML."""
+    def _repr_html_(self) -> str: ...
 
     def __repr__(self) -> str:
         return self.verdict
-
-    def _repr_html_(self) -> str:
-        return macros.frame(self._evidence())
 
 
 class Experiment(LabReport):

@@ -128,7 +128,7 @@ class Stepper(Driver):
         self._async_lane = AsyncLane(self._loop)
         self.lanes = {"async": partial(self._submit, self._begin_coroutine)}
         self.lanes |= dict.fromkeys(("sync", "thread"), partial(self._submit, self._call_whole))
-        self.lanes |= {lane: partial(self._submit_remote, lane) for lane in REMOTE}
+        self.lanes |= dict.fromkeys(REMOTE, self._submit_remote)
 
     def timed_out(self) -> tuple[str, ...]:
         """Return the task of each time-out that has fired: in its own code, or its `timeout=`."""
@@ -139,10 +139,12 @@ class Stepper(Driver):
         if on_shared_loop():
             raise FlowError("`explore` needs the event loop to itself. Call it outside any task.")
         done: Future[None] = Future()
-        self._loop.call_soon_threadsafe(self._take_over, done)
+        self._loop.call_soon_threadsafe(_fulfil, done, self._take_over)
         done.result()
+        if self._unsupported:
+            raise self._unsupported
 
-    def _take_over(self, done: Future[None]) -> None:
+    def _take_over(self) -> None:
         loop, here = self._loop, threading.get_ident()
         threadsafe = loop.call_soon_threadsafe
 
@@ -164,16 +166,10 @@ class Stepper(Driver):
         try:
             self.open()
             self._take_steps()
-            outcome: BaseException | None = self._unsupported
-        except BaseException as error:
-            outcome = error
-        for each in patches:
-            each.undo()
-        OUTPUT.release()
-        if outcome:
-            done.set_exception(outcome)
-        else:
-            done.set_result(None)
+        finally:
+            for each in patches:
+                each.undo()
+            OUTPUT.release()
 
     def _take_steps(self) -> None:
         try:
@@ -347,14 +343,7 @@ class Stepper(Driver):
     def _call_with_timeout(self, call: Callable[[], Any]) -> Any:
         """Call on another thread, so that a call that never returns cannot hang the loop."""
         future: Future[Any] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-
-        threads.pool.submit(run)
+        threads.pool.submit(partial(_fulfil, future, call))
         if wait([future], STEP_TIMEOUT).done:
             return future.result()
         self._unsupported = FlowError(
@@ -363,9 +352,9 @@ class Stepper(Driver):
         )
         return None
 
-    def _submit_remote(self, lane: str, job: Job, context: Context) -> None:
+    def _submit_remote(self, job: Job, context: Context) -> None:
         try:
-            self._reject(f"runs in the {lane} lane")
+            self._reject(f"runs in the {self._jobs[job.task][0].lane} lane")
         except FlowError as error:
             job.error = error
         self.finished(job)
@@ -388,6 +377,13 @@ class Stepper(Driver):
         self._tick = handle = asyncio.Handle(tick, (), self._loop, Context())
         if self.scheduler.unfinished:  # or else it only bounds the cleaning up, and fires last
             self._ready.append(ReadyStep(partial(_run, handle), Context(), (), handle))
+
+
+def _fulfil(future: Future[Any], call: Callable[[], Any]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def _run(handle: asyncio.Handle) -> None:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,11 @@ class Subject:
         return {}
 
     def work(self, store: Path | None = None, *, resume: bool | None = None) -> Work:
-        workflow, options = self._workflow, copy.copy(self._options)
+        workflow = self._workflow
         if isinstance(workflow, Flow) and workflow.store is not None:
             workflow = copy.copy(workflow)
             workflow.store = store
-        options.resume = resume
-        return work_for(workflow, options, store)
+        return work_for(workflow, replace(self._options, resume=resume), store)
 
 
 class Cells(Subject):
@@ -58,8 +58,7 @@ class Cells(Subject):
 
     def __init__(self, flow: CellFlow, options: RunOptions) -> None:
         self._notebook = notebook = flow.notebook
-        self._options = copy.copy(options)
-        self._options.params = {}
+        super().__init__(flow, replace(options, params={}))
         self._start: dict[str, Any] | None = None  # the namespace as `reset` left it
         with notebook.lock:
             if notebook.active:
@@ -134,9 +133,7 @@ class Cells(Subject):
             twin.function = cell.function
             notebook.add(twin)
             notebook.page.place(twin)
-        options = copy.copy(self._options)
-        options.resume = resume
-        return CellFlow(notebook, notebook.section).work([], options)
+        return CellFlow(notebook, notebook.section).work([], replace(self._options, resume=resume))
 
     def _put_back(self, values: dict[str, Any]) -> None:
         namespace = self._notebook.namespace.values
@@ -156,6 +153,6 @@ def _value(name: str, maker: Cell) -> Any:
 
 
 def subject_of(workflow: object, options: RunOptions) -> Subject:
-    return (
-        Cells(workflow, options) if isinstance(workflow, CellFlow) else Subject(workflow, options)
-    )
+    if isinstance(workflow, CellFlow):
+        return Cells(workflow, options)
+    return Subject(workflow, options)

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from flownb.engine.errors import FlowError
@@ -44,14 +45,11 @@ class Fixture:
         for name, given in (("observe", observe), ("reset", reset)):
             if not callable(given):
                 raise FlowError(f"`{name}` is a function that takes no arguments, not {given!r}.")
-        self._observe, self._reset = observe, reset
+        self._observe, self.reset = observe, partial(call_to_end, reset)
 
     def observe(self, problem: str) -> Observation:
         value = call_to_end(self._observe)
         return Observation(copy.deepcopy(value), problem)  # `reset` may empty that very object
-
-    def reset(self) -> None:
-        call_to_end(self._reset)
 
 
 def call_to_end(fn: Callable[..., object], *args: object) -> object:

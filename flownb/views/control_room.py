@@ -148,10 +148,9 @@ class ControlRoom:
                 where = self._where(view | {"state": "failed"})
                 self._offered = reports.retriable(self._storage, where)
                 left = reports.counts(self._storage, where)["failed"] - len(self._offered)
-                twins = (
-                    f" {left:,} will stay failed, as another item has the same key." if left else ""
-                )
-                return f"{len(self._offered):,} failed item(s) can be retried.{twins}"
+                offer = f"{len(self._offered):,} failed item(s) can be retried."
+                twins = f" {left:,} will stay failed, as another item has the same key."
+                return offer + twins if left else offer
             case "confirm":
                 still = set(reports.retriable(self._storage, self._storage.where(None, None)))
                 chosen, self._offered = [item for item in self._offered if item in still], []
@@ -187,11 +186,8 @@ class ControlRoom:
         table = reports.item_table(storage, where, PAGE_SIZE, first, view.get("reveal", False))
         items = reports.records(table)
         position = f"{first + 1:,} to {first + len(items):,} of {total:,}" if items else "no items"
-        return (
-            str(TEMPLATE.table(items, bool(storage.settings.key), view.get("item"))),
-            position,
-            pages,
-        )
+        html = TEMPLATE.table(items, bool(storage.settings.key), view.get("item"))
+        return str(html), position, pages
 
     def _detail(self, view: dict[str, Any]) -> str:
         if view["item"] is None:

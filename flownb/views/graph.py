@@ -58,8 +58,7 @@ def png(progress: Progress) -> bytes:
 def _vertex(row: Row, box: Box, progress: Progress) -> Vertex:
     name, style = row.node.name, style_of(row, progress)
     tooltip = one_line(f"{name}: {labels.reason_text(row, progress) or style.word}")
-    fraction = labels.fraction_done(row) if row.end is None else 0.0
-    return Vertex(name, box, style, _caption(row, progress), tooltip, fraction)
+    return Vertex(name, box, style, _caption(row, progress), tooltip, labels.fraction_done(row))
 
 
 def _styles(progress: Progress) -> dict[str, dict[str, str]]:

@@ -84,9 +84,9 @@ def task_colours(progress: Progress) -> dict[str, str]:
 
 
 def fraction_done(row: Row) -> float:
-    """Return the fraction of a task's items that have ended."""
+    """Return the fraction of a task's items that have ended, or 0 once the task itself has."""
     count = row.count
-    if count is None or not count.total:
+    if count is None or not count.total or row.end is not None:
         return 0.0
     return min(1.0, (count.done + count.reused + count.failed) / count.total)
 
@@ -128,11 +128,9 @@ def reason_text(row: Row, progress: Progress) -> str:
 
 
 def _without_counts(text: str) -> str:
-    return (
-        cast(str, text.fields[2])
-        if isinstance(text, Reason) and text.code is Code.ITEMS_TO_RUN
-        else text
-    )
+    if isinstance(text, Reason) and text.code is Code.ITEMS_TO_RUN:
+        return cast(str, text.fields[2])
+    return text
 
 
 def savings(progress: Progress) -> str:

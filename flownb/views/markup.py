@@ -102,14 +102,13 @@ def table(progress: Progress, *, live: bool = False, opened: Collection[str] = (
     A `live` one leaves out the tasks' output, which the page asks for when a row is opened.
     """
     axis = Axis(progress.now, growing=not labels.ended(progress))
-    rows = _table_rows(progress, axis, outputs=not live)
+    rows = _table_rows(progress, axis, opened, outputs=not live)
     if not rows:
         return ""
     hidden = len(progress.tasks()) - len(rows) + unlisted(progress).total()
     sampled = isinstance(progress, SampledProgress) and progress.partial
     threads = {} if sampled else timeline.by_thread(progress, axis)  # these two need every item
     diagnosis = [] if sampled else diagnose(progress)
-    rows = [each._replace(open=True) if each.row.node.name in opened else each for each in rows]
     return str(RUN.table(rows, axis, hidden, diagnosis, threads, live))
 
 
@@ -150,7 +149,9 @@ def shown_rows(progress: Progress) -> list[Row]:
     return sorted(chosen, key=lambda row: row.node.position)
 
 
-def _table_rows(progress: Progress, axis: Axis, *, outputs: bool) -> list[TableRow]:
+def _table_rows(
+    progress: Progress, axis: Axis, opened: Collection[str] = (), *, outputs: bool
+) -> list[TableRow]:
     rows, slack = shown_rows(progress), {} if unlisted(progress) else slack_of(progress)
     failure = next((row for row in rows if row.state == "failed" and not row.node.optional), None)
     budget, related = MAX_OUTPUT_BYTES, any(row.upstream for row in rows)
@@ -172,9 +173,9 @@ def _table_rows(progress: Progress, axis: Axis, *, outputs: bool) -> list[TableR
                 slack.get(name),
                 related and row.start is not None and slack.get(name) == 0,
                 labels.reason_text(row, progress),
-                labels.fraction_done(row) if row.end is None else 0.0,
+                labels.fraction_done(row),
                 detail,
-                outputs and row is failure,
+                name in opened or (outputs and row is failure),
             )
         )
     return found

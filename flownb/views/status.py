@@ -32,6 +32,7 @@ on_click: dict[str, Callable[[str], object]] = {}
 
 class StatusBridge(Widget):
     _esm = asset("status.js")
+    _css = asset("dashboard.css")
     session = traitlets.Unicode().tag(sync=True)  # tells our buttons from another kernel's
 
 
@@ -140,7 +141,7 @@ class StatusLine:
                 row.node.lane,
                 took=took,
                 reason=labels.reason_text(row, progress),
-                fraction=labels.fraction_done(row) if live else 0.0,
+                fraction=labels.fraction_done(row),
                 button=label,
             )
             self._replace()

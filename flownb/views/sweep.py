@@ -98,9 +98,8 @@ def _bundle(sweep: Sweep, button: str) -> dict[str, str]:
     rows = [(_cells(sweep, n), one_line(sweep.errors.get(n, ""), 100)) for n in listed]
     hidden = f"… and {len(numbers) - MAX_ROWS:,} more" * (len(numbers) > MAX_ROWS)
     columns, plot = [*sweep.values, *sweep.tasks], _plot(sweep, numbers)
-    html = _MACROS.view(
-        sweep.flow, button, style, len(numbers) / total, counts, columns, rows, hidden, plot
-    )
+    fraction = len(numbers) / total
+    html = _MACROS.view(sweep.flow, button, style, fraction, counts, columns, rows, hidden, plot)
     lines = [f"Sweep of {sweep.flow} {style}: {counts}", *(_line(sweep, n) for n in listed)]
     return {"text/html": str(html), "text/plain": "\n".join(lines)}
 
@@ -120,11 +119,7 @@ def _plot(sweep: Sweep, numbers: list[int]) -> str:
     for number, height in heights.items():
         shown = {name: history.shown(name, v) for name, v in sweep.combinations[number].items()}
         x, y = xs[shown.pop(across)], round(210 - 185 * (height - low) / (high - low or 1))
-        label = (
-            ", ".join(map("=".join, shown.items()))
-            if len(shown) == 1
-            else ", ".join(shown.values())
-        )
+        label = "=".join(*shown.items()) if len(shown) == 1 else ", ".join(shown.values())
         lines.setdefault(label, []).append((x, y))
     ticks = [(x, one_line(text, 8)) for text, x in xs.items()][:: math.ceil(len(xs) / MAX_TICKS)]
     levels = [(210 - 185 * n // 2, f"{low + (high - low) * n / 2:.4g}") for n in range(3)]
@@ -133,9 +128,8 @@ def _plot(sweep: Sweep, numbers: list[int]) -> str:
         for (name, points), colour in zip(lines.items(), cycle(TASK_COLOURS))
     ]
     legend = len(drawn) <= len(TASK_COLOURS)
-    return svg_uri(
-        str(_MACROS.plot(numeric[0], across, ticks, levels, drawn[:MAX_LINES], legend)).strip()
-    )
+    plot = _MACROS.plot(numeric[0], across, ticks, levels, drawn[:MAX_LINES], legend)
+    return svg_uri(str(plot).strip())
 
 
 def _is_number(value: Any) -> bool:

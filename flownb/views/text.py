@@ -6,29 +6,21 @@ from rich.cells import cell_len
 
 from flownb.engine import events as ev
 from flownb.flow.progress import Progress
-from flownb.views import markup
+from flownb.views import labels, markup
 from flownb.views.diagnosis import diagnose
-from flownb.views.labels import (
-    STYLES,
-    count_states,
-    duration,
-    one_line,
-    reason_text,
-    savings,
-    style_of,
-)
+from flownb.views.labels import STYLES, duration, one_line, style_of
 from flownb.views.layout import shape_of
 
 TIMES = ("wall", "CPU", "waited", "slack")
 
 
 def heading(progress: Progress) -> str:
-    counts = count_states(progress)
+    counts = labels.count_states(progress)
     summary = ", ".join(f"{count} {style.word}" for style, count in counts) or "no tasks"
     first = one_line(progress.opened.flow)
     if not progress.opened.preview:
         first += f" {STYLES[progress.state]}, {duration(progress.now)}"
-    summary = "; ".join(filter(None, [summary, savings(progress)]))
+    summary = "; ".join(filter(None, [summary, labels.savings(progress)]))
     return "\n".join([f"{first}: {summary}", *progress.notes[: markup.MAX_NOTES]])
 
 
@@ -40,7 +32,7 @@ def timings(progress: Progress) -> str:
         name, state = row.node.name, str(style_of(row, progress))
         times = (progress.wall(row), row.cpu, progress.waited(row), slack[name])
         shown = ["" if row.start is None else duration(time) for time in times]
-        lines.append([name, state, row.node.lane, *shown, reason_text(row, progress)])
+        lines.append([name, state, row.node.lane, *shown, labels.reason_text(row, progress)])
     hidden = len(progress.tasks()) - len(rows)
     more = [f"… and {hidden:,} more tasks"] if hidden else []
     return "\n".join([heading(progress), *_aligned(lines, range(3, 7)), *more, *diagnose(progress)])

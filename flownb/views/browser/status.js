@@ -5,20 +5,7 @@ const EVENTS = ["pointerdown", "click"];
 function initialize({ model }) {
   const ours = `button[data-flownb-session="${model.get("session")}"]`;
   const style = document.head.appendChild(document.createElement("style"));
-  style.textContent = `
-    ${ours} {
-      display: inline-block !important;
-      margin-right: 6px;
-      padding: 0 10px;
-      border: 1px solid rgba(128, 128, 128, 0.55);
-      border-radius: 4px;
-      background: rgba(128, 128, 128, 0.1);
-      color: inherit;
-      font: inherit;
-      line-height: 1.4;
-      cursor: pointer;
-    }
-    ${ours}:hover { background: rgba(128, 128, 128, 0.25); }`;
+  style.textContent = `${ours} { display: inline-block !important; }`;
 
   // A live line may be redrawn while the pointer is down, so only the keyboard waits for a click.
   function clicked({ target, type, detail, button: which }) {
