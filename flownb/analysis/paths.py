@@ -94,6 +94,7 @@ def file_uses(
     elif name in _SYSTEM_WRITES and library in ("os", "shutil"):
         tree = "tree" in name
         uses = [("write", "*" if tree else first), ("write", text(1))]
+        uses += [("read", first)] if text(1) and not tree else []
     elif _READS.fullmatch(name) or _WRITES.fullmatch(name):
         uses = [("read" if _READS.fullmatch(name) else "write", first)]
         uses += [("read", first)] if text("mode") == "a" else []

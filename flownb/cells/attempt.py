@@ -15,6 +15,7 @@ from flownb.cells.keys import globals_in
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import info_at, may_be_table, predict
 from flownb.cells.source import ITEM, LAST
+from flownb.cells.staleness import has_read_old_files
 from flownb.engine.access import Kind, Resource, of_kind, variable
 from flownb.engine.errors import TaskError, suggest
 from flownb.engine.reasons import Code, Reason
@@ -228,14 +229,14 @@ class CellAttempt(InputGuard):
                 raise StartOver(self.conflict)
 
     def _clear_stale_caches(self) -> None:
-        """A cached function must not answer from globals that an edit has since replaced."""
+        """A cached function must not answer from globals or files that an edit has replaced."""
         for resource, value in self.values.items():
             if isinstance(value, CachedFunction) and (version := self.inputs[resource]):
                 now = {r: self.inputs.get(r) for r in map(variable, self.prediction.globals_read)}
                 if any(
                     old.retired and not old.equals(now.get(old.resource, old))
                     for old in version.cached_from
-                ):
+                ) or (self.prediction.cached_files and has_read_old_files(version, self.notebook)):
                     value.cache_clear()
                 version.cached_from = list(filter(None, now.values()))
 

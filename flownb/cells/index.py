@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from flownb.analysis.summary import Link
 from flownb.cells.cell import Cell, CellVersion, Result
@@ -22,6 +22,9 @@ class VersionIndex:
         self._writers: dict[Resource, list[Cell]] = {}  # by their results
         self._file_writers: dict[Resource, list[Cell]] = {}
         self._binders: dict[str, list[Cell]] = {}  # by their source
+        self._caching: set[Cell] = set()  # the cells that define a cached function
+        self.bases: set[str] = set()  # the variables from which cells derive classes
+        self.lists_subclasses = False  # some cell does
         self._unlinked: dict[Result, None] = {}
         self.compared: set[str] = set()  # the names that cells compare with `is`, and their aliases
 
@@ -29,6 +32,7 @@ class VersionIndex:
         """Return one in which these cells' copies, which have no results, take their places."""
         other = copy.copy(self)
         other.setters, other._unlinked = self.setters[:], {}
+        other._caching = set()
         other._binders = {
             n: [copies.get(c, c) for c in cells] for n, cells in self._binders.items()
         }
@@ -38,13 +42,26 @@ class VersionIndex:
     def add_source(self, cell: Cell) -> None:
         for name in cell.bound_names:
             self._binders.setdefault(name, []).append(cell)
+        self._caching.update([cell] * bool(cell.source.cached))
         todo = [*cell.source.summary.compared, *self.compared.intersection(cell.bound_names)]
+        self.bases.update(cell.source.bases)
+        self.lists_subclasses |= "__subclasses__" in cell.source.text
+        todo += [*self._remembering(), *(self.bases if self.lists_subclasses else ())]
         for name in todo:  # grows
             self.compared.add(name)
             links = (k for c in self.binders(name) for k in c.source.summary.derives.get(name, ()))
             todo += {link.root for link in links if link == Link(link.root)} - self.compared
 
+    def _remembering(self) -> Iterator[str]:
+        """Yield the cached functions that outlast a global, so that what they remember matters."""
+        for definer in self._caching:
+            for function, reads in definer.source.cached.items():
+                for binders in map(self.binders, reads):
+                    if binders[1:] and any(c.position > definer.position for c in binders):
+                        yield function
+
     def remove_source(self, cell: Cell) -> None:
+        self._caching.discard(cell)
         for name in cell.bound_names:
             self._binders[name].remove(cell)
 

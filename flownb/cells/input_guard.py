@@ -50,7 +50,7 @@ class InputGuard:
                 or is_handle
                 or self.prediction.spawns  # its threads may have yet to get there
                 or found.traits.keys() & {"opaque", "figure"}
-                or (kind == "definition" and "cache" in found.traits)
+                or (kind == "definition" and ("cache" in found.traits or version.is_marker))
                 or ("iterator" in found.traits and found.blind)
             )
             self._before[resource] = (found.digest, not is_hidden)
@@ -65,6 +65,8 @@ class InputGuard:
         self.trace, trace.members = trace, self.prediction.members
         for path in self.prediction.open_files:
             trace.write(path)
+        if self.source.runs_programs:  # only their times tell what those do to the cells' files
+            trace.exposed = self.notebook.index.files()
         if not self.cell.name:
             trace.max_hashed = MAX_HASHED_BY_PLAIN_CELL
         trace.may_change_state = not self.cell.each and any(

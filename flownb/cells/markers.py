@@ -2,7 +2,8 @@
 
 A stored copy of one is another object. So a marker, and whatever holds it, is not stored, and has
 a digest that no other execution has: all that reads it runs again with the very same object. A
-cached function is one too, if a cell asks for its `cache_info`.
+cached function is one too, if a cell asks for its `cache_info` or gives it another global.
+So is a base class, if a cell lists `__subclasses__()`.
 """
 
 import ast
@@ -42,7 +43,10 @@ def missed(result: Result, index: VersionIndex) -> Reason | None:
 def _is_unmarked(version: CellVersion, index: VersionIndex) -> bool:
     """Whether it has turned out to be a marker since it was made."""
     is_compared = version.name in index.compared and version.resource.is_variable
-    return is_compared and not version.is_marker and isinstance(version.info.value, _MARKERS)
+    if not is_compared or version.is_marker:
+        return False
+    is_base = index.lists_subclasses and version.name in index.bases and version.info.definitions
+    return bool(is_base) or isinstance(version.info.value, _MARKERS)
 
 
 def mark(result: Result, index: VersionIndex) -> None:

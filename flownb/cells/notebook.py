@@ -151,7 +151,7 @@ class Notebook:
         """Drop what was worked out for the cells below from these resources."""
         below = self.cells[cell.position + 1 :]
         self.verified.difference_update(below, [cell])
-        is_patch = not resources.isdisjoint((state.PATCHED, state.CONFIGURED))
+        is_patch = not resources.isdisjoint((state.PATCHED, state.CONFIGURED, state.LOG_HANDLERS))
         for lower in below:
             if lower.prediction and (
                 is_patch or not resources.isdisjoint(lower.prediction.consulted)

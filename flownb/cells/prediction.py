@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Collection
+from importlib.util import find_spec
 from itertools import chain
 
 from flownb.adapters import adapter
@@ -72,7 +73,7 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
     reads = list(dict.fromkeys([*named, *held]))
     prediction.globals_read.update(held)
     predict_cell(prediction, source.summary, reads, lookup, notebook.namespace.values)
-    reads += _read_through_code(cell, notebook, prediction, infos)
+    reads += _read_through_code(cell, notebook, prediction, lookup)
     if prediction.runs_sql:
         tables = _read_by_sql(cell, notebook, prediction, lookup, reads)
         prediction.globals_read.update(tables)
@@ -83,6 +84,10 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.globals_read.update(named_classes)
         reads += named_classes
     _add_files_named_above(prediction, cell, notebook, unknown, infos)
+    for top in {module.partition(".")[0] for module in source.summary.modules}:
+        is_to_come = top and top not in sys.modules
+        if is_to_come and (libraries.is_local(top) or not find_spec(top)):  # a cell may write it
+            prediction.access.reads.add(file(f"{top}.py"))
     reads = [name for name in reads if name not in own]
     prediction.item_inputs = set(map(variable, reads))
     if cell.each:
@@ -291,13 +296,13 @@ def lasting_reads(cell: Cell, notebook: Notebook) -> set[str]:
 
 
 def _read_through_code(
-    cell: Cell, notebook: Notebook, prediction: Prediction, infos: dict[str, ValueInfo]
+    cell: Cell, notebook: Notebook, prediction: Prediction, lookup: Lookup
 ) -> list[str]:
     """Return the variables that its functions, classes and pickles look up."""
     names = cell.source.names
     # A global that the cell assigns before it touches any function is not read from above.
     holders = [
-        b for name, b in names.reads.items() if infos[name].definitions or infos[name].defined
+        b for name, b in names.reads.items() if lookup(name).definitions or lookup(name).defined
     ]
     already = frozenset.intersection(*holders) if holders else frozenset(names.sure)
     reads = sorted((prediction.globals_read | prediction.globals_bound) - already)
@@ -307,6 +312,11 @@ def _read_through_code(
         classes = {name for source in upper for name in source.summary.defines}
         if prediction.pickles:  # and what their code looks up
             looked_up = {name for source in upper for name in source.names.nested}
+            bound = {
+                name for other in notebook.cells[: cell.position] for name in other.bound_names
+            }
+            made = (name for name in bound if lookup(name).kind == "definition")  # by `namedtuple`
+            classes.update(name for name in made if lookup(name).definitions)
             classes |= {name for name in looked_up if notebook.index.givers(variable(name))}
         reads += sorted(classes - names.sure)
         prediction.globals_read |= classes
@@ -335,7 +345,9 @@ def _add_mutations(prediction: CellPrediction, cell: Cell, notebook: Notebook) -
             version.info.libraries
         ) and version.info.kind in ("object", "data"):
             access.may_write.add(resource)
-        is_counted = version.is_marker and "cache" in version.info.traits
+        is_counted = version.is_marker and (
+            "cache" in version.info.traits or resource.name in cell.source.bases
+        )
         if (
             is_counted
             or version.open_files

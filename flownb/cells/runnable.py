@@ -172,12 +172,16 @@ class CellRunnable(Splittable):
         if reason := stale_reason(cell, self._notebook):
             return Stale(self._undefined_input() or reason)
         assert cell.result is not None
-        self.result, is_declared = cell.result, cell.state is State.DECLARED
-        if cell in run.ran and not is_declared:
+        self.result, is_unchecked = cell.result, cell.state is State.DECLARED
+        if cell in run.ran and cell.state is State.STALE:
+            is_unchecked = (
+                True  # its attempt did not count, and what called for that may still hold
+            )
+        elif cell in run.ran and not is_unchecked:
             return None
         if cell.name and run.store is None:
             return Stale(Code.REUSE_OFF())
-        if not is_declared and (run.goal.partial or cell in run.checked):
+        if not is_unchecked and (run.goal.partial or cell in run.checked):
             return None
         reason = self._changed_outside(cell.result)
         return Stale(reason) if reason else None

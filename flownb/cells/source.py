@@ -8,13 +8,15 @@ from functools import cached_property
 from inspect import CO_COROUTINE
 from types import CodeType
 
-from flownb.analysis.scopes import Names, names_of
+from flownb.analysis.scopes import Names, inner_globals, names_of
 from flownb.analysis.summary import Summary, summarize
 from flownb.cells import magics
 from flownb.engine.reasons import Code
 from flownb.values.digests import digest_of
 
 LAST, ITEM = "__flownb_last__", "__flownb_item__"
+_SCRIPT_MAGICS = {"!", "bash", "cmd", "script", "sh", "sx", "system"}
+_CACHE = re.compile(r"(\w+\.)?(lru_)?cache\b")
 _HISTORY = re.compile(r"In|Out|_{2,3}|_i{1,3}|_i?\d+|_[iod]h")
 
 
@@ -60,6 +62,16 @@ class Source:
         items = (n for s in self.body for n in ast.walk(s) if isinstance(n, ast.withitem))
         return {item.optional_vars.id for item in items if isinstance(item.optional_vars, ast.Name)}
 
+    @cached_property
+    def cached(self) -> dict[str, set[str]]:
+        """The functions that it defines with a cache, and the other globals that each reads."""
+        functions = (s for s in self.body if isinstance(s, ast.FunctionDef))
+        return {
+            function.name: inner_globals(function)[0] - {function.name}
+            for function in functions
+            if any(_CACHE.match(ast.unparse(each)) for each in function.decorator_list)
+        }
+
     def statements_for(self, name: str) -> tuple[str, set[str]]:
         """Return a digest of just the statements that bear on a name, and all the names in them."""
         imports = (ast.Import, ast.ImportFrom)
@@ -100,6 +112,22 @@ class Source:
             isinstance(statement, ast.FunctionDef | ast.ClassDef)
             or isinstance(getattr(statement, "value", None), ast.Constant | ast.Name)
             for statement in self.body
+        )
+
+    @cached_property
+    def bases(self) -> list[str]:
+        """The variables above from which its classes derive."""
+        classes = (s for s in self.body if isinstance(s, ast.ClassDef))
+        named = (base.id for kind in classes for base in kind.bases if isinstance(base, ast.Name))
+        return [name for name in named if name in self.names.reads]
+
+    @property
+    def runs_programs(self) -> bool:
+        summary = self.summary
+        is_shell = not summary.members.isdisjoint(("system()", "getoutput()", "popen()"))
+        is_script = "get_ipython" in summary.mentions and summary.strings & _SCRIPT_MAGICS
+        return bool(is_shell or is_script or "subprocess" in summary.mentions) and (
+            "%flow" not in self.text
         )
 
     def calls(self, name: str) -> bool:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from flownb.cells import markers
-from flownb.cells.cell import Cell, Result
+from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.index import VersionIndex
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
@@ -144,7 +144,9 @@ def outside_effect(cell: Cell, notebook: Notebook) -> Reason | None:
     }
     harmless = ((harmless | {DATABASE}) - prediction.acts_on) | ({DATABASE} if in_memory else set())
     services = [service for service in prediction.services if service not in harmless]
-    return trace.external or (Code.USES(services[0].name) if services else None)
+    is_kept_in_memory = in_memory and not trace.was_seen_outside and not services
+    external = None if is_kept_in_memory else trace.external
+    return external or (Code.USES(services[0].name) if services else None)
 
 
 def is_repeatable(trace: Trace, cell: Cell, index: VersionIndex) -> bool:
@@ -157,13 +159,29 @@ def is_on_disk(path: str, state: str) -> bool:
     return files.same(files.content(path, state), state)
 
 
+def has_read_old_files(function: CellVersion, notebook: Notebook) -> bool:
+    """Whether a function's users have read content that is not on disk, and that no cell leaves."""
+    results = [cell.result for cell in notebook.cells if cell.result]
+    users = (result for result in results if result.inputs.get(function.resource) is function)
+    return any(
+        not is_on_disk(path, seen)
+        and not any(files.same(r.trace.writes.get(path, ""), seen) for r in results)
+        for user in users
+        for (how, path), seen in user.trace.reads.items()
+        if how == "read"
+    )
+
+
 def lost_files(cell: Cell, earlier: Trace | None, notebook: Notebook) -> Iterator[tuple[Cell, str]]:
     """Yield each file that a cell may use and that is not as its writer above left it.
 
     The disk holds one version of a file, so only running that writer again brings it back.
     """
-    index, access = notebook.index, predict(cell, notebook).access
-    patterns = [resource.name for resource in of_kind(Kind.FILE, access.reads)]
+    index, prediction = notebook.index, predict(cell, notebook)
+    access, removes = prediction.access, prediction.members & {"remove()", "unlink()"}
+    patterns = [
+        r.name for r in of_kind(Kind.FILE, access.reads | (access.writes if removes else set()))
+    ]
     seen = {path for _, path in earlier.reads} | earlier.appends.keys() if earlier else set()
     if not (seen or access.of_kind(Kind.FILE) or of_kind(Kind.FOLDERS, access.binds)):
         return

@@ -100,13 +100,13 @@ def _missed_write(result: Result, how: str, seen: str, path: str, upper: Result)
     left, came_later = upper.trace.writes[path], upper.finished > result.started
     if how == "read":
         # A large file or a log is known by its times, which differ for the same content.
-        comparable = "~" not in seen + left and path not in upper.trace.appends
+        comparable = "~" not in seen + left and left != PRESENT and path not in upper.trace.appends
         # A cell that ran in order saw what was there to be seen, whoever had left it so.
         return not same(seen, left) and (came_later or (comparable and not result.in_order))
     if how in STATUS:
         return came_later
     presence = left if left in (MISSING, FOLDER) else PRESENT
     if how == "test":
-        return came_later and seen != presence
+        return seen != presence and (came_later or not result.in_order)
     is_listed = matches(os.path.basename(path), how.partition(" ")[2], left == FOLDER)
     return came_later and is_listed and upper.trace.before.get(path) != presence

@@ -273,7 +273,7 @@ class CellWork(Work):
         cell, sequencer, node = runnable.cell, self.sequencer, runnable.node
         moved, placed = self.nodes.moved(cell)
         if moved:
-            return ev.Planned(self.driver.now(), "", [moved])
+            return self.move(moved)
         if self.goal.background and predict(cell, self.notebook).thread_bound:
             return sequencer.ask(cell, Code.ASK_FOR_FOREGROUND(cell.label))
         if ahead := self._barrier.before_start(cell, node):
@@ -299,7 +299,7 @@ class CellWork(Work):
                 if not attempt.is_tentative:
                     raise
                 self.admission.keep_here(cell)  # a value cannot cross
-                return ev.Planned(self.driver.now(), "", [self.nodes.moved(cell)[0] or node])
+                return self.move(self.nodes.moved(cell)[0] or node)
             self.admission.prepare(runnable, job)
         if placed:
             self.driver.note(node.name, placed)

@@ -30,6 +30,7 @@ class Planned(Event):
     """Tasks join the run, each after its own ancestors. One that has ended starts over."""
 
     nodes: Sequence[Node]
+    is_move: bool = False  # the one task gives back its `Start`, to have its turn as this new node
 
 
 @dataclass(slots=True)

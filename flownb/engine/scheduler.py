@@ -138,7 +138,12 @@ class Scheduler:
 
     def _planned(self, event: ev.Planned) -> None:
         self._out.append(event)
-        self._add(event.nodes)
+        if event.is_move and (task := self._active.get(event.nodes[0].name)):
+            self._take_back(task)
+            task.node, task.line = event.nodes[0], self.resources.line_for(event.nodes[0])
+            self._make_ready(task)
+        else:
+            self._add(event.nodes)
 
     def _conflicted(self, event: ev.Conflicted) -> None:
         if event.task and event.task not in self._active:  # cancelled in the same breath
@@ -161,10 +166,6 @@ class Scheduler:
         for node in nodes:
             old = tasks.get(node.name)
             if old is not None and old.state in OPEN:
-                if old.state == "active" and old.node is not node:  # it belongs in another line
-                    self._take_back(old)
-                    old.node, old.line = node, line_for(node)
-                    self._make_ready(old)
                 continue
             task = tasks[node.name] = TaskState(node, line_for(node), [])
             self.unfinished += 1

@@ -164,7 +164,7 @@ class CachedWork(FunctionWork):
             if self.executor.look_up(runnable):
                 lane = placer.lane(node.name, runnable.crossing)
                 if is_placed := lane != node.lane:
-                    moved = lane and ev.Planned(self.driver.now(), "", [replace(node, lane=lane)])
+                    moved = lane and self.move(replace(node, lane=lane))
                     return moved or placer.postpone(node.name)
             verdict = self.start(runnable, job)
             if verdict is None and node.lane == "process":

@@ -60,8 +60,8 @@ class Work(ABC):
     def begin(self, node: Any, job: Job) -> Verdict:
         """Give the job its call, now that a task's turn has come, or say why there is none.
 
-        `Ended` settles the task without running it, `Waiting` sends it back, and `Planned` with a
-        new node of the same name moves it to another lane. An error fails the task.
+        `Ended` settles the task without running it, `Waiting` sends it back, and `move`
+        takes it to another lane. An error fails the task.
         """
 
     @abstractmethod
@@ -75,6 +75,10 @@ class Work(ABC):
         """Hear that a task has reached its final state."""
         if self.batches and type(node := self.driver.scheduler.tasks[event.task].node) is ItemNode:
             self.batches[node.parent].ended(node, event)
+
+    def move(self, node: Node) -> Planned:
+        """Return the verdict that gives a task its turn again, as this node."""
+        return Planned(self.driver.now(), "", [node], is_move=True)
 
     def more(self) -> Event | None:
         """Return an event that gives the scheduler more to do, now that every task has ended."""

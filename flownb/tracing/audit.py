@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import source_from_cache
 from types import FrameType
 from typing import Any
 
@@ -28,7 +29,6 @@ _IMPORTING = frozenset({"_find_and_load", "_find_spec", "invalidate_caches"})
 # IPython's own `open`, and how `Image(filename)` and the like read their file.
 _FOR_THE_USER = ("_modified_open", "reload", "__init__", "_safe_exists")
 _RUNS_A_FILE = ("execfile", "get_cells")  # for `%run`
-_CACHED_CODE = re.compile(r"(.*)__pycache__[/\\]([^.]+)\..*pyc")
 _ANY_FIELD = ("getattr(", "getatime", "getctime", "getmtime")
 _SENDS = re.compile(rb"(POST|PUT|PATCH|DELETE) \S+ HTTP/")
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
@@ -114,8 +114,9 @@ def _by_user(callers: Callers) -> bool:
 
 def _on_open(trace: Trace, callers: Callers, given: Any, mode: Any, flags: int) -> None:
     path, is_read = _path(trace, given), not flags & _WRITE_FLAGS
-    if is_read and (cached := _CACHED_CODE.fullmatch(str(given))):  # read in place of its source
-        path = _path(trace, f"{cached[1]}{cached[2]}.py")
+    if is_read and str(given).endswith(".pyc"):  # it is read in place of its source
+        with suppress(ValueError):
+            path = _path(trace, source_from_cache(str(given)))
     if not path and is_read and _by_user(callers) and str(given).startswith(_DEVICES):
         trace.outside(Code.USES(str(given)), external=False)
     if not path or ("shutil", "_rmtree_safe_fd") in callers:
@@ -202,6 +203,12 @@ def _on_clearing(trace: Trace, callers: Callers, given: Any, *rest: Any) -> None
     _on_write(trace, callers, given)
 
 
+def _on_temporary_folder(trace: Trace, callers: Callers, given: Any) -> None:
+    """It is used again with its cell's result, but the cells below are to find it empty."""
+    if path := _path(trace, given):
+        trace.cleared = [*trace.cleared, path]
+
+
 def _on_mkdir(trace: Trace, callers: Callers, given: Any, *rest: Any) -> None:
     if path := _path(trace, given):
         trace.make_folder(path)
@@ -273,6 +280,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "os.symlink": lambda trace, callers, _, link, *rest: _on_write(trace, callers, link),
     "os.link": lambda trace, callers, _, link, *rest: _on_write(trace, callers, link),
     "os.mkdir": _on_mkdir,
+    "tempfile.mkdtemp": _on_temporary_folder,
     "os.rename": _on_rename,
     "_winapi.CopyFile2": _on_copy,
     "sqlite3.connect": _on_sqlite,

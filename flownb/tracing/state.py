@@ -21,6 +21,7 @@ PATCHED = Resource(Kind.SETTING, "", "patches")
 """Stands for the changes to libraries that no table can read back."""
 CONFIGURED = Resource(Kind.SETTING, "", "procedures")
 """The same, for those that are only suspected from a call that returns nothing."""
+LOG_HANDLERS = Resource(Kind.SETTING, "handlers", "logging")
 _ATTRIBUTE, _OPTIONS = "attribute", "options"
 _MAY_LACK = ("os.environ", "logging")
 _PER_THREAD = frozenset({"decimal", "numpy", "numpy errors", "sklearn"})
@@ -83,6 +84,9 @@ _GROUPS = {
     "digits": _single("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
     "csv": _single("csv", "field_size_limit", "field_size_limit"),
     "calendar": _single("calendar", "firstweekday", "setfirstweekday"),
+    "locale": SettingGroup(
+        "locale", lambda m: {"": m.setlocale(m.LC_ALL)}, lambda m, _, v: m.setlocale(m.LC_ALL, v)
+    ),
     "logging": SettingGroup("logging", _loggers, _put_logger),
     "os.environ": SettingGroup("os", lambda os: dict(os.environ), _put_variable),
     "sys.path": SettingGroup(

@@ -23,3 +23,10 @@ def used(patterns: Mapping[str, bool], earlier: dict[str, str]) -> Iterator[tupl
             yield path, before if before == files.MISSING else files.PRESENT, True
         elif before.startswith("~"):
             yield path, before, False
+
+
+def changed(paths: Iterable[str], earlier: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield those of these files that were there and have changed, with their state before."""
+    for path, stamp in stamps(paths).items():
+        if (before := earlier.get(path, "")).startswith("~") and stamp != before:
+            yield path, before

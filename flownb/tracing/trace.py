@@ -54,7 +54,8 @@ class Trace:
     barrier: Callable[[str, bool], None] | None = None
     # Patterns that an unknown library is given, each with whether it may write there.
     suspects: Mapping[str, bool] = field(default_factory=dict)
-    stamps: dict[str, str] | None = None  # of their files, when the code began
+    exposed: Sequence[str] = ()  # files that a program which it starts may change
+    stamps: dict[str, str] | None = None  # of all those files, when the code began
     watched: Sequence[str] = ()  # the libraries whose adapters are to report to it
     may_change_state: bool = False  # of such a library, as a cell may and a function may not
     # Called with the words of a query, which a library is about to look up as variables.
@@ -171,9 +172,9 @@ class Trace:
 
     def watch(self) -> None:
         """Get ready for what raises no event, just before the code runs."""
-        if self.suspects:
+        if self.suspects or self.exposed:
             with unobserved():
-                self.stamps = suspects.stamps(self.suspects)
+                self.stamps = suspects.stamps([*self.suspects, *self.exposed])
         for library in self.watched:
             try:
                 with unobserved(), _installing:
@@ -208,6 +209,10 @@ class Trace:
         """Note what the code has left behind, now that it has ended."""
         self.closed, self.barrier, self.on_look_up, self.members = True, None, None, ()
         if self.stamps is not None:
+            for path, before in suspects.changed(self.exposed, self.stamps):
+                if path not in self.writes:  # the program may have built on what was there
+                    self.writes[path], self.before[path] = "", files.PRESENT
+                    self.appends[path], self.folder = before, self.folder or os.getcwd()
             for given, before, is_written in suspects.used(self.suspects, self.stamps):
                 if (path := self.locate(given)) in self.writes:
                     continue

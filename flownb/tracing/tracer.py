@@ -12,7 +12,7 @@ from flownb.tracing.trace import Trace
 
 def traced(trace: Trace, fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn`, filling in `trace`. Returns `(value, trace)`, which suits other processes."""
-    if trace.watched or trace.suspects:
+    if trace.watched or trace.suspects or trace.exposed:
         trace.watch()
     patches.TRACING.acquire()
     token, start = observer.set(trace), perf_counter()

@@ -16,7 +16,7 @@ from itertools import compress, count
 from typing import Any
 
 from flownb.values import libraries
-from flownb.values.fingerprint import traits_of
+from flownb.values.fingerprint import traits_of, work_of
 from flownb.values.info import is_fixed_type
 from flownb.values.pickling import (
     ATOMS,
@@ -129,7 +129,8 @@ class Walk:
         if "figure" in traits:
             return [obj.figure]
         if "client" in traits:
-            return [obj.connection] if "iterator" in traits and hasattr(obj, "connection") else ()
+            is_cursor = "iterator" in traits and hasattr(obj, "connection")
+            return [obj.connection] if is_cursor else work_of(obj)
         if library == "pandas" and hasattr(obj, "_mgr"):
             arrays = (_numbers_of(b.values) for b in obj._mgr.blocks)
             self.memory.update(map(_memory_key, filter(_is_array, arrays)))
@@ -393,6 +394,8 @@ class AliasPacker(Packer):
     def _refuse_if_inexact(self, obj: Any) -> None:
         if libraries.is_a(type(obj), *libraries.SETTINGS_TYPES):
             raise TypeError("a copy would no longer be the process's settings")
+        if libraries.is_a(type(obj), "argparse.Action"):
+            raise TypeError("its library tells some of its strings from copies, with `is`")
         if isinstance(obj, enum.EnumType) and id(obj) not in self._known and is_copied(obj):
             members: Iterable[Any] = obj
             if any(name[0] != "_" for member in members for name in vars(member)):

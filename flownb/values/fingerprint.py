@@ -16,6 +16,7 @@ from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from threading import Thread
 from time import perf_counter
 from typing import Any
 
@@ -358,9 +359,11 @@ class Hasher(pickle.Pickler):
         self._found.traits["client"] = kind.__name__
         address = (getattr(client, name, None) for name in _ADDRESS)
         shown = [a for a in address if isinstance(a, str | int) or type(a).__name__ == "URL"]
-        if any(libraries.IN_MEMORY_URL.match(str(a)) for a in shown):
+        own = getattr(client, "__dict__", {})  # a session or a connection holds its engine
+        behind = (getattr(own.get(name), "url", "") for name in ("bind", "engine"))
+        if any(libraries.IN_MEMORY_URL.match(str(a)) for a in (*shown, *behind)):
             self._found.traits |= dict.fromkeys(("bound", "memory"), "database in memory")
-        return record(type(client).__name__, *map(str, shown))
+        return record(type(client).__name__, *map(str, shown), *work_of(client))
 
     def _opaque(self, obj: object) -> Any:
         self._found.traits.setdefault("opaque", type(obj).__name__)
@@ -424,6 +427,17 @@ class Hasher(pickle.Pickler):
             state = {k: v for k, v in reduced[2].items() if k not in ("_cache", "_readonly")}
             return (*reduced[:2], state, *reduced[3:])
         return reduced
+
+
+def work_of(client: object) -> list[Any]:
+    """Return the code and the data of a thread that has yet to be started."""
+    if not isinstance(client, Thread) or client.ident is not None:
+        return []
+    given = ("_target", "_args", "_kwargs")
+    return [
+        type(client),
+        *(v for name, v in vars(client).items() if name in given or name[0] != "_"),
+    ]
 
 
 def _reads_clock(function: Any) -> bool:

@@ -186,6 +186,8 @@ def unknown_compiled_in(kind: type) -> str:
 
 @lru_cache(maxsize=4096)
 def _compiled_in(kind: Any) -> str:
+    if kind.__name__ in ("ImagingCore", "PixelAccess"):  # they name no module, and share pixels
+        return "PIL"
     if not (unknown := unknown_among([library_of(kind) or "builtins"])) or is_client(kind):
         return ""
     bases = (base for base in kind.__mro__ if library_of(base) not in sys.stdlib_module_names)

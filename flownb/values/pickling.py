@@ -45,6 +45,8 @@ _FUNCTION_STATE = (
     "__dict__",
 )
 _OWN_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__slots__")
+_OWN_MAKING = ("__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
+_HOOKS = ("__new__", "__init__", "__setitem__", "append", "extend")
 _TABLES = cloudpickle.Pickler.dispatch_table.maps[::-1]
 # Values in store format 1 name our helpers by the modules that held them then.
 _MOVED = {
@@ -205,7 +207,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         kind: Any = type(obj)
         if kind in self._ordinary:  # the pickler asks about each of a million objects
             return NotImplemented
-        if is_ordinary(kind):
+        if is_ordinary(kind) and not _has_hooks(kind):
             self._ordinary.add(kind)
         return self.reduce(obj)
 
@@ -258,10 +260,39 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             kind not in self._ordinary and kind not in self.dispatch_table and _may_leave_out(kind)
         ):
             reduced = obj.__reduce_ex__(5)
+            if _has_hooks(kind) and reduced[0] in (_NEW, kind):
+                return _without_hooks(obj, reduced)
             if not isinstance(reduced, str) and (extra := left_out(obj, reduced)):
                 make, arguments, own, *items = (*reduced, None, None, None)[:5]
                 return make, arguments, (own, extra), *items, _restore
         return super().reducer_override(obj)
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_hooks(kind: Any) -> bool:
+    """Whether unpickling would call the user's methods, on what has been through them once."""
+    ours = [base for base in kind.__mro__ if not libraries.library_of(base)]
+    is_plain = len(ours) == len(kind.__mro__) - 1
+    for base in () if issubclass(kind, Enum) else ours:
+        if not vars(base).keys().isdisjoint(_OWN_MAKING):
+            return False
+        if not vars(base).keys().isdisjoint(["__new__"] if is_plain else _HOOKS):
+            return True
+    return False
+
+
+def _inherited(kind: type, name: str) -> Any:
+    """Return a method as it would be if the user's classes did not define it."""
+    bases = (base for base in kind.__mro__ if libraries.library_of(base) and name in vars(base))
+    return next((getattr(base, name) for base in bases), None)
+
+
+def _without_hooks(obj: Any, reduced: Any) -> tuple[Any, ...]:
+    make, arguments, own, items, pairs = (*reduced, None, None, None)[:5]
+    if make is _NEW:
+        arguments = (_inherited(type(obj), "__getnewargs__") or (lambda _: ()))(obj)
+    state = (own, left_out(obj, reduced), list(items or ()), list(pairs or ()))
+    return _blank, (type(obj), arguments, make is not _NEW), state, None, None, _refill
 
 
 def _is_plain_error(kind: Any) -> bool:
@@ -343,6 +374,28 @@ def _restore(obj: Any, states: tuple[Any, dict[str, Any]]) -> None:
     if own is not None:
         getattr(obj, "__setstate__", vars(obj).update)(own)
     vars(obj).update(extra)
+
+
+def _blank(kind: type, arguments: Any, is_initialised: bool) -> Any:
+    made, initialise = _inherited(kind, "__new__")(kind, *arguments), _inherited(kind, "__init__")
+    if is_initialised and initialise is not object.__init__:
+        initialise(made, *arguments)
+    return made
+
+
+def _refill(obj: Any, state: tuple[Any, dict[str, Any], list[Any], list[Any]]) -> None:
+    own, extra, items, pairs = state
+    append, put = _inherited(type(obj), "append"), _inherited(type(obj), "__setitem__")
+    for item in items:
+        append(obj, item)
+    for key, value in pairs:
+        put(obj, key, value)
+    if type(own) is tuple and not hasattr(obj, "__setstate__"):
+        own, slots = own
+        for name, value in slots.items():
+            object.__setattr__(obj, name, value)
+    if own is not None or extra:
+        _restore(obj, (own, extra))
 
 
 def _read_only(array: Any) -> Any:

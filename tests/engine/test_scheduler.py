@@ -123,7 +123,7 @@ def act(world, random, name):
     elif roll < 0.2:
         world.leave(name)
         moved = random_node(random, int(name[1:]), node.needs, node.after)
-        world.send(ev.Planned, "", [replace(moved, retries=node.retries)])
+        world.send(ev.Planned, "", [replace(moved, retries=node.retries)], True)
     else:
         world.begun.add(name)
         world.send(ev.Started, name, 1, "here")
@@ -238,3 +238,10 @@ def test_a_conflict_costs_no_retry_and_reopens_the_tasks_that_it_names():
     starts = [(c.node.name, c.attempt) for c in world.log if type(c) is Start]
     assert starts == [(name, 1) for name in "abcabc"]
     assert not world.scheduler.unfinished
+
+
+def test_planning_a_running_task_again_does_not_start_it_twice():
+    scheduler, node = Scheduler(), Node("t", lane="sync")
+    scheduler.step(ev.Planned(0.0, "", [node]))
+    commands = scheduler.step(ev.Planned(0.0, "", [replace(node, lane="thread")]))
+    assert [type(command) for command in commands] == [ev.Planned]

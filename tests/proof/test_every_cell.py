@@ -40,6 +40,21 @@ def test_case(case, new_process):
     assert seen == [case["want"], case["want"], case.get("then", case["want"])]
 
 
+def shown_after_an_edit(case):
+    book = started(split(case["cells"])).run_all()
+    book.cells = {number: text.replace(*case["edit"]) for number, text in book.cells.items()}
+    book.save()
+    book.run_all().execute(f"print(repr(({case['show']})))", "show")
+    return book.printed.splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if "every_cell" in case], ids=lambda case: case["name"]
+)
+def test_case_edited_in_one_kernel(case, new_process):
+    assert new_process(shown_after_an_edit, case) == case["then"]
+
+
 def test_a_call_that_changes_its_argument_only_after_an_edit_is_not_skipped(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cells = ["import numpy as np", "a = np.zeros(3)", "n = len(np.cumsum(a, 0, None, a))"]

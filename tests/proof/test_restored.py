@@ -19,6 +19,18 @@ class Model(pydantic.BaseModel):
     n: int
     xs: typing.Any = None
 class Tally(collections.Counter): pass
+class Point(tuple):
+    def __new__(cls, x, y=0): return super().__new__(cls, (x, y))
+class Percent(float):
+    def __new__(cls, n): return super().__new__(cls, n / 100)
+class Doubled(collections.namedtuple("Doubled", "n")):
+    def __new__(cls, n): return super().__new__(cls, 2 * n)
+class Gathering(collections.OrderedDict):
+    def __setitem__(self, key, n): super().__setitem__(key, [*self.get(key, []), n])
+class Shouted(list):
+    def extend(self, words): super().extend(word + "!" for word in words)
+class Marked(set):
+    def __init__(self, words): super().__init__(word + "?" for word in words)
 class Bad(Exception):
     def __init__(self, row): super().__init__(f"row {row}")
 class Colour(enum.Enum):
@@ -39,6 +51,8 @@ collections.defaultdict(list, a=shared) => v["a"] is shared, v.default_factory
 collections.deque([shared], maxlen=2) => v[0] is shared
 collections.ChainMap({"a": shared}) => v["a"] is shared
 tagged(Tally("aab")) => v.tag is shared
+tagged(Point(1, 2)), Percent(50), Doubled(1) => v[0].tag is shared
+Gathering(a=1), Shouted("a"), Marked("a") => 1
 array.array("h", [1, 2]) => v.typecode
 bytearray(b"a") => 1
 Slotted(shared) => v.xs is shared, type(v) is Slotted
