@@ -58,6 +58,10 @@ class Database(ABC):
         transaction overlaps this one. `now` is the database's time, so all machines agree on it.
         """
 
+    def write_statement(self, change: Callable[..., T], *args: Any) -> T:
+        """Do as `write` does, for a change of one statement. `now` may precede a wait for it."""
+        return self.write(change, *args)
+
     @abstractmethod
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         """Run a query on its own, outside `write`."""
@@ -123,7 +127,8 @@ class SQLite(Database):
 
     def _connect(self) -> Any:
         # Small pages, because a commit rewrites whole pages for the sake of a few short rows.
-        connection = sqlite.connect(self._path, self._migrations, fsync=self._fsync, page_size=1024)
+        layout = "page_size = 1024"
+        connection = sqlite.connect(self._path, self._migrations, fsync=self._fsync, layout=layout)
         connection.pragma("temp_store", "memory")
         if not self._fsync:  # a checkpoint waits for the disk, so they are made rarer
             connection.pragma("wal_autocheckpoint", 16_000)
@@ -148,12 +153,21 @@ class SQLite(Database):
             except sqlite.ERRORS as error:
                 raise sqlite.store_error(self._path, error) from None
             finally:
-                if (
-                    self._cache_enlarged
-                ):  # a cache that has once been large slows every later commit
+                # A cache that has once been large slows every later commit.
+                if self._cache_enlarged:
                     self._cache_enlarged = False
                     self.close()
         return result
+
+    def write_statement(self, change: Callable[..., T], *args: Any) -> T:
+        # A statement is a transaction by itself, which spares the `begin` and the `commit`.
+        with self.lock:
+            if self._cursor is None:
+                self._connect()
+            try:
+                return change(time.time(), *args)
+            except sqlite.ERRORS as error:
+                raise sqlite.store_error(self._path, error) from None
 
     def enlarge_cache(self) -> None:
         self._cache_enlarged = True
@@ -170,15 +184,9 @@ class SQLite(Database):
 
     def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
         # Not `executemany`, whose only count includes what triggers did.
-        sql, execute, changes = (
-            self._sql[sql],
-            self._cursor.execute,
-            self._cursor.connection.changes,
-        )
-        changed = 0
+        sql, cursor, changed = self._sql[sql], self._cursor, 0
         for row in rows:
-            execute(sql, row)
-            changed += changes()
+            changed += cursor.execute(sql, row).connection.changes()
         return changed
 
     def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

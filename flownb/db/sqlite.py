@@ -31,9 +31,12 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def connect(
-    path: Path, migrations: Sequence[str], *, fsync: bool, page_size: int = 4096
+    path: Path, migrations: Sequence[str], *, fsync: bool, layout: str = "auto_vacuum = incremental"
 ) -> apsw.Connection:
-    """Open the database at `path`. Script `migrations[n]` turns format n into format n + 1."""
+    """Open the database at `path`. Script `migrations[n]` turns format n into format n + 1.
+
+    `layout` is the pragma that shapes a new file.
+    """
     prepare(path.parent)
     with translate_errors(path):
         if not path.exists():
@@ -49,9 +52,8 @@ def connect(
                 f"format {len(migrations)}. It was left untouched. Upgrade flownb to use it."
             )
         if found == 0:
-            db.pragma("page_size", page_size)
             db.pragma("synchronous", "off")  # there is nothing to lose yet, and syncing is slow
-            db.pragma("auto_vacuum", "incremental")
+            db.execute(f"pragma {layout}")
             db.pragma("synchronous", "full")
         # WAL needs shared memory, which machines that share a folder do not have.
         # Finding that out is slow, so it is done again only when the file is on another device.

@@ -162,15 +162,7 @@ class Item:
         storage, ending = self._storage, change.kind != "update"
         if ending and self._token:
             change.worked = perf_counter() - self._started
-        if (
-            change.kind == "complete"
-            and not change.add
-            and self._token
-            and self._is_first_attempt()
-        ):
-            done = [(self.id, change.columns["result"], change.worked)]
-            if not storage.write(transitions.complete_all, self._token, done):
-                raise transitions.lease_lost(storage, self.id)
+        if change.kind == "complete" and self._complete_unread(change):
             self._row = self._row[: transitions.STATE]
         else:
             actor = self._actor or storage.process_actor()
@@ -178,6 +170,13 @@ class Item:
             self._encryption = storage.encryption
         if ending:
             self._token = 0
+
+    def _complete_unread(self, change: Change) -> bool:
+        """Try the quick way. If it changes nothing, `transitions.apply` finds out why."""
+        if change.add or not (self._token and self._is_first_attempt()):
+            return False
+        outcome = self._token, self.id, change.columns["result"], change.worked
+        return bool(self._storage.write_statement(transitions.complete_one, *outcome))
 
     def _is_first_attempt(self) -> bool:
         """Return whether no failure has tagged the item, so that it can be completed unread."""

@@ -122,7 +122,8 @@ class Storage:
     encryption: Encryption
     paused = False
     order_version = last_line = 0
-    timers: Sequence[float | None] = ()  # the first deferral and the first lease to run out
+    next_due: float | None = None  # when the first deferral runs out
+    next_expiry: float | None = None  # and the first lease
 
     def __init__(
         self,
@@ -157,15 +158,24 @@ class Storage:
 
     def write(self, change: Callable[..., T], *args: Any, exclusive: bool = False) -> T:
         """Call `change(now, storage, *args)` in a transaction, as `Database.write` does."""
-        write: Callable[..., T] = self.db.write
         if observer.get() is not None:
-            return unobserved(write, self._transaction, change, args, exclusive=exclusive)
-        return write(self._transaction, change, args, exclusive=exclusive)
+            return unobserved(self.write, change, *args, exclusive=exclusive)
+        return self.db.write(self._transaction, change, args, True, exclusive=exclusive)
 
-    def _transaction(self, now: float, change: Callable[..., T], args: tuple[Any, ...]) -> T:
-        [(revision, self.order_version, self.last_line, *self.timers)] = self.db.execute(_HEADER)
-        if revision != self.revision:
-            self._load()
+    def write_statement(self, change: Callable[..., T], *args: Any) -> T:
+        """Make a change of one statement, which must itself check that `revision` is current."""
+        if observer.get() is not None:
+            return unobserved(self.write_statement, change, *args)
+        return self.db.write_statement(self._transaction, change, args, False)
+
+    def _transaction(
+        self, now: float, change: Callable[..., T], args: tuple[Any, ...], reads_header: bool
+    ) -> T:
+        if reads_header:
+            [header] = self.db.execute(_HEADER)
+            revision, self.order_version, self.last_line, self.next_due, self.next_expiry = header
+            if revision != self.revision:
+                self._load()
         return change(now, self, *args)
 
     def _load(self) -> None:

@@ -45,11 +45,13 @@ _CLAIM = f"""
     started = coalesce(started, ?), moment = ?, actor = ?, holder = ?, hold = ?
 where id = ?
 """
-_COMPLETE = f"""
-{{update}} items set {NEXT_SEQ}, state = 'completed', event = 'completed',
+_COMPLETION = f"""
+items set {NEXT_SEQ}, state = 'completed', event = 'completed',
     moment = ?, result = ?, worked = worked + ?, actor = holder, error = null
 where id = ? and hold = ? and state = 'locked' and moment > ?
 """
+_COMPLETE = "{update}" + _COMPLETION
+_COMPLETE_IF_CURRENT = f"update {_COMPLETION} and (select revision from queue) = ?"
 _MARK_DUE = f"""
 update items set {NEXT_SEQ}, state = 'pending', event = 'due', moment = 0, actor = ?
 where id in (select id from items where state = 'deferred' and moment <= ? {{skip_locked}})
@@ -179,8 +181,8 @@ def claim(
     """Lock the first items that are due."""
     fire_timers(now, storage, actor)
     if storage.paused or not limit:
-        return 0, [], storage.encryption
-    if item_filter:
+        rows = []
+    elif item_filter:
         rows = _first_matching(storage, item_filter, limit)
     else:
         rows = storage.db.execute(_FIRST, (limit,))
@@ -247,6 +249,15 @@ def complete_all(
     return storage.db.execute_many(_COMPLETE, rows)
 
 
+def complete_one(
+    now: float, storage: Storage, token: int, item: int, result: bytes | None, took: float
+) -> int:
+    """Complete one such item in a `write_statement`, unless the queue's settings have changed."""
+    sealed = result and storage.encryption.seal(item, b"result", result)
+    row = (now, now, sealed, took, item, token, now, storage.revision)
+    return storage.db.execute_many(_COMPLETE_IF_CURRENT, (row,))
+
+
 def renew(now: float, storage: Storage, token: int) -> bool:
     """Extend a claim's lease. Returns false if it has run out."""
     sql = """update items set moment = ? where state = 'locked' and moment > ? and hold = ?
@@ -256,11 +267,10 @@ def renew(now: float, storage: Storage, token: int) -> bool:
 
 def fire_timers(now: float, storage: Storage, actor: int) -> float:
     """Make due items pending, and reclaim those whose lease has run out. Returns `now`."""
-    deferral, lease = storage.timers
-    if deferral is not None and deferral <= now:
+    if storage.next_due is not None and storage.next_due <= now:
         storage.db.execute(_MARK_DUE, (now, actor, now))
         storage.order_changed()
-    if lease is not None and lease <= now:
+    if storage.next_expiry is not None and storage.next_expiry <= now:
         for item, holder in storage.db.execute(_EXPIRED, (now,)):
             row = _lock_item(storage, item)
             _write_change(now, storage, holder, row, _abandoned("its lease ran out"))
@@ -295,7 +305,10 @@ def apply(now: float, storage: Storage, actor: int, item: int, token: int, chang
     row = _lock_item(storage, item)
     name, state = f'item {item} of queue "{storage.name}"', row[STATE]
     if token and not (state == "locked" and row[TOKEN] == token and row[MOMENT] > now):
-        raise lease_lost(storage, item)
+        raise LeaseLost(
+            f"the lease on {name} ran out, so another worker may have it. Nothing was changed. "
+            "Leave the item; for long work, use `work`, `item.renew()` or a longer `lease`."
+        )
     if not token and (change.kind != "update" or "data" in change.columns):
         if state == "locked":
             raise LeaseLost(f"{name} is held by a worker, and only that one can {change.kind} it.")
@@ -304,14 +317,6 @@ def apply(now: float, storage: Storage, actor: int, item: int, token: int, chang
             raise QueueError(f"cannot {change.kind} {name}: it has already {state}.{hint}")
     _write_change(now, storage, actor, row, change, held=bool(token))
     return storage.db.execute(ITEM, (item,))[0]
-
-
-def lease_lost(storage: Storage, item: int) -> LeaseLost:
-    return LeaseLost(
-        f'the lease on item {item} of queue "{storage.name}" ran out, so another worker may have '
-        "it. Nothing was changed. Leave the item; for long work, use `work`, `item.renew()` or a "
-        "longer `lease`."
-    )
 
 
 def look_up(storage: Storage, item: int) -> Row:

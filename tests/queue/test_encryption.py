@@ -135,3 +135,13 @@ def test_a_secret_variable_is_masked_in_the_errors_of_a_plain_queue(monkeypatch)
     queue.add({})
     queue.next().fail(ValueError(f"refused {MARKER}"))
     assert queue.get(1).error == "ValueError: refused [SHOP_API_KEY]"
+
+
+def test_an_item_in_hand_is_not_completed_under_a_secret_that_was_rotated(make):
+    worker, operator = make(secret="old"), make(secret="old")
+    worker.add({"n": 1})
+    item = worker.next()
+    operator.rotate("new")
+    with pytest.raises(WrongSecret):
+        item.complete("sealed under the old one")
+    assert operator.get(1).state == "locked"

@@ -174,3 +174,12 @@ def test_purge_deletes_only_what_finished_long_ago(make, clock):
     assert queue.history().query("event == 'purged'")["status"].tolist() == ["2 items"]
     with pytest.raises(QueueError, match="no item 1"):
         queue.get(1)
+
+
+def test_an_item_in_hand_is_completed_after_the_settings_have_changed(make):
+    worker, operator = make(), make()
+    worker.add({"n": 1})
+    item = worker.next()
+    operator.pause()
+    item.complete("paid")
+    assert (item.state, operator.get(1).result) == ("completed", "paid")
