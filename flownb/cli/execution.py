@@ -67,8 +67,9 @@ class Execution:
     def run(self, screen: Screen, stop: StopListener) -> None:
         """Fill in the log and the notebook, however it ends."""
         screen.events, self._screen = self._events, screen
-        self._kernel.on_events, self._kernel.on_print = self._take, self._show
-        self._kernel.on_warning = screen.warn
+        self._kernel.listeners.update(
+            events=self._take, printed=self._show, warning=screen.warn, worked=screen.items.add_work
+        )
         _run(self._run(stop))
         for number, cell, row in self.rows():
             # A plain cell keeps what it showed in its place, even if a run executed it again.

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import threading
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from multiprocessing.connection import Listener
@@ -32,11 +33,11 @@ __import__({module!r}, fromlist='_').{kind}.connect({address!r}, {key!r})
 class StreamingClient(NotebookClient):
     """Tells of what a cell prints as it comes."""
 
-    on_print: Callable[[str], None]
+    listeners: dict[str, Callable[..., None]]
 
     def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
         if msg["msg_type"] == "stream":
-            self.on_print(msg["content"]["text"])
+            self.listeners["printed"](msg["content"]["text"])
         return super().process_message(msg, cell, cell_index)
 
 
@@ -68,10 +69,9 @@ class Kernel:
             record_timing=False,
             log=logging.Logger("nbclient", logging.CRITICAL),
         )
-        self._client.on_print = lambda text: self.on_print(text)
-        self.on_print: Callable[[str], None] = lambda text: None
-        self.on_warning: Callable[[str], None] = lambda text: None
-        self.on_events: Callable[..., None] = lambda events, names: None
+        # What to call with each kind of news: "printed", "events", "warning" and "worked".
+        self.listeners: dict[str, Callable[..., None]] = defaultdict(lambda: lambda *news: None)
+        self._client.listeners = self.listeners
         self._replies: SimpleQueue[tuple[str, Any]] = SimpleQueue()
         self._pipes: list[Any] = []
         self._cell_id: str | None = None
@@ -142,13 +142,11 @@ class Kernel:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    kind, value = self._pipes[0].recv()
-                    if kind == "events":
-                        self.on_events(*value)
-                    elif kind == "warning":
-                        self.on_warning(value)
+                    kind, values = self._pipes[0].recv()
+                    if kind in ("reply", "error", "usage error"):
+                        self._replies.put((kind, *values))
                     else:
-                        self._replies.put((kind, value))
+                        self.listeners[kind](*values)
         finally:  # neither side may be left waiting for the other
             self._pipes[0].close()
             self._replies.put(("lost", None))

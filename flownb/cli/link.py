@@ -44,11 +44,11 @@ class CommandLink:
         with self._lock:
             if self._followed and (events := self._followed[1].read()):
                 cells = list(self._followed[0].nodes.cells.items())
-                self.send("events", (list(map(_portable, events)), {c.id: n for n, c in cells}))
+                self.send("events", list(map(_portable, events)), {c.id: n for n, c in cells})
 
-    def send(self, kind: str, value: object) -> None:
+    def send(self, kind: str, *values: object) -> None:
         with self._lock:
-            self._pipe.send((kind, value))
+            self._pipe.send((kind, values))
 
 
 def _portable(event: ev.Event) -> ev.Event:

@@ -121,9 +121,9 @@ def run(output: Path | None, report: Path | None, quiet: bool, as_json: bool, **
         if report:
             from flownb.cli.report import write
 
-            write(report, screen.progress, request.params, execution, source_file.stop_file_store())
+            write(report, screen, request.params, execution, source_file.stop_file_store())
     if as_json:
-        print_json(as_data(screen.progress))
+        print_json(as_data(screen.progress) | screen.items.as_data())
     return STATUS[screen.progress.state]
 
 
@@ -137,9 +137,9 @@ def _execute(
         execution.run(screen, stop)
         return execution
     from flownb.cli import scripts
-    from flownb.queue.errors import on_warning
+    from flownb.queue.listeners import listen
 
-    on_warning(screen.warn)
+    listen(screen.warn, screen.items.add_work)
     stop.serve(Run(scripts.work_for(source, request)), screen)
     return None
 

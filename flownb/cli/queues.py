@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from flownb.cli.common import JSON, SCHEDULER, print_table, tell, use_scheduler
+from flownb.cli.common import JSON, SCHEDULER, print_json, print_table, tell, use_scheduler
 from flownb.cli.request import STATUS, UsageError
 from flownb.db.folder import store_folder
 from flownb.engine.errors import FlowError, suggest
@@ -161,7 +161,7 @@ def work(opened: "Queue", as_json: bool, handler: str, **orders: Any) -> int:
     """Call a function with each item, and wait for more until stopped."""
     from flownb.cli.screen import Screen
     from flownb.cli.stopping import StopListener
-    from flownb.queue.errors import log
+    from flownb.queue.errors import Outage, log
     from flownb.queue.pool import MONITOR_TASK, WorkerPool, WorkOptions
 
     use_scheduler(orders.pop("scheduler"))
@@ -181,7 +181,11 @@ def work(opened: "Queue", as_json: bool, handler: str, **orders: Any) -> int:
     try:
         worked = pool.result(run)
     except RunStopped:
-        worked = pool.value(MONITOR_TASK)
+        worked = pool.value()
+    except Outage:
+        if as_json:
+            print_json(asdict(pool.value()))
+        raise
     except RunFailed as error:
         raise FlowError(str(error)) from None
     tell(as_json, asdict(worked), f"{worked.summary()}.")

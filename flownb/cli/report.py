@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import Environment, PackageLoader
 
 from flownb.cli.common import write_private
+from flownb.cli.screen import Screen
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
-from flownb.flow.progress import Progress, Row
+from flownb.flow.progress import Row
 from flownb.tracing.output import masked
 from flownb.values.secrets import is_secret, mask
 from flownb.views import graph, markup, output
@@ -22,11 +23,12 @@ if TYPE_CHECKING:
 
 def write(
     path: Path,
-    progress: Progress,
+    screen: Screen,
     params: dict[str, str],
     execution: "Execution | None",
     store: Path,
 ) -> None:
+    progress = screen.progress
     rows = _notebook_rows(execution) if execution else progress.tasks()
     sections, room = [], markup.MAX_OUTPUT_BYTES
     for row in rows:
@@ -43,6 +45,8 @@ def write(
             for name, value in params.items()
         },
         heading=markup.heading(progress, "only plain cells" if execution else "no tasks"),
+        items=screen.items,
+        failed=STYLES["failed"],
         graph=graph.html(progress),
         table=markup.table(progress),
         of_notebook=execution is not None,

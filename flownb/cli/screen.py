@@ -29,11 +29,46 @@ MAX_NAMES = 20
 _COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
+class ItemTally:
+    """The items of a whole run: those of its tasks, and those of the queues that it worked."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._queues: dict[str, dict[str, Any]] = {}
+        self._queue_tasks: set[str] = set()  # their rows repeat what a queue has counted
+
+    def add_work(self, queue: str, task: str, counts: dict[str, Any]) -> None:
+        before = self._queues.get(queue, {})
+        sums = {name: before.get(name, 0) + counts[name] for name in ("completed", "failed")}
+        self._queues[queue] = sums | {"left": counts["left"], "paused": counts["paused"]}
+        self._queue_tasks.add(task)
+
+    def failed(self) -> dict[str, int]:
+        """Return the number of failed items for each task and queue that has any."""
+        counts = {
+            name: row.count.failed
+            for name, row in self._progress.rows.items()
+            if row.count and name not in self._queue_tasks
+        }
+        counts |= {f'queue "{name}"': each["failed"] for name, each in self._queues.items()}
+        return {where: count for where, count in counts.items() if count}
+
+    def headline(self) -> str:
+        """Return words such as "2 items failed", or nothing."""
+        total = sum(self.failed().values())
+        return f"{total:,} item{'s' * (total > 1)} failed" if total else ""
+
+    def as_data(self) -> dict[str, Any]:
+        queues = [{"queue": name} | counts for name, counts in self._queues.items()]
+        return {"queues": queues, "failed_items": sum(self.failed().values())}
+
+
 class Screen:
     def __init__(self, stream: TextIO, *, quiet: bool = False, unnamed: str = "") -> None:
         """A `quiet` one shows only what went wrong. The task `unnamed` starts and ends unsaid."""
         self.events: list[ev.Event] = []
         self.progress = Progress()
+        self.items = ItemTally(self.progress)
         self.executing = ""  # the plain cell that the kernel is busy with
         self._stream, self._quiet, self._unnamed = stream, quiet, unnamed
         self._lock = threading.RLock()
@@ -76,13 +111,14 @@ class Screen:
                 self.say(event.text, when)
             case ev.Stopping(now=False):
                 self.say("Stopping: running tasks may finish. Ctrl-C again stops at once.", when)
-            case ev.Started() | ev.Counted() | ev.Ended(state="done") if name == self._unnamed:
+            case ev.Started() | ev.Counted() | ev.Ended() if name == self._unnamed:
                 pass
             case ev.Started() if not is_item and not self._live:
                 self.say(f"started {name}", when)
             case ev.Counted() if event.task not in self._counted and not self._live:
                 self._counted[event.task] = when, ""
-                self.say(f"started {name}", when)
+                if not (row and row.attempts):  # as a task that works a queue has
+                    self.say(f"started {name}", when)
             case ev.Retrying():
                 self.say(f"retrying {name} in {duration(event.delay)}: {event.reason}", when)
             case ev.Ended(state="failed"):
@@ -161,11 +197,16 @@ class Screen:
         progress = self.progress
         if self._quiet and progress.state == "done":
             return
-        lines = ["", (text.timings if progress.tasks() else text.heading)(progress), ""]
-        for state, names in by_state(progress).items():
-            more = f" and {len(names) - MAX_NAMES:,} more" * (len(names) > MAX_NAMES)
-            listed = ", ".join(map(one_line, names[:MAX_NAMES]))
-            lines += [f"{state} ({len(names):,}): {listed}{more}"] if names else []
+        table = (text.timings if progress.tasks() else text.heading)(progress)
+        heading, *rows = table.split("\n")
+        lines = ["", "; ".join(filter(None, [heading, self.items.headline()])), *rows, ""]
+        states: dict[str, list[str]] = {"done": [], "reused": [], "failed": [], "blocked": []}
+        for row in progress.tasks():
+            states.setdefault(row.state, []).append(row.node.name)
+        lines += [f"{state} ({len(n):,}): {_listed(n)}" for state, n in states.items() if n]
+        if failed := self.items.failed():
+            places = [f"{count:,} in {where}" for where, count in failed.items()]
+            lines.append(f"failed items: {_listed(places)}")
         with suppress(OSError):
             print("\n".join(lines).rstrip(), file=self._stream, flush=True)
 
@@ -174,11 +215,9 @@ def without_colours(lines: str) -> str:
     return _COLOURS.sub("", lines)
 
 
-def by_state(progress: Progress) -> dict[str, list[str]]:
-    states: dict[str, list[str]] = {"done": [], "reused": [], "failed": [], "blocked": []}
-    for row in progress.tasks():
-        states.setdefault(row.state, []).append(row.node.name)
-    return states
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - MAX_NAMES:,} more" * (len(names) > MAX_NAMES)
+    return ", ".join(map(one_line, names[:MAX_NAMES])) + more
 
 
 def as_data(progress: Progress) -> dict[str, Any]:
@@ -194,14 +233,14 @@ def as_data(progress: Progress) -> dict[str, Any]:
         | ({} if progress.opened.preview else _measures(row, progress))
         for row in progress.tasks()
     ]
-    whole: dict[str, Any] = (
-        {} if progress.opened.preview else {"state": progress.state, "seconds": progress.now}
-    )
+    whole = {}
     if not progress.opened.preview:
-        whole["saved"] = dict(zip(("reuse", "overlap"), progress.saved(), strict=True))
+        saved = dict(zip(("reuse", "overlap"), progress.saved(), strict=True))
+        whole = {"state": progress.state, "seconds": progress.now, "saved": saved}
     return {"flow": progress.opened.flow, **whole, "notes": progress.notes, "tasks": tasks}
 
 
 def _measures(row: Row, progress: Progress) -> dict[str, Any]:
     times = {"start": row.start, "end": row.end, "wall": progress.wall(row), "cpu": row.cpu}
-    return times | {"attempts": row.attempts, "traceback": row.traceback}
+    items = row.count and {n: getattr(row.count, n) for n in ("total", "done", "reused", "failed")}
+    return times | {"attempts": row.attempts, "traceback": row.traceback, "items": items}

@@ -33,7 +33,7 @@ from flownb.flow.sweep import Sweep
 from flownb.ipython import extension, front_end
 from flownb.ipython.session import Session
 from flownb.lanes.job import user_traceback
-from flownb.queue.errors import on_warning
+from flownb.queue.listeners import listen
 from flownb.tracing import patches
 from flownb.tracing.output import shell
 from flownb.values import secrets
@@ -61,7 +61,7 @@ class UnattendedSession(Session):
         session = extension.current_session()
         assert isinstance(session, cls)
         session.link = CommandLink(address, key)
-        on_warning(partial(session.link.send, "warning"))
+        listen(partial(session.link.send, "warning"), partial(session.link.send, "worked"))
         session.shell.set_custom_exc((FlowError,), _show_users_lines)
         patches.for_unattended_kernel(session.shell)
 

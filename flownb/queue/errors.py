@@ -1,22 +1,10 @@
 """These are a queue's errors and warnings, and the error by which a handler rejects an item."""
 
 import logging
-from collections.abc import Callable
 
 from flownb.engine.errors import FlowError
 
 log = logging.getLogger("flownb.queue")
-
-
-def on_warning(callback: Callable[[str], object]) -> None:
-    """Pass on each warning. This adds a filter, as a handler would stop Python printing them."""
-
-    def listen(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING:
-            callback(record.getMessage())
-        return True
-
-    log.addFilter(listen)
 
 
 class BusinessError(Exception):

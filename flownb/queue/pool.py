@@ -6,7 +6,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import count, islice
 from time import perf_counter
 from typing import Any
@@ -21,10 +21,11 @@ from flownb.flow.run import Run, RunStopped
 from flownb.flow.work import Work
 from flownb.lanes.job import Job, WorkerDied, summary
 from flownb.queue import forecast, inputs, reports, transitions, worker
-from flownb.queue.errors import QueueError, log
+from flownb.queue.errors import Outage, QueueError, log
 from flownb.queue.forecast import Forecast
 from flownb.queue.inputs import Tags, filter_terms
-from flownb.queue.schema import FINISHED, OPEN
+from flownb.queue.listeners import WorkListener
+from flownb.queue.schema import FINISHED, OPEN, UNFINISHED
 from flownb.queue.storage import Storage
 
 MONITOR_TASK = "items"  # the name of the task that posts counts and alerts
@@ -36,6 +37,7 @@ _FINISHED_BY_POOL = f"""
 select state, count(*) from items where {FINISHED} and moment >= ?
     and holder in (select id from actors where crew = ?) group by state
 """
+_AWAITING_RETRY = f"select count(*) from items where {UNFINISHED} and failed is not null and {{}}"
 
 
 @dataclass(slots=True)
@@ -92,11 +94,18 @@ class WorkResult:
 class WorkerPool(Work):
     """The pool starts workers, replaces dead worker processes, and posts counts and alerts."""
 
-    def __init__(self, storage: Storage, handler: Callable[..., Any], options: WorkOptions) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        handler: Callable[..., Any],
+        options: WorkOptions,
+        listeners: Sequence[WorkListener] = (),
+    ) -> None:
         super().__init__(f"queue {storage.name}", RunOptions(workers=options.workers + 1))
         _check_handler(handler)
         self.work_options = options
         self._storage = storage
+        self._listeners = listeners
         now = reports.refresh(storage)
         deadline = inputs.time_spec("`deadline`", options.deadline)
         batch = None if options.batch_name is None else inputs.batch_name(options.batch_name)
@@ -152,15 +161,22 @@ class WorkerPool(Work):
 
     def discard(self, node: Any, job: Job) -> None:
         error = job.error
+        if isinstance(error, Outage) and node.name != MONITOR_TASK:
+            job.told_to_stop = True  # the monitor fails for all workers, once the counts are final
         if error is None or self.driver.stopping or isinstance(error, KeyboardInterrupt):
             return
-        died = not job.trace and isinstance(error, WorkerDied)
-        if died and self._should_restart(job):
-            self._died.add(node.name)
-            self.driver.note(node.name, f"started again, because {error}")
-        else:
-            self._error = self._error or error
-            self.driver.call(lambda: self.driver.stop(now=False))
+        if not job.trace and isinstance(error, WorkerDied):
+            if self._should_restart(job):
+                self._died.add(node.name)
+                self.driver.note(node.name, f"started again, because {error}")
+                return
+            if self._startup_failures < MAX_STARTUP_FAILURES:
+                error = Outage(
+                    f'work on queue "{self._storage.name}" stopped, because its workers died '
+                    f"{self._deaths} times in a row. The last time, {error}"
+                )
+        self._error = self._error or error
+        self.driver.call(lambda: self.driver.stop(now=False))
 
     def _should_restart(self, job: Job) -> bool:
         """Decide whether to replace a dead worker. Deaths with no success between are an outage."""
@@ -186,15 +202,16 @@ class WorkerPool(Work):
             stopped_pool = self.config.pool_id if state == "stopped" else None
             with suppress(FlowError):  # otherwise the items come back when their leases run out
                 transitions.recover(self._storage, stopped_pool)
+        for listener in self._listeners:
+            task = self.config.outer.task if self.config.outer else ""
+            with suppress(StoreError):  # `result` will meet it too
+                listener(self._storage.name, task, asdict(self.value()))
 
-    def value(self, task: str) -> WorkResult:
-        ended = self._count_finished()
+    def value(self, task: str = MONITOR_TASK) -> WorkResult:
+        storage, ended = self._storage, self._count_finished()
+        left = sum(reports.counts(storage, self.config.where(), OPEN).values())
         return WorkResult(
-            ended["completed"],
-            ended["failed"],
-            self._count_unfinished(),
-            self._storage.paused,
-            self.driver.now(),
+            ended["completed"], ended["failed"], left, storage.paused, self.driver.now()
         )
 
     def result(self, run: Run) -> WorkResult:
@@ -204,19 +221,15 @@ class WorkerPool(Work):
             raise self._error
         if run.state == "stopped":
             stop_requested()  # a task that was stopped ends as stopped, not as failed
-            name, counts = self._storage.name, self.value(MONITOR_TASK).summary()
+            name, counts = self._storage.name, self.value().summary()
             message = f'work on queue "{name}" was stopped: {counts}. Work it again to go on.'
             raise RunStopped(message, run)
         run.check()
-        return self.value(MONITOR_TASK)
+        return self.value()
 
     def _count_finished(self) -> Counter[str]:
         rows = self._storage.read(_FINISHED_BY_POOL, [self.config.started, self.config.pool_id])
         return Counter(dict(rows))
-
-    def _count_unfinished(self) -> int:
-        where = self._storage.where(self.config.tags, self.config.batch_name)
-        return sum(reports.counts(self._storage, where, OPEN).values())
 
     def _monitor(self, job: Job) -> None:
         intervals = {self._post_counts: COUNT_INTERVAL, self._check_forecast: FORECAST_INTERVAL}
@@ -233,6 +246,22 @@ class WorkerPool(Work):
             self._post_counts()
             if not (self._alerted or job.over):
                 self._check_forecast()
+        if isinstance(self._error, Outage):
+            with suppress(StoreError):
+                self._error = Outage(f"{self._error}\n{self._after_outage()}")
+            raise self._error
+
+    def _after_outage(self) -> str:
+        """Say where an outage has left the items, and how to go on."""
+        transitions.recover(self._storage)  # a dead worker's item is not counted until then
+        worked, (condition, parameters) = self.value(), self.config.where()
+        [(tried,)] = self._storage.read(_AWAITING_RETRY.format(condition), parameters)
+        waiting = f" ({tried:,} to be tried again, {worked.left - tried:,} not tried)"
+        retry = " `q.retry()` brings back those that failed." if worked.failed else ""
+        return (
+            f"Items: {replace(worked, paused=False).summary()}{waiting if tried else ''}. "
+            f"Remove the cause, and work the queue again to go on.{retry}"
+        )
 
     def _relay(self) -> None:
         """Inside a task, what the handlers print and display is that task's output."""
@@ -246,16 +275,15 @@ class WorkerPool(Work):
                     outer.host.post(replace(event, time=outer.host.now(), task=task))
 
     def _post_counts(self) -> None:
-        ended = self._count_finished()
-        total = self._count_unfinished() + ended.total()
-        done, failed = ended["completed"], ended["failed"]
+        worked = self.value()
+        done, failed = worked.completed, worked.failed
+        total = done + failed + worked.left
         if (total, done, failed) != self._last_counts:
             self._last_counts = (total, done, failed)
             self.driver.post(ev.Counted(self.driver.now(), MONITOR_TASK, total, done, 0, failed))
 
     def _check_forecast(self) -> None:
-        config, storage = self.config, self._storage
-        where = storage.where(config.tags, config.batch_name)
+        config, storage, where = self.config, self._storage, self.config.where()
         if config.deadline is None and not forecast.has_deadlines(storage, where):
             return
         workers = self.work_options.workers

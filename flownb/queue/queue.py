@@ -18,6 +18,7 @@ from flownb.queue.encryption import Encryption
 from flownb.queue.errors import QueueError, log
 from flownb.queue.inputs import Rows, Tags
 from flownb.queue.item import Item, permanent_failure
+from flownb.queue.listeners import work_listeners
 from flownb.queue.pool import WorkerPool, WorkOptions, WorkResult
 from flownb.queue.schema import STATES, Location
 from flownb.queue.storage import Storage, unobserved
@@ -190,7 +191,7 @@ class Queue(Displayable):
         return runs.run_in_background(self._pool(handler, options))
 
     def _pool(self, handler: Handler, options: dict[str, Any]) -> WorkerPool:
-        return WorkerPool(self._storage, handler, WorkOptions.parse(options))
+        return WorkerPool(self._storage, handler, WorkOptions.parse(options), work_listeners)
 
     def retry(
         self,

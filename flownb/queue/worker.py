@@ -22,7 +22,7 @@ from flownb.queue.encryption import MASK
 from flownb.queue.errors import BusinessError, LeaseLost, Outage, QueueError, log
 from flownb.queue.inputs import encode_result
 from flownb.queue.item import Item, failure, permanent_failure
-from flownb.queue.storage import Storage
+from flownb.queue.storage import Storage, Where
 from flownb.queue.transitions import Change
 
 MIN_POLL_INTERVAL, MAX_POLL_INTERVAL = 0.002, 0.25
@@ -54,6 +54,9 @@ class WorkerConfig:
     stop_after: int | None
     consecutive_failures: list[int] = field(default_factory=list)  # item ids
     outer: Attempt | None = None  # the task that called `work`
+
+    def where(self) -> Where:
+        return self.storage.where(self.tags, self.batch_name)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"outer": None}
@@ -166,7 +169,7 @@ class QueueWorker:
     def _expects_more(self, order_version: int) -> bool:
         """Return whether a retry is backing off, or another worker may yet add or drop an item."""
         storage, config = self._storage, self._config
-        condition, parameters = storage.where(config.tags, config.batch_name)
+        condition, parameters = config.where()
         horizon = self._now + max(storage.settings.backoff, transitions.MAX_BACKOFF) + 1
         parameters = [horizon, *parameters, config.pool_id, order_version]
         return bool(storage.read(_EXPECTS_MORE.format(condition), parameters))
@@ -267,8 +270,7 @@ class QueueWorker:
             self._outage = Outage(
                 f'work on queue "{self._storage.name}" stopped, because {limit} items in a row had '
                 f"a system failure. The last was item {item.id}: {self._masked(reason)}\n"
-                f"The other items are untouched. See `q.get({item.id}).traceback`, then work the "
-                "queue again. `stop_after=` sets the number."
+                f"See `q.get({item.id}).traceback`. `stop_after=` sets how many it takes."
             )
 
     @shielded

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 from flownb import Queue
@@ -53,6 +54,16 @@ def test_a_worker_waits_for_items_until_it_is_stopped(start):
         flownb("stop")
         assert running.ends(3).endswith("1 completed, 1 failed, 0 left.\n")
         assert " items" not in running.said
+
+
+def test_an_outage_is_told_once_with_its_counts():
+    Path("robot.py").write_text("def handle(item): raise ConnectionError")
+    with Queue("invoices", backoff="1m") as queue:
+        queue.add([{"n": n} for n in range(8)])
+    done = flownb("queue", "work", "invoices", "robot:handle", "--json", status=1)
+    assert done.stderr.count("5 items in a row") == 1
+    assert "8 left (5 to be tried again, 3 not tried)" in done.stderr
+    assert json.loads(done.stdout)["left"] == 8
 
 
 def test_mistakes_create_and_claim_nothing():

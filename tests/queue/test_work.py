@@ -108,6 +108,31 @@ def test_an_outage_does_not_use_up_the_queue(make, options):
     assert queue.counts()["locked"] == 0
 
 
+@pytest.mark.parametrize(
+    ("attempts", "said"),
+    [
+        (3, "Items: 3 completed, 0 failed, 17 left (5 to be tried again, 12 not tried). Remove"),
+        (1, "Items: 3 completed, 5 failed, 12 left. Remove"),
+    ],
+)
+def test_an_outage_says_where_it_left_the_items(make, attempts, said):
+    queue = make(max_attempts=attempts, backoff="1m")
+    queue.add(numbered(20))
+    with pytest.raises(Outage) as outage:
+        queue.work(lambda item: 1 / (item.id <= 3))
+    assert said in str(outage.value)
+    assert ("q.retry()" in str(outage.value)) == (attempts == 1)
+
+
+def test_an_outage_fails_the_row_of_the_items_and_stops_those_of_the_workers(make):
+    queue, together = make(max_attempts=1), threading.Barrier(2, timeout=30)
+    queue.add(numbered(9))
+    run = queue.start(lambda item: together.wait() / 0, workers=2, stop_after=1).wait()
+    assert run.state == "failed"
+    assert run.timings["state"].tolist() == ["failed", "stopped", "stopped"]
+    assert "Items: 0 completed, 2 failed, 7 left." in run.timings["reason"][0]
+
+
 def test_failures_that_the_handler_records_itself_count_towards_an_outage(make):
     queue = make()
     queue.add(numbered(10))
@@ -279,7 +304,7 @@ def test_an_item_that_kills_every_worker_fails_alone(make, batch):
 def test_a_handler_that_always_kills_its_worker_is_an_outage():
     queue = flownb.Queue("jobs", max_attempts=1)
     queue.add(numbered(20))
-    with pytest.raises(flownb.FlowError, match="died"):
+    with pytest.raises(Outage, match=r"(?s)died 2 times in a row.*0 completed, 2 failed, 18 left"):
         queue.work(lambda item: os._exit(3), on="process", stop_after=2)
     assert queue.counts() == {
         "pending": 18,
