@@ -14,10 +14,12 @@ from flownb.cells.dependencies import Dependency
 from flownb.cells.nodes import Nodes
 from flownb.cells.notebook import Notebook
 from flownb.cells.outcome import outcome_of
+from flownb.cells.parameters import Text
 from flownb.cells.runnable import Goal
 from flownb.cells.source import Source
 from flownb.cells.staleness import stale_reason
 from flownb.cells.work import CellWork
+from flownb.cli.request import Request
 from flownb.engine import events as ev
 from flownb.engine.context import CancelScope
 from flownb.flow.driver import Driver
@@ -29,17 +31,11 @@ from flownb.lanes.job import Job
 class CommandWork(CellWork):
     driver: Driver
 
-    def __init__(
-        self,
-        notebook: Notebook,
-        options: RunOptions,
-        given: dict[str, Any],
-        named: tuple[str, ...],
-        until: Source | None,
-    ) -> None:
-        """`given` are the options that the command line has set, and `named` its tasks."""
-        super().__init__(notebook, notebook.section.flow, replace(options, **given), Goal([]))
-        self._given, self._named, self._until = given, named, until
+    def __init__(self, notebook: Notebook, request: Request, until: Source | None) -> None:
+        params = {name: Text(text) for name, text in request.params.items()}
+        options = RunOptions(params, **request.options)
+        super().__init__(notebook, notebook.section.flow, options, Goal([]))
+        self._given, self._named, self._until = request.options, request.tasks, until
         self._is_explicit = False  # the goal is that of the notebook's own `%flow run`
         self._outputs: dict[str, ev.Output] = {}  # that are to be replayed
         self._replayed: dict[Cell, CacheEntry] = {}
@@ -72,9 +68,9 @@ class CommandWork(CellWork):
 
     def needed(self) -> dict[Cell, list[Dependency]]:
         cells = super().needed()
-        return (
-            cells if self._is_explicit else {c: e for c, e in cells.items() if not self.is_over(c)}
-        )
+        if self._is_explicit:
+            return cells
+        return {cell: edges for cell, edges in cells.items() if not self.is_over(cell)}
 
     def is_over(self, cell: Cell) -> bool:
         """Whether a cell has ended in this run, and another turn would change nothing."""

@@ -9,7 +9,6 @@ import ast
 from flownb.cells.cell import Cell, CellEvent
 from flownb.cells.dependencies import Need, dependencies
 from flownb.cells.notebook import Notebook
-from flownb.cells.outline import TASK_LINE
 from flownb.cells.plain import PlainAttempt
 from flownb.cells.prediction import predict
 from flownb.cells.runnable import Goal
@@ -71,7 +70,7 @@ class DryRun(UnattendedSession):
     def _may_connect(self, cell: Cell) -> bool:
         """A cell that could give no task a value, such as one that only sends a report, may not."""
         below = self.cells[self.shell.execution_count :]
-        tasks_follow = any(TASK_LINE.search(each.text) or ".task" in each.text for each in below)
+        tasks_follow = any(each.task is not None or ".task" in each.text for each in below)
         return self.request.connect and tasks_follow and bool(cell.source.names.binds)
 
     def _has_inputs(self, cell: Cell) -> bool:
@@ -103,9 +102,8 @@ class DryRun(UnattendedSession):
         events = self.work_for(Goal(self.roots())).preview()
         notes = (event.text for event in events if isinstance(event, ev.Noted))
         if Code.NOT_KNOWN in map(code_of, notes) and not self.request.connect:
-            events.append(
-                ev.Noted(0.0, "", "--connect lets plain cells reach databases and servers.")
-            )
+            hint = "--connect lets plain cells reach databases and servers."
+            events.append(ev.Noted(0.0, "", hint))
         return events
 
 

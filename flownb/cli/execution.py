@@ -75,10 +75,8 @@ class Execution:
             # A plain cell keeps what it showed in its place, even if a run executed it again.
             if row and (not row.node.plain or (row.attempts and cell.execution_count is None)):
                 ran = row.attempts or row.state in ev.SUCCEEDED
-                cell.outputs, cell.execution_count = (
-                    outputs_of(row, number),
-                    number if ran else None,
-                )
+                cell.outputs = outputs_of(row, number)
+                cell.execution_count = number if ran else None
 
     def rows(self) -> Iterator[tuple[int, Any, Row | None]]:
         """Yield each code cell with its number, and its row in the log if it has one."""
@@ -87,13 +85,10 @@ class Execution:
 
     def _take(self, events: list[ev.Event], names: dict[str, str]) -> None:
         with self._logging:
-            if not self._is_closed():
+            if not (self._events and isinstance(self._events[-1], ev.Closed)):
                 self._events += events
                 self._names |= names
                 self.progress.catch_up(self._events)
-
-    def _is_closed(self) -> bool:
-        return bool(self._events) and isinstance(self._events[-1], ev.Closed)
 
     def _show(self, printed: str) -> None:
         name = f"cell {self._number}" if self._number else "kernel"

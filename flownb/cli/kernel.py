@@ -6,7 +6,6 @@ import os
 import sys
 import tempfile
 import threading
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from multiprocessing.connection import Listener
@@ -33,11 +32,11 @@ __import__({module!r}, fromlist='_').{kind}.connect({address!r}, {key!r})
 class StreamingClient(NotebookClient):
     """Tells of what a cell prints as it comes."""
 
-    listeners: dict[str, Callable[..., None]]
+    tell: Callable[..., None]
 
     def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
         if msg["msg_type"] == "stream":
-            self.listeners["printed"](msg["content"]["text"])
+            self.tell("printed", msg["content"]["text"])
         return super().process_message(msg, cell, cell_index)
 
 
@@ -69,10 +68,10 @@ class Kernel:
             record_timing=False,
             log=logging.Logger("nbclient", logging.CRITICAL),
         )
-        # What to call with each kind of news: "printed", "events", "warning" and "worked".
-        self.listeners: dict[str, Callable[..., None]] = defaultdict(lambda: lambda *news: None)
-        self._client.listeners = self.listeners
-        self._replies: SimpleQueue[tuple[str, Any]] = SimpleQueue()
+        self._replies: SimpleQueue[Any] = SimpleQueue()
+        # What to call with each kind of news. Also "printed", "events", "warning" and "worked".
+        self.listeners: dict[str, Callable[..., None]] = {"reply": self._replies.put}
+        self._client.tell = self._tell
         self._pipes: list[Any] = []
         self._cell_id: str | None = None
         self._reply: dict[str, Any] = {}
@@ -142,14 +141,14 @@ class Kernel:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    kind, values = self._pipes[0].recv()
-                    if kind in ("reply", "error", "usage error"):
-                        self._replies.put((kind, *values))
-                    else:
-                        self.listeners[kind](*values)
+                    self._tell(*self._pipes[0].recv())
         finally:  # neither side may be left waiting for the other
             self._pipes[0].close()
-            self._replies.put(("lost", None))
+            self._replies.put(FlowError("the connection to the kernel was lost."))
+
+    def _tell(self, kind: str, *news: object) -> None:
+        if kind in self.listeners:
+            self.listeners[kind](*news)
 
     async def execute(self, index: int, cell_id: str | None, number: int | None) -> dict[str, Any]:
         """Execute one of the notebook's cells. Returns its error, if any."""
@@ -172,12 +171,10 @@ class Kernel:
             if error["ename"] == "KeyboardInterrupt":
                 raise InterruptedError
             raise FlowError(f"an error in the kernel's flownb: {error['ename']}: {error['evalue']}")
-        kind, value = await asyncio.to_thread(self._replies.get)
-        if kind == "lost":
-            raise FlowError("the connection to the kernel was lost.")
-        if kind != "reply":
-            raise (UsageError if kind == "usage error" else FlowError)(value)
-        return value
+        reply = await asyncio.to_thread(self._replies.get)
+        if isinstance(reply, FlowError):
+            raise reply
+        return reply
 
     def stop(self, *, now: bool) -> None:
         with suppress(OSError):

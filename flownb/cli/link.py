@@ -48,7 +48,7 @@ class CommandLink:
 
     def send(self, kind: str, *values: object) -> None:
         with self._lock:
-            self._pipe.send((kind, values))
+            self._pipe.send((kind, *values))
 
 
 def _portable(event: ev.Event) -> ev.Event:

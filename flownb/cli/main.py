@@ -104,24 +104,17 @@ def run(output: Path | None, report: Path | None, quiet: bool, as_json: bool, **
         raise UsageError("--output applies to notebooks only.")
     source_file.check_destinations(output, report)
     screen, stop = Screen(sys.stderr if as_json else sys.stdout, quiet=quiet), StopListener()
-    source = (
-        source_file.flow()
-        if source_file.is_script
-        else notebook_file.NotebookFile(source_file.path)
-    )
+    source, store = source_file.load(), source_file.stop_file_store()
     use_scheduler(scheduler)
-    with stop.listening(
-        source_file.stop_file_store(), notebook_file.locate(source_file.path), screen.refresh
-    ):
-        with closing(screen):
-            execution = _execute(source, request, screen, stop)
+    with stop.listening(store, source_file.location, screen.refresh):
+        execution = _execute(source, request, screen, stop)
         screen.sum_up()
         if output:
             source.write(output)
         if report:
             from flownb.cli.report import write
 
-            write(report, screen, request.params, execution, source_file.stop_file_store())
+            write(report, screen, request.params, execution, store)
     if as_json:
         print_json(as_data(screen.progress) | screen.items.as_data())
     return STATUS[screen.progress.state]
@@ -130,17 +123,18 @@ def run(output: Path | None, report: Path | None, quiet: bool, as_json: bool, **
 def _execute(
     source: Any, request: Request, screen: "Screen", stop: StopListener
 ) -> "Execution | None":
-    if isinstance(source, notebook_file.NotebookFile):
-        from flownb.cli.execution import Execution
+    with closing(screen):
+        if isinstance(source, notebook_file.NotebookFile):
+            from flownb.cli.execution import Execution
 
-        execution = Execution(source, request)
-        execution.run(screen, stop)
-        return execution
-    from flownb.cli import scripts
-    from flownb.queue.listeners import listen
+            execution = Execution(source, request)
+            execution.run(screen, stop)
+            return execution
+        from flownb.cli import scripts
+        from flownb.queue.listeners import listen
 
-    listen(screen.warn, screen.items.add_work)
-    stop.serve(Run(scripts.work_for(source, request)), screen)
+        listen(screen.warn, screen.items.add_work)
+        stop.serve(Run(scripts.work_for(source, request)), screen)
     return None
 
 
@@ -172,20 +166,16 @@ def sweep(sequential: bool, fresh: bool, as_json: bool, **given: Any) -> int:
     source_file, request = _request(**given, options=options, sweep=True)
     if not request.params:
         raise UsageError("a sweep needs parameters, such as -p depth=2,4,8.")
-    notes: list[str] = []
-    screen, stop, path = Screen(sys.stderr, quiet=True), StopListener(), source_file.path
-    with stop.listening(source_file.stop_file_store(), notebook_file.locate(path), screen.refresh):
+    screen, stop = Screen(sys.stderr, quiet=True), StopListener()
+    with stop.listening(source_file.stop_file_store(), source_file.location, screen.refresh):
         if source_file.is_script:
-            table = scripts.sweep(source_file.flow(), request, stop.scope)
+            table = scripts.sweep(source_file.load(), request, stop.scope)
         else:
-            with closing(screen):
-                execution = _execute(notebook_file.NotebookFile(path), request, screen, stop)
+            execution = _execute(source_file.load(), request, screen, stop)
             table = execution and execution.table
-            notes = execution.progress.notes if execution else []
     if table is None:
-        return _complain(
-            " ".join(["the sweep did not end.", *notes]), "stopped" if stop.asked else "failed"
-        )
+        cause = " ".join(["the sweep did not end.", *screen.progress.notes])
+        return _complain(cause, "stopped" if stop.asked else "failed")
     print_table(table, as_json, "", ".6g")
     return STATUS["failed" if table.iloc[:, -1].notna().any() else "done"]
 
@@ -295,8 +285,7 @@ def stop(file: str | None, now: bool, wait: bool, as_json: bool) -> None:
     runs = {
         box: card
         for box, card in stop_file.listening(store).items()
-        if source_file is None
-        or notebook_file.locate(Path(card["subject"])) == notebook_file.locate(source_file.path)
+        if not source_file or notebook_file.locate(Path(card["subject"])) == source_file.location
     }
     for box in runs:
         stop_file.ask_to_stop(box, now=now)

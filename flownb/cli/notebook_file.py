@@ -4,6 +4,7 @@ import json
 import os
 import re
 import warnings
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,10 @@ class NotebookFile:
         self.store = store_beside(self.path)
         self.node = _read(path)
         self.flow = flow_name(self.path, self.store)
-        self.code = [cell for cell in self.node.cells if cell.cell_type == "code"]
 
     def flows(self) -> list[str]:
         """Return its own flow, and those that its `%flow use` lines name."""
-        text = "\n".join(cell.source for cell in self.code)
+        text = "\n".join(cell.source for cell in self.node.cells if cell.cell_type == "code")
         used = re.findall(r"""(?m)^%flow +use +(?:"(.+?)"|'(.+?)'|(\S+))""", text)
         return list(dict.fromkeys([self.flow, *map("".join, used)]))
 
@@ -90,23 +90,19 @@ def outputs_of(row: Row, number: int) -> list[Any]:
     from nbformat import from_dict
 
     outputs: list[dict[str, Any]] = []
-    texts: list[list[str]] = []
     last_attempt = row.spans[-1].start if row.spans and row.attempts > 1 else 0.0
-    for event in (event for event in row.output if event.time >= last_attempt):
-        if isinstance(event, ev.Displayed):
+    latest: list[Any] = [event for event in row.output if event.time >= last_attempt]
+    for stream, events in groupby(latest, lambda event: getattr(event, "stream", None)):
+        if stream:
+            text = "".join(event.text for event in events)
+            outputs.append({"output_type": "stream", "name": stream, "text": text})
+            continue
+        for event in events:
             metadata = dict(event.metadata)
             output: dict[str, Any] = {"output_type": "display_data"}
             if metadata.pop("flownb", None) == "result":
                 output = {"output_type": "execute_result", "execution_count": number}
             outputs.append(output | {"data": event.data, "metadata": metadata})
-        else:
-            if not outputs or outputs[-1].get("name") != event.stream:
-                texts.append([])
-                outputs.append({"output_type": "stream", "name": event.stream, "text": texts[-1]})
-            texts[-1].append(event.text)
-    for output in outputs:
-        if "text" in output:
-            output["text"] = "".join(output["text"])
     if row.state == "failed":
         name, _, value = row.error.partition(": ")
         if not name.isidentifier():

@@ -13,6 +13,7 @@ import click
 
 from flownb.cli.common import JSON, SCHEDULER, print_json, print_table, tell, use_scheduler
 from flownb.cli.request import STATUS, UsageError
+from flownb.cli.stopping import StopListener
 from flownb.db.folder import store_folder
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.graph import LANES
@@ -160,21 +161,18 @@ def purge(opened: "Queue", older_than: str, as_json: bool) -> None:
 def work(opened: "Queue", as_json: bool, handler: str, **orders: Any) -> int:
     """Call a function with each item, and wait for more until stopped."""
     from flownb.cli.screen import Screen
-    from flownb.cli.stopping import StopListener
     from flownb.queue.errors import Outage, log
     from flownb.queue.pool import MONITOR_TASK, WorkerPool, WorkOptions
 
     use_scheduler(orders.pop("scheduler"))
     orders |= {"wait": not orders.pop("until_empty"), "stop_after": orders["stop_after"] or None}
-    screen, stop = (
-        Screen(sys.stderr if as_json else sys.stdout, unnamed=MONITOR_TASK),
-        StopListener(),
-    )
+    screen = Screen(sys.stderr if as_json else sys.stdout, unnamed=MONITOR_TASK)
     log.setLevel(logging.INFO)  # which tells of each item that fails
     log.addHandler(to_screen := logging.Handler())
     to_screen.emit = lambda record: screen.say(record.getMessage())  # type: ignore[method-assign]
     pool = WorkerPool(opened._storage, _find(handler), WorkOptions.parse(orders))
     run, store = Run(pool), store_folder(click.get_current_context().params["store"])
+    stop = StopListener()
     with stop.listening(store, f'the workers of queue "{opened.name}"', screen.refresh):
         stop.serve(run, screen)
         screen.close()

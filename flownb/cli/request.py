@@ -1,8 +1,11 @@
 """What a command is asked to do, and the ways in which it can end."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from flownb.db.folder import StoreError
 from flownb.engine.errors import FlowError
 
 STATUS = {"done": 0, "failed": 1, "misused": 2, "stopped": 3}
@@ -10,6 +13,17 @@ STATUS = {"done": 0, "failed": 1, "misused": 2, "stopped": 3}
 
 class UsageError(FlowError):
     """The command cannot work as it was given, however often it is tried."""
+
+
+@contextmanager
+def as_usage_errors() -> Iterator[None]:
+    """Blame the command line for an error, unless the store is at fault."""
+    try:
+        yield
+    except StoreError:
+        raise
+    except FlowError as error:
+        raise UsageError(str(error)) from None
 
 
 @dataclass

@@ -138,10 +138,8 @@ class Screen:
     def _count(self, row: Row) -> None:
         name, now = row.node.name, time.time()
         then, said = self._counted.setdefault(name, (now, ""))
-        if (
-            now - then > COUNT_SECONDS
-            and (count := item_counts(row, self.progress, brief=True)) != said
-        ):
+        count = item_counts(row, self.progress, brief=True)
+        if now - then > COUNT_SECONDS and count != said:
             self._counted[name] = now, count
             self.say(f"running {one_line(name)}: {item_counts(row, self.progress)}")
 
@@ -154,11 +152,8 @@ class Screen:
         counts = ", ".join(f"{n} {seen.word}" for seen, n in count_states(progress))
         lines = [Text(f"{one_line(progress.opened.flow)}  {duration(progress.now)}  {counts}")]
         if self.executing and not running:
-            lines.append(
-                Text.assemble(
-                    (str(STYLES["running"]), STYLES["running"].colour), " ", self.executing
-                )
-            )
+            seen = STYLES["running"]
+            lines.append(Text.assemble((str(seen), seen.colour), " ", self.executing))
         for row in running[:MAX_LIVE_ROWS]:
             seen, took = style_of(row, progress), duration(progress.wall(row))
             about = one_line(f" {row.node.name}  {took}  {reason_text(row, progress)}")

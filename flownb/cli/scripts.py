@@ -10,8 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from flownb.cells.parameters import Text, convert, listed
-from flownb.cli.request import Request, UsageError
-from flownb.db.folder import StoreError
+from flownb.cli.request import Request, UsageError, as_usage_errors
 from flownb.engine.context import CancelScope, run_guard
 from flownb.engine.errors import FlowError, suggest
 from flownb.flow.flow import Flow
@@ -69,40 +68,32 @@ def _execute(path: Path) -> dict[str, Any]:
     return vars(module)
 
 
+@as_usage_errors()
 def work_for(flow: Flow, request: Request) -> Work:
-    try:
-        params = {
-            name: convert(name, Text(text), _default(flow, name))
-            for name, text in request.params.items()
-        }
-        work = flow.work(request.tasks, RunOptions.parse({**request.options, "params": params}))
-        for name in request.tasks:
-            if name not in flow.tasks:
-                raise FlowError(f'there is no task "{name}".{suggest(name, flow.tasks)}')
-    except StoreError:
-        raise
-    except FlowError as error:
-        raise UsageError(str(error)) from None
+    params = {
+        name: convert(name, Text(text), _default(flow, name))
+        for name, text in request.params.items()
+    }
+    work = flow.work(request.tasks, RunOptions.parse({**request.options, "params": params}))
+    for name in request.tasks:
+        if name not in flow.tasks:
+            raise FlowError(f'there is no task "{name}".{suggest(name, flow.tasks)}')
     return work
 
 
+@as_usage_errors()
 def sweep(flow: Flow, request: Request, stop: CancelScope) -> Any:
     """Return the table, or None if it was stopped."""
-    try:
-        params = {
-            name: [convert(name, each, _default(flow, name)) for each in listed(Text(text))]
-            for name, text in request.params.items()
-        }
-        found = Sweep(flow.name, params)
-        found.stop = stop
+    params = {
+        name: [convert(name, each, _default(flow, name)) for each in listed(Text(text))]
+        for name, text in request.params.items()
+    }
+    found = Sweep(flow.name, params)
+    found.stop = stop
+    with suppress(RunStopped):
         flow.run_sweep(found, request.tasks, RunOptions.parse(request.options))
-    except RunStopped:
-        return None
-    except StoreError:
-        raise
-    except FlowError as error:
-        raise UsageError(str(error)) from None
-    return found.table()
+        return found.table()
+    return None
 
 
 def _default(flow: Flow, name: str) -> object:

@@ -22,12 +22,16 @@ class SourceFile:
         if not self.path.is_file():
             cause = "it is a folder" if self.path.is_dir() else "there is no such file"
             raise UsageError(f"cannot read {self.path}: {cause}.")
+        self.location = notebook_file.locate(self.path)
         self.is_script = self.path.suffix.lower() == ".py"
         if self.is_script and not chosen:
             with suppress(SyntaxError, ValueError):  # loading it will name the cause
                 self.is_script = not percent_format.is_notebook(percent_format.text_of(self.path))
 
-    def flow(self) -> Any:
+    def load(self) -> Any:
+        """Return a script's `Flow`, or else the `NotebookFile`."""
+        if not self.is_script:
+            return notebook_file.NotebookFile(self.path)
         from flownb.cli import scripts
 
         with redirect_stdout(sys.stderr):  # stdout may be wanted for JSON or a picture
@@ -35,11 +39,8 @@ class SourceFile:
 
     def store_and_flows(self) -> tuple[Path, list[str]]:
         """Return its store, and the names of its flows there."""
-        if self.is_script:
-            flow = self.flow()
-            return flow.folder, [flow.name]
-        notebook = notebook_file.NotebookFile(self.path)
-        return notebook.store, notebook.flows()
+        loaded = self.load()
+        return (loaded.folder, [loaded.name]) if self.is_script else (loaded.store, loaded.flows())
 
     def stop_file_store(self) -> Path:
         """Return the store in which `flownb stop` finds it without loading it."""
@@ -48,14 +49,14 @@ class SourceFile:
         return notebook_file.store_beside(self.path)
 
     def preview(self, request: Request) -> list[ev.Event]:
+        loaded = self.load()
         if self.is_script:
             from flownb.cli import scripts
 
-            return scripts.work_for(self.flow(), request).preview()
-        notebook = notebook_file.NotebookFile(self.path)
+            return scripts.work_for(loaded, request).preview()
         from flownb.cli.execution import Execution
 
-        return Execution(notebook, request).preview()
+        return Execution(loaded, request).preview()
 
     def check_destinations(self, *paths: Path | None) -> None:
         """Check before the run, so that a night's work is not lost to a slip."""

@@ -24,7 +24,7 @@ from flownb.cells.source import Source
 from flownb.cells.work import CellWork
 from flownb.cli.command_work import CommandWork
 from flownb.cli.link import CommandLink
-from flownb.cli.request import Request, UsageError
+from flownb.cli.request import Request, UsageError, as_usage_errors
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.reasons import Code
 from flownb.flow.options import RunOptions
@@ -67,13 +67,12 @@ class UnattendedSession(Session):
 
     def answer(self, method: str, *arguments: Any) -> None:
         """Call a method for the command, which hears of its events before its result."""
-        reply: tuple[str, object]
         try:
-            reply = "reply", getattr(self, method)(*arguments)
-        except FlowError as error:
-            reply = "usage error" if isinstance(error, UsageError) else "error", str(error)
+            reply = getattr(self, method)(*arguments)
+        except FlowError as error:  # as a class that the command can be sure to unpickle
+            reply = (UsageError if isinstance(error, UsageError) else FlowError)(str(error))
         self.link.flush()
-        self.link.send(*reply)
+        self.link.send("reply", reply)
 
     def begin(self, cells: list[tuple[str, str, list[str]]], request: dict[str, Any]) -> None:
         """Refuse unknown names now, before any cell has had an effect."""
@@ -93,23 +92,20 @@ class UnattendedSession(Session):
         self.notebook.page.follow()
         self._follower.use_session_name(None)
         secrets.note_parameters(self.request.params)
-        try:
+        with as_usage_errors():
             until = declarations.parse_condition(self.request.until) if self.request.until else None
             self._owners = {name: self._owner(name) for name in self.request.params}
             self._give_parameters(None)
             self._check_task_names()
-        except FlowError as error:
-            raise UsageError(str(error)) from None
         self.open_run(until)
 
     def _check_task_names(self) -> None:
-        found = [(TASK_LINE.search(cell.text), cell) for cell in self.cells]
-        self._named = {line[1] for line, _ in found if line and line[1]}
+        self._named = {cell.task for cell in self.cells if cell.task}
         # A task without a name takes that of a variable, which shows only when it is declared.
         unnamed = (
             cell.text
-            for line, cell in found
-            if (not line[1] if line else cell.id in self._every or ".task" in cell.text)
+            for cell in self.cells
+            if not cell.task and (cell.task == "" or cell.id in self._every or ".task" in cell.text)
         )
         known = {*self._named, *re.findall(r"\w+", " ".join(["cell", *unnamed]))}
         for name in self.request.tasks:
@@ -139,7 +135,7 @@ class UnattendedSession(Session):
                 return cell.id
             known |= assigned.keys()
             bound |= names.binds.keys()
-            read |= names.reads.keys() if TASK_LINE.search(cell.text) else set()
+            read |= names.reads.keys() if cell.task is not None else set()
             tasks = (s for s in body if getattr(s, "decorator_list", ()) and ".task" in cell.text)
             read |= {n.arg for task in tasks for n in ast.walk(task) if isinstance(n, ast.arg)}
         if name in bound or name not in read:
@@ -158,9 +154,7 @@ class UnattendedSession(Session):
     # The run.
 
     def open_run(self, until: Source | None) -> None:
-        request = self.request
-        options = RunOptions({name: parameters.Text(text) for name, text in request.params.items()})
-        self._work = CommandWork(self.notebook, options, request.options, request.tasks, until)
+        self._work = CommandWork(self.notebook, self.request, until)
         self._work.open(self.link.stop)
         self._replays = Replays(self.notebook)
         self.link.follow(self._work)
@@ -228,7 +222,7 @@ class UnattendedSession(Session):
         """Whether a cell is plain and is simply to be executed, if all goes well until then."""
         if self._is_halted() or offered.id in self._every or self.holds_back():
             return False
-        return not (TASK_LINE.search(offered.text) or offered.id in self._owners.values())
+        return offered.task is None and offered.id not in self._owners.values()
 
     def _is_halted(self) -> bool:
         return bool(self._trouble) or self.link.stop.requested
@@ -240,12 +234,12 @@ class UnattendedSession(Session):
             return False
         self.shell.execution_count = number
         self._give_parameters(offered.id)
-        if TASK_LINE.search(offered.text):
+        if offered.task is not None:
             return not self._declare(offered)
         halted = self._is_halted()
         if not (halted or offered.id in self._every or self.holds_back()):
             return True
-        python, title = self._python(offered.text), f"cell [{number}]"
+        python = self._python(offered.text)
         try:
             source = Source.parse(offered.text, python, f"[{number}]", self.shell.compile.flags)
         except SyntaxError:
@@ -259,15 +253,15 @@ class UnattendedSession(Session):
                 every_cell.declare(notebook, cell, source, self._named)
                 self.announce(cell)
                 return False
-            cell = self._declare_plain(offered, source, title)
+            cell = self._declare_plain(number, source)
             notebook.executing = None
         if self._trouble:
             self._work.bar(cell, "blocked", Code.CELL_ABOVE_FAILED())
         return not halted and (not self.holds_back() or self.consider(cell))
 
-    def _declare_plain(self, offered: Entry, source: Source, title: str) -> Cell:
-        cell = declarations.cell_for(self.notebook, offered.id)
-        return declarations.declare_plain(self.notebook, cell, source, title)
+    def _declare_plain(self, number: int, source: Source) -> Cell:
+        cell = declarations.cell_for(self.notebook, self.cells[number - 1].id)
+        return declarations.declare_plain(self.notebook, cell, source, f"cell [{number}]")
 
     def _declare(self, offered: Entry) -> bool:
         self.cell = declarations.cell_for(self.notebook, offered.id)
@@ -296,8 +290,7 @@ class UnattendedSession(Session):
         self._trouble = "task" if by_task and self._trouble != "cell" else "cell"
         with notebook.lock:
             cell = notebook.by_id.get(offered.id)  # there is none if it could not be parsed
-            source = Source(offered.text, [])
-            cell = cell or self._declare_plain(offered, source, f"cell [{number}]")
+            cell = cell or self._declare_plain(number, Source(offered.text, []))
             if cell.result and work.run.store:
                 work.run.store.note_failure(work.nodes.name(cell), cell.result.trace)
             notebook.set_result(cell, None)
@@ -307,12 +300,10 @@ class UnattendedSession(Session):
             work.bar(cell, "failed", reason, traceback)
             self.run(self.work_for(Goal([cell], pull_for=cell, partial=True)), dashboard=False)
 
+    @as_usage_errors()
     def roots(self) -> list[Cell]:
         notebook = self.notebook
-        try:
-            named = [notebook.task(name, notebook.section.flow) for name in self.request.tasks]
-        except FlowError as error:
-            raise UsageError(str(error)) from None
+        named = [notebook.task(name, notebook.section.flow) for name in self.request.tasks]
         return named or notebook.tasks
 
     def finish(self) -> Any:

@@ -7,9 +7,8 @@ from typing import Any
 from flownb.db.folder import StoreError
 
 NONCE_BYTES, TAG_BYTES = 12, 16
-MAX_ONE_SHOT_BYTES = (
-    2**31 - 1 - TAG_BYTES
-)  # the most that `AESGCM` takes; a stream gives the same bytes
+# The most that `AESGCM` takes. A stream gives the same bytes.
+MAX_ONE_SHOT_BYTES = 2**31 - 1 - TAG_BYTES
 
 
 class Tampered(StoreError):

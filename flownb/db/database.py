@@ -48,6 +48,7 @@ class Database(ABC):
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self._cursor: Any = None  # while it is connected
         _databases.add(self)
 
     @abstractmethod
@@ -58,7 +59,7 @@ class Database(ABC):
         transaction overlaps this one. `now` is the database's time, so all machines agree on it.
         """
 
-    def write_statement(self, change: Callable[..., T], *args: Any) -> T:
+    def autocommit(self, change: Callable[..., T], *args: Any) -> T:
         """Do as `write` does, for a change of one statement. `now` may precede a wait for it."""
         return self.write(change, *args)
 
@@ -122,7 +123,6 @@ class SQLite(Database):
         self._path = path
         self._migrations = [self._sql[script] for script in migrations]
         self._fsync = fsync
-        self._cursor: Any = None
         self._cache_enlarged = False
 
     def _connect(self) -> Any:
@@ -159,12 +159,12 @@ class SQLite(Database):
                     self.close()
         return result
 
-    def write_statement(self, change: Callable[..., T], *args: Any) -> T:
+    def autocommit(self, change: Callable[..., T], *args: Any) -> T:
         # A statement is a transaction by itself, which spares the `begin` and the `commit`.
         with self.lock:
-            if self._cursor is None:
-                self._connect()
             try:
+                if self._cursor is None:
+                    self._connect()
                 return change(time.time(), *args)
             except sqlite.ERRORS as error:
                 raise sqlite.store_error(self._path, error) from None
@@ -174,10 +174,7 @@ class SQLite(Database):
         self.execute("pragma cache_size = -64000")
 
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
-        with self.lock, sqlite.translate_errors(self._path):
-            if self._cursor is None:
-                self._connect()
-            return self.execute(sql, values)
+        return self.autocommit(lambda now: self.execute(sql, values))
 
     def execute(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         return self._cursor.execute(self._sql[sql], values).fetchall()  # type: ignore[no-any-return]

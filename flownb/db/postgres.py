@@ -79,7 +79,6 @@ class Postgres(Database):
         self._schema = schema
         self._migrations = migrations
         self._fsync = fsync
-        self._cursor: Any = None
         self._has_connected = self._is_pooled = False
         self._start = _START
         self._client = uuid.uuid4()
@@ -140,7 +139,10 @@ class Postgres(Database):
             yield
             self._cursor.execute("commit", prepare=False)
         except BaseException:
-            self._roll_back()
+            try:
+                self._cursor.connection.rollback()
+            except psycopg.Error:
+                self.close()
             raise
 
     def _lock_number(self, name: str) -> int:
@@ -162,22 +164,17 @@ class Postgres(Database):
                     continue
                 except psycopg.Error as error:
                     if self._cursor is not None and not self._cursor.connection.closed:
-                        raise StoreError(
-                            f"cannot use {self.address}: {self._first_line(error)}"
-                        ) from None
+                        message = f"cannot use {self.address}: {_first_line(error)}"
+                        raise StoreError(message) from None
                     self.close()
                     deadline = deadline or time.monotonic() + RECONNECT_TIMEOUT
                     if not self._has_connected or time.monotonic() > deadline:
                         raise self._unreachable(error) from None
                 time.sleep(0.1)
 
-    def _first_line(self, error: psycopg.Error) -> str:
-        # Only the first line: the server's details can quote the values of a row.
-        return str(error).partition("\n")[0]
-
     def _unreachable(self, error: psycopg.Error) -> Unreachable:
         return Unreachable(
-            f"cannot reach {self.address}: {self._first_line(error)}. "
+            f"cannot reach {self.address}: {_first_line(error)}. "
             "Check the URL, and that the server is running."
         )
 
@@ -203,12 +200,6 @@ class Postgres(Database):
             return in_doubt[0]
 
         return self._with_retries(once)
-
-    def _roll_back(self) -> None:
-        try:
-            self._cursor.connection.rollback()
-        except psycopg.Error:
-            self.close()
 
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         return self._with_retries(lambda: self._execute_alone(sql, values))
@@ -265,6 +256,11 @@ class Postgres(Database):
     def after_fork(self) -> None:
         super().after_fork()
         self._client = uuid.uuid4()
+
+
+def _first_line(error: psycopg.Error) -> str:
+    """Leave out the server's details, which can quote the values of a row."""
+    return str(error).partition("\n")[0]
 
 
 def _parse(url: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from flownb.queue.errors import DuplicateKey, QueueError
 from flownb.queue.inputs import key_bytes
 from flownb.queue.schema import FINISHED, NEXT_SEQ
 from flownb.queue.storage import Filter, Storage, decode_tags, line_digest
-from flownb.queue.transitions import FAILURE_TAGS, first_repeat, first_taken
+from flownb.queue.transitions import FAILURE_TAGS, first_clash
 
 _ROWS_PER_QUERY = 500
 _RETRY = f"""
@@ -89,7 +89,14 @@ def retry(
     if item_filter:
         item_filter.matching_lines(db.execute, storage.last_line)
         rows = [row for row in rows if item_filter.has(row[3])]
-    _check_keys(storage, [(item, key) for item, _, key, _ in rows if key])
+    keyed = [(item, key) for item, _, key, _ in rows if key]
+    if clash := first_clash(storage, [key for _, key in keyed]):
+        position, earlier, holder = clash
+        raise DuplicateKey(
+            f'item {keyed[position][0]} of queue "{storage.name}" has the same key as item '
+            f"{holder or keyed[earlier][0]}, and only one of them can be unfinished. "
+            "Nothing was retried. Give `retry` the ids that you want."
+        )
     by_line = defaultdict(list)
     for item, *_, line in rows:
         by_line[line].append(item)
@@ -114,20 +121,6 @@ def _check_failed(storage: Storage, ids: Sequence[int], states: dict[int, str]) 
                 f'item {item} of queue "{storage.name}" is {states[item]}, and only a failed '
                 "item can be retried. Nothing was retried."
             )
-
-
-def _check_keys(storage: Storage, keyed: list[tuple[int, bytes]]) -> None:
-    digests = [digest for _, digest in keyed]
-    if twice := first_repeat(digests):
-        item, other = keyed[twice[1]][0], keyed[twice[0]][0]
-    elif taken := first_taken(storage, digests):
-        item, other = keyed[digests.index(taken[0])][0], taken[1]
-    else:
-        return
-    raise DuplicateKey(
-        f'item {item} of queue "{storage.name}" has the same key as item {other}, and only one of '
-        "them can be unfinished. Nothing was retried. Give `retry` the ids that you want."
-    )
 
 
 def purge(now: float, storage: Storage, actor: int, age: float) -> int:

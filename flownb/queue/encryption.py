@@ -1,7 +1,7 @@
 """Encryption protects an item's data, key, result and error when the queue has a secret."""
 
 import os
-from typing import Any
+from typing import Any, Self
 
 import xxhash
 
@@ -23,13 +23,11 @@ class Encryption:
         self.cipher = Cipher(secret, salt) if secret and salt else None
 
     @classmethod
-    def new(cls, queue: str, secret: str | None) -> "Encryption":
+    def new(cls, queue: str, secret: str | None) -> Self:
         return cls(queue, secret, os.urandom(16) if secret else None)
 
     @classmethod
-    def unlock(
-        cls, queue: str, secret: str | None, salt: bytes | None, proof: bytes
-    ) -> "Encryption":
+    def unlock(cls, queue: str, secret: str | None, salt: bytes | None, proof: bytes) -> Self:
         if salt and not secret:
             raise WrongSecret(f'queue "{queue}" is encrypted. Give its secret {_HOW}.')
         if secret and not salt:
@@ -68,6 +66,10 @@ class Encryption:
                 f'the {field.decode()} of item {item} in queue "{self._queue}" was changed or '
                 "damaged after it was stored. Add the item again from its source."
             ) from None
+
+    def shown(self, text: str | None) -> str | None:
+        """Return what a message may say of an item's key or error."""
+        return MASK if self.cipher else text
 
     def digest(self, key: bytes) -> bytes:
         return self.cipher.digest(key)[:16] if self.cipher else xxhash.xxh3_128_digest(key)

@@ -19,9 +19,9 @@ _LATEST = """
 select worked, moment, holder from items
 where state = ? and worked > 0 and {} order by moment desc limit ?
 """
-# How many items are worked up to and including each one that has a deadline.
+# The goal of each item that has a deadline. No arrivals count, as they come after it.
 _DEADLINE_POSITIONS = f"""
-select place, deadline, due from (
+select place, deadline, due, 0 from (
     select deadline, case when state = 'deferred' then moment else 0 end due,
         row_number() over (order by state <> 'locked', state = 'deferred', rank, id) place
     from items where {UNFINISHED} and {{}}
@@ -98,11 +98,8 @@ def make(
 
     # Each goal is a number of items, when they must be done, when the last can start, and arrivals.
     goals = [(backlog, until, last_due, arrivals)] if until is not None and backlog else []
-    own = []
-    if has_deadlines(storage, where):
-        own = [
-            (*row, 0.0) for row in storage.read(_DEADLINE_POSITIONS.format(condition), parameters)
-        ]
+    places = _DEADLINE_POSITIONS.format(condition)
+    own = storage.read(places, parameters) if has_deadlines(storage, where) else []
 
     def finish(items: float, due: float, rate: float) -> float:
         if work_time is None:
@@ -143,9 +140,8 @@ def _workers(storage: Storage, where: Where, last_holder: int) -> int:
     holders = f"select count(distinct holder) from items where state = 'locked' and {where[0]}"
     last_pool = """select count(distinct worker) from actors
         where crew <> '' and crew = (select crew from actors where id = ?)"""
-    return int(
-        storage.read(holders, where[1])[0][0] or storage.read(last_pool, [last_holder])[0][0]
-    )
+    [(holding,)] = storage.read(holders, where[1])
+    return int(holding or storage.read(last_pool, [last_holder])[0][0])
 
 
 def _arrivals(storage: Storage, where: Where, now: float) -> float:

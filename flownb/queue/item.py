@@ -10,7 +10,7 @@ from flownb.db.database import Row
 from flownb.engine.errors import FlowError
 from flownb.lanes.job import summary, user_traceback
 from flownb.queue import codec, inputs, transitions
-from flownb.queue.encryption import MASK, Encryption
+from flownb.queue.encryption import Encryption
 from flownb.queue.errors import LeaseLost, QueueError
 from flownb.queue.storage import Storage, decode_tags
 from flownb.queue.transitions import Change
@@ -18,7 +18,6 @@ from flownb.values.secrets import mask
 
 MAX_ERROR_LENGTH = 8_000  # characters kept of an error's text, and of its traceback
 _UNSET: Any = object()
-_NO_TAGS = ()
 Step = Callable[["Item"], Any]
 
 
@@ -41,10 +40,8 @@ class Item:
 
     def _column(self, index: int) -> Any:
         if index >= len(self._row):  # a claim reads no more than every handler needs
-            self._row, self._encryption = (
-                transitions.look_up(self._storage, self.id),
-                self._storage.encryption,
-            )
+            self._row = transitions.look_up(self._storage, self.id)
+            self._encryption = self._storage.encryption
         return self._row[index]
 
     @property
@@ -136,10 +133,10 @@ class Item:
         if not self._storage.write(transitions.renew, self._token):
             raise LeaseLost(f"item {self.id} is not held any more, so it has no lease to renew.")
 
-    def complete(self, result: object = None, tags: Iterable[str] = _NO_TAGS) -> None:
+    def complete(self, result: object = None, tags: Iterable[str] | None = None) -> None:
         """Mark the item as completed. `tags` are added to those that it has."""
         change = Change("complete", {"result": inputs.encode_result(self.id, result)})
-        if tags is not _NO_TAGS:
+        if tags is not None:
             change.add = inputs.tags(tags)
         self._apply(change)
 
@@ -176,7 +173,7 @@ class Item:
         if change.add or not (self._token and self._is_first_attempt()):
             return False
         outcome = self._token, self.id, change.columns["result"], change.worked
-        return bool(self._storage.write_statement(transitions.complete_one, *outcome))
+        return bool(self._storage.autocommit(transitions.complete_one, *outcome))
 
     def _is_first_attempt(self) -> bool:
         """Return whether no failure has tagged the item, so that it can be completed unread."""
@@ -188,33 +185,34 @@ class Item:
         After each, its name becomes the status and `item.data` is saved, so a step can leave
         values there for later ones. Returns the last value. Await it if any step is async.
         """
-        names = [inputs.text("a step's name", name) for name in steps]
-        left = names[names.index(self.status) + 1 :] if self.status in names else names
+        left = self._steps_left(steps)
         if any(map(inspect.iscoroutinefunction, steps.values())):
-            return self._steps_async(steps, left)
+            return self._steps_async(left)
         value = None
-        for step in self._checkpointed(steps, left):
+        for step in left:
             value = step(self)
             if inspect.iscoroutine(value):
                 value.close()
                 raise QueueError("a step returned a coroutine. Write that step as an `async def`.")
         return value
 
-    async def _steps_async(self, steps: Mapping[str, Step], left: list[str]) -> Any:
+    async def _steps_async(self, left: Iterator[Step]) -> Any:
         value = None
-        for step in self._checkpointed(steps, left):
+        for step in left:
             value = step(self)
             if inspect.isawaitable(value):
                 value = await value
         return value
 
-    def _checkpointed(self, steps: Mapping[str, Step], left: list[str]) -> Iterator[Step]:
-        for name in left:
+    def _steps_left(self, steps: Mapping[str, Step]) -> Iterator[Step]:
+        """Yield each unfinished step, and record it as finished when the next is asked for."""
+        names = [inputs.text("a step's name", name) for name in steps]
+        for name in names[names.index(self.status) + 1 :] if self.status in names else names:
             yield steps[name]
             self.update(status=name, data=self.data)
 
     def __repr__(self) -> str:
-        key = MASK if self._encryption.cipher else repr(self.key)
+        key = self._encryption.shown(repr(self.key))
         named = f", key {key}" if self._storage.settings.key else ""
         return f"<Item {self.id} of {self._storage.name!r}{named}: {self.state}>"
 
@@ -225,13 +223,9 @@ class Item:
 def failure(reason: object, retry: bool, tags: frozenset[str] = frozenset()) -> Change:
     """Return the change that records a failure, with secrets masked in its text."""
     if isinstance(reason, BaseException):
-        trace = user_traceback(reason)
-        try:
-            text = summary(reason)
-        except Exception:  # its own `__str__` is broken
-            text = type(reason).__name__
+        trace, text = user_traceback(reason), summary(reason)
     else:
-        text, trace = str(reason), ""
+        trace, text = "", str(reason)
     error = [mask(text)[:MAX_ERROR_LENGTH], mask(trace)[-MAX_ERROR_LENGTH:]]
     return Change("fail", {"error": codec.encode(error)}, add=tags, retry=retry)
 

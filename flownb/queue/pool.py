@@ -3,7 +3,6 @@
 import inspect
 import threading
 import uuid
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
@@ -34,8 +33,8 @@ COUNT_INTERVAL, FORECAST_INTERVAL = 0.2, 0.5
 IDLE_FACTOR = 30  # on a big queue, monitoring takes no more than a thirtieth of the time
 MAX_STARTUP_FAILURES = 5
 _FINISHED_BY_POOL = f"""
-select state, count(*) from items where {FINISHED} and moment >= ?
-    and holder in (select id from actors where crew = ?) group by state
+select count(*) filter (where state = 'completed'), count(*) filter (where state = 'failed')
+from items where {FINISHED} and moment >= ? and holder in (select id from actors where crew = ?)
 """
 _AWAITING_RETRY = f"select count(*) from items where {UNFINISHED} and failed is not null and {{}}"
 
@@ -94,18 +93,13 @@ class WorkResult:
 class WorkerPool(Work):
     """The pool starts workers, replaces dead worker processes, and posts counts and alerts."""
 
-    def __init__(
-        self,
-        storage: Storage,
-        handler: Callable[..., Any],
-        options: WorkOptions,
-        listeners: Sequence[WorkListener] = (),
-    ) -> None:
+    listeners: Sequence[WorkListener] = ()
+
+    def __init__(self, storage: Storage, handler: Callable[..., Any], options: WorkOptions) -> None:
         super().__init__(f"queue {storage.name}", RunOptions(workers=options.workers + 1))
         _check_handler(handler)
         self.work_options = options
         self._storage = storage
-        self._listeners = listeners
         now = reports.refresh(storage)
         deadline = inputs.time_spec("`deadline`", options.deadline)
         batch = None if options.batch_name is None else inputs.batch_name(options.batch_name)
@@ -181,7 +175,7 @@ class WorkerPool(Work):
     def _should_restart(self, job: Job) -> bool:
         """Decide whether to replace a dead worker. Deaths with no success between are an outage."""
         with suppress(StoreError):
-            if (completed := self._count_finished()["completed"]) != self._completed_at_death:
+            if (completed := self.value().completed) != self._completed_at_death:
                 self._completed_at_death, self._deaths, self._startup_failures = completed, 0, 0
         self._deaths += 1
         self._startup_failures += not job.began
@@ -202,17 +196,16 @@ class WorkerPool(Work):
             stopped_pool = self.config.pool_id if state == "stopped" else None
             with suppress(FlowError):  # otherwise the items come back when their leases run out
                 transitions.recover(self._storage, stopped_pool)
-        for listener in self._listeners:
+        for listener in self.listeners:
             task = self.config.outer.task if self.config.outer else ""
             with suppress(StoreError):  # `result` will meet it too
                 listener(self._storage.name, task, asdict(self.value()))
 
     def value(self, task: str = MONITOR_TASK) -> WorkResult:
-        storage, ended = self._storage, self._count_finished()
-        left = sum(reports.counts(storage, self.config.where(), OPEN).values())
-        return WorkResult(
-            ended["completed"], ended["failed"], left, storage.paused, self.driver.now()
-        )
+        storage, config = self._storage, self.config
+        [(completed, failed)] = storage.read(_FINISHED_BY_POOL, [config.started, config.pool_id])
+        left = sum(reports.counts(storage, config.where(), OPEN).values())
+        return WorkResult(completed, failed, left, storage.paused, self.driver.now())
 
     def result(self, run: Run) -> WorkResult:
         """Return what the closed run did, or raise the reason why it did not finish."""
@@ -226,10 +219,6 @@ class WorkerPool(Work):
             raise RunStopped(message, run)
         run.check()
         return self.value()
-
-    def _count_finished(self) -> Counter[str]:
-        rows = self._storage.read(_FINISHED_BY_POOL, [self.config.started, self.config.pool_id])
-        return Counter(dict(rows))
 
     def _monitor(self, job: Job) -> None:
         intervals = {self._post_counts: COUNT_INTERVAL, self._check_forecast: FORECAST_INTERVAL}

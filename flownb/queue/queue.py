@@ -191,7 +191,9 @@ class Queue(Displayable):
         return runs.run_in_background(self._pool(handler, options))
 
     def _pool(self, handler: Handler, options: dict[str, Any]) -> WorkerPool:
-        return WorkerPool(self._storage, handler, WorkOptions.parse(options), work_listeners)
+        pool = WorkerPool(self._storage, handler, WorkOptions.parse(options))
+        pool.listeners = work_listeners
+        return pool
 
     def retry(
         self,
@@ -270,9 +272,8 @@ class Queue(Displayable):
         reveal: bool = False,
     ) -> int:
         """Write `items` to an .xlsx or .csv file, a column for each field. Returns how many."""
-        storage, file = self._refreshed(), Path(path).expanduser()
-        where = reports.narrow(storage.where(tags, batch), state, status)
-        return reports.export(storage, where, file, reveal)
+        where = reports.narrow(self._refreshed().where(tags, batch), state, status)
+        return reports.export(self._storage, where, Path(path).expanduser(), reveal)
 
     def history(
         self,
@@ -313,15 +314,16 @@ class Queue(Displayable):
         deadline = inputs.time_spec("`until`", until)
         if rate is not None and not (isinstance(rate, int | float) and rate >= 0):
             raise QueueError(f"`arrivals_per_hour` must be a number, 0 or more, not {rate!r}.")
+        if workers is not None:
+            workers = inputs.integer("`workers`", workers, 1)
+        took = None if work_time is None else inputs.positive_duration("`work_time`", work_time)
         prediction = forecast.make(
             storage,
             storage.where(tags, batch),
             deadline and deadline.at(reports.refresh(storage)),
-            workers=None if workers is None else inputs.integer("`workers`", workers, 1),
-            work_time=None
-            if work_time is None
-            else inputs.positive_duration("`work_time`", work_time),
-            arrivals=None if rate is None else rate / 3600,
+            workers=workers,
+            work_time=took,
+            arrivals=rate and rate / 3600,
         )
         return pd.DataFrame([asdict(prediction)])
 

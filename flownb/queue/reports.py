@@ -114,7 +114,8 @@ def retriable(storage: Storage, where: Where) -> list[int]:
 def item_table(
     storage: Storage, where: Where, limit: int | None, offset: int, reveal: bool
 ) -> Table:
-    page = [_NO_LIMIT if limit is None else _limit(limit), inputs.integer("`offset`", offset, 0)]
+    limit = _NO_LIMIT if limit is None else inputs.integer("`limit`", limit, 0)
+    page = [limit, inputs.integer("`offset`", offset, 0)]
     table = _table(_ITEM_COLUMNS, storage.read(_ITEMS.format(where[0]), [*where[1], *page]))
     for field in ("data", "result", "error"):
         table[field] = _decode_column(storage, table["id"], field, table[field], reveal)
@@ -133,14 +134,10 @@ def history_table(
         condition, parameters = f"{condition} and item = ?", [*parameters, inputs.item_id(item)]
     if limit is not None:
         condition += " order by time desc, item desc, seq desc limit ?"
-        parameters = [*parameters, _limit(limit)]
+        parameters = [*parameters, inputs.integer("`limit`", limit, 0)]
     table = _table(_HISTORY_COLUMNS, storage.read(_HISTORY.format(condition), parameters))
     table["error"] = _decode_column(storage, table["item"], "error", table["error"], reveal)
     return table
-
-
-def _limit(limit: int) -> int:
-    return inputs.integer("`limit`", limit, 0)
 
 
 def _table(names: str, rows: list[Row]) -> Table:
@@ -237,15 +234,15 @@ def throughput(storage: Storage, now: float, bars: int) -> tuple[float, list[int
 
 def export(storage: Storage, where: Where, path: Path, reveal: bool) -> int:
     """Write the items to a spreadsheet in which text stays text and numbers stay exact."""
-    size = sum(counts(storage, where).values())
-    if path.suffix.lower() not in (".csv", ".xlsx"):
+    size, suffix = sum(counts(storage, where).values()), path.suffix.lower()
+    if suffix not in (".csv", ".xlsx"):
         raise QueueError(f"cannot tell a format from {path}. End it in .xlsx or .csv.")
-    if path.suffix.lower() == ".xlsx" and size > MAX_EXCEL_ROWS:
+    if suffix == ".xlsx" and size > MAX_EXCEL_ROWS:
         raise _too_big(f"{size:,} items", MAX_EXCEL_ROWS)
     table = item_table(storage, where, None, 0, reveal)
     columns = _flatten(table)
     rows = chain([tuple(columns)], zip(*columns.values(), strict=True))
-    if path.suffix.lower() == ".csv":
+    if suffix == ".csv":
         # Excel takes a file for UTF-8 only if it starts with the mark.
         with LocalFileTarget(path).open("w", encoding="utf-8-sig", newline="") as file:
             csv.writer(file).writerows(map(_escape_formulas, rows))
@@ -326,9 +323,8 @@ def _write_workbook(file: Any, names: list[str], rows: Iterable[Sequence[Any]]) 
                     write = sheet.write_rich_string if is_like_xml else sheet.write_string
                     parts = (cell[0], cell[1], cell[2:]) if is_like_xml else (cell,)
                     if write(row_number, column, *parts):
-                        raise _too_big(
-                            f"the text in {names[column]} of item {row[0]}", MAX_EXCEL_TEXT
-                        )
+                        what = f"the text in {names[column]} of item {row[0]}"
+                        raise _too_big(what, MAX_EXCEL_TEXT)
                 elif isinstance(cell, dt.date):
                     style = moment if isinstance(cell, dt.datetime) else day
                     sheet.write_datetime(row_number, column, cell, style)

@@ -16,6 +16,7 @@ import psutil
 import xxhash
 
 from flownb.db.database import Database, Row
+from flownb.engine import context
 from flownb.engine.context import observer
 from flownb.queue import inputs
 from flownb.queue.encryption import Encryption
@@ -104,15 +105,11 @@ class Settings:
 
 def unobserved(call: Callable[..., T], *args: Any, **options: Any) -> T:
     """Tell a watching task that it uses a queue, and hide the queue's own files from it."""
-    tracer = observer.get()
-    if tracer is None:
+    if (tracer := observer.get()) is None:
         return call(*args, **options)
     tracer.queue()
-    token = observer.set(None)
-    try:
+    with context.unobserved():
         return call(*args, **options)
-    finally:
-        observer.reset(token)
 
 
 class Storage:
@@ -158,18 +155,20 @@ class Storage:
 
     def write(self, change: Callable[..., T], *args: Any, exclusive: bool = False) -> T:
         """Call `change(now, storage, *args)` in a transaction, as `Database.write` does."""
+        write: Callable[..., T] = self.db.write
         if observer.get() is not None:
-            return unobserved(self.write, change, *args, exclusive=exclusive)
-        return self.db.write(self._transaction, change, args, True, exclusive=exclusive)
+            return unobserved(write, self._transaction, change, args, exclusive=exclusive)
+        return write(self._transaction, change, args, exclusive=exclusive)
 
-    def write_statement(self, change: Callable[..., T], *args: Any) -> T:
+    def autocommit(self, change: Callable[..., T], *args: Any) -> T:
         """Make a change of one statement, which must itself check that `revision` is current."""
+        autocommit: Callable[..., T] = self.db.autocommit
         if observer.get() is not None:
-            return unobserved(self.write_statement, change, *args)
-        return self.db.write_statement(self._transaction, change, args, False)
+            return unobserved(autocommit, self._transaction, change, args, False)
+        return autocommit(self._transaction, change, args, False)
 
     def _transaction(
-        self, now: float, change: Callable[..., T], args: tuple[Any, ...], reads_header: bool
+        self, now: float, change: Callable[..., T], args: tuple[Any, ...], reads_header: bool = True
     ) -> T:
         if reads_header:
             [header] = self.db.execute(_HEADER)

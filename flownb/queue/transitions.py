@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from flownb.db.database import Row
 from flownb.queue import codec
-from flownb.queue.encryption import MASK, Encryption
+from flownb.queue.encryption import Encryption
 from flownb.queue.errors import DuplicateKey, LeaseLost, QueueError
 from flownb.queue.inputs import Rows, TimeSpec, key_of
 from flownb.queue.schema import FIRST_IN_LINES, HOLDS_KEY, NEXT_SEQ
@@ -35,11 +35,10 @@ select id, attempt, data, failed, state, status, priority, deadline, result, err
 from items where id = ?
 """
 _PENDING = "select id, attempt + 1, data, failed from items where state = 'pending'"
-_FIRST = _PENDING + " and moment = 0 order by rank, id limit ? {skip_locked}"
+_IN_ORDER = "moment = 0 order by rank, id limit ?"
+_FIRST = f"{_PENDING} and {_IN_ORDER} {{skip_locked}}"
 _IF_PENDING = _PENDING + " and id = ? and line = ? {skip_locked}"
-_FRONT = (
-    "select id, line from items where state = 'pending' and moment = 0 order by rank, id limit ?"
-)
+_FRONT = f"select id, line from items where state = 'pending' and {_IN_ORDER}"
 _CLAIM = f"""
 {{update}} items set {NEXT_SEQ}, state = 'locked', event = 'claimed', attempt = attempt + 1,
     started = coalesce(started, ?), moment = ?, actor = ?, holder = ?, hold = ?
@@ -139,39 +138,34 @@ def _new_columns(
 def _unique_keys(storage: Storage, rows: Rows, batch: str | None) -> list[bytes]:
     key = storage.settings.key
     digests = list(map(storage.encryption.digest, rows.keys(key)))
-    if twice := first_repeat(digests):
-        number, other = twice[1], f"row {twice[0]}"
-    elif taken := first_taken(storage, digests):
-        number, other = digests.index(taken[0]), f"item {taken[1]}"
-    else:
+    if not (clash := first_clash(storage, digests)):
         return digests
-    shown = MASK if storage.encryption.cipher else repr(key_of(rows.dicts[number], key))
+    number, earlier, holder = clash
+    other = f"item {holder}" if holder else f"row {earlier}"
+    shown = storage.encryption.shown(repr(key_of(rows.dicts[number], key)))
     hint = " To load rows once however often the code runs, use `add_once`."
     raise DuplicateKey(
         f"row {number} (counting from 0; in a spreadsheet, add 2) has the key {shown}, and so has "
         f'{other}. In queue "{storage.name}" a key is unique among unfinished items. '
-        "Nothing was added."
-        f"{'' if twice or batch else hint}"
+        f"Nothing was added.{hint if holder and not batch else ''}"
     )
 
 
-def first_repeat(digests: Sequence[bytes]) -> tuple[int, int] | None:
-    """Return the positions of the first two digests that are equal."""
+def first_clash(storage: Storage, keys: Sequence[bytes]) -> tuple[int, int, int] | None:
+    """Find one of these digests that occurs twice, or that an unfinished item has.
+
+    Returns its position, the position where it first occurs, and that item's id or else 0.
+    """
     positions: dict[bytes, int] = {}
-    for position, digest in enumerate(digests):
-        if positions.setdefault(digest, position) != position:
-            return positions[digest], position
-    return None
-
-
-def first_taken(storage: Storage, digests: Sequence[bytes]) -> tuple[bytes, int] | None:
-    """Return one of these keys that an unfinished item has, with that item's id."""
-    for start in range(0, len(digests), _KEYS_PER_QUERY):
-        some = digests[start : start + _KEYS_PER_QUERY]
+    for position, key in enumerate(keys):
+        if positions.setdefault(key, position) != position:
+            return position, positions[key], 0
+    for start in range(0, len(keys), _KEYS_PER_QUERY):
+        some = keys[start : start + _KEYS_PER_QUERY]
         marks = ",".join("?" * len(some))
         sql = f"select key, id from items where key in ({marks}) and {HOLDS_KEY} limit 1"
-        if found := storage.db.execute(sql, some):
-            return found[0]
+        for key, holder in storage.db.execute(sql, some):
+            return positions[key], positions[key], holder
     return None
 
 
@@ -252,7 +246,7 @@ def complete_all(
 def complete_one(
     now: float, storage: Storage, token: int, item: int, result: bytes | None, took: float
 ) -> int:
-    """Complete one such item in a `write_statement`, unless the queue's settings have changed."""
+    """Complete one such item in `Storage.autocommit`, unless the settings have changed."""
     sealed = result and storage.encryption.seal(item, b"result", result)
     row = (now, now, sealed, took, item, token, now, storage.revision)
     return storage.db.execute_many(_COMPLETE_IF_CURRENT, (row,))

@@ -18,7 +18,6 @@ from flownb.engine.errors import FlowError
 from flownb.flow.interrupts import shielded
 from flownb.lanes.loop import run_coroutine
 from flownb.queue import codec, reports, transitions
-from flownb.queue.encryption import MASK
 from flownb.queue.errors import BusinessError, LeaseLost, Outage, QueueError, log
 from flownb.queue.inputs import encode_result
 from flownb.queue.item import Item, failure, permanent_failure
@@ -175,9 +174,8 @@ class QueueWorker:
         return bool(storage.read(_EXPECTS_MORE.format(condition), parameters))
 
     def _flush_and_claim(self, limit: int) -> tuple[list[Row], int]:
-        if self._claimed:
-            self._changes += [(row[transitions.ID], Change("release")) for row in self._claimed]
-            self._claimed = []
+        while self._claimed:
+            self._changes.append((self._claimed.pop()[transitions.ID], Change("release")))
         lost, claim, order_version = self._storage.write(self._record_and_claim, limit)
         self._token, rows, self._encryption = claim
         self._done, self._changes = [], []
@@ -216,10 +214,10 @@ class QueueWorker:
         if not item._token:  # the handler has settled it
             failed = item._row[transitions.FAILED] not in (None, self._failed_before)
             system_failure = failed and transitions.SYSTEM in item.tags
-            self._count_failure(item, system_failure, item.error if failed else None)
+            reason = self._encryption.shown(item.error) if failed else None
+            self._count_failure(item, system_failure, reason)
             return
-        if self._config.consecutive_failures:
-            self._config.consecutive_failures.clear()
+        self._config.consecutive_failures.clear()
         item._token = 0
         took = perf_counter() - item._started
         if self._job.told_to_stop:  # it left at a safe point, so it is not done
@@ -250,14 +248,9 @@ class QueueWorker:
             raise error
         if unfinished or isinstance(error, LeaseLost):
             return
-        reason = codec.decode(change.columns["error"])[0]
-        log.info(
-            'item %d of queue "%s" failed: %s', item.id, self._storage.name, self._masked(reason)
-        )
+        reason = self._encryption.shown(codec.decode(change.columns["error"])[0])
+        log.info('item %d of queue "%s" failed: %s', item.id, self._storage.name, reason)
         self._count_failure(item, not business, reason)
-
-    def _masked(self, text: str | None) -> str | None:
-        return MASK if self._encryption.cipher else text
 
     def _count_failure(self, item: Item, system_failure: bool, reason: str | None) -> None:
         consecutive_failures, limit = self._config.consecutive_failures, self._config.stop_after
@@ -269,7 +262,7 @@ class QueueWorker:
         if limit and len(consecutive_failures) >= limit:
             self._outage = Outage(
                 f'work on queue "{self._storage.name}" stopped, because {limit} items in a row had '
-                f"a system failure. The last was item {item.id}: {self._masked(reason)}\n"
+                f"a system failure. The last was item {item.id}: {reason}\n"
                 f"See `q.get({item.id}).traceback`. `stop_after=` sets how many it takes."
             )
 
