@@ -60,7 +60,7 @@ class Database(ABC):
         """
 
     def autocommit(self, change: Callable[..., T], *args: Any) -> T:
-        """Do as `write` does, for a change of one statement. `now` may precede a wait for it."""
+        """Do as `write` does, perhaps faster, for a change that is a single statement."""
         return self.write(change, *args)
 
     @abstractmethod
@@ -124,6 +124,7 @@ class SQLite(Database):
         self._migrations = [self._sql[script] for script in migrations]
         self._fsync = fsync
         self._cache_enlarged = False
+        self._busy = _BusyHandler()
 
     def _connect(self) -> Any:
         # Small pages, because a commit rewrites whole pages for the sake of a few short rows.
@@ -134,7 +135,7 @@ class SQLite(Database):
             connection.pragma("wal_autocheckpoint", 16_000)
         # Or a statement is compiled again whenever its `limit` is bound.
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
-        connection.set_busy_handler(_busy_handler)
+        connection.set_busy_handler(self._busy)
         self._cursor = connection.cursor()
         return self._cursor
 
@@ -161,20 +162,33 @@ class SQLite(Database):
 
     def autocommit(self, change: Callable[..., T], *args: Any) -> T:
         # A statement is a transaction by itself, which spares the `begin` and the `commit`.
+        # It must not wait for another writer, as `now` would then be out of date.
         with self.lock:
+            if self._cursor is None:
+                self._connect()
             try:
-                if self._cursor is None:
-                    self._connect()
+                self._busy.waits = False
                 return change(time.time(), *args)
+            except apsw.BusyError:
+                pass
             except sqlite.ERRORS as error:
                 raise sqlite.store_error(self._path, error) from None
+            except BaseException:  # a statement whose rows were not read would keep its lock
+                self.close()
+                raise
+            finally:
+                self._busy.waits = True
+            return self.write(change, *args)
 
     def enlarge_cache(self) -> None:
         self._cache_enlarged = True
         self.execute("pragma cache_size = -64000")
 
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
-        return self.autocommit(lambda now: self.execute(sql, values))
+        with self.lock, sqlite.translate_errors(self._path):
+            if self._cursor is None:
+                self._connect()
+            return self.execute(sql, values)
 
     def execute(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
         return self._cursor.execute(self._sql[sql], values).fetchall()  # type: ignore[no-any-return]
@@ -210,10 +224,16 @@ class SQLite(Database):
                 self._cursor = None
 
 
-def _busy_handler(tries: int) -> bool:
-    """Wait 1 ms. SQLite's own waits grow to 100 ms, in which others can starve a lease renewal."""
-    time.sleep(0.001)
-    return tries < sqlite.BUSY_TIMEOUT * 1000
+class _BusyHandler:
+    """Waits 1 ms. SQLite's own waits grow to 100 ms, in which others can starve a lease renewal."""
+
+    waits = True
+
+    def __call__(self, tries: int) -> bool:
+        if not self.waits:
+            return False
+        time.sleep(0.001)
+        return tries < sqlite.BUSY_TIMEOUT * 1000
 
 
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()

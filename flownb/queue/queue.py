@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from flownb.db.cipher import Tampered
+from flownb.db.database import Row
 from flownb.engine.context import current
 from flownb.flow import run as runs
 from flownb.flow.run import Displayable, Run, RunEnded
@@ -137,7 +138,11 @@ class Queue(Displayable):
         """Claim the first item that is due, or return None."""
         storage = self._storage
         actor, item_filter = storage.process_actor(), storage.filter(tags, batch)
-        token, rows, encryption = storage.write(transitions.claim, actor, item_filter, 1)
+        rows: list[Row] = []
+        if item_filter is None and storage.revision >= 0:  # else the settings are yet to be read
+            token, rows, encryption = storage.autocommit(transitions.claim_first, actor)
+        if not rows:
+            token, rows, encryption = storage.write(transitions.claim, actor, item_filter, 1)
         if not rows and transitions.recover(storage):
             token, rows, encryption = storage.write(transitions.claim, actor, item_filter, 1)
         try:

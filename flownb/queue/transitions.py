@@ -35,14 +35,22 @@ select id, attempt, data, failed, state, status, priority, deadline, result, err
 from items where id = ?
 """
 _PENDING = "select id, attempt + 1, data, failed from items where state = 'pending'"
-_IN_ORDER = "moment = 0 order by rank, id limit ?"
-_FIRST = f"{_PENDING} and {_IN_ORDER} {{skip_locked}}"
+_IN_ORDER = "moment = 0 order by rank, id"
+_FIRST = f"{_PENDING} and {_IN_ORDER} limit ? {{skip_locked}}"
 _IF_PENDING = _PENDING + " and id = ? and line = ? {skip_locked}"
-_FRONT = f"select id, line from items where state = 'pending' and {_IN_ORDER}"
-_CLAIM = f"""
-{{update}} items set {NEXT_SEQ}, state = 'locked', event = 'claimed', attempt = attempt + 1,
+_FRONT = f"select id, line from items where state = 'pending' and {_IN_ORDER} limit ?"
+_CLAIMING = f"""
+items set {NEXT_SEQ}, state = 'locked', event = 'claimed', attempt = attempt + 1,
     started = coalesce(started, ?), moment = ?, actor = ?, holder = ?, hold = ?
-where id = ?
+"""
+_CLAIM = f"{{update}} {_CLAIMING} where id = ?"
+_CLAIM_IF_CURRENT = f"""
+update {_CLAIMING}
+where id = (select id from items where state = 'pending' and {_IN_ORDER} limit 1 {{skip_locked}})
+    and (select revision from queue where paused = 0) = ?
+    and not exists (select 1 from items where state = 'deferred' and moment <= ?)
+    and not exists (select 1 from items where state = 'locked' and moment <= ?)
+returning id, attempt, data, failed
 """
 _COMPLETION = f"""
 items set {NEXT_SEQ}, state = 'completed', event = 'completed',
@@ -192,6 +200,13 @@ def claim(
     shared = (now, now, now + storage.settings.lease, actor, actor, token)
     storage.db.execute_many(_CLAIM, [(*shared, row[ID]) for row in rows])
     return token, rows, storage.encryption
+
+
+def claim_first(now: float, storage: Storage, actor: int) -> Claim:
+    """Lock one item in `Storage.autocommit`, unless a timer is due or the settings have changed."""
+    token, expiry = random_token(), now + storage.settings.lease
+    values = (now, now, expiry, actor, actor, token, storage.revision, now, now)
+    return token, storage.db.execute(_CLAIM_IF_CURRENT, values), storage.encryption
 
 
 def _first_matching(storage: Storage, item_filter: Filter, limit: int) -> list[Row]:

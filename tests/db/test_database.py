@@ -1,5 +1,6 @@
 import socket
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -49,6 +50,30 @@ def test_an_error_undoes_the_whole_transaction(connect, error):
         db.write(change)
     db.write(note, db, 7)
     assert db.read("select n from notes where n {in_array}", [db.int_array([3, 7])]) == [(7,)]
+
+
+def test_a_lone_statement_that_meets_a_writer_is_timed_after_the_wait(tmp_path):
+    one, other = (SQLite(tmp_path / "test.db", FORMATS, fsync=False) for _ in range(2))
+    one.read("select 1")
+    holding, refused, times = threading.Event(), threading.Event(), []
+
+    def hold(now):
+        holding.set()
+        assert refused.wait(30)
+        times.append(time.time())
+
+    def change(now):
+        try:
+            return note(now, one, now)
+        finally:
+            refused.set()
+
+    writer = threading.Thread(target=other.write, args=[hold])
+    writer.start()
+    holding.wait()
+    assert one.autocommit(change) >= times[0]
+    writer.join()
+    assert one.read("select count(*) from notes") == [(1,)]
 
 
 class Cutter:

@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 import socket
 
 import pytest
@@ -183,3 +184,10 @@ def test_an_item_in_hand_is_completed_after_the_settings_have_changed(make):
     operator.pause()
     item.complete("paid")
     assert (item.state, operator.get(1).result) == ("completed", "paid")
+
+
+def test_a_queue_that_was_pickled_claims_at_its_first_use(make):
+    queue = make()
+    queue.add({"n": 1})
+    with pickle.loads(pickle.dumps(queue)) as copy:
+        assert copy.next().data == {"n": 1}
