@@ -96,7 +96,7 @@ def cli() -> None:
 @JSON
 def run(output: Path | None, report: Path | None, quiet: bool, as_json: bool, **given: Any) -> int:
     """Bring a notebook's or a Python file's tasks up to date."""
-    from flownb.cli.screen import Screen, as_data
+    from flownb.cli.screen import Screen
 
     scheduler, options = given.pop("scheduler"), _run_options(given)
     source_file, request = _request(**given, options=options)
@@ -116,7 +116,7 @@ def run(output: Path | None, report: Path | None, quiet: bool, as_json: bool, **
 
             write(report, screen, request.params, execution, store)
     if as_json:
-        print_json(as_data(screen.progress) | screen.items.as_data())
+        print_json(screen.items.as_data())
     return STATUS[screen.progress.state]
 
 

@@ -26,6 +26,7 @@ from flownb.views.labels import (
 COUNT_SECONDS = 5.0  # between two lines that count a task's items
 MAX_LIVE_ROWS = 12
 MAX_NAMES = 20
+_COUNTS = ("total", "done", "reused", "failed")
 _COLOURS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
@@ -59,8 +60,12 @@ class ItemTally:
         return f"{total:,} item{'s' * (total > 1)} failed" if total else ""
 
     def as_data(self) -> dict[str, Any]:
+        """Return the run with its items, for `flownb run --json`."""
+        run = as_data(self._progress)
+        for task, row in zip(run["tasks"], self._progress.tasks(), strict=True):
+            task["items"] = row.count and {name: getattr(row.count, name) for name in _COUNTS}
         queues = [{"queue": name} | counts for name, counts in self._queues.items()]
-        return {"queues": queues, "failed_items": sum(self.failed().values())}
+        return run | {"queues": queues, "failed_items": sum(self.failed().values())}
 
 
 class Screen:
@@ -237,5 +242,4 @@ def as_data(progress: Progress) -> dict[str, Any]:
 
 def _measures(row: Row, progress: Progress) -> dict[str, Any]:
     times = {"start": row.start, "end": row.end, "wall": progress.wall(row), "cpu": row.cpu}
-    items = row.count and {n: getattr(row.count, n) for n in ("total", "done", "reused", "failed")}
-    return times | {"attempts": row.attempts, "traceback": row.traceback, "items": items}
+    return times | {"attempts": row.attempts, "traceback": row.traceback}
