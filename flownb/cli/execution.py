@@ -67,17 +67,16 @@ class Execution:
     def run(self, screen: Screen, stop: StopListener) -> None:
         """Fill in the log and the notebook, however it ends."""
         screen.events, self._screen = self._events, screen
-        self._kernel.on_events, self._kernel.on_print = self._take, self._show
-        self._kernel.on_warning = screen.warn
+        self._kernel.listeners.update(
+            events=self._take, printed=self._show, warning=screen.warn, worked=screen.items.add_work
+        )
         _run(self._run(stop))
         for number, cell, row in self.rows():
             # A plain cell keeps what it showed in its place, even if a run executed it again.
             if row and (not row.node.plain or (row.attempts and cell.execution_count is None)):
                 ran = row.attempts or row.state in ev.SUCCEEDED
-                cell.outputs, cell.execution_count = (
-                    outputs_of(row, number),
-                    number if ran else None,
-                )
+                cell.outputs = outputs_of(row, number)
+                cell.execution_count = number if ran else None
 
     def rows(self) -> Iterator[tuple[int, Any, Row | None]]:
         """Yield each code cell with its number, and its row in the log if it has one."""
@@ -86,13 +85,10 @@ class Execution:
 
     def _take(self, events: list[ev.Event], names: dict[str, str]) -> None:
         with self._logging:
-            if not self._is_closed():
+            if not (self._events and isinstance(self._events[-1], ev.Closed)):
                 self._events += events
                 self._names |= names
                 self.progress.catch_up(self._events)
-
-    def _is_closed(self) -> bool:
-        return bool(self._events) and isinstance(self._events[-1], ev.Closed)
 
     def _show(self, printed: str) -> None:
         name = f"cell {self._number}" if self._number else "kernel"

@@ -48,6 +48,7 @@ class Database(ABC):
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self._cursor: Any = None  # while it is connected
         _databases.add(self)
 
     @abstractmethod
@@ -57,6 +58,10 @@ class Database(ABC):
         `change` may be called again if a try is rolled back. With `exclusive`, no other
         transaction overlaps this one. `now` is the database's time, so all machines agree on it.
         """
+
+    def autocommit(self, change: Callable[..., T], *args: Any) -> T:
+        """Do as `write` does, perhaps faster, for a change that is a single statement."""
+        return self.write(change, *args)
 
     @abstractmethod
     def read(self, sql: str, values: Sequence[Any] = ()) -> list[Row]:
@@ -118,18 +123,19 @@ class SQLite(Database):
         self._path = path
         self._migrations = [self._sql[script] for script in migrations]
         self._fsync = fsync
-        self._cursor: Any = None
         self._cache_enlarged = False
+        self._busy = _BusyHandler()
 
     def _connect(self) -> Any:
         # Small pages, because a commit rewrites whole pages for the sake of a few short rows.
-        connection = sqlite.connect(self._path, self._migrations, fsync=self._fsync, page_size=1024)
+        layout = "page_size = 1024"
+        connection = sqlite.connect(self._path, self._migrations, fsync=self._fsync, layout=layout)
         connection.pragma("temp_store", "memory")
         if not self._fsync:  # a checkpoint waits for the disk, so they are made rarer
             connection.pragma("wal_autocheckpoint", 16_000)
         # Or a statement is compiled again whenever its `limit` is bound.
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
-        connection.set_busy_handler(_busy_handler)
+        connection.set_busy_handler(self._busy)
         self._cursor = connection.cursor()
         return self._cursor
 
@@ -148,12 +154,31 @@ class SQLite(Database):
             except sqlite.ERRORS as error:
                 raise sqlite.store_error(self._path, error) from None
             finally:
-                if (
-                    self._cache_enlarged
-                ):  # a cache that has once been large slows every later commit
+                # A cache that has once been large slows every later commit.
+                if self._cache_enlarged:
                     self._cache_enlarged = False
                     self.close()
         return result
+
+    def autocommit(self, change: Callable[..., T], *args: Any) -> T:
+        # A statement is a transaction by itself, which spares the `begin` and the `commit`.
+        # It must not wait for another writer, as `now` would then be out of date.
+        with self.lock:
+            if self._cursor is None:
+                self._connect()
+            try:
+                self._busy.waits = False
+                return change(time.time(), *args)
+            except apsw.BusyError:
+                pass
+            except sqlite.ERRORS as error:
+                raise sqlite.store_error(self._path, error) from None
+            except BaseException:  # a statement whose rows were not read would keep its lock
+                self.close()
+                raise
+            finally:
+                self._busy.waits = True
+            return self.write(change, *args)
 
     def enlarge_cache(self) -> None:
         self._cache_enlarged = True
@@ -170,15 +195,9 @@ class SQLite(Database):
 
     def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> int:
         # Not `executemany`, whose only count includes what triggers did.
-        sql, execute, changes = (
-            self._sql[sql],
-            self._cursor.execute,
-            self._cursor.connection.changes,
-        )
-        changed = 0
+        sql, cursor, changed = self._sql[sql], self._cursor, 0
         for row in rows:
-            execute(sql, row)
-            changed += changes()
+            changed += cursor.execute(sql, row).connection.changes()
         return changed
 
     def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -205,10 +224,16 @@ class SQLite(Database):
                 self._cursor = None
 
 
-def _busy_handler(tries: int) -> bool:
-    """Wait 1 ms. SQLite's own waits grow to 100 ms, in which others can starve a lease renewal."""
-    time.sleep(0.001)
-    return tries < sqlite.BUSY_TIMEOUT * 1000
+class _BusyHandler:
+    """Waits 1 ms. SQLite's own waits grow to 100 ms, in which others can starve a lease renewal."""
+
+    waits = True
+
+    def __call__(self, tries: int) -> bool:
+        if not self.waits:
+            return False
+        time.sleep(0.001)
+        return tries < sqlite.BUSY_TIMEOUT * 1000
 
 
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from flownb.db.cipher import Tampered
+from flownb.db.database import Row
 from flownb.engine.context import current
 from flownb.flow import run as runs
 from flownb.flow.run import Displayable, Run, RunEnded
@@ -18,6 +19,7 @@ from flownb.queue.encryption import Encryption
 from flownb.queue.errors import QueueError, log
 from flownb.queue.inputs import Rows, Tags
 from flownb.queue.item import Item, permanent_failure
+from flownb.queue.listeners import work_listeners
 from flownb.queue.pool import WorkerPool, WorkOptions, WorkResult
 from flownb.queue.schema import STATES, Location
 from flownb.queue.storage import Storage, unobserved
@@ -136,7 +138,11 @@ class Queue(Displayable):
         """Claim the first item that is due, or return None."""
         storage = self._storage
         actor, item_filter = storage.process_actor(), storage.filter(tags, batch)
-        token, rows, encryption = storage.write(transitions.claim, actor, item_filter, 1)
+        rows: list[Row] = []
+        if item_filter is None and storage.revision >= 0:  # else the settings are yet to be read
+            token, rows, encryption = storage.autocommit(transitions.claim_first, actor)
+        if not rows:
+            token, rows, encryption = storage.write(transitions.claim, actor, item_filter, 1)
         if not rows and transitions.recover(storage):
             token, rows, encryption = storage.write(transitions.claim, actor, item_filter, 1)
         try:
@@ -190,7 +196,9 @@ class Queue(Displayable):
         return runs.run_in_background(self._pool(handler, options))
 
     def _pool(self, handler: Handler, options: dict[str, Any]) -> WorkerPool:
-        return WorkerPool(self._storage, handler, WorkOptions.parse(options))
+        pool = WorkerPool(self._storage, handler, WorkOptions.parse(options))
+        pool.listeners = work_listeners
+        return pool
 
     def retry(
         self,
@@ -269,9 +277,8 @@ class Queue(Displayable):
         reveal: bool = False,
     ) -> int:
         """Write `items` to an .xlsx or .csv file, a column for each field. Returns how many."""
-        storage, file = self._refreshed(), Path(path).expanduser()
-        where = reports.narrow(storage.where(tags, batch), state, status)
-        return reports.export(storage, where, file, reveal)
+        where = reports.narrow(self._refreshed().where(tags, batch), state, status)
+        return reports.export(self._storage, where, Path(path).expanduser(), reveal)
 
     def history(
         self,
@@ -312,15 +319,16 @@ class Queue(Displayable):
         deadline = inputs.time_spec("`until`", until)
         if rate is not None and not (isinstance(rate, int | float) and rate >= 0):
             raise QueueError(f"`arrivals_per_hour` must be a number, 0 or more, not {rate!r}.")
+        if workers is not None:
+            workers = inputs.integer("`workers`", workers, 1)
+        took = None if work_time is None else inputs.positive_duration("`work_time`", work_time)
         prediction = forecast.make(
             storage,
             storage.where(tags, batch),
             deadline and deadline.at(reports.refresh(storage)),
-            workers=None if workers is None else inputs.integer("`workers`", workers, 1),
-            work_time=None
-            if work_time is None
-            else inputs.positive_duration("`work_time`", work_time),
-            arrivals=None if rate is None else rate / 3600,
+            workers=workers,
+            work_time=took,
+            arrivals=rate and rate / 3600,
         )
         return pd.DataFrame([asdict(prediction)])
 

@@ -16,6 +16,7 @@ import psutil
 import xxhash
 
 from flownb.db.database import Database, Row
+from flownb.engine import context
 from flownb.engine.context import observer
 from flownb.queue import inputs
 from flownb.queue.encryption import Encryption
@@ -104,15 +105,11 @@ class Settings:
 
 def unobserved(call: Callable[..., T], *args: Any, **options: Any) -> T:
     """Tell a watching task that it uses a queue, and hide the queue's own files from it."""
-    tracer = observer.get()
-    if tracer is None:
+    if (tracer := observer.get()) is None:
         return call(*args, **options)
     tracer.queue()
-    token = observer.set(None)
-    try:
+    with context.unobserved():
         return call(*args, **options)
-    finally:
-        observer.reset(token)
 
 
 class Storage:
@@ -122,7 +119,8 @@ class Storage:
     encryption: Encryption
     paused = False
     order_version = last_line = 0
-    timers: Sequence[float | None] = ()  # the first deferral and the first lease to run out
+    next_due: float | None = None  # when the first deferral runs out
+    next_expiry: float | None = None  # and the first lease
 
     def __init__(
         self,
@@ -162,10 +160,21 @@ class Storage:
             return unobserved(write, self._transaction, change, args, exclusive=exclusive)
         return write(self._transaction, change, args, exclusive=exclusive)
 
-    def _transaction(self, now: float, change: Callable[..., T], args: tuple[Any, ...]) -> T:
-        [(revision, self.order_version, self.last_line, *self.timers)] = self.db.execute(_HEADER)
-        if revision != self.revision:
-            self._load()
+    def autocommit(self, change: Callable[..., T], *args: Any) -> T:
+        """Make a change of one statement, which must itself check that `revision` is current."""
+        autocommit: Callable[..., T] = self.db.autocommit
+        if observer.get() is not None:
+            return unobserved(autocommit, self._transaction, change, args, False)
+        return autocommit(self._transaction, change, args, False)
+
+    def _transaction(
+        self, now: float, change: Callable[..., T], args: tuple[Any, ...], reads_header: bool = True
+    ) -> T:
+        if reads_header:
+            [header] = self.db.execute(_HEADER)
+            revision, self.order_version, self.last_line, self.next_due, self.next_expiry = header
+            if revision != self.revision:
+                self._load()
         return change(now, self, *args)
 
     def _load(self) -> None:

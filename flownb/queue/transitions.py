@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from flownb.db.database import Row
 from flownb.queue import codec
-from flownb.queue.encryption import MASK, Encryption
+from flownb.queue.encryption import Encryption
 from flownb.queue.errors import DuplicateKey, LeaseLost, QueueError
 from flownb.queue.inputs import Rows, TimeSpec, key_of
 from flownb.queue.schema import FIRST_IN_LINES, HOLDS_KEY, NEXT_SEQ
@@ -35,21 +35,30 @@ select id, attempt, data, failed, state, status, priority, deadline, result, err
 from items where id = ?
 """
 _PENDING = "select id, attempt + 1, data, failed from items where state = 'pending'"
-_FIRST = _PENDING + " and moment = 0 order by rank, id limit ? {skip_locked}"
+_IN_ORDER = "moment = 0 order by rank, id"
+_FIRST = f"{_PENDING} and {_IN_ORDER} limit ? {{skip_locked}}"
 _IF_PENDING = _PENDING + " and id = ? and line = ? {skip_locked}"
-_FRONT = (
-    "select id, line from items where state = 'pending' and moment = 0 order by rank, id limit ?"
-)
-_CLAIM = f"""
-{{update}} items set {NEXT_SEQ}, state = 'locked', event = 'claimed', attempt = attempt + 1,
+_FRONT = f"select id, line from items where state = 'pending' and {_IN_ORDER} limit ?"
+_CLAIMING = f"""
+items set {NEXT_SEQ}, state = 'locked', event = 'claimed', attempt = attempt + 1,
     started = coalesce(started, ?), moment = ?, actor = ?, holder = ?, hold = ?
-where id = ?
 """
-_COMPLETE = f"""
-{{update}} items set {NEXT_SEQ}, state = 'completed', event = 'completed',
+_CLAIM = f"{{update}} {_CLAIMING} where id = ?"
+_CLAIM_IF_CURRENT = f"""
+update {_CLAIMING}
+where id = (select id from items where state = 'pending' and {_IN_ORDER} limit 1 {{skip_locked}})
+    and (select revision from queue where paused = 0) = ?
+    and not exists (select 1 from items where state = 'deferred' and moment <= ?)
+    and not exists (select 1 from items where state = 'locked' and moment <= ?)
+returning id, attempt, data, failed
+"""
+_COMPLETION = f"""
+items set {NEXT_SEQ}, state = 'completed', event = 'completed',
     moment = ?, result = ?, worked = worked + ?, actor = holder, error = null
 where id = ? and hold = ? and state = 'locked' and moment > ?
 """
+_COMPLETE = "{update}" + _COMPLETION
+_COMPLETE_IF_CURRENT = f"update {_COMPLETION} and (select revision from queue) = ?"
 _MARK_DUE = f"""
 update items set {NEXT_SEQ}, state = 'pending', event = 'due', moment = 0, actor = ?
 where id in (select id from items where state = 'deferred' and moment <= ? {{skip_locked}})
@@ -137,39 +146,34 @@ def _new_columns(
 def _unique_keys(storage: Storage, rows: Rows, batch: str | None) -> list[bytes]:
     key = storage.settings.key
     digests = list(map(storage.encryption.digest, rows.keys(key)))
-    if twice := first_repeat(digests):
-        number, other = twice[1], f"row {twice[0]}"
-    elif taken := first_taken(storage, digests):
-        number, other = digests.index(taken[0]), f"item {taken[1]}"
-    else:
+    if not (clash := first_clash(storage, digests)):
         return digests
-    shown = MASK if storage.encryption.cipher else repr(key_of(rows.dicts[number], key))
+    number, earlier, holder = clash
+    other = f"item {holder}" if holder else f"row {earlier}"
+    shown = storage.encryption.shown(repr(key_of(rows.dicts[number], key)))
     hint = " To load rows once however often the code runs, use `add_once`."
     raise DuplicateKey(
         f"row {number} (counting from 0; in a spreadsheet, add 2) has the key {shown}, and so has "
         f'{other}. In queue "{storage.name}" a key is unique among unfinished items. '
-        "Nothing was added."
-        f"{'' if twice or batch else hint}"
+        f"Nothing was added.{hint if holder and not batch else ''}"
     )
 
 
-def first_repeat(digests: Sequence[bytes]) -> tuple[int, int] | None:
-    """Return the positions of the first two digests that are equal."""
+def first_clash(storage: Storage, keys: Sequence[bytes]) -> tuple[int, int, int] | None:
+    """Find one of these digests that occurs twice, or that an unfinished item has.
+
+    Returns its position, the position where it first occurs, and that item's id or else 0.
+    """
     positions: dict[bytes, int] = {}
-    for position, digest in enumerate(digests):
-        if positions.setdefault(digest, position) != position:
-            return positions[digest], position
-    return None
-
-
-def first_taken(storage: Storage, digests: Sequence[bytes]) -> tuple[bytes, int] | None:
-    """Return one of these keys that an unfinished item has, with that item's id."""
-    for start in range(0, len(digests), _KEYS_PER_QUERY):
-        some = digests[start : start + _KEYS_PER_QUERY]
+    for position, key in enumerate(keys):
+        if positions.setdefault(key, position) != position:
+            return position, positions[key], 0
+    for start in range(0, len(keys), _KEYS_PER_QUERY):
+        some = keys[start : start + _KEYS_PER_QUERY]
         marks = ",".join("?" * len(some))
         sql = f"select key, id from items where key in ({marks}) and {HOLDS_KEY} limit 1"
-        if found := storage.db.execute(sql, some):
-            return found[0]
+        for key, holder in storage.db.execute(sql, some):
+            return positions[key], positions[key], holder
     return None
 
 
@@ -179,8 +183,8 @@ def claim(
     """Lock the first items that are due."""
     fire_timers(now, storage, actor)
     if storage.paused or not limit:
-        return 0, [], storage.encryption
-    if item_filter:
+        rows = []
+    elif item_filter:
         rows = _first_matching(storage, item_filter, limit)
     else:
         rows = storage.db.execute(_FIRST, (limit,))
@@ -196,6 +200,13 @@ def claim(
     shared = (now, now, now + storage.settings.lease, actor, actor, token)
     storage.db.execute_many(_CLAIM, [(*shared, row[ID]) for row in rows])
     return token, rows, storage.encryption
+
+
+def claim_first(now: float, storage: Storage, actor: int) -> Claim:
+    """Lock one item in `Storage.autocommit`, unless a timer is due or the settings have changed."""
+    token, expiry = random_token(), now + storage.settings.lease
+    values = (now, now, expiry, actor, actor, token, storage.revision, now, now)
+    return token, storage.db.execute(_CLAIM_IF_CURRENT, values), storage.encryption
 
 
 def _first_matching(storage: Storage, item_filter: Filter, limit: int) -> list[Row]:
@@ -247,6 +258,15 @@ def complete_all(
     return storage.db.execute_many(_COMPLETE, rows)
 
 
+def complete_one(
+    now: float, storage: Storage, token: int, item: int, result: bytes | None, took: float
+) -> int:
+    """Complete one such item in `Storage.autocommit`, unless the settings have changed."""
+    sealed = result and storage.encryption.seal(item, b"result", result)
+    row = (now, now, sealed, took, item, token, now, storage.revision)
+    return storage.db.execute_many(_COMPLETE_IF_CURRENT, (row,))
+
+
 def renew(now: float, storage: Storage, token: int) -> bool:
     """Extend a claim's lease. Returns false if it has run out."""
     sql = """update items set moment = ? where state = 'locked' and moment > ? and hold = ?
@@ -256,11 +276,10 @@ def renew(now: float, storage: Storage, token: int) -> bool:
 
 def fire_timers(now: float, storage: Storage, actor: int) -> float:
     """Make due items pending, and reclaim those whose lease has run out. Returns `now`."""
-    deferral, lease = storage.timers
-    if deferral is not None and deferral <= now:
+    if storage.next_due is not None and storage.next_due <= now:
         storage.db.execute(_MARK_DUE, (now, actor, now))
         storage.order_changed()
-    if lease is not None and lease <= now:
+    if storage.next_expiry is not None and storage.next_expiry <= now:
         for item, holder in storage.db.execute(_EXPIRED, (now,)):
             row = _lock_item(storage, item)
             _write_change(now, storage, holder, row, _abandoned("its lease ran out"))
@@ -295,7 +314,10 @@ def apply(now: float, storage: Storage, actor: int, item: int, token: int, chang
     row = _lock_item(storage, item)
     name, state = f'item {item} of queue "{storage.name}"', row[STATE]
     if token and not (state == "locked" and row[TOKEN] == token and row[MOMENT] > now):
-        raise lease_lost(storage, item)
+        raise LeaseLost(
+            f"the lease on {name} ran out, so another worker may have it. Nothing was changed. "
+            "Leave the item; for long work, use `work`, `item.renew()` or a longer `lease`."
+        )
     if not token and (change.kind != "update" or "data" in change.columns):
         if state == "locked":
             raise LeaseLost(f"{name} is held by a worker, and only that one can {change.kind} it.")
@@ -304,14 +326,6 @@ def apply(now: float, storage: Storage, actor: int, item: int, token: int, chang
             raise QueueError(f"cannot {change.kind} {name}: it has already {state}.{hint}")
     _write_change(now, storage, actor, row, change, held=bool(token))
     return storage.db.execute(ITEM, (item,))[0]
-
-
-def lease_lost(storage: Storage, item: int) -> LeaseLost:
-    return LeaseLost(
-        f'the lease on item {item} of queue "{storage.name}" ran out, so another worker may have '
-        "it. Nothing was changed. Leave the item; for long work, use `work`, `item.renew()` or a "
-        "longer `lease`."
-    )
 
 
 def look_up(storage: Storage, item: int) -> Row:

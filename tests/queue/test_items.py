@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 import socket
 
 import pytest
@@ -174,3 +175,19 @@ def test_purge_deletes_only_what_finished_long_ago(make, clock):
     assert queue.history().query("event == 'purged'")["status"].tolist() == ["2 items"]
     with pytest.raises(QueueError, match="no item 1"):
         queue.get(1)
+
+
+def test_an_item_in_hand_is_completed_after_the_settings_have_changed(make):
+    worker, operator = make(), make()
+    worker.add({"n": 1})
+    item = worker.next()
+    operator.pause()
+    item.complete("paid")
+    assert (item.state, operator.get(1).result) == ("completed", "paid")
+
+
+def test_a_queue_that_was_pickled_claims_at_its_first_use(make):
+    queue = make()
+    queue.add({"n": 1})
+    with pickle.loads(pickle.dumps(queue)) as copy:
+        assert copy.next().data == {"n": 1}
