@@ -102,6 +102,9 @@ class Adapter:
         """Whether nothing has been drawn from its generator since the import."""
         return False
 
+    def used_draws(self) -> object:
+        """Return what changes with NumPy's generator, but for the draws that it does not use."""
+
     # While it runs.
 
     def watch(self) -> None:

@@ -18,6 +18,7 @@ class VersionIndex:
         cell = Cell("", Source("", []), title="an earlier cell", position=-1)
         self.base = cell.result = Result(cell)  # holds what no known cell has made
         self.setters: list[Cell] = []  # the cells that changed a setting
+        self.settings_digests: dict[object, tuple[str, list[str]]] = {}  # by libraries and setters
         self.clearers: set[Cell] = set()  # those that have removed a folder
         self._writers: dict[Resource, list[Cell]] = {}  # by their results
         self._file_writers: dict[Resource, list[Cell]] = {}
@@ -75,6 +76,8 @@ class VersionIndex:
             self._table(resource)[resource].remove(cell)
         for resource in _written(result):
             self._table(resource).setdefault(resource, []).append(cell)
+        if cell in self.setters:
+            self.settings_digests.clear()
         self.setters = [other for other in self.setters if other is not cell]
         if result and any(resource.kind is Kind.SETTING for resource in result.outputs):
             self.setters.append(cell)

@@ -32,7 +32,7 @@ from flownb.values.info import NOTHING
 
 # Files and variables are traced as they are used, and the other settings change no result.
 _KEYED = frozenset({"decimal", "matplotlib", "numpy", "pandas", "sklearn"})
-_KEYED_AS_DETAILS = frozenset({"calendar", "csv", *NAMES})
+_KEYED_AS_DETAILS = frozenset({"calendar", "csv", *NAMES}) - _KEYED
 _TRAVELLING = _KEYED | _KEYED_AS_DETAILS | {"digits", "recursion"}
 _BLANK = digest_of(repr(""))  # of the state in which no figure is open
 _ASKS_LOGGER = ("level", "getEffectiveLevel", "isEnabledFor")
@@ -59,13 +59,19 @@ def settings_digest(cell: Cell, notebook: Notebook) -> str:
     reached = prediction.libraries | ({"matplotlib"} if prediction.plots else set())
     if not reached.isdisjoint(libraries.MAY_DRAW_FROM_NUMPY):
         reached |= {"numpy", "pandas"}
-    keyed = (reached & _KEYED) | {state.PATCHED.owner}
-    versions = sorted(settings_at(cell, notebook).items())
-    digests = sorted((hashed_name(r), v.digest) for r, v in versions if _library_of(r) in keyed)
-    keyed = (reached & _KEYED_AS_DETAILS) | {state.CONFIGURED.owner}
-    keyed |= set() if prediction.members.isdisjoint(_ASKS_LOGGER) else {"logging"}
-    details += [version.digest for r, version in versions if _library_of(r) in keyed]
-    return (digest_of(digests) if digests else "") + (as_details(*details) if details else "")
+    asks = () if prediction.members.isdisjoint(_ASKS_LOGGER) else ("logging",)
+    setters = sorted(index.setters, key=lambda setter: setter.position)
+    above = (setter.result for setter in setters if setter.position < cell.position)
+    known = (frozenset(reached & (_KEYED | _KEYED_AS_DETAILS)).union(asks), *above)
+    if known not in index.settings_digests:  # a library brings hundreds of settings
+        versions = sorted(settings_at(cell, notebook).items())
+        keyed = (reached & _KEYED) | {state.PATCHED.owner}
+        digests = sorted((hashed_name(r), v.digest) for r, v in versions if _library_of(r) in keyed)
+        keyed = (reached & _KEYED_AS_DETAILS) | {state.CONFIGURED.owner, *asks}
+        others = [version.digest for r, version in versions if _library_of(r) in keyed]
+        index.settings_digests[known] = digest_of(digests) if digests else "", others
+    digest, others = index.settings_digests[known]
+    return digest + (as_details(*details, *others) if details or others else "")
 
 
 def hidden_state(prediction: CellPrediction) -> list[Resource]:

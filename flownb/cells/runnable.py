@@ -37,6 +37,7 @@ from flownb.cells.staleness import (
 )
 from flownb.cells.validation import validate_files
 from flownb.engine.access import (
+    NUMPY_RANDOM,
     POLARS_RANDOM,
     Hazard,
     Kind,
@@ -365,6 +366,7 @@ class CellRunnable(Splittable):
         }:
             # If a cell that is known to draw ran meanwhile, the generator's moving is its doing.
             is_its_doing = generator in prediction.mutates or generator not in attempt.others_draw
+            is_its_doing &= not (generator == NUMPY_RANDOM and self.trace.only_wasted)
             drew = generator in prediction.generators or (generator in moved and is_its_doing)
             if drew and attempt.state.inputs.get(generator) is None:
                 self.trace.outside(Code.UNSEEDED(), external=False)

@@ -15,7 +15,7 @@ from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import Key, Part, value_digest
 from flownb.cache.portable import PortableKey, may_differ
 from flownb.cache.rules import ReusePolicy
-from flownb.engine.access import Resource, variable
+from flownb.engine.access import NUMPY_RANDOM, Resource, variable
 from flownb.engine.errors import TaskError
 from flownb.engine.events import Output
 from flownb.engine.reasons import Code, Reason
@@ -178,9 +178,9 @@ class FunctionRunnable(Splittable):
         self.validate_items()
         trace = self.trace
         for generator, before in self._generators.items():
-            if generator not in self._prediction.seeds and state.has_moved(
-                generator, before, state.get(generator)
-            ):
+            drew = state.has_moved(generator, before, state.get(generator))
+            drew &= not (generator == NUMPY_RANDOM and trace.only_wasted)
+            if drew and generator not in self._prediction.seeds:
                 trace.outside(Code.UNSEEDED(), external=False)
         if trace.snapshot and trace.snapshot.code is Code.CHANGES_GLOBAL:
             self._keys.forget_globals()

@@ -48,13 +48,16 @@ def _file_time(name: Resource) -> float:
 
 def homes_of(values: Iterable[object]) -> list[Global]:
     """Return the globals of local modules that are or hold one of these mutable objects."""
-    inert = ("fixed", "module", "definition")
-    wanted = {identity(value) for value in values if kind_of(value) not in inert}
+    inert, spaces = (
+        ("fixed", "module", "definition"),
+        _local_namespaces(tuple(sys.modules.values())),
+    )
+    wanted = spaces and {identity(value) for value in values if kind_of(value) not in inert}
     if not wanted:
         return []
     return [
         (space, name)
-        for space in _local_namespaces(tuple(sys.modules.values()))
+        for space in spaces
         for name, value in list(space.items())
         if not name.startswith("__") and not wanted.isdisjoint(map(identity, _nearby(value)))
     ]

@@ -64,6 +64,8 @@ class Trace:
     refuses_writes: bool = False
     refuses_outside: bool = False
     refusal: Reason | None = None
+    draws: object = None  # what the adapters said of NumPy's generator when the code began
+    only_wasted: bool = False  # whatever was drawn from it meanwhile went unused
     closed: bool = False
 
     @property
@@ -181,6 +183,10 @@ class Trace:
                     adapter(library).watch()
             except ImportError:  # the code may yet install it
                 self.outside(Code.USES_LIBRARY(library), external=False)
+        self.draws = self._used_draws()
+
+    def _used_draws(self) -> object:
+        return next(filter(None, (adapter(name).used_draws() for name in self.watched)), None)
 
     def write(self, path: str, *, keeps_content: bool = False) -> None:
         if path in self.writes:
@@ -208,6 +214,8 @@ class Trace:
     def close(self) -> None:
         """Note what the code has left behind, now that it has ended."""
         self.closed, self.barrier, self.on_look_up, self.members = True, None, None, ()
+        if self.draws:
+            self.only_wasted, self.draws = self.draws == self._used_draws(), None
         if self.stamps is not None:
             for path, before in suspects.changed(self.exposed, self.stamps):
                 if path not in self.writes:  # the program may have built on what was there

@@ -392,18 +392,13 @@ class AliasPacker(Packer):
         return self._tokens.get(identity(obj))
 
     def _refuse_if_inexact(self, obj: Any) -> None:
-        if libraries.is_a(type(obj), *libraries.SETTINGS_TYPES):
-            raise TypeError("a copy would no longer be the process's settings")
-        if libraries.is_a(type(obj), "argparse.Action"):
-            raise TypeError("its library tells some of its strings from copies, with `is`")
+        kind: Any = type(obj)
+        if problem := _inexact(kind):
+            raise TypeError(problem)
         if isinstance(obj, enum.EnumType) and id(obj) not in self._known and is_copied(obj):
             members: Iterable[Any] = obj
             if any(name[0] != "_" for member in members for name in vars(member)):
                 raise TypeError("its members have attributes that a copy would lack")
-        if issubclass(type(obj), MappingView | memoryview) or libraries.is_a(
-            type(obj), "numpy.memmap", "numpy.void"
-        ):
-            raise TypeError("a copy would no longer follow what it is a view of")
         if isinstance(obj, type) and id(obj) not in self._known and _has_creation_hook(obj):
             raise TypeError(f"making the class {obj.__name__} again would run other code")
         if libraries.is_made_at_run_time(type(obj)):
@@ -426,6 +421,19 @@ class AliasPacker(Packer):
         if self._is_exact and identity(obj) in self._arrays and _has_gaps(obj):
             return _with_gaps, (obj.copy(), *_layout(obj))
         return super().reduce(obj)
+
+
+@lru_cache(maxsize=1024)
+def _inexact(kind: type) -> str:
+    """Return why no copy could stand in for an instance."""
+    if libraries.is_a(kind, *libraries.SETTINGS_TYPES):
+        return "a copy would no longer be the process's settings"
+    if libraries.is_a(kind, "argparse.Action"):
+        return "its library tells some of its strings from copies, with `is`"
+    is_view = issubclass(kind, MappingView | memoryview)
+    if is_view or libraries.is_a(kind, "numpy.memmap", "numpy.void"):
+        return "a copy would no longer follow what it is a view of"
+    return ""
 
 
 def _has_gaps(array: Any) -> bool:

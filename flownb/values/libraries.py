@@ -27,7 +27,7 @@ SELF_CONTAINED = frozenset(
     "IPython PIL altair annotated_types arch attr attrs bs4 cloudpickle cycler dateutil dotenv "
     "flownb imblearn jinja2 joblib lightgbm markupsafe matplotlib matplotlib_inline mpl_toolkits "
     "narwhals networkx numba numpy openpyxl packaging pandas patsy plotly _plotly_utils pydantic "
-    "pydantic_core pylab pytz regex scipy seaborn shapely skimage sklearn statsmodels sympy "
+    "pydantic_core pylab pytz regex scipy seaborn shapely skimage statsmodels sympy "
     "tabulate toolz tqdm typing_extensions uarray vega_datasets xgboost xlsxwriter yaml".split()
 )
 """Their results follow from their arguments, and from files and sockets that can be watched.

@@ -391,3 +391,18 @@ def test_partials_of_one_function_differ_by_their_constants():
         ["reused", "done", "done", "done", "reused"],
         "its arguments changed",
     )
+
+
+@pytest.mark.parametrize(
+    ("selection", "also", "again"),
+    [("cyclic", 0, "reused"), ("random", 0, "done"), ("cyclic", 1, "done")],
+)
+def test_only_a_seed_that_goes_unused_is_no_unseeded_draw(selection, also, again):
+    def t():
+        from sklearn.linear_model import Lasso
+
+        frame = pd.DataFrame({"x": [0.0, 1.0]})
+        frame = frame.sample(frac=1) if also else frame
+        return Lasso(0.1, selection=selection).fit(frame, frame.x).coef_
+
+    assert [states(flow_of(t).run())["t"] for _ in range(2)] == ["done", again]
