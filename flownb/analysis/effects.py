@@ -362,4 +362,4 @@ def configures_client(call: Call) -> bool:
     """Whether a method call changes a client itself, as opposed to sending something through it."""
     if len(call.chain) > 2 and call.name in CHANGES_CONTAINER:
         return True
-    return call.name == "close" or (call.name == "submit" and call.discarded)
+    return call.name in ("close", "shutdown") or (call.name == "submit" and call.discarded)

@@ -100,6 +100,8 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         if not prediction.access.writes.isdisjoint(map(variable, own)):  # it changes its element
             prediction.access.may_write.update(map(variable, collection.names.reads))
 
+    if "stdin" in prediction.members and "sys" in prediction.libraries:
+        prediction.settings.add("sys.stdin")  # reading moves it on, if a cell has put text there
     opaque = source.opaque or (prediction.opaque and f"`{prediction.opaque}`")
     if opaque and cell.name:  # it depends on everything. For a plain cell, that is left open.
         above = (name for upper in notebook.cells[: cell.position] for name in upper.bound_names)

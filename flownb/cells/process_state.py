@@ -35,7 +35,9 @@ _KEYED = frozenset({"decimal", "matplotlib", "numpy", "pandas", "sklearn"})
 _KEYED_AS_DETAILS = frozenset({"calendar", "csv", *NAMES}) - _KEYED
 _TRAVELLING = _KEYED | _KEYED_AS_DETAILS | {"digits", "recursion"}
 _BLANK = digest_of(repr(""))  # of the state in which no figure is open
-_ASKS_LOGGER = ("level", "getEffectiveLevel", "isEnabledFor")
+_ASKED_BY = dict.fromkeys(("level", "getEffectiveLevel", "isEnabledFor"), "logging") | {
+    "stdin": "stdin"
+}
 
 
 def settings_at(cell: Cell | None, notebook: Notebook) -> dict[Resource, CellVersion]:
@@ -59,7 +61,7 @@ def settings_digest(cell: Cell, notebook: Notebook) -> str:
     reached = prediction.libraries | ({"matplotlib"} if prediction.plots else set())
     if not reached.isdisjoint(libraries.MAY_DRAW_FROM_NUMPY):
         reached |= {"numpy", "pandas"}
-    asks = () if prediction.members.isdisjoint(_ASKS_LOGGER) else ("logging",)
+    asks = {_ASKED_BY[member] for member in prediction.members & _ASKED_BY.keys()}
     setters = sorted(index.setters, key=lambda setter: setter.position)
     above = (setter.result for setter in setters if setter.position < cell.position)
     known = (frozenset(reached & (_KEYED | _KEYED_AS_DETAILS)).union(asks), *above)

@@ -135,9 +135,8 @@ def outside_effect(cell: Cell, notebook: Notebook) -> Reason | None:
     trace = cell.result.trace
     if code_of(trace.external) is Code.APPENDS:
         return None if is_repeatable(trace, cell, notebook.index) else trace.external
-    in_memory = trace.in_memory or any(
-        v and v.in_memory_database for v in cell.result.inputs.values()
-    )
+    versions = (*cell.result.inputs.values(), *cell.result.outputs.values())
+    in_memory = trace.in_memory or any(v and v.in_memory_database for v in versions)
     prediction = predict(cell, notebook)
     harmless = {
         Resource(Kind.SERVICE, name) for name in libraries.unknown_among(prediction.libraries)

@@ -28,23 +28,39 @@ from flownb.tracing.pyplot import pyplot_lock
 from flownb.tracing.trace import Trace
 
 
+class _VariableChecker:
+    """Keeps IPython from taking `run(3)` for a magic while the notebook's `run` is yet to come."""
+
+    enabled, priority = True, 650  # just ahead of IPython's check for a magic without its `%`
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def check(self, line: Any) -> Any:
+        is_variable = self._session.notebook.index.binders(line.ifun.partition(".")[0])
+        return self._session.shell.prefilter_manager.handlers["normal"] if is_variable else None
+
+
 class ShellHooks:
     def __init__(self, session: Session) -> None:
         self._session, self._shell = session, session.shell
         self._original = self._shell.run_ast_nodes
         self._every_cell = EveryCell(session)
+        self._checker = _VariableChecker(session)
         self._inside = self._removed = False
         self._figure_flusher: Any = None
 
     def install(self) -> None:
         self._patches = patches.around_cells(self._shell, self._run_ast_nodes)
         self._shell.input_transformers_cleanup.append(_lift_task_line)
+        self._shell.prefilter_manager.register_checker(self._checker)
         self._shell.events.register("post_run_cell", self._on_idle)
 
     def remove(self) -> None:
         self._patches.undo()
         self._every_cell.close()
         self._shell.input_transformers_cleanup.remove(_lift_task_line)
+        self._shell.prefilter_manager.unregister_checker(self._checker)
         self._shell.events.unregister("post_run_cell", self._on_idle)
         self._removed = True
         self._guard_figures()

@@ -162,14 +162,18 @@ class Router:
     # A property, because IPython replaces and later restores the `write` of whatever it finds.
     @property
     def write(self) -> Callable[[str], int]:
-        attempt = current.get()
-        if attempt is None or (attempt.over and attempt.is_live):  # its thread has outlasted it
-            return self.real.write
-        return partial(printer(attempt).write, self._name)
+        return self.real.write if current.get() is None else self._write
 
     @write.setter
     def write(self, replacement: Callable[[str], int]) -> None:
         self.real.write = replacement  # type: ignore[method-assign]
+
+    def _write(self, text: str) -> int:
+        """A `csv.writer` keeps this method, so the task is looked up at each call."""
+        attempt = current.get()
+        if attempt is None or (attempt.over and attempt.is_live):  # its thread has outlasted it
+            return self.real.write(text)
+        return printer(attempt).write(self._name, text)
 
     def writelines(self, lines: Any) -> None:
         self.write("".join(lines))

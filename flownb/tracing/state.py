@@ -1,5 +1,6 @@
 """Process state as resources with get, put and digest: settings, generators and module globals."""
 
+import io
 import os
 import pkgutil
 import sys
@@ -86,6 +87,11 @@ _GROUPS = {
     "calendar": _single("calendar", "firstweekday", "setfirstweekday"),
     "locale": SettingGroup(
         "locale", lambda m: {"": m.setlocale(m.LC_ALL)}, lambda m, _, v: m.setlocale(m.LC_ALL, v)
+    ),
+    "stdin": SettingGroup(
+        "sys",
+        lambda sys: {"": sys.stdin.tell()} if isinstance(sys.stdin, io.StringIO) else {},
+        lambda sys, _, place: isinstance(sys.stdin, io.StringIO) and sys.stdin.seek(place),
     ),
     "logging": SettingGroup("logging", _loggers, _put_logger),
     "os.environ": SettingGroup("os", lambda os: dict(os.environ), _put_variable),

@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import pickle
+import re
 import sys
 import types
 import weakref
@@ -32,6 +33,7 @@ identity = object.__hash__
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
 _SKIP, _PASS, _CONTAINER, _OTHER = range(4)
 _PLAIN_METACLASSES = ("builtins", "abc", "enum", "typing")
+_PYTHONS = re.compile(r"__.*|_\w+_|_abc_impl|_field_defaults")  # among the members of a class
 _CODE = ("ufunc", "Dispatcher", "_lru_cache_wrapper", "_descriptor")
 _NO_PART_OF_A_VALUE = (
     type,
@@ -72,7 +74,7 @@ class Walk:
     def _descend(self, value: object) -> None:
         level, passed, found = [value], dict[int, Any](), self._found
         if isinstance(value, type) and libraries.is_local(value.__module__):
-            level = [member for name, member in vars(value).items() if not name.startswith("_")]
+            level = [member for name, member in vars(value).items() if not _PYTHONS.fullmatch(name)]
         elif isinstance(value, type):
             level = _held_by_class(value)
         while level:

@@ -2,7 +2,7 @@
 
 import enum
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -73,7 +73,7 @@ def kind_of(value: Any) -> str:
         return "fixed"
     if isinstance(value, ModuleType):
         return "module"
-    if kind is BuiltinMethodType and isinstance(value.__self__, Collection):
+    if kind is BuiltinMethodType and isinstance(value.__self__, Collection | Iterator):
         return "definition" if is_fixed(value.__self__) else "object"  # such as `seen.add`
     if isinstance(value, (*DEFINITIONS, BuiltinMethodType)) or libraries.is_a(kind, "numpy.ufunc"):
         return "definition"

@@ -92,3 +92,19 @@ def test_same_answer_as_plain_ipython(seed, new_process):
         kernels += [[]] * ("restart" in step[0])
         kernels[-1].append(step)
     assert [each for own in kernels for each in new_process(in_one_kernel, own)] == wanted
+
+
+def last_printed(cells):
+    return started(cells).run_all().printed
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["import csv, sys; rows = csv.writer(sys.stdout)", "rows.writerow([6]);"],
+        ["def run(n): print(2 * n)", "run(3)"],
+    ],
+    ids=["a stream that was kept", "a function with the name of a magic"],
+)
+def test_output_comes_also_after_a_restart(cells, new_process):
+    assert [new_process(last_printed, cells).strip() for _ in range(2)] == ["6", "6"]
