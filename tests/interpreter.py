@@ -3,6 +3,7 @@
 Each call is forked from a server that has the slow imports behind it.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -12,6 +13,8 @@ from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+PRELOADED = ["pandas", "pytest", "tests.notebook", "flownb.ipython.extension"]
+PRELOADED += [f"flownb.views.{name}" for name in ("dashboard", "display", "status")]
 
 
 class Interpreter:
@@ -48,8 +51,9 @@ def answer(folder, store, request):
 
 
 def serve():
-    for name in ("pandas", "pytest", "tests.notebook", "flownb.ipython.extension", *sys.argv[1:]):
+    for name in (*PRELOADED, *sys.argv[1:]):
         import_module(name)
+    gc.freeze()  # or each child's collector would copy all of this memory
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
