@@ -424,6 +424,8 @@ class _Summarizer(ast.NodeVisitor):
                 self.summary.compared.update(link.root for link in receiver)
             if name in ("append", "extend", "insert", "add", "update", "setdefault"):
                 self._holds(func.value, passed)
+        if name.startswith("getsource"):  # which tells two texts of the same code apart
+            self.summary.compared.update(link.root for link in passed)
         if name in ("import_module", "__import__") and isinstance(given.get(0), ast.Constant):
             self.summary.dynamic_imports.add(str(getattr(given[0], "value", "")))
         if name in ("sql", "eval", "evaluate") and isinstance(given.get(0), ast.Constant):

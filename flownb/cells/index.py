@@ -24,8 +24,8 @@ class VersionIndex:
         self._file_writers: dict[Resource, list[Cell]] = {}
         self._binders: dict[str, list[Cell]] = {}  # by their source
         self._caching: set[Cell] = set()  # the cells that define a cached function
-        self.bases: set[str] = set()  # the variables from which cells derive classes
-        self.lists_subclasses = False  # some cell does
+        self._bases: set[str] = set()  # the variables from which cells derive classes
+        self.inspects = False  # some cell asks a definition for its subclasses or its source
         self._unlinked: dict[Result, None] = {}
         self.compared: set[str] = set()  # the names that cells compare with `is`, and their aliases
 
@@ -45,9 +45,9 @@ class VersionIndex:
             self._binders.setdefault(name, []).append(cell)
         self._caching.update([cell] * bool(cell.source.cached))
         todo = [*cell.source.summary.compared, *self.compared.intersection(cell.bound_names)]
-        self.bases.update(cell.source.bases)
-        self.lists_subclasses |= "__subclasses__" in cell.source.text
-        todo += [*self._remembering(), *(self.bases if self.lists_subclasses else ())]
+        self._bases.update(cell.source.bases)
+        self.inspects |= "__subclasses__" in cell.source.text or "getsource" in cell.source.text
+        todo += [*self._remembering(), *(self._bases if self.inspects else ())]
         for name in todo:  # grows
             self.compared.add(name)
             links = (k for c in self.binders(name) for k in c.source.summary.derives.get(name, ()))

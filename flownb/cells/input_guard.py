@@ -8,7 +8,7 @@ from typing import Any
 
 from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.notebook import Notebook
-from flownb.cells.prediction import predict
+from flownb.cells.prediction import keeps_subclasses, predict
 from flownb.engine.access import Kind, Resource, of_kind
 from flownb.flow.version import Lost, family
 from flownb.tracing.files import log_buffers
@@ -40,7 +40,7 @@ class InputGuard:
             return
         self.values[resource] = value
         kind, may_change = version.info.kind, resource in self.prediction.mutates
-        is_handle = kind in ("client", "signal")
+        is_handle = kind in ("client", "signal") or (may_change and keeps_subclasses(version))
         if not (is_mutable(version) or (may_change and is_handle)) or self.cell.shares(resource):
             return
         if watch or version.is_hashed or is_handle or kind in ("definition", "flat"):
@@ -50,7 +50,7 @@ class InputGuard:
                 or is_handle
                 or self.prediction.spawns  # its threads may have yet to get there
                 or found.traits.keys() & {"opaque", "figure"}
-                or (kind == "definition" and ("cache" in found.traits or version.is_marker))
+                or (kind == "definition" and "cache" in found.traits)
                 or ("iterator" in found.traits and found.blind)
             )
             self._before[resource] = (found.digest, not is_hidden)

@@ -3,7 +3,7 @@
 A stored copy of one is another object. So a marker, and whatever holds it, is not stored, and has
 a digest that no other execution has: all that reads it runs again with the very same object. A
 cached function is one too, if a cell asks for its `cache_info` or gives it another global.
-So is a base class, if a cell lists `__subclasses__()`.
+So is a base class, if a cell lists `__subclasses__()`, and whatever a cell gives to `getsource`.
 """
 
 import ast
@@ -34,8 +34,9 @@ def foresee(texts: Iterable[str], index: VersionIndex) -> None:
 
 def missed(result: Result, index: VersionIndex) -> Reason | None:
     """Return why a result will not do, if it was made before any cell compared its marker."""
+    is_retyped = index.inspects and result.source and result.source.text != result.cell.source.text
     for version in result.outputs.values() if index.compared else ():
-        if _is_unmarked(version, index):
+        if _is_unmarked(version, index) or (version.is_marker and is_retyped):
             return Code.COMPARED_BY_IDENTITY(version.name)
     return None
 
@@ -45,8 +46,8 @@ def _is_unmarked(version: CellVersion, index: VersionIndex) -> bool:
     is_compared = version.name in index.compared and version.resource.is_variable
     if not is_compared or version.is_marker:
         return False
-    is_base = index.lists_subclasses and version.name in index.bases and version.info.definitions
-    return bool(is_base) or isinstance(version.info.value, _MARKERS)
+    is_inspected = index.inspects and version.info.kind == "definition" and version.info.definitions
+    return bool(is_inspected) or isinstance(version.info.value, _MARKERS)
 
 
 def mark(result: Result, index: VersionIndex) -> None:

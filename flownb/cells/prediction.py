@@ -11,7 +11,7 @@ from flownb.adapters import adapter
 from flownb.analysis.effects import HARMLESS, LOGS, OUTSIDE_READ, Prediction
 from flownb.analysis.predictor import Lookup, predict_cell
 from flownb.analysis.unknown import add_listed_files, finishes_a_file
-from flownb.cells.cell import Cell, CellPrediction
+from flownb.cells.cell import Cell, CellPrediction, CellVersion
 from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
 from flownb.engine.access import (
@@ -347,9 +347,8 @@ def _add_mutations(prediction: CellPrediction, cell: Cell, notebook: Notebook) -
             version.info.libraries
         ) and version.info.kind in ("object", "data"):
             access.may_write.add(resource)
-        is_counted = version.is_marker and (
-            "cache" in version.info.traits or resource.name in cell.source.bases
-        )
+        is_counted = version.is_marker and "cache" in version.info.traits
+        is_counted |= resource.name in cell.source.bases and keeps_subclasses(version)
         if (
             is_counted
             or version.open_files
@@ -362,6 +361,14 @@ def _add_mutations(prediction: CellPrediction, cell: Cell, notebook: Notebook) -
     if prediction.plots and keeps_figures():
         access.writes.add(FIGURES)
     prediction.mutates = {resource for resource in access.changes if resource.kind in _IN_PLACE}
+
+
+def keeps_subclasses(version: CellVersion) -> bool:
+    """Whether deriving from a class changes it in a way that no hash shows, as with an ORM's."""
+    maker = libraries.library_of(type(version.info.value))
+    is_imported = version.name in version.origin.cell.source.summary.imports
+    is_own = maker and not (is_imported or libraries.is_self_contained(maker))
+    return version.info.kind == "definition" and bool(version.is_marker or is_own)
 
 
 def _complete_access(prediction: CellPrediction, cell: Cell) -> None:
