@@ -1,5 +1,6 @@
 """scikit-learn: solvers that take a seed from NumPy's generator, and then do not use it."""
 
+import ctypes
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ def _is_cyclic(names: Mapping[str, Any]) -> bool:
     return "cyclic" in (names.get("selection"), getattr(names.get("self"), "selection", ""))
 
 
+_MT19937_BYTES = 625 * 4  # its words, and its place among them
 _HOMES = ("sklearn.utils.validation", "sklearn.utils")  # from which later imports take it
 # By module: whether the function that asks for a generator, going by its variables, wastes a draw.
 _WASTES: dict[str, Callable[[Mapping[str, Any]], bool]] = {
@@ -72,8 +74,11 @@ class Sklearn(Adapter):
 
 
 def _state() -> object:
-    _, keys, *rest = import_module("numpy.random").get_state()
-    return keys.tobytes(), rest
+    """NumPy takes 40 µs to copy its state out, and a solver may draw 10,000 times."""
+    bits = import_module("numpy.random").get_bit_generator()
+    if type(bits).__name__ != "MT19937":
+        return object()
+    return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
 
 
 ADAPTER = Sklearn()

@@ -180,6 +180,8 @@ def _givers(cell: Cell, notebook: Notebook) -> dict[Cell, list[Resource]]:
             # One that changed the value in place has the one before among its own givers.
             result = upper.result
             mutated = result and resource in result.outputs and resource in result.inputs
+            if result and mutated and resource.is_variable:  # not one that only may assign it
+                mutated = resource in result.mutated or resource in predict(upper, notebook).inputs
             if mutated or (resource.is_variable and resource.name in sure):
                 break
     for setter in notebook.index.setters:

@@ -15,6 +15,7 @@ from tests.proof.test_cases import CASES
 
 FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:15").split(":"))
 SAMPLE = [c for c in CASES if "%%task" in c["cells"] and "--" not in c["cells"].replace("---", "")]
+SAMPLE = [case for case in SAMPLE if case.get("every_cell", True)]
 SAMPLE = SAMPLE if "FLOWNB_EXAMPLES" in os.environ else SAMPLE[::10]
 
 
@@ -49,7 +50,7 @@ def shown_after_an_edit(case):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if "every_cell" in case], ids=lambda case: case["name"]
+    "case", [case for case in CASES if case.get("every_cell")], ids=lambda case: case["name"]
 )
 def test_case_edited_in_one_kernel(case, new_process):
     assert new_process(shown_after_an_edit, case) == case["then"]
