@@ -24,7 +24,7 @@ from flownb.engine.access import (
     url,
 )
 from flownb.engine.reasons import Code, Reason
-from flownb.values import bytecode, libraries
+from flownb.values import bytecode, held, libraries
 from flownb.values.info import ValueInfo
 
 ArgumentText = Callable[[int | str], str | None]
@@ -43,14 +43,17 @@ class Prediction:
     native: Access = field(default_factory=Access)  # files that compiled code opens, unaudited
     cached_files: set[str] = field(default_factory=set)  # that its cached functions read
     suspects: dict[str, bool] = field(default_factory=dict)  # as in `Trace`
+    logs: set[str] = field(default_factory=set)  # the files that it has loggers write to
     given_files: set[str] = field(default_factory=set)  # to objects, which may write them later
     acts_on: set[Resource] = field(default_factory=set)  # services, in a way that may do harm twice
     may_sample: bool = False  # from NumPy's generator, inside a library
-    # It may change a library's state in three ways, each named by the call or attribute:
+    # It may change a library's state in these ways, each named by the call or attribute:
     settings: set[str] = field(default_factory=set)  # that `tracing.state` can read back
     patches: set[str] = field(default_factory=set)  # that it cannot
     procedures: set[str] = field(default_factory=set)  # calls that seem to have no other purpose
     setters: set[str] = field(default_factory=set)  # of an unknown library's options
+    held: dict[str, Any] = field(default_factory=dict)  # its own objects, which may be changed
+    registers: set[str] = field(default_factory=set)  # unknown libraries that it gives a subclass
     leaves_code: bool = False  # with a library, as far as such a call is given more than constants
     members: set[str] = field(default_factory=set)  # as in `Summary`, of all code within reach
     asks: str = ""  # a call whose answer depends on all that has happened before
@@ -79,7 +82,8 @@ class Prediction:
 
     @property
     def library_changes(self) -> set[str]:
-        return self.settings | self.patches | self.procedures | self.setters
+        calls = self.procedures | self.setters | self.registers
+        return self.settings | self.patches | calls | self.held.keys()
 
     def changes_library(self, dotted: str) -> None:
         (self.settings if READ_BACK.search(dotted) else self.patches).add(dotted)
@@ -151,7 +155,9 @@ NO_STATE = _words(
     "IPython _thread asyncio builtins concurrent flownb http logging os pathlib posix random "
     "shutil sys threading time unittest urllib"
 )
-SETS = re.compile(r"(add|disable|enable|init|register|set|unregister)_|register$")
+SETS = re.compile(
+    r"(add|init|set|use)_|(activate|configure|disable|enable|install|(un)?register)(_|$)"
+)
 READS_THE_NOTEBOOK = re.compile(r"doctest\.\w+|unittest\.main.*|timeit\.(timeit|repeat)")
 SEEDS_ITSELF = _words(
     "default_rng RandomState Random SeedSequence PCG64 MT19937 Philox SFC64 Sobol Halton "
@@ -181,6 +187,10 @@ def library_call(
         prediction.is_snapshot(Code.IMPORTS_BY_NAME())
     if CHANGES_SETTING.fullmatch(dotted):
         prediction.changes_library(dotted)
+    elif library not in NO_STATE and is_for_effect(call):
+        prediction.held |= held.objects_at([dotted.rpartition(".")[0]])
+    if library == "logging" and (name == "basicConfig" or name.endswith("FileHandler")):
+        prediction.logs.update(filter(None, [text("filename") or text(0)]))
     if dotted.startswith("sqlite3.") and name == "connect":
         prediction.thread_bound = "Connection"
     if name == "create_engine" and libraries.IN_MEMORY_URL.match(text(0) or ""):
@@ -202,6 +212,11 @@ def library_call(
         prediction.is_snapshot(Code.CALLS(dotted))
     elif RUNS_A_PROGRAM.fullmatch(dotted):
         (prediction.access.writes if call.discarded else prediction.access.reads).add(file("*"))
+
+
+def is_for_effect(call: Call) -> bool:
+    is_dropped = call.discarded and not READ_ONLY_METHOD.fullmatch(call.name)
+    return is_dropped or call.name in CHANGES_CONTAINER
 
 
 def method_call(prediction: Prediction, call: Call) -> None:
@@ -274,7 +289,7 @@ def file_call(
     """Add the files that a library's function uses or, with no `library`, that a method does."""
     native = library in libraries.READS_FILES_IN_C or adapter(library).reads_files_in_c
     native |= ("parquet" in name and library != "duckdb") or name == "save_model"
-    native |= (library, name) == ("torch", "save")
+    native |= (library, name) == ("torch", "save") or library == "linecache"
     if not library and name.startswith(("write_", "sink_")):
         native |= name not in ("write_text", "write_bytes")
     if native and RECEIVER in call.texts:  # a name that was imported may be the unwrapped function
@@ -330,6 +345,12 @@ def changes_any_argument(call: Call, dotted: str) -> bool:
     sends = OUTSIDE_READ.fullmatch(call.name) or OUTSIDE_WRITE.fullmatch(call.name)
     is_known = libraries.is_self_contained(dotted.partition(".")[0])
     return call.discarded and not (is_known or sends)
+
+
+def works_in_place(call: Call, text: ArgumentText) -> bool:
+    """Whether a keyword lets the call overwrite what it is given."""
+    allowing = (k for k in call.arguments if str(k).startswith(("overwrite", "inplace")))
+    return text("copy") == "False" or any(text(keyword) != "False" for keyword in allowing)
 
 
 def changes_first_argument(call: Call, dotted: str) -> bool:

@@ -91,6 +91,8 @@ def file_uses(
         uses = [("read", "*" if name in _LISTS else f"{text(-1)}/" * (not library) + str(first))]
     elif name in _WRITES_LAST or (library, name) == ("torch", "save"):
         uses = [("write", text(1))]
+    elif library == "linecache":
+        uses = [("read", first)]
     elif name in _SYSTEM_WRITES and library in ("os", "shutil"):
         tree = "tree" in name
         uses = [("write", "*" if tree else first), ("write", text(1))]

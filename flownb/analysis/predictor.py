@@ -33,7 +33,7 @@ from flownb.engine.access import (
     variable,
 )
 from flownb.engine.reasons import Code
-from flownb.values import bytecode, libraries
+from flownb.values import bytecode, held, libraries
 from flownb.values.info import NOTHING, UNKNOWN, ValueInfo, acts_as, describe
 
 Lookup = Callable[[str], ValueInfo]
@@ -493,6 +493,8 @@ class _Predictor:
                     self.prediction.settings.add(dotted)
                 else:
                     self.prediction.changes_library(dotted)
+                    if dotted in self.prediction.patches and not dotted.startswith("sys."):
+                        self.prediction.held |= held.objects_at([dotted])
         elif effects.ONLY_SHOWS.search(info.traits.get("signal", "")):
             return
         elif info.kind in ("client", "signal") and ref.resource and ref.relation == SAME:
@@ -526,6 +528,12 @@ class _Predictor:
         if site.dotted and place != RECEIVER and unknown.may_change(site.dotted, ref.info):
             self._change(ref, sure=False)
         if place == 0 and not use.link.depth and effects.changes_first_argument(call, site.dotted):
+            self._change(ref, sure=False)
+        if (
+            site.dotted
+            and place != RECEIVER
+            and effects.works_in_place(call, self._text(call, scope))
+        ):
             self._change(ref, sure=False)
         if place == "out":
             self._change(ref, sure=True)

@@ -370,9 +370,18 @@ class _Summarizer(ast.NodeVisitor):
         inside = summarize(node.body, _parameters(node.args))
         self.summary.defines[node.name] = {"": inside}
         self.summary.compared |= inside.compared - {*inside.parameters, *inside.derives}
-        for part in [*node.decorator_list, *node.args.defaults]:
+        self._decorate(node)
+        for part in node.args.defaults:
             self.visit(part)
         return NONE
+
+    def _decorate(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
+        for decorator in node.decorator_list:
+            chain = _chain(getattr(decorator, "func", decorator))
+            if chain and "register" in chain[-1]:  # which leaves the definition with its library
+                given: list[ast.expr] = [ast.Name(node.name, ast.Load())]
+                self.visit(ast.Expr(ast.Call(getattr(decorator, "func", decorator), given, [])))
+            self.visit(decorator)
 
     visit_AsyncFunctionDef = visit_FunctionDef
 
@@ -384,7 +393,8 @@ class _Summarizer(ast.NodeVisitor):
         self.summary.compared |= inside.compared
         self.summary.words |= inside.words
         self.summary.clock_uses += inside.clock_uses
-        for part in [*node.decorator_list, *node.bases]:
+        self._decorate(node)
+        for part in node.bases:
             self.visit(part)
         return NONE
 

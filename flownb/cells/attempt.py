@@ -195,12 +195,16 @@ class CellAttempt(InputGuard):
         """Put the process and the namespace in the state that the cell should find."""
         cell, prediction = self.cell, self.prediction
         self.start_trace(expected_trace(self.key, prediction))
+        if call := process_state.lingering_call(cell, self.notebook):
+            self.trace.snapshot = Code.LINGERS(call)
         if self.source.opaque:
             self.trace.outside(Code.USES(self.source.opaque), external=False)
         if self.lane not in REMOTE and not (cell.each or self._is_bare):
             self.trace.on_look_up = self._check_names
         self.state.start()
         self._lend()
+        if self.lane not in REMOTE:
+            self._hand_over()
         self._clear_stale_caches()
         if self.lane in REMOTE:
             thread_settings = process_state.library_settings(cell, self.notebook)
@@ -268,6 +272,15 @@ class CellAttempt(InputGuard):
             self._own |= {name: space.values[name] for name in _ENVIRONMENT if name in space.values}
         else:
             self._own = {name: v for name, v in self._own.items() if name not in self._globals}
+
+    def _hand_over(self) -> None:
+        """Leave the cell's own variable as the only holder of an object that it frees."""
+        space = self.notebook.namespace
+        for resource in self.prediction.frees:
+            if resource.name in self._own:
+                space.values.pop(resource.name, None)
+            space.displaced[resource.name] = NOTHING
+        self.let_go()
 
     def collection(self) -> Any:
         assert self.cell.each is not None
@@ -387,7 +400,7 @@ class CellAttempt(InputGuard):
         if self._is_bare:
             old = self._namespace_before
             differ = [n for n in [*real, *old] if real.get(n, NOTHING) is not old.get(n, NOTHING)]
-            for name in [*differ, *names.sure]:
+            for name in [*differ, *names.sure, *sorted(self.source.star_imported)]:
                 if not space.is_the_shells(name):
                     found[name] = real.get(name, NOTHING)
                     space.displaced.setdefault(name, old.get(name, NOTHING))

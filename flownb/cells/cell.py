@@ -76,6 +76,7 @@ class CellPrediction(Prediction):
     item_inputs: set[Resource] = field(default_factory=set)  # those of an `--each` cell's body
     outputs: set[Resource] = field(default_factory=set)  # of which it may leave a new version
     mutates: set[Resource] = field(default_factory=set)  # variables and process state, in place
+    frees: set[Resource] = field(default_factory=set)  # objects whose end other code notices
     namespace: set[str] = field(default_factory=set)  # must be in the real one while it runs
     consulted: set[Resource] = field(default_factory=set)  # the prediction rests on their values
     open_files: set[str] = field(default_factory=set)  # that it may write through an input
@@ -182,6 +183,7 @@ class Cell:
     seen_in_sql: set[str] = field(default_factory=set)  # the same, of the frames that it reads
     follows: dict["Cell", Reason] = field(default_factory=dict)  # order found at run time
     executed_at: float = 0.0
+    made_at: float = 0.0  # when its last result was, even if that has been dropped
     holds_since: float = 0.0  # the kernel keeps the snapshots that were taken from then on
     executions: int = 0
     failed_item: int = 0

@@ -26,6 +26,9 @@ class VersionIndex:
         self._caching: set[Cell] = set()  # the cells that define a cached function
         self._bases: set[str] = set()  # the variables from which cells derive classes
         self.inspects = False  # some cell asks a definition for its subclasses or its source
+        self.logs: set[str] = set()  # the files that cells are to log to
+        self.is_log_read = False
+        self.sees_freeing = False  # some cell has a weak reference or a `__del__`
         self._unlinked: dict[Result, None] = {}
         self.compared: set[str] = set()  # the names that cells compare with `is`, and their aliases
 
@@ -43,8 +46,10 @@ class VersionIndex:
     def add_source(self, cell: Cell) -> None:
         for name in cell.bound_names:
             self._binders.setdefault(name, []).append(cell)
-        self._caching.update([cell] * bool(cell.source.cached))
+        if cell.source.cached:
+            self._caching.add(cell)
         todo = [*cell.source.summary.compared, *self.compared.intersection(cell.bound_names)]
+        self.sees_freeing |= cell.source.sees_freeing
         self._bases.update(cell.source.bases)
         self.inspects |= "__subclasses__" in cell.source.text or "getsource" in cell.source.text
         todo += [*self._remembering(), *(self._bases if self.inspects else ())]

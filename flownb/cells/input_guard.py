@@ -1,9 +1,15 @@
 """A cell's inputs while it runs, and what it turns out to have changed in place."""
 
-import io
+import glob
+import os
+import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
+from itertools import chain
+from os import PathLike
+from types import ModuleType
 from typing import Any
 
 from flownb.cells.cell import Cell, CellVersion, Result
@@ -12,13 +18,18 @@ from flownb.cells.prediction import keeps_subclasses, predict
 from flownb.engine.access import Kind, Resource, of_kind
 from flownb.flow.version import Lost, family
 from flownb.tracing.files import log_buffers
+from flownb.tracing.module_globals import homes_of
+from flownb.tracing.patches import replaced_streams
 from flownb.tracing.trace import Trace
-from flownb.values import libraries
-from flownb.values.aliases import Walk
+from flownb.values import held, libraries
+from flownb.values.aliases import Walk, remembered_by
 from flownb.values.fingerprint import digest_again
 from flownb.values.info import NOTHING, kind_of
 
 MAX_HASHED_BY_PLAIN_CELL = 1 << 20  # bytes; it should not pay for hashing the files that it reads
+MAX_COMMAND = 10_000  # characters
+_WORDS = re.compile(r"[^\s\0'\"<>|;&=()]+")
+_FREED = object()
 
 
 class InputGuard:
@@ -61,20 +72,43 @@ class InputGuard:
         elif may_change:
             self._presumed.add(resource)
 
+    def let_go(self) -> None:
+        """Stop holding the objects that the cell is to free, if other code would notice."""
+        for resource in self.prediction.frees & self.values.keys():
+            if version := self.inputs[resource]:
+                version.digest = version.digest
+                version.hold(_FREED)  # until it is released, with all that the cell has changed
+            self.values[resource] = _FREED
+            self._presumed.update(self.values.keys() & self.prediction.mutates)
+
     def start_trace(self, trace: Trace) -> None:
         self.trace, trace.members = trace, self.prediction.members
+        if not self.cell.name:
+            trace.max_hashed = MAX_HASHED_BY_PLAIN_CELL
         for path in self.prediction.open_files:
             trace.write(path)
         if self.source.runs_programs:  # only their times tell what those do to the cells' files
-            trace.exposed = self.notebook.index.files()
-        if not self.cell.name:
-            trace.max_hashed = MAX_HASHED_BY_PLAIN_CELL
+            for path in (read := list(map(trace.locate, self._files_of_programs()))):
+                trace.read("read", path)
+            trace.exposed = [*{*self.notebook.index.files(), *read}]
         trace.may_change_state = not self.cell.each and any(
             r.owner for r in of_kind(Kind.STATE, self.prediction.mutates)
         )
         for version in filter(None, self.inputs.values()):
             if version.resource.is_variable and "handle" in version.info.traits:
                 _inherit(trace, version)
+
+    def _files_of_programs(self) -> Iterator[str]:
+        """Yield the files that its commands name, and for a task all that cells above wrote."""
+        index, values = self.notebook.index, self.values.values()
+        texts = [
+            *self.source.summary.strings,
+            *(v for v in values if isinstance(v, str | PathLike)),
+        ]
+        words = {word for text in texts for word in _WORDS.findall(str(text)[:MAX_COMMAND])}
+        named = (path for word in words - {"*"} for path in glob.glob(word))
+        written = (p for p in index.files() if self.cell.name and index.file_writer(p, self.cell))
+        return filter(os.path.isfile, chain(named, written))
 
     def mutated(self, *, presuming: bool = True) -> set[Resource]:
         """Return the inputs that have changed.
@@ -131,9 +165,12 @@ class InputGuard:
                 version.in_flight = [other.resource for other in busy]
         in_memory = result.trace.in_memory or any(v.in_memory_database for v in inputs)
         has_files = result.trace.writes or any(version.open_files for version in inputs)
+        streams = replaced_streams() + log_buffers() if outputs else []
         for version in outputs:
             info = version.info
-            version.is_log = isinstance(info.value, io.StringIO) and info.value in log_buffers()
+            version.is_log = any(info.value is stream for stream in streams)
+            if info.kind in held.DATA:
+                version.home = self._home_of(info.value)
             if info.kind in ("fixed", "module", "flat", "frame"):
                 continue
             for member in version.group:
@@ -141,6 +178,26 @@ class InputGuard:
                     member.in_memory_database = True
                 if has_files:
                     member.open_files |= version.walk.open_files()
+
+    def _home_of(self, value: object) -> str:
+        for home, other in self._held_objects.items():
+            if other is value:
+                return home
+        if kind_of(value) == "object" and (home := held.home_beside_class(value)):
+            return home
+        caches = (name for space, name in homes_of([value]) if remembered_by(space[name]))
+        return next((f"{name}()" for name in caches), "")
+
+    @cached_property
+    def _held_objects(self) -> dict[str, Any]:
+        """The objects of libraries that the cell's code names."""
+        summary = self.source.summary
+        modules = {r.name: v.__name__ for r, v in self.values.items() if isinstance(v, ModuleType)}
+        roots = modules | summary.imports
+        paths = (
+            (roots[name], *path) for name in roots for path in summary.attributes.get(name, ())
+        )
+        return held.objects_at([*summary.imports.values(), *map(".".join, paths)])
 
 
 def _inherit(trace: Trace, handle: CellVersion) -> None:

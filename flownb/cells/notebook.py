@@ -117,13 +117,16 @@ class Notebook:
         functions = [c for c in self.by_id.values() if c.function and c not in self.page.order]
         cells = self.page.cells(functions, self.index)
         if cells != self.cells:
-            self.verified.clear()
-            for cell in cells:
-                cell.prediction = None
+            self.forget_predictions()
         self.cells, section = cells, self.section
         for position, cell in enumerate(cells):
             cell.position, cell.section = position, section
             section = cell.opens or section
+
+    def forget_predictions(self) -> None:
+        self.verified.clear()
+        for cell in self.by_id.values():
+            cell.prediction = None
 
     # States and results.
 
@@ -142,6 +145,8 @@ class Notebook:
         self._changed(cell, written | set(map(variable, cell.source.names.binds)))
         if result is None:
             cell.apply(CellEvent.DISCARDED)
+        else:
+            cell.made_at = result.created
 
     def add_output(self, result: Result, resource: Resource, value: object) -> CellVersion:
         self._changed(result.cell, {resource})

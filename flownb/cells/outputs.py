@@ -17,7 +17,7 @@ from flownb.engine.reasons import Code, Reason
 from flownb.flow.past_run import SIBLING
 from flownb.flow.version import Version
 from flownb.tracing.module_globals import MAX_SEARCHED, homes_of
-from flownb.values import aliases
+from flownb.values import aliases, held
 from flownb.values.aliases import AliasPacker, Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import fingerprint
@@ -162,6 +162,8 @@ def pack_outputs(result: Result, notebook: Notebook) -> Payload:
         about: dict[str, Any] = {"versions": list(map(_summary, group)), "links": first.links}
         about |= {"parents": [*first.parents], "definers": [*first.definers]}
         about["overlapping"] = [version.name for version in group if version.overlaps]
+        if _is_by_reference(group):
+            about["homes"] = {version.name: version.home for version in group}
         payload.info["groups"].append(about)
         # A figure is slow to pickle and seldom used again. Its cell can draw it anew if it is.
         is_drawn = first.resource.is_variable and all("figure" in v.info.traits for v in group)
@@ -193,13 +195,15 @@ def _pack(group: Group, notebook: Notebook) -> Packed:
     if first.resource.kind in (Kind.SETTING, Kind.STATE):
         raise TypeError("it belongs to this process")
     if any(version.is_log for version in group):
-        raise TypeError("a logger writes to it")
+        raise TypeError("a logger or `print` writes to it")
     if any(version.is_marker for version in group):
         raise TypeError("a cell can tell it from a copy, as with `is`")
     if not first.resource.is_variable or all(type(value) in ATOMS for value in values.values()):
         return pack(values)
     if homes_of(node for version in group for node in version.walk.nodes[:MAX_SEARCHED]):
         raise TypeError("it belongs to a local module")
+    if _is_by_reference(group):
+        return pack({version.name: held.Reference(version.home) for version in group})
     for version in group:
         traits = version.fingerprint.traits
         if "cache" in traits and version.resource in version.origin.mutated:
@@ -218,6 +222,10 @@ def _pack(group: Group, notebook: Notebook) -> Packed:
     parents: dict[str, Walk] = {name: parent.walk for name, parent in first.parents.items()}
     walks = [version.walk for version in group]
     return AliasPacker(walks, parents, tokens, notebook.namespace.values).pack(values)
+
+
+def _is_by_reference(group: Group) -> bool:
+    return all(v.home and v.resource not in v.origin.mutated for v in group)
 
 
 def _summary(version: CellVersion) -> list[Any]:
@@ -244,6 +252,7 @@ def restore_outputs(result: Result, entry: CacheEntry, notebook: Notebook) -> No
             )
             version.links, result.outputs[version.resource] = about["links"], version
             version.overlaps = version.name in about.get("overlapping", ())
+            version.home = about.get("homes", {}).get(version.name, "")
             versions.append(version)
         _join(versions)
 

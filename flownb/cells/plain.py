@@ -192,6 +192,8 @@ class PlainAttempt(InputGuard):
                 else:
                     self._set_aside[name] = real.pop(name)
         self._found = dict(real) if prediction.alone else {n: real.get(n, NOTHING) for n in writes}
+        self.let_go()
+        self._found |= {r.name: self.values[r] for r in prediction.frees & self.values.keys()}
 
     def _unsteadiness(self) -> Reason | None:
         prediction = self.prediction
@@ -290,7 +292,7 @@ class PlainAttempt(InputGuard):
         """Return the names that the cell assigned or deleted, with what they hold now."""
         space, before, names = self.notebook.namespace, self._found, self.source.names
         earlier, alone = self.cell.result, self.prediction.alone
-        sure = names.sure | self._perhaps_bound if succeeded else set()
+        sure = names.sure | self._perhaps_bound | self.source.star_imported if succeeded else set()
         if succeeded and alone and earlier and has_same_code(earlier):
             # It may have assigned the very same objects.
             sure = sure | {resource.name for resource in earlier.outputs if resource.is_variable}
@@ -308,6 +310,7 @@ class PlainAttempt(InputGuard):
         if (
             shown is None
             or name in self.source.names.binds
+            or (self.source.names.star and name in self.source.star_imported)
             or name in self.prediction.globals_bound
         ):
             return False

@@ -4,20 +4,23 @@ import os
 import re
 import sys
 from collections.abc import Collection
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import chain
 
 from flownb.adapters import adapter
-from flownb.analysis.effects import HARMLESS, LOGS, OUTSIDE_READ, Prediction
+from flownb.analysis.effects import HARMLESS, LOGS, OUTSIDE_READ, Prediction, is_for_effect
 from flownb.analysis.predictor import Lookup, predict_cell
+from flownb.analysis.summary import RECEIVER
 from flownb.analysis.unknown import add_listed_files, finishes_a_file
 from flownb.cells.cell import Cell, CellPrediction, CellVersion
-from flownb.cells.index import nearest
+from flownb.cells.index import family_above, nearest
 from flownb.cells.notebook import Notebook
 from flownb.engine.access import (
     DATABASE,
     FIGURES,
     FOLDERS,
+    LOG,
     NUMPY_RANDOM,
     RANDOM,
     Kind,
@@ -28,9 +31,10 @@ from flownb.engine.access import (
     variable,
 )
 from flownb.engine.reasons import Code
+from flownb.flow.version import Lost
 from flownb.tracing.files import log_buffers, log_files
 from flownb.tracing.pyplot import keeps_figures
-from flownb.tracing.state import CONFIGURED, PATCHED
+from flownb.tracing.state import CONFIGURED, PATCHED, STREAMS
 from flownb.values import libraries
 from flownb.values.info import UNKNOWN, ValueInfo
 
@@ -68,10 +72,15 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
 
     named = _named_in(cell, notebook, lookup)
     held = [*_read_by_libraries(cell, notebook), *_read_by_values(named, cell, notebook)]
-    held += _log_buffers(cell, notebook)
+    held += (buffers := _log_buffers(cell, notebook))
     held += _read_by_annotations(named, cell, notebook, lookup)
-    reads = list(dict.fromkeys([*named, *held]))
+    freed = _freed(cell, notebook, lookup)
+    prediction.frees = set(map(variable, freed))
+    prediction.access.writes |= prediction.frees
+    prediction.snapshot = Code.FREES(freed[0]) if freed else None
+    reads = list(dict.fromkeys([*named, *held, *freed]))
     prediction.globals_read.update(held)
+    prediction.access.may_write.update(map(variable, buffers))
     predict_cell(prediction, source.summary, reads, lookup, notebook.namespace.values)
     reads += _read_through_code(cell, notebook, prediction, lookup)
     if prediction.runs_sql:
@@ -80,9 +89,11 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.libraries |= {library for name in tables for library in lookup(name).libraries}
         reads += tables
     if unknown := set(libraries.unknown_among(prediction.libraries)):
-        named_classes = _named_classes(cell, notebook, prediction, lookup)
-        prediction.globals_read.update(named_classes)
-        reads += named_classes
+        classes = _registered_classes(cell, notebook, unknown, prediction.words, lookup)
+        prediction.globals_read.update(classes)
+        reads += classes
+        bases = {library for name in source.bases for library in lookup(name).libraries}
+        prediction.registers = bases & unknown
     _add_files_named_above(prediction, cell, notebook, unknown, infos)
     for top in {module.partition(".")[0] for module in source.summary.modules}:
         is_to_come = top and top not in sys.modules
@@ -102,6 +113,8 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
 
     if "stdin" in prediction.members and "sys" in prediction.libraries:
         prediction.settings.add("sys.stdin")  # reading moves it on, if a cell has put text there
+    _add_held_objects(prediction, cell, notebook)
+    is_log_reader = _add_log(prediction, cell, notebook)
     opaque = source.opaque or (prediction.opaque and f"`{prediction.opaque}`")
     if opaque and cell.name:  # it depends on everything. For a plain cell, that is left open.
         above = (name for upper in notebook.cells[: cell.position] for name in upper.bound_names)
@@ -114,7 +127,7 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.alone = Code.MAY_CHANGE_SETTING()
     elif prediction.asks:
         prediction.alone = Code.ASKS_ABOUT_PAST(prediction.asks)
-    elif _reads_a_log(prediction):
+    elif is_log_reader:
         prediction.alone = Code.READS_LOG()
 
     _add_library_state(prediction, cell)
@@ -151,13 +164,15 @@ def _read_by_sql(
     return [name for name in given if may_be_table(lookup(name))]
 
 
-def _named_classes(
-    cell: Cell, notebook: Notebook, prediction: Prediction, lookup: Lookup
+def _registered_classes(
+    cell: Cell, notebook: Notebook, unknown: set[str], words: set[str], lookup: Lookup
 ) -> list[str]:
-    """Return the classes that its text names, as an unknown library may keep a registry of them."""
-    words = (word for word in sorted(prediction.words) if word[0].isupper())
-    given = (word for word in words if nearest(notebook.index.givers(variable(word)), cell))
-    return [name for name in given if lookup(name).defined is not None or lookup(name).definitions]
+    """Return the classes that an unknown library may look up: its subclasses, and any named."""
+    above = (upper.source.summary.defines for upper in notebook.cells[: cell.position])
+    classes = {
+        name: lookup(name) for defined in above for name in defined if "" not in defined[name]
+    }
+    return sorted(n for n, info in classes.items() if n in words or info.libraries & unknown)
 
 
 def _add_files_named_above(
@@ -213,9 +228,43 @@ def _add_unknown_state(
     (prediction.access.reads if is_read else prediction.access.may_write).update(services)
 
 
-def _reads_a_log(prediction: Prediction) -> bool:
+def _freed(cell: Cell, notebook: Notebook, lookup: Lookup) -> list[str]:
+    """Return the variables that the cell deletes or assigns, whose objects' end could be seen."""
+    if not notebook.index.sees_freeing or cell.each:
+        return []
+    infos = {name: lookup(name) for name in cell.bound_names}
+    return [name for name, info in infos.items() if info.kind == "object" and info.definitions]
+
+
+def _add_held_objects(prediction: Prediction, cell: Cell, notebook: Notebook) -> None:
+    """Add the objects of libraries that the cell changes through a variable."""
+    for resource in of_kind(Kind.VARIABLE, prediction.access.changes):
+        uses = cell.source.summary.uses.get(resource.name, ())
+        is_meant = resource in prediction.access.writes or any(
+            use.place == RECEIVER and (use.call is None or is_for_effect(use.call)) for use in uses
+        )
+        version = notebook.index.version(resource, cell) if is_meant else None
+        for each in family_above([version], cell) if version else ():
+            if each.home:
+                with suppress(Lost):
+                    prediction.held[each.home] = each.get()
+
+
+def _add_log(prediction: Prediction, cell: Cell, notebook: Notebook) -> bool:
+    """Return whether the cell reads a log's file. Once one does, the log is part of the answer."""
+    index = notebook.index
     read = [r.name for r in of_kind(Kind.FILE, prediction.access.reads) if "*" not in r.name]
-    return any(may_meet(path, os.path.basename(log)) for path in read for log in log_files())
+    index.logs.update(log for log in prediction.logs if "*" not in log)
+    logs = [os.path.basename(log) for log in (*index.logs, *log_files())] if read else []
+    reads = any(may_meet(path, log) for path in read for log in logs)
+    if reads and not index.is_log_read:
+        index.is_log_read = True
+        notebook.forget_predictions()
+        notebook.edits += 1  # so that a run looks again at the cells that have ended
+    may_log = "logging" in prediction.libraries or prediction.members & LOGS - {"log()"}
+    if index.is_log_read and (reads or may_log):
+        prediction.access.writes.add(LOG)
+    return reads
 
 
 def _named_in(cell: Cell, notebook: Notebook, lookup: Lookup) -> list[str]:
@@ -271,10 +320,14 @@ def _read_by_values(names: list[str], cell: Cell, notebook: Notebook) -> list[st
 
 
 def _log_buffers(cell: Cell, notebook: Notebook) -> list[str]:
-    """Return the variables that hold a buffer to which the cell's logging may add."""
-    if cell.source.summary.members.isdisjoint(LOGS) or not log_buffers():
+    """Return the variables that hold a buffer to which the cell's logging or printing may add."""
+    index, summary = notebook.index, cell.source.summary
+    streams = ((index.version(stream, cell), index.base.outputs.get(stream)) for stream in STREAMS)
+    is_diverted = any(now and usual and now.peek() is not usual.peek() for now, usual in streams)
+    logs = not summary.members.isdisjoint(LOGS) and log_buffers()
+    if not (logs or (is_diverted and summary.calls)):
         return []
-    visible = (notebook.index.version(resource, cell) for resource in notebook.index.variables())
+    visible = (index.version(resource, cell) for resource in index.variables())
     return [v.name for v in visible if v and v.is_log]
 
 

@@ -19,6 +19,7 @@ from flownb.cells.prediction import predict
 from flownb.cells.program import enter_context
 from flownb.engine.access import (
     FIGURES,
+    LOG,
     POLARS_RANDOM,
     Kind,
     Resource,
@@ -74,6 +75,15 @@ def settings_digest(cell: Cell, notebook: Notebook) -> str:
         index.settings_digests[known] = digest_of(digests) if digests else "", others
     digest, others = index.settings_digests[known]
     return digest + (as_details(*details, *others) if details or others else "")
+
+
+def lingering_call(cell: Cell, notebook: Notebook) -> str:
+    """Return a call that has changed one of the cell's libraries for good, and is not above it."""
+    made = [r for r in notebook.index.base.outputs if r.owner == state.CALLED]
+    prediction, above = predict(cell, notebook), settings_at(cell, notebook) if made else {}
+    calls = {resource.name.partition(" ")[0] for resource in made if resource not in above}
+    others = calls - prediction.procedures - prediction.setters
+    return min((c for c in others if c.partition(".")[0] in prediction.libraries), default="")
 
 
 def hidden_state(prediction: CellPrediction) -> list[Resource]:
@@ -205,8 +215,19 @@ class StateGuard:
                 )
         if prediction.alone:
             self._settings = state.settings() | state.attributes(prediction.patches)
-            self._settings |= state.options_beside(prediction.setters)
+            self._settings |= self._held()
             self._origin = _origin_of_patches(self._cell, prediction, notebook)
+
+    def _held(self) -> dict[Resource, Any]:
+        """A library mostly keeps its options beside the function that sets them."""
+        prediction = self._prediction
+        found = state.globals_beside(self._calls()) | state.registries(prediction.registers)
+        return found | state.held_objects(prediction.held.values())
+
+    def _calls(self) -> list[str]:
+        return sorted(
+            {*filter(may_set_state, self._prediction.procedures), *self._prediction.setters}
+        )
 
     @property
     def is_unseeded(self) -> bool:
@@ -255,39 +276,39 @@ class StateGuard:
             found |= guard.output(origin, opens="connect()" in self._prediction.members)
         for resource in (r for r in of_kind(Kind.STATE, self._prediction.mutates) if not r.owner):
             goes_on = self._hidden.get(resource, True)  # from a seed, if it is a generator
-            is_set = pyplot.open_figures() if resource == FIGURES else goes_on
+            is_set = pyplot.open_figures() if resource == FIGURES else goes_on or resource == LOG
             if is_set or goes_on:
                 found[resource] = os.urandom(16).hex() if is_set else ""
         if self._settings is not None:
             # What an attribute was before its library was loaded cannot be known, or put back.
             patched = state.attributes(self._prediction.patches)
             self._settings = patched | self._settings
-            options = state.options_beside(self._prediction.setters)
-            changes = state.changes(
-                self._settings, (settings or state.settings()) | patched | options
-            )
-            changes |= patched
-            changes |= self._patches()
+            # Nor can a global's of a library that the cell has loaded.
+            held = self._held()
+            self._settings = held | self._settings
+            changes = state.changes(self._settings, (settings or state.settings()) | patched | held)
+            changes |= self._patches(changes.keys() & held.keys()) | patched
             base = notebook.index.base
             for setting in changes.keys() - base.outputs.keys():
                 notebook.add_output(base, setting, self._settings.get(setting, NOTHING))
             found |= changes
         return found
 
-    def _patches(self) -> dict[Resource, str]:
+    def _patches(self, held: set[Resource]) -> dict[Resource, str]:
         """A change to a library that no table can read back is known by the code that made it."""
-        source, prediction, code = self._cell.source, self._prediction, {}
-        if prediction.patches:
+        source, prediction, code, found = self._cell.source, self._prediction, {}, {}
+        if prediction.patches or (prediction.held and held):
             code[state.PATCHED] = source.digest
-        if any(map(may_set_state, prediction.procedures)):  # their libraries are loaded by now
+        if calls := self._calls():  # their libraries are loaded by now
             # Such a call often stands among imports and constants, which change without it.
             called = {
                 call.chain[0] for call in source.summary.calls if call.discarded and call.chain
             }
-            code[state.CONFIGURED] = digest_of(
-                [source.statements_for(n)[0] for n in sorted(called)]
-            )
-        found = {}
+            digest = digest_of([source.statements_for(n)[0] for n in sorted(called)])
+            if any(map(may_set_state, prediction.procedures)):
+                code[state.CONFIGURED] = digest
+            if not held:
+                found = {Resource(Kind.SETTING, f"{c} {digest}", state.CALLED): "" for c in calls}
         for resource, digest in code.items():
             earlier = self._notebook.index.version(resource, self._cell)
             found[resource] = digest_of(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from importlib import import_module
 from itertools import filterfalse
+from numbers import Number
 from typing import Any
 
 from flownb.adapters import NAMES, adapter
@@ -32,6 +33,7 @@ from flownb.cells.staleness import (
     cleared_folders,
     is_on_disk,
     learn,
+    missed_log,
     outdated,
     stale_reason,
 )
@@ -151,9 +153,13 @@ class CellRunnable(Splittable):
         )
         policy.excused = LeftByLowerCell(cell, notebook.index)
         policy.overwritten = self._overwritten
-        if cell.options.after or predict(cell, notebook).services:
-            edges = dependencies(cell, notebook, lambda other: True)
-            ahead = (edge.cell.result for edge in edges if edge.need is Need.EFFECT)
+        if (services := predict(cell, notebook).services) or cell.options.after:
+            ahead = (
+                edge.cell.result
+                for edge in dependencies(cell, notebook, lambda other: True)
+                if edge.need is Need.EFFECT
+                or not predict(edge.cell, notebook).access.writes.isdisjoint(services)
+            )
             policy.not_before = max(
                 (r.created for r in ahead if r and r.trace.external), default=0.0
             )
@@ -173,12 +179,10 @@ class CellRunnable(Splittable):
         if reason := stale_reason(cell, self._notebook):
             return Stale(self._undefined_input() or reason)
         assert cell.result is not None
-        self.result, is_unchecked = cell.result, cell.state is State.DECLARED
-        if cell in run.ran and cell.state is State.STALE:
-            is_unchecked = (
-                True  # its attempt did not count, and what called for that may still hold
-            )
-        elif cell in run.ran and not is_unchecked:
+        self.result, has_run = cell.result, cell in run.ran
+        # If its attempt did not count, what called for that attempt may still hold.
+        is_unchecked = cell.state is State.DECLARED or (has_run and cell.state is State.STALE)
+        if has_run and not is_unchecked:
             return None
         if cell.name and run.store is None:
             return Stale(Code.REUSE_OFF())
@@ -210,7 +214,8 @@ class CellRunnable(Splittable):
             return Code.MODULE_CHANGED()
         if not cell.name:
             return result.trace.changed_input(LeftByLowerCell(cell, self._notebook.index))
-        if result.pulled and cell.is_fresh and not self.policy.forced:
+        is_latest = result.pulled and result.created >= self.policy.not_before
+        if is_latest and cell.is_fresh and not self.policy.forced:
             return rules.files_changed(result, self.policy)  # it counts as made by this run
         incomplete = Code.ITEMS_FAILED() if result.incomplete else None
         return (
@@ -275,11 +280,11 @@ class CellRunnable(Splittable):
             outputs.restore_outputs(result, entry, notebook)
             self._attach(result, entry)
             _import_submodules(cell.source)
-            _rehash_sets(result)
+            _rehash_sets(result, is_kept=bool(self.policy.keep))
         except (LookupError, ImportError, Lost):
             _retire(result)
             return Code.DAMAGED()
-        if reason := markers.missed(result, notebook.index):
+        if reason := markers.missed(result, notebook.index) or missed_log(result, notebook):
             _retire(result)
             return reason
         self.result = result
@@ -538,13 +543,30 @@ def _came_after(how: str, path: str, seen: str, writer: Trace) -> bool:
     return how == "read" and is_on_disk(path, seen)
 
 
-def _rehash_sets(result: Result) -> None:
-    """A set may come back in another order, and then it is another value to its readers."""
+def _rehash_sets(result: Result, *, is_kept: bool) -> None:
+    """A set may come back in another order, and then it is another value to its readers.
+
+    The order of strings differs in each process anyway. That of numbers does not, so it is kept.
+    """
     for version in result.outputs.values():
         summary = version.summary
         has_set = summary and "set" in summary.traits and summary.kind != "definition"
-        if has_set and version.load and not version.fingerprint.blind:
+        if not (has_set and version.load) or version.fingerprint.blind:
+            continue
+        if version.digest == version.fingerprint.digest:
+            continue
+        nodes = (*version.walk.nodes, *version.walk.tuples)
+        members = [next(iter(n)) for n in nodes if isinstance(n, set | frozenset) and len(n) > 1]
+        if members and all(map(_is_numbers, members)) and not (is_kept or result.trace.snapshot):
+            version.lose()
+        else:
             version.digest = version.fingerprint.digest
+
+
+def _is_numbers(value: object) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_numbers, value))
+    return isinstance(value, Number)
 
 
 def _import_submodules(source: Source) -> None:

@@ -3,6 +3,7 @@
 import ast
 import linecache
 import re
+import sys
 from collections.abc import Collection
 from functools import cached_property
 from inspect import CO_COROUTINE
@@ -17,6 +18,9 @@ from flownb.values.digests import digest_of
 LAST, ITEM = "__flownb_last__", "__flownb_item__"
 _SCRIPT_MAGICS = {"!", "bash", "cmd", "script", "sh", "sx", "system"}
 _CACHE = re.compile(r"(\w+\.)?(lru_)?cache\b")
+_EMPTIES = re.compile(
+    r"(?i)(^|;)\s*(drop table|truncate\s|create or replace table|delete from \S+\s*(;|$))"
+)
 _HISTORY = re.compile(r"In|Out|_{2,3}|_i{1,3}|_i?\d+|_[iod]h")
 
 
@@ -118,8 +122,19 @@ class Source:
     def bases(self) -> list[str]:
         """The variables above from which its classes derive."""
         classes = (s for s in self.body if isinstance(s, ast.ClassDef))
-        named = (base.id for kind in classes for base in kind.bases if isinstance(base, ast.Name))
+        named = (ast.unparse(base).partition(".")[0] for kind in classes for base in kind.bases)
         return [name for name in named if name in self.names.reads]
+
+    @property
+    def star_imported(self) -> set[str]:
+        """The names that its `import *` statements have bound, once they have run."""
+        imports = (s for s in self.body if isinstance(s, ast.ImportFrom) and s.names[0].name == "*")
+        modules = filter(None, (sys.modules.get(statement.module or "") for statement in imports))
+        return {
+            name
+            for module in modules
+            for name in getattr(module, "__all__", [n for n in vars(module) if n[0] != "_"])
+        }
 
     @property
     def runs_programs(self) -> bool:
@@ -129,6 +144,18 @@ class Source:
         return bool(is_shell or is_script or "subprocess" in summary.mentions) and (
             "%flow" not in self.text
         )
+
+    @cached_property
+    def empties_tables(self) -> bool:
+        summary = self.summary
+        is_replaced = "if_exists" in summary.keywords and "replace" in summary.strings
+        is_dropped = not summary.members.isdisjoint(("drop_all()", "remove()", "unlink()"))
+        return is_replaced or is_dropped or any(map(_EMPTIES.search, summary.strings))
+
+    @property
+    def sees_freeing(self) -> bool:
+        is_imported = any(name.startswith("weakref") for name in self.summary.imports.values())
+        return is_imported or any("__del__" in methods for methods in self.summary.defines.values())
 
     def calls(self, name: str) -> bool:
         return any(call.chain == (name,) for call in self.summary.calls)

@@ -10,7 +10,7 @@ from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.process_state import settings_digest
 from flownb.cells.validation import Violation, validate
-from flownb.engine.access import DATABASE, Kind, Resource, may_meet, of_kind
+from flownb.engine.access import DATABASE, LOG, Kind, Resource, may_meet, of_kind
 from flownb.engine.reasons import Code, Reason, code_of
 from flownb.tracing import files
 from flownb.tracing.trace import Trace, digest_if_set_to
@@ -31,7 +31,7 @@ def outdated(result: Result, notebook: Notebook) -> Reason | None:
     reads = predict(cell, notebook).inputs if cell.name else ()
     if violation := validate(result, notebook.index, reads):
         return learn(cell, violation)
-    if reason := markers.missed(result, notebook.index):
+    if reason := markers.missed(result, notebook.index) or missed_log(result, notebook):
         return reason
     if cell.name and result.settings != settings_digest(cell, notebook):
         return Code.CHANGED(Code.PART_SETTINGS())
@@ -43,6 +43,13 @@ def outdated(result: Result, notebook: Notebook) -> Reason | None:
         if version and is_newer and digest_if_set_to(version.peek()) != seen:
             return Code.ENVIRONMENT_VARIABLE_CHANGED(name)
     return None
+
+
+def missed_log(result: Result, notebook: Notebook) -> Reason | None:
+    """Return why a result will not do, if it was made before any cell read the log."""
+    is_missing = notebook.index.is_log_read and LOG not in result.outputs
+    is_missing = is_missing and LOG in predict(result.cell, notebook).mutates
+    return Code.LOG_IS_READ() if is_missing and not result.trace.external else None
 
 
 def _overtaken_in_library(result: Result, notebook: Notebook) -> Reason | None:
@@ -197,6 +204,27 @@ def lost_files(cell: Cell, earlier: Trace | None, notebook: Notebook) -> Iterato
             is_needed = False
         if is_needed and not is_on_disk(path, left):
             yield upper.cell, path
+
+
+def earlier_writers(cell: Cell, notebook: Notebook) -> list[Cell]:
+    """Return the cells that must refill a database's tables before a cell writes to them again.
+
+    They go from the one that starts the tables afresh. Without one, Run All would add to them too.
+    """
+
+    def writes(other: Cell) -> bool:
+        prediction = predict(other, notebook)
+        is_reset = other.source.empties_tables and DATABASE in prediction.services
+        return is_reset or DATABASE in prediction.access.writes
+
+    if not (cell.made_at and writes(cell)) or cell.source.empties_tables:
+        return []
+    above = [other for other in notebook.cells[: cell.position] if other.result and writes(other)]
+    first = max((n for n, other in enumerate(above) if other.source.empties_tables), default=None)
+    chain = [] if first is None else above[first:]
+    if any(other.each or other.options.keep or other.section.keep for other in [*chain, cell]):
+        return []  # their rows are not to be paid for again
+    return [other for other in chain if other.made_at < cell.made_at]
 
 
 def cleared_folders(cell: Cell, notebook: Notebook) -> Iterator[str]:

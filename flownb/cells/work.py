@@ -27,7 +27,14 @@ from flownb.cells.renaming import is_orphan, take_over_renamed
 from flownb.cells.runnable import CellRunnable, ConflictError, Goal, RunState
 from flownb.cells.sequencer import Sequencer
 from flownb.cells.source import LAST, Source
-from flownb.cells.staleness import is_repeatable, loose_ends, lost_files, outdated, outside_effect
+from flownb.cells.staleness import (
+    earlier_writers,
+    is_repeatable,
+    loose_ends,
+    lost_files,
+    outdated,
+    outside_effect,
+)
 from flownb.engine import events as ev
 from flownb.engine.access import Resource, variable
 from flownb.engine.errors import FlowError, TaskError
@@ -259,6 +266,9 @@ class CellWork(Work):
         return None
 
     def _prepare_files(self, cell: Cell, stale: Stale, earlier: CellAttempt | None) -> Verdict:
+        if not earlier:
+            for writer in earlier_writers(cell, self.notebook):
+                return self.sequencer.rewind(cell, writer, Code.TABLES_NEEDED(cell.label))
         known = earlier or cell.result or stale.earlier
         for maker, path in lost_files(cell, known.trace if known else None, self.notebook):
             if self._last_writer.get(path) is not maker:  # or running it again would not help

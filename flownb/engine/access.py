@@ -54,6 +54,7 @@ RANDOM = Resource(Kind.GENERATOR, "random")
 NUMPY_RANDOM = Resource(Kind.GENERATOR, "numpy.random")
 POLARS_RANDOM = Resource(Kind.STATE, "polars.random")
 FIGURES = Resource(Kind.STATE, "the open figures")
+LOG = Resource(Kind.STATE, "the log")  # once some cell reads it back
 _PATTERNS = (Kind.FILE, Kind.URL)
 FOLDERS = Resource(Kind.FOLDERS, "")
 DATABASE = Resource(Kind.SERVICE, "a database")

@@ -56,6 +56,8 @@ class Code(Enum):
     NAMED_IN_SQL = "its SQL names `{0}`"
     SETS_UP_KERNEL = "it changes a setting, which each kernel needs anew"
     COMPARED_BY_IDENTITY = "a cell can tell `{0}` from a stored copy, as with `is`"
+    LOG_IS_READ = "a cell reads the log that it adds to"
+    TABLES_NEEDED = '"{0}" would else write to the same tables twice'
     DAMAGED = "its stored value is damaged"
     SECRET_CHANGED = (
         "its stored value is encrypted under the secret {0}, which has changed or is not set"
@@ -102,6 +104,8 @@ class Code(Enum):
     )
     USES_UNHASHED = "uses a {0}, whose state cannot be read (see flownb.register_fingerprint)"
     USES_UNKEYED = "finds `{0}` by its name in SQL"
+    LINGERS = "may still heed an earlier call of `{0}`, which only a restart of the kernel undoes"
+    FREES = "may free `{0}`, which other code would notice"
     DEPENDS_ON_TIMING = "depends on how fast its parts run"
     USES_NETWORK = "uses the network"
     SENDS = "sends a {0} request"
@@ -259,7 +263,9 @@ MUST_RUN = {
     Code.FILE_NEEDED,
     Code.LEFT_OUT,
     Code.LIBRARY_USED_ABOVE,
+    Code.LOG_IS_READ,
     Code.OUTPUT_CHANGED,
+    Code.TABLES_NEEDED,
     Code.TARGET_ADOPTED,
     Code.TARGET_CUT_OFF,
     Code.TARGET_MISSING,

@@ -57,7 +57,8 @@ class Version(Generic[OriginT]):
     links = ""  # a digest of which objects it shares, and with whom
     overlaps = False  # it shares memory with its parents or siblings, which a stored copy does not
     is_marker = False  # it is or holds a constant that some cell compares with `is`
-    is_log = False  # it is a buffer that a logger writes to
+    is_log = False  # it is a buffer that a logger or `print` writes to
+    home = ""  # where a library or a module's cache holds this very object
     is_copy = False  # its live object has come from the store
     consumed_by_task = False  # as opposed to by a plain cell
     in_memory_database = False  # it is a connection to one

@@ -18,6 +18,7 @@ from flownb.cells.source import Source
 from flownb.engine import events as ev
 from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError
+from flownb.engine.reasons import Code, code_of
 from flownb.engine.scheduler import OPEN
 from flownb.flow import interrupts
 from flownb.flow.run import Run, RunRecord
@@ -178,6 +179,8 @@ class EveryCell:
         made = cell.result
         if made and work.state(cell) == "reused":
             mark_reused(self._shell, cell, made.seconds)
+        elif made and code_of(made.trace.snapshot) is Code.LINGERS:
+            self._session.say(f"This cell {made.trace.snapshot}.")
         if made and made.last is not None and cell.source.shows_value:
             self._shell.displayhook.update_user_ns(made.last)
             result.result = made.last

@@ -11,19 +11,20 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
-from types import ModuleType
+from itertools import chain, islice
+from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
 from flownb.engine.access import Resource
 from flownb.engine.context import unobserved
 from flownb.values import libraries
-from flownb.values.aliases import Walk, identity
+from flownb.values.aliases import Walk, has_only_a_dict, identity, remembered_by
 from flownb.values.fingerprint import Global, fingerprint
 from flownb.values.info import NOTHING, is_fixed, kind_of
 from flownb.values.pickling import is_ordinary
 
 MAX_SEARCHED = 200  # objects inside one global
+_INERT = ("fixed", "module", "definition")
 _REBOUND = b"="  # before the pickle of an object that has taken another's place
 _last_seen: tuple[tuple[Any, ...], list[dict[str, Any]]] = ((), [])
 
@@ -48,22 +49,17 @@ def _file_time(name: Resource) -> float:
 
 def homes_of(values: Iterable[object]) -> list[Global]:
     """Return the globals of local modules that are or hold one of these mutable objects."""
-    inert, spaces = (
-        ("fixed", "module", "definition"),
-        _local_namespaces(tuple(sys.modules.values())),
-    )
-    wanted = spaces and {identity(value) for value in values if kind_of(value) not in inert}
-    if not wanted:
-        return []
+    wanted = {identity(value) for value in values if kind_of(value) not in _INERT}
+    spaces = _local_namespaces(tuple(sys.modules.values())) if wanted else []
     return [
         (space, name)
         for space in spaces
         for name, value in list(space.items())
-        if not name.startswith("__") and not wanted.isdisjoint(map(identity, _nearby(value)))
+        if not name.startswith("__") and not wanted.isdisjoint(map(identity, nearby(value)))
     ]
 
 
-def _nearby(value: object) -> list[object]:
+def nearby(value: object) -> list[object]:
     """Return a value, and the first few objects inside it. A module may hold very many."""
     found = [value]
     for obj in found:
@@ -73,6 +69,8 @@ def _nearby(value: object) -> list[object]:
             found += islice(obj.values() if isinstance(obj, dict) else obj, MAX_SEARCHED)
         elif is_ordinary(kind := cast(Any, type(obj))) and kind.__dictoffset__:
             found += vars(obj).values()
+        else:
+            found += remembered_by(obj)[:MAX_SEARCHED]
     return found
 
 
@@ -91,16 +89,32 @@ def _bind(name: Resource, value: object) -> None:
     setattr(_module_of(name), name.name, value)
 
 
-class SavedState:
-    """A global's object, and what each object inside it holds."""
+class SavedContents:
+    """An object, and what each object inside it holds."""
 
-    def __init__(self, name: Resource, digest: str, *, with_arrays: bool = True) -> None:
-        self.name, self.digest, self.has_arrays = name, digest, with_arrays
-        self.value, self._spec = value_of(name), getattr(_module_of(name), "__spec__", None)
-        self.file_time = _file_time(name)
-        nodes = [] if is_fixed(self.value) else [self.value, *Walk(self.value).nodes]
+    def __init__(
+        self, value: object, digest: str, *, with_arrays: bool = True, is_deep: bool = True
+    ) -> None:
+        self.value, self.digest, self.has_arrays = value, digest, with_arrays
+        nodes = [] if is_fixed(value) else [value, *(Walk(value).nodes if is_deep else ())]
         kept = (node for node in nodes if with_arrays or kind_of(node) != "array")
         self._contents = [(node, _contents(node)) for node in kept]
+
+    def __repr__(self) -> str:
+        return self.digest
+
+    def put_back(self) -> None:
+        for node, contents in self._contents:
+            _refill(node, contents)
+
+
+class SavedState(SavedContents):
+    """The same for a global, which may also be bound to another object."""
+
+    def __init__(self, name: Resource, digest: str, *, with_arrays: bool = True) -> None:
+        super().__init__(value_of(name), digest, with_arrays=with_arrays)
+        self.name, self._spec = name, getattr(_module_of(name), "__spec__", None)
+        self.file_time = _file_time(name)
         # One that cannot be refilled is replaced by a copy, unless it is a mere marker.
         is_sealed = kind_of(self.value) == "object" and self._contents[0][1] is None
         is_sealed &= type(self.value) is not object
@@ -112,8 +126,7 @@ class SavedState:
 
     def put_back(self) -> None:
         _bind(self.name, pickle.loads(self._pickle) if self._pickle else self.value)
-        for node, contents in self._contents:
-            _refill(node, contents)
+        super().put_back()
 
 
 class PickledState(bytes):
@@ -174,15 +187,17 @@ def _contents(node: Any) -> Any:
     """Return a shallow copy of what an object holds, or None if it cannot be refilled."""
     if isinstance(node, type):
         return _class_data(node)
-    if isinstance(node, list | deque | dict | set) or kind_of(node) == "array":
-        return copy.copy(node)
+    if isinstance(node, list | deque | dict | set):
+        return dict(node.items()) if isinstance(node, dict) else list(node)
+    if kind_of(node) == "array":
+        return node.copy()
     if kind_of(node) == "frame" and hasattr(node, "_mgr"):
         return node.copy(deep=libraries.frames_share_changes()).__getstate__()
     if hasattr(type(node), "__setstate__"):
         with suppress(Exception):
             return copy.deepcopy(node.__reduce_ex__(5)[2])
     kind: Any = type(node)
-    is_plain = is_ordinary(kind) or kind.__name__ in ("SimpleNamespace", "Namespace")
+    is_plain = has_only_a_dict(kind) or is_ordinary(kind) or kind is SimpleNamespace
     return dict(vars(node)) if is_plain and hasattr(node, "__dict__") else None
 
 
@@ -195,16 +210,21 @@ def _refill(node: Any, contents: Any) -> None:
         for name, value in contents.items():
             setattr(node, name, value)
     elif isinstance(node, list | deque | dict | set):
-        node.clear()
-        (node.extend if isinstance(node, list | deque) else node.update)(contents)
+        if _parts(node) != _parts(contents):
+            node.clear()
+            (node.extend if isinstance(node, list | deque) else node.update)(contents)
     elif kind_of(node) == "array":
         if node.flags.writeable:
             node[...] = contents
     elif hasattr(type(node), "__setstate__"):
         node.__setstate__(copy.deepcopy(contents))
     else:
-        vars(node).clear()
-        vars(node).update(contents)
+        _refill(vars(node), contents)
+
+
+def _parts(container: Any) -> list[int]:
+    values = container.values() if isinstance(container, dict) else ()
+    return list(map(identity, chain(container, values)))
 
 
 class InitialGlobals:

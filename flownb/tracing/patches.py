@@ -194,6 +194,11 @@ io.TextIOBase.register(Router)
 _routers: deque[Router] = deque(maxlen=16)
 
 
+def replaced_streams() -> list[Any]:
+    """Return what a cell may have put in place of the standard streams."""
+    return [stream for stream in (sys.stdout, sys.stderr) if not isinstance(stream, Router)]
+
+
 class _OutputPatches(Patches):
     def install(self) -> None:
         for name in ("stdout", "stderr"):

@@ -5,7 +5,7 @@ import os
 import pkgutil
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -14,16 +14,21 @@ from flownb.adapters import adapter, loaded
 from flownb.adapters.base import SettingGroup
 from flownb.engine.access import NUMPY_RANDOM, RANDOM, Kind, Resource
 from flownb.tracing import module_globals
+from flownb.tracing.module_globals import SavedContents, SavedState
+from flownb.values import held, libraries
 from flownb.values.digests import digest_of
-from flownb.values.fingerprint import fingerprint
-from flownb.values.info import NOTHING
+from flownb.values.fingerprint import digest_again, fingerprint
+from flownb.values.info import NOTHING, is_fixed
 
 PATCHED = Resource(Kind.SETTING, "", "patches")
 """Stands for the changes to libraries that no table can read back."""
 CONFIGURED = Resource(Kind.SETTING, "", "procedures")
 """The same, for those that are only suspected from a call that returns nothing."""
 LOG_HANDLERS = Resource(Kind.SETTING, "handlers", "logging")
-_ATTRIBUTE, _OPTIONS = "attribute", "options"
+STREAMS = [Resource(Kind.SETTING, f"sys.{name}", "attribute") for name in ("stdout", "stderr")]
+HELD, CALLED = "held", "called"
+"""The owners of a library's own objects, and of the calls whose effect cannot be undone."""
+_ATTRIBUTE = "attribute"
 _MAY_LACK = ("os.environ", "logging")
 _PER_THREAD = frozenset({"decimal", "numpy", "numpy errors", "sklearn"})
 
@@ -63,14 +68,25 @@ def _put_decimal(decimal: Any, name: str, value: Any) -> None:
 def _loggers(logging: Any) -> dict[str, Any]:
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     levels = {f"level of {each.name}": each.level for each in loggers if getattr(each, "level", 0)}
-    return levels | {"handlers": tuple(logging.root.handlers)}
+    # A library gives its own loggers their handlers once, when it is imported.
+    handlers = {
+        f"handlers of {each.name}": tuple(each.handlers)
+        for each in loggers[1:]
+        if getattr(each, "handlers", ()) and _is_the_users(each.name.partition(".")[0])
+    }
+    return levels | handlers | {"handlers": tuple(logging.root.handlers)}
+
+
+def _is_the_users(logger: str) -> bool:
+    return logger not in sys.modules or libraries.is_local(logger)
 
 
 def _put_logger(logging: Any, name: str, value: Any) -> None:
-    if name == "handlers":  # `basicConfig` sets no level while there are any
-        logging.root.handlers[:] = value
+    what, _, logger = name.partition(" of ")
+    if what == "handlers":  # `basicConfig` sets no level while there are any
+        logging.getLogger(logger).handlers[:] = () if value is NOTHING else value
     else:
-        logging.getLogger(name.removeprefix("level of ")).setLevel(0 if value is NOTHING else value)
+        logging.getLogger(logger).setLevel(0 if value is NOTHING else value)
 
 
 def _single(module: str, getter: str, setter: str) -> SettingGroup:
@@ -155,18 +171,40 @@ def attributes(dotted_names: Iterable[str]) -> dict[Resource, Any]:
     return found
 
 
-def options_beside(setters: Iterable[str]) -> dict[Resource, Any]:
-    """Return a copy of each dict in the modules of these functions, if they are loaded."""
+def held_objects(objects: Iterable[object]) -> dict[Resource, Any]:
+    return {
+        Resource(Kind.SETTING, str(id(each)), HELD): SavedContents(each, digest_again(each))
+        for each in objects
+    }
+
+
+def globals_beside(functions: Iterable[str]) -> dict[Resource, Any]:
+    """Return the data in the modules of these functions, if they are loaded."""
     found = {}
-    for dotted in setters:
+    for dotted in functions:
         with suppress(AttributeError, ImportError, KeyError, ValueError):
             if dotted.partition(".")[0] in sys.modules:
                 module = sys.modules[pkgutil.resolve_name(dotted).__module__]
-                for name, value in vars(module).items():
-                    if type(value) is dict and not name.startswith("__"):
-                        found[Resource(Kind.SETTING, f"{module.__name__}:{name}", _OPTIONS)] = dict(
-                            value
-                        )
+                for name, value in list(vars(module).items()):
+                    if not name.startswith("__") and (is_fixed(value) or held.is_data(value)):
+                        its = Resource(Kind.GLOBAL, name, module.__name__)
+                        saved = SavedState(its, digest_again(value))
+                        found[Resource(Kind.SETTING, str(its), HELD)] = saved
+    return found
+
+
+def registries(names: Container[str]) -> dict[Resource, Any]:
+    """Return these libraries' global containers, each known by the notebook's classes in it."""
+    found = {}
+    for name, module in list(sys.modules.items()) if names else ():
+        space = vars(module) if name.partition(".")[0] in names else {}
+        for attribute, value in list(space.items()):
+            if type(value) in (dict, list, set) and not attribute.startswith("__"):
+                members = [*(value.values() if type(value) is dict else value)]
+                inside = module_globals.nearby(members[::-1])  # the newest come last
+                ours = [id(c) for c in inside if isinstance(c, type) and c.__module__ == "__main__"]
+                saved = SavedContents(value, digest_of(sorted(ours)), is_deep=False)
+                found[Resource(Kind.SETTING, str(id(value)), HELD)] = saved
     return found
 
 
@@ -223,11 +261,8 @@ def put(resource: Resource, value: Any) -> None:
         adapter(resource.name).put(value)
     elif resource.kind is Kind.GLOBAL:
         module_globals.put(resource, value)
-    elif resource.owner == _OPTIONS and value is not NOTHING:
-        options = pkgutil.resolve_name(resource.name)
-        options.update(value)
-        for name in options.keys() - value.keys():
-            del options[name]
+    elif isinstance(value, SavedContents):
+        value.put_back()
     elif resource.owner == _ATTRIBUTE:
         _put_attribute(resource.name, value)
     elif (group := _group_of(resource)) and (value is not NOTHING or resource.owner in _MAY_LACK):

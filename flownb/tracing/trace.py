@@ -3,6 +3,7 @@
 import copy
 import glob
 import json
+import linecache
 import math
 import os
 import threading
@@ -160,6 +161,7 @@ class Trace:
         elif is_written:
             self.write(self.locate(os.path.expanduser(given)))
         elif "\0" not in given:
+            linecache.checkcache(given)  # which would go on answering from the old content
             is_glob = glob.has_magic(given) and not os.path.exists(given)
             self._read_matching(os.path.expanduser(given), is_glob=is_glob)
 
@@ -218,6 +220,7 @@ class Trace:
             self.only_wasted, self.draws = self.draws == self._used_draws(), None
         if self.stamps is not None:
             for path, before in suspects.changed(self.exposed, self.stamps):
+                self.reads.pop(("read", path), None)
                 if path not in self.writes:  # the program may have built on what was there
                     self.writes[path], self.before[path] = "", files.PRESENT
                     self.appends[path], self.folder = before, self.folder or os.getcwd()

@@ -146,7 +146,7 @@ class Walk:
             return () if frame is None else [frame]
         state = getattr(obj, "__dict__", None)
         self._states.extend([] if state is None else [identity(state)])
-        if type(state) is dict and _has_only_a_dict(kind):
+        if type(state) is dict and has_only_a_dict(kind):
             return [*state.values(), *_held_by_class(kind)]
         return [
             *_held_by_class(kind),
@@ -286,7 +286,7 @@ def _is_just_attributes(kind: type) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _has_only_a_dict(kind: type) -> bool:
+def has_only_a_dict(kind: type) -> bool:
     is_compiled = any(base.__flags__ & _IMMUTABLE_TYPE for base in kind.__mro__[:-1])
     return not (is_compiled or hasattr(kind, "__slots__") or hasattr(kind, "__iter__"))
 
@@ -432,6 +432,8 @@ def _inexact(kind: type) -> str:
         return "a copy would no longer be the process's settings"
     if libraries.is_a(kind, "argparse.Action"):
         return "its library tells some of its strings from copies, with `is`"
+    if any("__del__" in vars(base) and not libraries.library_of(base) for base in kind.__mro__):
+        return "its `__del__` would run for the copy too"
     is_view = issubclass(kind, MappingView | memoryview)
     if is_view or libraries.is_a(kind, "numpy.memmap", "numpy.void"):
         return "a copy would no longer follow what it is a view of"

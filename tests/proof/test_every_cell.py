@@ -56,6 +56,27 @@ def test_case_edited_in_one_kernel(case, new_process):
     assert new_process(shown_after_an_edit, case) == case["then"]
 
 
+def shown_after_flow_run(case):
+    book = started(split(case["cells"])).run_all()
+    book.edit(*case["edit"])
+    book.run()
+    book.execute(f"print(repr(({case['show']})))", "show")
+    return book.printed.splitlines()[0]
+
+
+def test_a_query_follows_a_write_that_was_executed_again(new_process):
+    cells = """
+import sqlite3
+db = sqlite3.connect("a.db")
+---
+db.executescript("drop table if exists t; create table t as select 1 as x");
+---
+rows = db.execute("select x from t").fetchall()
+"""
+    case = {"cells": cells, "edit": ("select 1", "select 2"), "show": "rows"}
+    assert new_process(shown_after_flow_run, case) == "[(2,)]"
+
+
 def test_a_call_that_changes_its_argument_only_after_an_edit_is_not_skipped(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cells = ["import numpy as np", "a = np.zeros(3)", "n = len(np.cumsum(a, 0, None, a))"]

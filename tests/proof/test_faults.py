@@ -343,3 +343,27 @@ def _read_log():
 
 def test_a_log_is_read_after_the_tasks_above_have_written_it(new_process):
     assert new_process(_read_log) == repr("loaded\n")
+
+
+def after_a_call_has_gone(first):
+    cells = ["import gc", "%%task off\ngc.disable()", "%%task state\nstate = gc.isenabled()"]
+    book = Notebook(cells if first else cells[::2]).run_all()
+    if first:
+        book.run()
+        book.edit("gc.disable()", "pass")
+    (row,) = (row for row in book.run().progress.tasks() if row.node.name == "state")
+    return book.show("state"), row.reason
+
+
+def test_a_call_that_cannot_be_undone_is_named_and_leaves_nothing_to_reuse(new_process):
+    assert "`gc.disable`, which only a restart" in new_process(after_a_call_has_gone, True)[1]
+    assert new_process(after_a_call_has_gone, False)[0] == "True"
+
+
+def after_two_passes():
+    cells = ["from math import *", "%%task root\nroot = sqrt(4)", "%flow run"]
+    return Notebook(cells, saved=False).run_all().run_all().show("root")
+
+
+def test_a_star_import_gives_its_names_again(new_process):
+    assert new_process(after_two_passes) == "2.0"
