@@ -11,7 +11,8 @@ from functools import partial
 from flownb.cells.cell import Cell
 from flownb.cells.nodes import Nodes, placement
 from flownb.cells.prediction import predict
-from flownb.cells.runnable import CellRunnable, RunState
+from flownb.cells.run_state import RunState
+from flownb.cells.runnable import CellRunnable
 from flownb.cells.sequencer import Sequencer
 from flownb.engine import events as ev
 from flownb.engine.access import FOLDERS, Kind, of_kind

@@ -27,7 +27,8 @@ from flownb.lanes.job import Job
 from flownb.lanes.remote import transfer_error
 from flownb.tracing.trace import Trace
 from flownb.tracing.tracer import traced
-from flownb.values.aliases import AliasPacker, Walk, find
+from flownb.values.alias_packing import AliasPacker, find
+from flownb.values.aliases import Walk
 from flownb.values.fingerprint import SLOW_TO_HASH, digest_again
 from flownb.values.info import NOTHING, kind_of
 from flownb.values.pickling import CachedFunction, Packed, unpack

@@ -12,7 +12,7 @@ from contextlib import suppress
 from flownb.cells.attempt import CellAttempt, StartOver
 from flownb.cells.cell import Cell
 from flownb.cells.prediction import predict
-from flownb.cells.runnable import RunState
+from flownb.cells.run_state import RunState
 from flownb.cells.sequencer import Sequencer
 from flownb.cells.staleness import outdated
 from flownb.engine import events as ev

@@ -7,7 +7,7 @@ from typing import Any
 from flownb.cells import declarations, parameters
 from flownb.cells.cell import Section
 from flownb.cells.notebook import Notebook
-from flownb.cells.runnable import Goal
+from flownb.cells.run_state import Goal
 from flownb.cells.sweep import CellSweep
 from flownb.cells.work import CellWork
 from flownb.engine.context import current, unobserved

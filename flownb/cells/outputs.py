@@ -18,7 +18,8 @@ from flownb.flow.past_run import SIBLING
 from flownb.flow.version import Version
 from flownb.tracing.module_globals import MAX_SEARCHED, homes_of
 from flownb.values import aliases, held
-from flownb.values.aliases import AliasPacker, Walk
+from flownb.values.alias_packing import AliasPacker, find
+from flownb.values.aliases import Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING, ValueInfo, kind_of
@@ -289,6 +290,6 @@ def _load(
     def resolve(token: tuple[Any, ...]) -> Any:
         if len(token) == 2:
             return definers[token[0]].fingerprint.definitions[token[1]]
-        return aliases.find(parents[token[0]].walk, token)
+        return find(parents[token[0]].walk, token)
 
     return list(unpack(read(), resolve, notebook.namespace.values).values())

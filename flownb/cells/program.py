@@ -18,7 +18,8 @@ from flownb.lanes.job import awaited
 from flownb.tracing import state
 from flownb.tracing.output import shell
 from flownb.tracing.pyplot import pyplot_lock
-from flownb.values.aliases import AliasPacker, Walk
+from flownb.values.alias_packing import AliasPacker
+from flownb.values.aliases import Walk
 from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING
 from flownb.values.pickling import Packed, unpack

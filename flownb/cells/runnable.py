@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from importlib import import_module
 from itertools import filterfalse
@@ -27,6 +27,7 @@ from flownb.cells.dependencies import Need, dependencies
 from flownb.cells.index import can_share
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
+from flownb.cells.run_state import RunState
 from flownb.cells.source import Source
 from flownb.cells.staleness import (
     LeftByLowerCell,
@@ -53,7 +54,6 @@ from flownb.engine.events import Output
 from flownb.engine.graph import Node
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
-from flownb.flow.run_store import RunStore
 from flownb.flow.runnable import Gathered, Splittable
 from flownb.flow.version import Lost
 from flownb.lanes.job import Job
@@ -73,40 +73,6 @@ class ConflictError(Exception):
 
     def __init__(self, reason: Reason) -> None:
         self.reason = reason
-
-
-@dataclass
-class Goal:
-    """What a run of cells is asked for."""
-
-    roots: list[Cell]
-    named: Collection[str] = ()  # the tasks that the user named
-    pull_for: Cell | None = None  # the plain cell that waits for it
-    partial: bool = False  # it looks at nothing outside for a cell that was not executed since
-    background: bool = False
-    is_comparison: bool = False  # it is run for its time, which is no news for the cells' lines
-    until: Source | None = None
-    left_out: Cell | None = None  # the first of the cells at the bottom that may have gone
-    requested: Cell | None = None  # under every-cell: the one that the kernel is executing
-    ahead: set[Cell] = field(default_factory=set)  # those in the run whose requests are to come
-
-    @property
-    def end(self) -> Cell | None:
-        """The cell down to which the run goes, and whose variables it leaves. None for all."""
-        return self.pull_for or self.left_out
-
-
-@dataclass
-class RunState:
-    """What the cells of one run share."""
-
-    notebook: Notebook
-    goal: Goal
-    store: RunStore | None
-    running: dict[Cell, CellAttempt] = field(default_factory=dict)
-    ran: dict[Cell, CellAttempt] = field(default_factory=dict)  # each cell's last attempt
-    checked: set[Cell] = field(default_factory=set)  # against the world outside, which is done once
-    forced: set[Cell] = field(default_factory=set)  # have had their one forced attempt
 
 
 class CellRunnable(Splittable):

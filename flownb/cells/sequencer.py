@@ -16,7 +16,7 @@ from flownb.cells.cell import Cell, CellEvent, CellVersion, State
 from flownb.cells.dependencies import Need, dependencies
 from flownb.cells.nodes import Nodes
 from flownb.cells.prediction import predict
-from flownb.cells.runnable import RunState
+from flownb.cells.run_state import RunState
 from flownb.cells.staleness import outdated, stale_reason
 from flownb.engine import events as ev
 from flownb.engine.graph import Node

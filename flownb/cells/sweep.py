@@ -20,7 +20,7 @@ from flownb.cells.cell import Cell
 from flownb.cells.dependencies import Need, needed
 from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
-from flownb.cells.runnable import Goal
+from flownb.cells.run_state import Goal
 from flownb.cells.staleness import root_causes
 from flownb.cells.work import CellWork
 from flownb.engine.access import variable

@@ -24,7 +24,8 @@ from flownb.cells.notebook import Notebook
 from flownb.cells.outcome import outcome_of
 from flownb.cells.prediction import predict
 from flownb.cells.renaming import is_orphan, take_over_renamed
-from flownb.cells.runnable import CellRunnable, ConflictError, Goal, RunState
+from flownb.cells.run_state import Goal, RunState
+from flownb.cells.runnable import CellRunnable, ConflictError
 from flownb.cells.sequencer import Sequencer
 from flownb.cells.source import LAST, Source
 from flownb.cells.staleness import (

@@ -15,7 +15,7 @@ from flownb.cells.nodes import Nodes
 from flownb.cells.notebook import Notebook
 from flownb.cells.outcome import outcome_of
 from flownb.cells.parameters import Text
-from flownb.cells.runnable import Goal
+from flownb.cells.run_state import Goal
 from flownb.cells.source import Source
 from flownb.cells.staleness import stale_reason
 from flownb.cells.work import CellWork

@@ -11,7 +11,7 @@ from flownb.cells.dependencies import Need, dependencies
 from flownb.cells.notebook import Notebook
 from flownb.cells.plain import PlainAttempt
 from flownb.cells.prediction import predict
-from flownb.cells.runnable import Goal
+from flownb.cells.run_state import Goal
 from flownb.cells.source import LAST, Source
 from flownb.cells.work import CellWork
 from flownb.cli.unattended import UnattendedSession

@@ -143,8 +143,9 @@ class Screen:
     def _count(self, row: Row) -> None:
         name, now = row.node.name, time.time()
         then, said = self._counted.setdefault(name, (now, ""))
-        count = item_counts(row, self.progress, brief=True)
-        if now - then > COUNT_SECONDS and count != said:
+        if now - then <= COUNT_SECONDS:
+            return
+        if (count := item_counts(row, self.progress, brief=True)) != said:
             self._counted[name] = now, count
             self.say(f"running {one_line(name)}: {item_counts(row, self.progress)}")
 

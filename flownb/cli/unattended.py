@@ -19,7 +19,7 @@ from flownb.cells.dependencies import dependencies
 from flownb.cells.notebook import Notebook
 from flownb.cells.outline import TASK_LINE, Entry, Outline
 from flownb.cells.replays import Replays
-from flownb.cells.runnable import Goal
+from flownb.cells.run_state import Goal
 from flownb.cells.source import Source
 from flownb.cells.work import CellWork
 from flownb.cli.command_work import CommandWork

@@ -20,8 +20,9 @@ from flownb.flow.runnable import Gathered, Runnable, Splittable, pack_value, tok
 from flownb.lanes.job import Job
 from flownb.tracing.output import is_watched_kernel
 from flownb.tracing.trace import Trace
-from flownb.values import aliases, secrets
-from flownb.values.aliases import AliasPacker, Walk
+from flownb.values import secrets
+from flownb.values.alias_packing import AliasPacker, find
+from flownb.values.aliases import Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import Fingerprint, digest_again, fingerprint
 from flownb.values.info import is_fixed
@@ -128,7 +129,7 @@ class ItemRunnable(Runnable):
     def _resolve(self, token: Any) -> Any:
         if isinstance(token, str):
             return self._batch.definitions[token]
-        return aliases.find(self._parents[token[0]], token)
+        return find(self._parents[token[0]], token)
 
     def commit(self, entry: CacheEntry | None, output: ev.Output) -> None:
         batch = self._batch

@@ -16,7 +16,7 @@ from flownb.engine.errors import FlowError, suggest
 from flownb.flow.items import gathered
 from flownb.flow.options import task_name
 from flownb.flow.run import RunRecord, UnknownTask
-from flownb.values import aliases
+from flownb.values import alias_packing, aliases
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import fingerprint
 from flownb.values.pickling import unpack
@@ -140,7 +140,7 @@ class Values:
         holder = self._value(*place)
         if len(token) == 2:
             return fingerprint(holder).definitions[token[1]]
-        return aliases.find(aliases.Walk(holder), token)
+        return alias_packing.find(aliases.Walk(holder), token)
 
     def _result(self, task: str, row: int) -> Any:
         """Return the result of a function task or of an item."""

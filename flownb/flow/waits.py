@@ -195,10 +195,14 @@ def _lock_slot(slot: str) -> Any:
     return lock
 
 
+def declared(node: Node) -> list[tuple[str, int]]:
+    """Return the resources that a task's `uses=` names."""
+    return [claim for claim in node.uses if not claim[0].startswith((PYPLOT, LIMIT))]
+
+
 def hold_while_running(node: Node, job: Job) -> None:
     """Make a task's declared resources count against `with uses()` blocks and other runs too."""
-    shared = [f"{name}:{cap}" for name, cap in node.uses if not name.startswith((PYPLOT, LIMIT))]
-    if shared:
+    if shared := [f"{name}:{cap}" for name, cap in declared(node)]:
         holder = _hold_async if node.lane == "async" else _hold
         job.fn = partial(holder, shared, job.fn)
 

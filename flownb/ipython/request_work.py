@@ -7,7 +7,7 @@ from typing import Any
 from flownb.cells.attempt import CellAttempt
 from flownb.cells.cell import Cell, Result
 from flownb.cells.notebook import Notebook
-from flownb.cells.runnable import Goal
+from flownb.cells.run_state import Goal
 from flownb.cells.work import CellWork
 from flownb.engine import events as ev
 from flownb.engine.access import Resource

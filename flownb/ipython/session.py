@@ -15,7 +15,7 @@ from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
 from flownb.cells.outline import Outline
 from flownb.cells.prediction import predict
-from flownb.cells.runnable import Goal
+from flownb.cells.run_state import Goal
 from flownb.cells.staleness import changed_files
 from flownb.cells.work import CellWork
 from flownb.db.folder import store_folder

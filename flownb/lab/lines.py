@@ -5,11 +5,12 @@ import inspect
 import linecache
 import sys
 from collections import Counter
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine
 from functools import lru_cache
-from types import CodeType, FrameType, coroutine
+from types import CodeType, FrameType
 from typing import Any
 
+from flownb.lanes.coroutines import stepwise
 from flownb.values.libraries import is_local, is_local_file
 from flownb.values.secrets import mask_code
 from flownb.views.labels import one_line
@@ -62,7 +63,7 @@ class LineTracer:
 
         async def finish(pending: Coroutine[Any, Any, Any]) -> Any:
             try:
-                return await _stepwise(pending, follow)
+                return await stepwise(pending, follow)
             except SimulatedCrash:
                 return on_crash()
 
@@ -74,21 +75,6 @@ class LineTracer:
             return finish(value) if inspect.iscoroutine(value) else value
 
         return wrapper
-
-
-@coroutine
-def _stepwise(pending: Any, follow: Callable[..., Any]) -> Generator[Any, Any, Any]:
-    """Follow each stretch between two awaits, since the loop's thread is shared by all tasks."""
-    advance, message = pending.send, None
-    while True:
-        try:
-            awaited = follow(advance, message)
-        except StopIteration as stop:
-            return stop.value
-        try:
-            advance, message = pending.send, (yield awaited)
-        except BaseException as error:
-            advance, message = pending.throw, error
 
 
 def _is_the_users(frame: FrameType) -> bool:

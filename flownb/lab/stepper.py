@@ -26,13 +26,13 @@ from flownb.engine import events as ev
 from flownb.engine.claims import Claims, Line
 from flownb.engine.context import current
 from flownb.engine.errors import FlowError, quoted
-from flownb.engine.graph import Claim, Node
+from flownb.engine.graph import Node
 from flownb.engine.reasons import Code, code_of
 from flownb.engine.scheduler import OPEN, Scheduler
 from flownb.flow.driver import Driver
 from flownb.flow.functions import REMOTE
 from flownb.flow.options import RunOptions
-from flownb.flow.waits import LIMIT, PYPLOT
+from flownb.flow.waits import declared
 from flownb.flow.work import Work
 from flownb.lanes import threads
 from flownb.lanes.coroutines import AsyncLane
@@ -63,16 +63,12 @@ class ReadyStep(NamedTuple):
     may_go: Callable[[], bool] = lambda: True
 
 
-def _declared(node: Node) -> list[Claim]:
-    return [claim for claim in node.uses if not claim[0].startswith((PYPLOT, LIMIT))]
-
-
 class UndeclaredClaims(Claims):
     """The scheduler's claims, without those that `uses=` declares."""
 
     def line_for(self, node: Node) -> Line:
-        declared, node = _declared(node), copy.copy(node)
-        node.uses = tuple(claim for claim in node.uses if claim not in declared)
+        own, node = declared(node), copy.copy(node)
+        node.uses = tuple(claim for claim in node.uses if claim not in own)
         return super().line_for(node)
 
 
@@ -95,7 +91,7 @@ class StepperScheduler(Scheduler):
         others = [t.node for t in self.tasks.values() if t.state in OPEN and t.node is not node]
         return any(
             self.resources.in_hands(name) or any(name in dict(other.uses) for other in others)
-            for name, _ in _declared(node)
+            for name, _ in declared(node)
         )
 
 
@@ -312,7 +308,7 @@ class Stepper(Driver):
     ) -> None:
         """Make the job's first step, which may be taken once its declared resources are free."""
         node, resources = self._jobs[job.task][0], self.scheduler.resources
-        claims = _declared(node)
+        claims = declared(node)
 
         def may_go() -> bool:
             return job.over or all(len(resources.in_hands(name)) < cap for name, cap in claims)

@@ -5,7 +5,7 @@ import contextvars
 import inspect
 import types
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import cache
 from time import perf_counter, thread_time
 from typing import Any
@@ -17,6 +17,7 @@ from flownb.lanes.job import Job
 from flownb.lanes.loop import shared_loop
 
 BLOCKING_SECONDS = 0.1
+Step = Callable[[Callable[[Any], Any], Any], Any]
 
 
 class AsyncLane:
@@ -48,7 +49,7 @@ class AsyncLane:
             current.set(job)
             job.begin("event loop")
             try:
-                job.value = await _measured(job)
+                job.value = await stepwise(_invoke(job), _measuring(job))
             except BaseException as error:
                 job.error = error
             if job.flush:
@@ -67,26 +68,32 @@ async def _invoke(job: Job) -> Any:
     return await value if inspect.iscoroutine(value) else value
 
 
-@types.coroutine
-def _measured(job: Job) -> Generator[Any, Any, Any]:
-    """Time each stretch between two awaits, since the loop's thread is shared by all tasks."""
-    coroutine = _invoke(job)
-    advance: Any = coroutine.send
-    message = None
+def _measuring(job: Job) -> Step:
     reported = False
-    while True:
+
+    def step(advance: Callable[[Any], Any], message: Any) -> Any:
+        nonlocal reported
         wall, cpu = perf_counter(), thread_time()
         try:
-            awaited = advance(message)
-        except StopIteration as stop:
-            return stop.value
+            return advance(message)
         finally:
             job.cpu += thread_time() - cpu
-            held = perf_counter() - wall
-            if held > BLOCKING_SECONDS and not reported:
+            if (held := perf_counter() - wall) > BLOCKING_SECONDS and not reported:
                 reported = True
-                note = Code.BLOCKED_LOOP(held)
-                job.host.post(Noted(job.host.now(), job.task, note))
+                job.host.post(Noted(job.host.now(), job.task, Code.BLOCKED_LOOP(held)))
+
+    return step
+
+
+@types.coroutine
+def stepwise(coroutine: Any, step: Step) -> Generator[Any, Any, Any]:
+    """Have `step` run each stretch between two awaits, as all tasks share the loop's thread."""
+    advance, message = coroutine.send, None
+    while True:
+        try:
+            awaited = step(advance, message)
+        except StopIteration as stop:
+            return stop.value
         try:
             advance, message = coroutine.send, (yield awaited)
         except BaseException as error:

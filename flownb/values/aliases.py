@@ -1,17 +1,15 @@
-"""Which mutable objects two values have in common, and storing one value without losing that."""
+"""Which mutable objects two values have in common."""
 
 import enum
 import gc
 import io
 import os
-import pickle
 import re
 import sys
 import types
 import weakref
 from array import array as packed
-from collections import Counter
-from collections.abc import Iterable, Iterator, MappingView
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import compress, count
 from typing import Any
@@ -22,9 +20,7 @@ from flownb.values.info import is_fixed_type
 from flownb.values.pickling import (
     ATOMS,
     CachedFunction,
-    Packer,
     global_generator,
-    is_copied,
     is_ordinary,
 )
 
@@ -32,7 +28,6 @@ from flownb.values.pickling import (
 identity = object.__hash__
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
 _SKIP, _PASS, _CONTAINER, _OTHER = range(4)
-_PLAIN_METACLASSES = ("builtins", "abc", "enum", "typing")
 _PYTHONS = re.compile(r"__.*|_\w+_|_abc_impl|_field_defaults")  # among the members of a class
 _CODE = ("ufunc", "Dispatcher", "_lru_cache_wrapper", "_descriptor")
 _NO_PART_OF_A_VALUE = (
@@ -116,7 +111,7 @@ class Walk:
         self._others.append(obj)
         if library == "numpy" and hasattr(obj, "base"):
             # Its memory always takes a number of its own, whether the array owns it or not.
-            self._found[_memory_key(obj)] = None
+            self._found[memory_key(obj)] = None
             return obj.ravel().tolist() if obj.dtype.hasobject else [_exporter(obj)]
         if isinstance(obj, weakref.ref):
             self._states.extend([] if obj() is None else [identity(obj())])
@@ -135,7 +130,7 @@ class Walk:
             return [obj.connection] if is_cursor else work_of(obj)
         if library == "pandas" and hasattr(obj, "_mgr"):
             arrays = (_numbers_of(b.values) for b in obj._mgr.blocks)
-            self.memory.update(map(_memory_key, filter(_is_array, arrays)))
+            self.memory.update(map(memory_key, filter(is_array, arrays)))
             self.axes.update(map(identity, obj.axes))
             cells = (b.values for b in obj._mgr.blocks if b.dtype == object)
             return [cell for values in cells for cell in values.ravel().tolist()]
@@ -224,7 +219,7 @@ class Walk:
         """Whether they share what a copy could not: a frame's memory or index, or a `__dict__`."""
         pairs = ((self, other), (other, self))
         viewed = (
-            _memory_key(array) in one.memory
+            memory_key(array) in one.memory
             for one, two in pairs
             if one.memory
             for array in two.arrays
@@ -251,7 +246,7 @@ class Walk:
 
     @property
     def arrays(self) -> list[Any]:
-        return list(filter(_is_array, self._others))
+        return list(filter(is_array, self._others))
 
     def open_files(self) -> set[str]:
         """Return the files that something inside can write to, with no event to tell of it."""
@@ -265,7 +260,7 @@ class Walk:
 
     def geometry(self) -> list[tuple[Any, ...]]:
         """Return where each array lies in its memory."""
-        return list(map(_layout, self.arrays))
+        return list(map(layout_of, self.arrays))
 
 
 @lru_cache(maxsize=1024)
@@ -299,7 +294,7 @@ def _held_by_class(kind: type) -> list[Any]:
 
 def _is_pickled_flat(obj: object) -> bool:
     """Whether it looks into another object, of which a copy would have only the present content."""
-    if _is_array(obj):
+    if is_array(obj):
         return _exporter(obj) is not None
     if issubclass(kind := type(obj), Iterator):
         return kind.__name__.startswith(("dict_", "odict_", "set_"))
@@ -319,15 +314,15 @@ def _numbers_of(column: Any) -> Any:
     return getattr(column, "_ndarray", getattr(column, "_data", column))
 
 
-def _is_array(obj: object) -> bool:
+def is_array(obj: object) -> bool:
     return isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 def root_of(array: Any) -> Any:
     """Return the array that owns the memory which this one looks at."""
     while True:
-        base = array.base if _is_array(array.base) else _behind(array.base)
-        if not _is_array(base):
+        base = array.base if is_array(array.base) else _behind(array.base)
+        if not is_array(base):
             return array
         array = base
 
@@ -343,163 +338,11 @@ def _exporter(array: Any) -> Any:
     return owner if isinstance(owner, bytearray | packed) else None
 
 
-def _memory_key(array: Any) -> int:
+def memory_key(array: Any) -> int:
     return ~identity(root_of(array))
 
 
-def _layout(array: Any) -> tuple[Any, ...]:
+def layout_of(array: Any) -> tuple[Any, ...]:
     root = root_of(array)
     offset = array.__array_interface__["data"][0] - root.__array_interface__["data"][0]
     return offset, array.shape, array.strides, root.nbytes
-
-
-class AliasPacker(Packer):
-    """Writes an object of a parent value as "number n of that parent", and a view as a view."""
-
-    def __init__(
-        self,
-        walks: list[Walk],
-        parents: dict[str, Walk],
-        known: dict[int, object],
-        namespace: dict[str, Any] | None,
-        *,
-        exact: bool = True,
-    ) -> None:
-        """Unless it has to be `exact`, it takes what no copy could stand in for."""
-        self._is_exact = exact
-        self._tokens: dict[int, tuple[Any, ...]] = {}
-        self._roots: dict[int, tuple[Any, ...]] = {}
-        own = set().union(*(walk.keys for walk in walks)) if parents else set()
-        for name, walk in parents.items():
-            views = {identity(array) for array in walk.arrays if _memory_key(array) in own}
-            for number in walk.numbers_of(own | views):
-                key, node = walk.keys[number], walk.nodes[number]
-                token = (name, number, len(walk.nodes), type(node).__name__)
-                if node is not None and key in own:
-                    self._tokens.setdefault(key, token)
-                if key in views:
-                    self._roots.setdefault(_memory_key(node), (*token, _layout(node)))
-        if self._tokens or self._roots:
-            self.token = self._token  # a call for every object, so only when needed
-        super().__init__(known, namespace)
-        arrays = {identity(array): array for walk in walks for array in walk.arrays}
-        users = Counter(map(_memory_key, arrays.values()))
-        self._viewed = {key for key, number in users.items() if number > 1} | self._roots.keys()
-        self._arrays = arrays
-        self._memories: dict[int, _Memory] = {}
-
-    def _token(self, obj: object) -> Any:
-        if type(obj) is _Memory:
-            return self._roots.get(_memory_key(obj.root))
-        return self._tokens.get(identity(obj))
-
-    def _refuse_if_inexact(self, obj: Any) -> None:
-        kind: Any = type(obj)
-        if problem := _inexact(kind):
-            raise TypeError(problem)
-        if isinstance(obj, enum.EnumType) and id(obj) not in self._known and is_copied(obj):
-            members: Iterable[Any] = obj
-            if any(name[0] != "_" for member in members for name in vars(member)):
-                raise TypeError("its members have attributes that a copy would lack")
-        if isinstance(obj, type) and id(obj) not in self._known and _has_creation_hook(obj):
-            raise TypeError(f"making the class {obj.__name__} again would run other code")
-        if libraries.is_made_at_run_time(type(obj)):
-            raise TypeError("a copy would have another class")
-        if isinstance(obj, BaseException) and obj.__traceback__:
-            raise TypeError("a copy would have no traceback")
-
-    def reduce(self, obj: Any) -> Any:
-        if self._is_exact:
-            self._refuse_if_inexact(obj)
-        if type(obj) is _Memory:
-            return _load_memory, (pickle.PickleBuffer(_bytes_of(obj.root)),)
-        if _is_array(obj) and (key := _memory_key(obj)) in self._viewed:
-            root = root_of(obj)
-            if type(obj).__name__ == "ndarray" and root.flags.forc and not obj.dtype.hasobject:
-                memory = self._memories.setdefault(key, _Memory(root))
-                return _view, (memory, obj.dtype, *_layout(obj)[:3], obj.flags.writeable)
-            if self._is_exact:
-                raise TypeError("it is a kind of view that cannot be made again")
-        if self._is_exact and identity(obj) in self._arrays and _has_gaps(obj):
-            return _with_gaps, (obj.copy(), *_layout(obj))
-        return super().reduce(obj)
-
-
-@lru_cache(maxsize=1024)
-def _inexact(kind: type) -> str:
-    """Return why no copy could stand in for an instance."""
-    if libraries.is_a(kind, *libraries.SETTINGS_TYPES):
-        return "a copy would no longer be the process's settings"
-    if libraries.is_a(kind, "argparse.Action"):
-        return "its library tells some of its strings from copies, with `is`"
-    if any("__del__" in vars(base) and not libraries.library_of(base) for base in kind.__mro__):
-        return "its `__del__` would run for the copy too"
-    is_view = issubclass(kind, MappingView | memoryview)
-    if is_view or libraries.is_a(kind, "numpy.memmap", "numpy.void"):
-        return "a copy would no longer follow what it is a view of"
-    return ""
-
-
-def _has_gaps(array: Any) -> bool:
-    """Whether `ravel` and `reshape` copy it, as they would not copy what a pickle gives back."""
-    is_plain = type(array) is sys.modules["numpy"].ndarray and not array.dtype.hasobject
-    return is_plain and array.flags.writeable and root_of(array).flags.forc and not array.flags.forc
-
-
-def _with_gaps(content: Any, offset: int, shape: Any, strides: Any, size: int) -> Any:
-    import numpy
-
-    array = _view(numpy.empty(size, "u1"), content.dtype, offset, shape, strides)
-    array[...] = content
-    return array
-
-
-def _has_creation_hook(kind: type) -> bool:
-    """Whether a class that has to be stored whole is built by a metaclass or a hook."""
-    hooks = (vars(base).get("__init_subclass__") for base in kind.__mro__[1:])
-    own_hook = any(
-        libraries.is_local(hook.__func__.__module__)
-        for hook in hooks
-        if isinstance(hook, classmethod)
-    )
-    return is_copied(kind) and (own_hook or type(kind).__module__ not in _PLAIN_METACLASSES)
-
-
-class _Memory:
-    """The whole buffer behind some views."""
-
-    def __init__(self, root: Any) -> None:
-        self.root = root
-
-
-def find(walk: Walk, token: tuple[Any, ...]) -> Any:
-    """Return the object of a parent's walk that a token names."""
-    _, number, size, kind, *layout = token
-    node = walk.nodes[number]
-    if (
-        len(walk.nodes) != size
-        or type(node).__name__ != kind
-        or (layout and _layout(node) != layout[0])
-    ):
-        raise LookupError("the value that it shares an object with is built differently now")
-    return _bytes_of(root_of(node)) if layout else node
-
-
-def _bytes_of(root: Any) -> Any:
-    return root.ravel(order="K").view("u1")
-
-
-def _load_memory(buffer: Any) -> Any:
-    import numpy
-
-    return numpy.frombuffer(buffer, "u1")
-
-
-def _view(
-    memory: Any, dtype: Any, offset: int, shape: Any, strides: Any, writeable: bool = True
-) -> Any:
-    import numpy
-
-    view = numpy.ndarray(shape, dtype, memory, offset, strides)
-    view.flags.writeable &= writeable
-    return view

@@ -52,7 +52,7 @@ _TABLES = cloudpickle.Pickler.dispatch_table.maps[::-1]
 _MOVED = {
     "flownb.analysis.pickling": __name__,
     "flownb.analysis.known": "flownb.values.info",
-    "flownb.cells.aliases": "flownb.values.aliases",
+    "flownb.cells.aliases": "flownb.values.alias_packing",
 }
 _NEW = vars(copyreg)["__newobj__"]
 _NANS = [pickle.BINFLOAT + struct.pack(">d", nan) for nan in (math.nan, -math.nan)]
