@@ -107,6 +107,14 @@ def items(opened: "Queue", as_json: bool, state: Any, **options: Any) -> None:
 
 
 @_of_a_queue
+@click.argument("item", type=int, required=False, metavar="[ID]")
+@click.option("--reveal", is_flag=True, help="Show what is encrypted.")
+def history(opened: "Queue", as_json: bool, item: int | None, reveal: bool) -> None:
+    """What has happened to one item, or to all."""
+    print_table(opened.history(item, reveal=reveal), as_json, "No history.")
+
+
+@_of_a_queue
 @click.argument("file")
 @_choosing_items
 def export(opened: "Queue", file: str, as_json: bool, state: Any, **options: Any) -> None:

@@ -80,13 +80,19 @@ def _find(path: str, query: _Query, definitions: Definitions | None) -> tuple[Va
     else:
         is_there = query.flow or file.exists()
         raise FlowError(f"{title} has yet to be run." if is_there else f"there is no file {title}.")
-    first = None
+    first, lacking = None, None
     for past in _chosen(runs, query, title):  # the latest may have been of other tasks only
         values = Values(store, past, definitions)
         try:
-            return values, values.place(query.name)
+            place = values.place(query.name)
         except UnknownTask as error:
             first = first or error
+            continue
+        if values.has_result(place) or not past.is_swept:
+            return values, place
+        lacking = lacking or (values, place)
+    if lacking:
+        return lacking
     hint = " Run it once more, if it last ran under flownb 0.1." * (not values.names)
     raise UnknownTask(f"{first}{hint}")
 

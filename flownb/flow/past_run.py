@@ -62,6 +62,9 @@ class Values:
             raise UnknownTask(f"{self._title} left no `{name}`.{suggest(name, self.names)}")
         return variable
 
+    def has_result(self, place: tuple[int, str]) -> bool:
+        return not self._steps[place[0]].keys().isdisjoint(("row", "items", "plain"))
+
     def _above(self, name: str, end: int) -> tuple[int, str] | None:
         places = (n for n in reversed(range(end)) if name in self._steps[n].get("names", ()))
         return next(((number, name) for number in places), None)

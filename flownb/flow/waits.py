@@ -27,6 +27,7 @@ POLL_SECONDS = 0.005
 PYPLOT, LIMIT = "pyplot", "the limit of "  # resources that concern no other process
 private_locks: ContextVar[dict[str, Any] | None] = ContextVar("flownb.locks", default=None)
 """Set by an experiment, whose locks are to concern nothing outside it."""
+_per_thread = threading.local()
 
 
 class Bookmarks:
@@ -108,11 +109,17 @@ class uses:
         self._task = current.get()
         self._declared = declared  # the scheduler has already counted them
         self._locks: dict[str, Any] = {}
+        self._held_there: list[str] = []  # by the thread that has taken its locks
         self._wanted = ""  # what the scheduler has been told that it waits for
 
     def __enter__(self) -> None:
         try:
             while not self._try():
+                if _held_here().count(self._wanted) >= self._slots[self._wanted]:
+                    raise TaskError(
+                        f"`{self._wanted}` is held by another task on this thread, which cannot go "
+                        "on while this one waits. In an async task, write `async with uses(…)`."
+                    )
                 time.sleep(POLL_SECONDS)
         except BaseException:  # an interrupt, perhaps just as it got its turn
             self.__exit__()
@@ -139,6 +146,8 @@ class uses:
             if isinstance(self._task, Job):
                 self._task.holding -= {self}
             self._wanted = ""
+            for name in self._locks.keys() & self._held_there:
+                self._held_there.remove(name)
             self._release()
 
     async def __aexit__(self, *error: object) -> None:
@@ -160,6 +169,8 @@ class uses:
                     self._wanted = name
                     self._tell("wants", name)
                 return False
+            self._held_there = _held_here()
+            self._held_there += missing
             if task:
                 task.held = task.held.union(missing)
             if isinstance(task, Job):
@@ -177,6 +188,11 @@ class uses:
     def _tell(self, action: str, name: str) -> None:
         if task := self._task:
             task.host.post(ev.Holding(task.host.now(), task.task, name, action, self._slots[name]))
+
+
+def _held_here() -> list[str]:
+    """Return the resources that are held on this thread, once for each holder."""
+    return vars(_per_thread).setdefault("held", [])  # type: ignore[no-any-return]
 
 
 def _lock_slot(slot: str) -> Any:

@@ -6,6 +6,7 @@ declared too and join the run, where they may start early.
 
 import ast
 import atexit
+import time
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from flownb.cells.attempt import UndefinedInput
 from flownb.cells.cell import Cell, CellEvent
 from flownb.cells.replays import Replays
 from flownb.cells.source import Source
+from flownb.cells.staleness import changed_files
 from flownb.engine import events as ev
 from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError
@@ -41,6 +43,7 @@ class EveryCell:
         self._ahead: dict[str, Cell] = {}  # by request: the cells that have arrived before theirs
         self._foreseen: set[str] = set()
         self._requests = 0
+        self._last = -1, 0.0  # the position of the last cell that was executed, and when it ended
 
     def expected(self) -> Cell | None:
         """Return the cell of this request, if it has arrived ahead of it."""
@@ -58,6 +61,8 @@ class EveryCell:
         is_declared = work and cell in work.goal.ahead
         if work and not is_declared and not self._follows_on(cell, work):
             self._end_run()
+        if not is_declared and self._session.is_under_every_cell(cell):
+            self._look_above(cell)
         compared = len(self._notebook.index.compared)
         if is_declared or self._declare(cell, nodes, file, result.execution_count):
             if len(self._notebook.index.compared) > compared:  # the cells above need another look
@@ -67,7 +72,24 @@ class EveryCell:
             kernel.when_idle(partial(self._on_idle, self._requests), IDLE_SECONDS, is_brief=False)
         if failed is None:
             self.catch_up()
+        self._last = cell.position, time.monotonic()
         return failed
+
+    def _look_above(self, cell: Cell) -> None:
+        """Take in what has been typed over the cells above, and their files that have changed."""
+        notebook, (position, ended) = self._notebook, self._last
+        if cell.position == position + 1 and time.monotonic() - ended < IDLE_SECONDS:
+            return  # those cells have only just been executed
+        with notebook.lock:
+            typed = [e for c, e in edits.edited(notebook).items() if c.position < cell.position]
+            changed = [c for c in changed_files(notebook) if c.position < cell.position]
+        if typed or changed:
+            self.catch_up()
+        with notebook.lock:
+            for entry in typed:
+                edits.take(self._shell, notebook, entry)
+            for other in changed:
+                notebook.apply(other, CellEvent.EXECUTED)
 
     def _follows_on(self, cell: Cell, work: RequestWork) -> bool:
         last = work.goal.requested
@@ -200,7 +222,8 @@ class EveryCell:
         above = (c for c in ran if c and c.position < cell.position and c not in deferred)
         if names := [c.title or c.label for c in above if not (c.result and c.result.remade)]:
             self._session.say(
-                f"{', '.join(names)} ran again first, as something above had changed."
+                f"{', '.join(names)} ran again first, as something above had changed. "
+                "The output up there is still the old one."
             )
 
     def _fail(self, work: RequestWork, cell: Cell, result: Any) -> bool | None:

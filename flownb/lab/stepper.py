@@ -229,7 +229,7 @@ class Stepper(Driver):
         if had_company:
             self.untested = self.untested or (
                 f'"{self.steps[-1]}" runs on a thread beside other work, which can overtake it '
-                "between any two of its lines"
+                "between any two of its lines. As an `async def`, it is tested at each `await`"
             )
         if job and not job.over:
             self.log.append(ev.Idled(self.now(), job.task, ""))

@@ -75,13 +75,16 @@ def nearby(value: object) -> list[object]:
 
 
 def _local_namespaces(modules: tuple[Any, ...]) -> list[dict[str, Any]]:
+    """Return the globals of the local ones among these modules. Only new ones are looked at."""
     global _last_seen
-    if modules != _last_seen[0]:
-        # Not `vars`, which would make a lazy module load.
-        real = (module for module in modules if issubclass(type(module), ModuleType))
-        spaces = (ModuleType.__getattribute__(module, "__dict__") for module in real)
-        in_files = (s for s in spaces if s.get("__file__") and s.get("__name__") != "__main__")
-        _last_seen = modules, [s for s in in_files if libraries.is_local_file(s["__file__"])]
+    seen, spaces = _last_seen
+    if modules[: len(seen)] != seen:
+        seen, spaces = (), []
+    # Not `vars`, which would make a lazy module load.
+    real = (module for module in modules[len(seen) :] if issubclass(type(module), ModuleType))
+    new = (ModuleType.__getattribute__(module, "__dict__") for module in real)
+    in_files = (s for s in new if s.get("__file__") and s.get("__name__") != "__main__")
+    _last_seen = modules, spaces + [s for s in in_files if libraries.is_local_file(s["__file__"])]
     return _last_seen[1]
 
 

@@ -76,6 +76,8 @@ def _brief(value: Any) -> str:
     if isinstance(value, Real | str | None):
         return one_line(mask(str(value)), 40)
     shape = getattr(value, "shape", "")
+    if getattr(value, "ndim", 0) == 1 and len(value) < 10 and hasattr(value, "tolist"):
+        return f"[{', '.join(map(_brief, value.tolist()))}]"
     is_short = not shape and isinstance(value, tuple | list | dict | set) and len(value) < 10
     return one_line(mask(repr(value)), 40) if is_short else f"{type(value).__name__} {shape}"
 

@@ -51,3 +51,7 @@ def test_run_all_an_edit_an_error_and_a_restart(open_notebook):
     notebook.insert(4, "price = 10")
     notebook.run(4, 5)
     expect(notebook.output(5)).to_contain_text("210")
+
+    notebook.edit(4, "price = 100")
+    notebook.run(5)
+    expect(notebook.output(5)).to_contain_text("2100")

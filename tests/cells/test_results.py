@@ -125,6 +125,13 @@ def test_under_every_cell_a_sweep_takes_variables(notebook):
     assert book.show("list(table.x), x") == "([6, 8], 4)"
 
 
+def test_a_sweep_of_another_variable_hides_no_value(notebook):
+    book = notebook(["%flow every-cell on", "n = 1", "x = n + 1", "y = n * 10"]).run_all()
+    book.execute("%flow sweep x -p n=2,3", "sweep")
+    book.execute("%flow sweep y -p n=2,3", "sweep")
+    assert [flownb.load("book.ipynb", name, params={"n": 3}) for name in "xy"] == [4, 30]
+
+
 FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:12").split(":"))
 
 

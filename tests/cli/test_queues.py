@@ -37,6 +37,7 @@ def test_working_looking_at_and_steering_a_queue():
         assert "negative" in Path("bad.csv").read_text("utf-8")
         assert "negative" in flownb("queue", "items", "invoices").stdout
         assert "completed" in flownb("queue", "report", "invoices").stdout
+        assert "negative" in data("queue", "history", "invoices", str(bad))[-1]["error"]
         assert data("queue", "retry", "invoices") == {"retried": [bad]}
         assert data("queue", "purge", "invoices", "--older-than", "0s") == {"purged": 1}
         assert list(queue.items().state) == ["pending"]

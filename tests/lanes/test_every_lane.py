@@ -154,3 +154,19 @@ def test_a_flood_of_lines_arrives_whole(flow, lane):
                 time.sleep(0.15)  # so that some of it is sent while the task runs
 
     assert flow.run().output("flood").split() == [str(number) for number in range(30_000)]
+
+
+def test_a_coroutine_that_would_block_the_holder_is_told_to_await(flow):
+    failed = asyncio.Event()
+
+    async def book():
+        try:
+            with flownb.uses("seat"):
+                await failed.wait()
+        finally:
+            failed.set()
+
+    flow.task(book, name="a")
+    flow.task(book, name="b")
+    with pytest.raises(flownb.RunFailed, match="write `async with uses"):
+        flow.run().check()

@@ -77,6 +77,16 @@ rows = db.execute("select x from t").fetchall()
     assert new_process(shown_after_flow_run, case) == "[(2,)]"
 
 
+def test_a_lower_cell_sees_a_file_that_has_changed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write({"a.txt": "one"})
+    book = started(["text = open('a.txt').read()", "size = len(text)", "print(size)"]).run_all()
+    write({"a.txt": "three"})
+    book.execute("print(size)", "c2")
+    book.close()
+    assert book.printed.splitlines()[0] == "5"
+
+
 def test_a_call_that_changes_its_argument_only_after_an_edit_is_not_skipped(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cells = ["import numpy as np", "a = np.zeros(3)", "n = len(np.cumsum(a, 0, None, a))"]
