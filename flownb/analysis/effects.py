@@ -42,6 +42,9 @@ class Prediction:
     libraries: set[str] = field(default_factory=set)
     native: Access = field(default_factory=Access)  # files that compiled code opens, unaudited
     cached_files: set[str] = field(default_factory=set)  # that its cached functions read
+    caches: list[Any] = field(default_factory=list)  # those functions, and any others
+    changed_caches: list[Any] = field(default_factory=list)  # whose results it changes in place
+    called: set[str] = field(default_factory=set)  # the dotted names that it calls in libraries
     suspects: dict[str, bool] = field(default_factory=dict)  # as in `Trace`
     logs: set[str] = field(default_factory=set)  # the files that it has loggers write to
     given_files: set[str] = field(default_factory=set)  # to objects, which may write them later
@@ -176,6 +179,7 @@ def library_call(
 ) -> None:
     """Add what a call of a library's function does, whatever values it is given."""
     library, *_, name = dotted.split(".")
+    prediction.called.add(dotted)
     if library in NAMES:
         prediction.libraries.add(library)
     lists_names = name in ("dir", "vars") and not call.arguments
@@ -225,8 +229,8 @@ def method_call(prediction: Prediction, call: Call) -> None:
         prediction.settings.add("logging")
     if call.name == "__subclasses__":  # a class from before an edit lingers in its process
         prediction.is_snapshot(Code.CALLS(call.name))
-    if call.name == "start" and (mocks := {n for n in prediction.settings if "mock.patch" in n}):
-        prediction.patches |= {f"{name}.start" for name in mocks}
+    if call.name in ("start", "stop", "stopall") and "unittest" in prediction.libraries:
+        prediction.patches.add(f"unittest.mock.patch.{call.name}")
 
 
 def may_set_state(dotted: str) -> bool:

@@ -35,6 +35,7 @@ from flownb.engine.access import (
 from flownb.engine.reasons import Code
 from flownb.values import bytecode, held, libraries
 from flownb.values.info import NOTHING, UNKNOWN, ValueInfo, acts_as, describe
+from flownb.values.pickling import CachedFunction
 
 Lookup = Callable[[str], ValueInfo]
 Arguments = Mapping[int | str, tuple[str, ValueInfo]]
@@ -183,6 +184,8 @@ class _Predictor:
             )
         if "cache" in info.traits:
             self._cached += info.definitions
+            if isinstance(info.value, CachedFunction):
+                prediction.caches.append(info.value)
         for service in effects.services_behind(info):
             (self._access.writes if service == QUEUE else self._access.reads).add(service)
         for library in libraries.unknown_among(info.libraries):  # its objects heed its options
@@ -482,7 +485,7 @@ class _Predictor:
         )
         singleton = _singleton_name(info.value, name) if info.kind == "object" else ""
         if ref.relation >= MADE:
-            self._change(ref, sure=False)
+            self._change(ref, sure=False, is_meant=True)
         elif libraries.is_a(type(info.value), *libraries.SETTINGS_TYPES):
             self.prediction.settings.add(name)
         elif is_a_librarys or info.imported or singleton:
@@ -555,17 +558,23 @@ class _Predictor:
             self._access.writes.add(ref.resource)
         if info.kind == "signal" and call.name in ("is_set", "clear", "locked"):
             self.prediction.asks = f"{ref.resource or ''}.{call.name}"
+        if ref.relation == MADE and (
+            call.name in effects.CHANGES_CONTAINER or "inplace" in call.texts
+        ):
+            self._change(ref, sure=False, is_meant=True)
         is_whole = ref.relation == SAME
         is_followed = is_whole and bool(methods) and all(m.has_source for m in methods)
         if effects.changes_receiver(info, call.name, self._text(call, scope), is_followed):
             self._change(ref, sure=is_whole and info.kind in ("frame", "array", "flat"))
 
-    def _change(self, ref: _Ref, *, sure: bool) -> None:
+    def _change(self, ref: _Ref, *, sure: bool, is_meant: bool = False) -> None:
         info = ref.info
         if ref.resource is None or info.kind in ("fixed", "module", "signal", "client"):
             return
         # How far from a value a change still reaches it. A cache keeps what it makes.
         reach = MADE if "cache" in info.traits else _REACH.get(acts_as(info.kind), MADE - 1)
+        if ref.relation == MADE and isinstance(info.value, CachedFunction) and is_meant:
+            self.prediction.changed_caches.append(info.value)
         if ref.relation <= reach:
             (self._access.writes if sure else self._access.may_write).add(ref.resource)
 

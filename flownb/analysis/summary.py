@@ -87,6 +87,7 @@ class Summary:
     words: set[str] = field(default_factory=set)  # in its text
     strings: set[str] = field(default_factory=set)
     compared: set[str] = field(default_factory=set)  # by `is`, here or in what it defines
+    measured: set[str] = field(default_factory=set)  # of those, the ones that `getsizeof` is given
     keywords: set[str] = field(default_factory=set)  # of all its calls
     writes_sql: bool = False  # some text in it is a statement that changes a database
     # The attributes that it names, its calls as "f()", and their arguments as "(x)".
@@ -436,6 +437,9 @@ class _Summarizer(ast.NodeVisitor):
                 self._holds(func.value, passed)
         if name.startswith("getsource"):  # which tells two texts of the same code apart
             self.summary.compared.update(link.root for link in passed)
+        if name == "getsizeof":  # which tells a container from its copy
+            self.summary.measured.update(link.root for link in passed)
+            self.summary.compared |= self.summary.measured
         if name in ("import_module", "__import__") and isinstance(given.get(0), ast.Constant):
             self.summary.dynamic_imports.add(str(getattr(given[0], "value", "")))
         if name in ("sql", "eval", "evaluate") and isinstance(given.get(0), ast.Constant):

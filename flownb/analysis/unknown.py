@@ -17,7 +17,7 @@ _READS = re.compile(r"(im)?read\w*|load\w*|open_\w+|parse\w*|from_\w+", re.IGNOR
 _WRITES = re.compile(r"\w*(write|save|dump|export)\w*|to_\w+", re.IGNORECASE)
 _BUILDS = "create_engine declarative_base mapped_column relationship sessionmaker text".split()
 _SETS = re.compile(
-    r"(re)?set_(option|config|default|param|setting|locale)\w*|configure", re.IGNORECASE
+    r"(?i:(re)?set|(un)?register|add|activate|config|configure|disable|enable|use)([_A-Z]\w*)?"
 )
 _FINISHES = re.compile(r"build|close|dump|export|finish|flush|render|save|write", re.IGNORECASE)
 _SEEDS = re.compile(r"(set_?|manual_)?(rng_?|random_)?seed(_everything|_all)?", re.IGNORECASE)

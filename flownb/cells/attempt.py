@@ -7,7 +7,7 @@ from typing import Any
 from flownb.adapters import adapter
 from flownb.cache import rules
 from flownb.cache.keys import Key, Part
-from flownb.cells import process_state, program
+from flownb.cells import process_state, program, sets
 from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.index import nearest
 from flownb.cells.input_guard import InputGuard, is_mutable
@@ -161,6 +161,8 @@ class CellAttempt(InputGuard):
         for resource, version in versions.items():
             if version and version.is_live and not cell.shares(resource):
                 self._verify(version, run)
+            if version and sets.is_unfaithful(version, pops="pop()" in prediction.members):
+                version.lose()
         for resource, version in versions.items():
             self.take(resource, version, watch=self.lane not in REMOTE)
             if version and resource not in self._unverified:
@@ -235,13 +237,16 @@ class CellAttempt(InputGuard):
 
     def _clear_stale_caches(self) -> None:
         """A cached function must not answer from globals or files that an edit has replaced."""
+        for function in self.prediction.caches if self.prediction.cached_files else ():
+            if has_read_old_files(function, self.notebook):
+                function.cache_clear()
         for resource, value in self.values.items():
             if isinstance(value, CachedFunction) and (version := self.inputs[resource]):
                 now = {r: self.inputs.get(r) for r in map(variable, self.prediction.globals_read)}
                 if any(
                     old.retired and not old.equals(now.get(old.resource, old))
                     for old in version.cached_from
-                ) or (self.prediction.cached_files and has_read_old_files(version, self.notebook)):
+                ):
                     value.cache_clear()
                 version.cached_from = list(filter(None, now.values()))
 

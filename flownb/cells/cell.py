@@ -76,6 +76,7 @@ class CellPrediction(Prediction):
     item_inputs: set[Resource] = field(default_factory=set)  # those of an `--each` cell's body
     outputs: set[Resource] = field(default_factory=set)  # of which it may leave a new version
     mutates: set[Resource] = field(default_factory=set)  # variables and process state, in place
+    tracked: set[Resource] = field(default_factory=set)  # its log and caches, if they matter
     frees: set[Resource] = field(default_factory=set)  # objects whose end other code notices
     namespace: set[str] = field(default_factory=set)  # must be in the real one while it runs
     consulted: set[Resource] = field(default_factory=set)  # the prediction rests on their values
@@ -205,6 +206,10 @@ class Cell:
         """Why no earlier result of it will do."""
         reason = self.reason if self.state is State.STALE else None
         return reason if isinstance(reason, Reason) and reason.must_run else None
+
+    @property
+    def is_kept(self) -> bool:
+        return bool(self.options.keep or self.section.keep)
 
     @property
     def has_id(self) -> bool:

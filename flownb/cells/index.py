@@ -27,7 +27,8 @@ class VersionIndex:
         self._bases: set[str] = set()  # the variables from which cells derive classes
         self.inspects = False  # some cell asks a definition for its subclasses or its source
         self.logs: set[str] = set()  # the files that cells are to log to
-        self.is_log_read = False
+        self.tracked: set[Resource] = set()  # a log that is read back, or a cache that is changed
+        self.measured: set[str] = set()  # the variables whose size in memory some cell asks for
         self.sees_freeing = False  # some cell has a weak reference or a `__del__`
         self._unlinked: dict[Result, None] = {}
         self.compared: set[str] = set()  # the names that cells compare with `is`, and their aliases
@@ -49,6 +50,7 @@ class VersionIndex:
         if cell.source.cached:
             self._caching.add(cell)
         todo = [*cell.source.summary.compared, *self.compared.intersection(cell.bound_names)]
+        self.measured |= cell.source.summary.measured
         self.sees_freeing |= cell.source.sees_freeing
         self._bases.update(cell.source.bases)
         self.inspects |= "__subclasses__" in cell.source.text or "getsource" in cell.source.text

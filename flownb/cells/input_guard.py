@@ -9,9 +9,9 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from os import PathLike
-from types import ModuleType
 from typing import Any
 
+from flownb.cells import imports
 from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import keeps_subclasses, predict
@@ -87,6 +87,9 @@ class InputGuard:
             trace.max_hashed = MAX_HASHED_BY_PLAIN_CELL
         for path in self.prediction.open_files:
             trace.write(path)
+        for made in imports.made_by(self.cell, self.notebook).values():
+            for how, path in made.trace.reads:
+                trace.read(how, path)
         if self.source.runs_programs:  # only their times tell what those do to the cells' files
             for path in (read := list(map(trace.locate, self._files_of_programs()))):
                 trace.read("read", path)
@@ -192,12 +195,11 @@ class InputGuard:
     def _held_objects(self) -> dict[str, Any]:
         """The objects of libraries that the cell's code names."""
         summary = self.source.summary
-        modules = {r.name: v.__name__ for r, v in self.values.items() if isinstance(v, ModuleType)}
-        roots = modules | summary.imports
-        paths = (
-            (roots[name], *path) for name in roots for path in summary.attributes.get(name, ())
-        )
-        return held.objects_at([*summary.imports.values(), *map(".".join, paths)])
+        roots = {r.name: held.dotted_name(value) for r, value in self.values.items()}
+        found = held.objects_at(summary.imports.values())
+        for name, root in (roots | summary.imports).items():
+            found |= held.objects_under(root, summary.attributes.get(name, ()))
+        return found
 
 
 def _inherit(trace: Trace, handle: CellVersion) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from flownb.analysis.fields import Fields, fields_read
 from flownb.cache.keys import Key, Part, part_for
 from flownb.cache.portable import PortableKey, may_differ
+from flownb.cells import imports
 from flownb.cells.cell import Cell, CellPrediction, CellVersion, Result
 from flownb.cells.index import family_above
 from flownb.cells.notebook import Notebook
@@ -21,6 +22,7 @@ from flownb.engine.reasons import Code, Reason
 from flownb.flow.version import Lost
 from flownb.tracing.module_globals import homes_of
 from flownb.values import bytecode, libraries, secrets
+from flownb.values.aliases import Walk
 from flownb.values.digests import digest_of, without_details
 from flownb.values.fingerprint import BLIND, Fingerprint, fingerprint, members_digest
 from flownb.values.info import NOTHING
@@ -132,30 +134,41 @@ def modules_key(
             key.variables += homes_of(v.peek() for v in family_above([version], cell))
         if info.value is not NOTHING and (info.definitions or info.kind == "module"):
             reads += fingerprint(info.value if info.kind == "module" else info.definitions).reads
+    # A setting that the cell makes may be meant for the module that it then imports.
+    importing = importing and not (
+        cell.source.packages and predict(cell, notebook).settings - {"import"}
+    )
     for imported in cell.source.summary.modules:
         top = imported.partition(".")[0]
         if top and (importing or top in sys.modules) and libraries.is_local(top):
+            load = imports.load if importing else import_module
             for depth in range(imported.count(".") + 1):
                 with suppress(Exception):  # the cell will meet the error itself
-                    reads += fingerprint(import_module(imported.rsplit(".", depth)[0])).reads
+                    reads += fingerprint(load(imported.rsplit(".", depth)[0])).reads
     key.follow(reads, notebook.namespace.values)
-    for kind in filter(_is_a_modules_class, [*classes, *key.definitions]):
+    for kind in filter(_has_state_in_module, [*classes, *key.definitions]):
         key.variables.append((vars(sys.modules[kind.__module__]), kind.__name__))
     notice_reloads(notebook)
     for resource in globals_in(key):
         # The state above the cell, not the present one.
         version, name = notebook.index.version(resource, cell), str(resource)
         if digest := version.digest if version else notebook.initial_globals.digest(resource):
-            parts = key.parts.keys() & {Part.VARIABLE.of(name), Part.CLASS.of(name)}
+            parts = key.parts.keys() & {
+                p.of(name) for p in (Part.VARIABLE, Part.CLASS, Part.FUNCTION)
+            }
             key.parts |= dict.fromkeys(parts or [Part.VARIABLE.of(name)] * bool(version), digest)
     return key
 
 
-def _is_a_modules_class(definition: Any) -> bool:
+def _has_state_in_module(definition: Any) -> bool:
+    """Whether it is a module's class, or a function of its with a default that can change."""
     module = sys.modules.get(getattr(definition, "__module__", ""))
-    return (
-        isinstance(definition, type)
-        and not issubclass(definition, Enum)
+    return bool(
+        (
+            not issubclass(definition, Enum)
+            if isinstance(definition, type)
+            else Walk(definition).keys
+        )
         and hasattr(module, "__file__")
         and getattr(module, definition.__name__, None) is definition
     )

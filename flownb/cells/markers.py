@@ -3,7 +3,8 @@
 A stored copy of one is another object. So a marker, and whatever holds it, is not stored, and has
 a digest that no other execution has: all that reads it runs again with the very same object. A
 cached function is one too, if a cell asks for its `cache_info` or gives it another global.
-So is a base class, if a cell lists `__subclasses__()`, and whatever a cell gives to `getsource`.
+So is a base class, if a cell lists `__subclasses__()`, and whatever a cell gives to `getsource`
+or `getsizeof`.
 """
 
 import ast
@@ -47,7 +48,8 @@ def _is_unmarked(version: CellVersion, index: VersionIndex) -> bool:
     if not is_compared or version.is_marker:
         return False
     is_inspected = index.inspects and version.info.kind == "definition" and version.info.definitions
-    return bool(is_inspected) or isinstance(version.info.value, _MARKERS)
+    is_measured = version.name in index.measured
+    return bool(is_inspected) or is_measured or isinstance(version.info.value, _MARKERS)
 
 
 def mark(result: Result, index: VersionIndex) -> None:

@@ -238,7 +238,7 @@ class Page:
     def _lift_above(self, cell: Cell) -> None:
         """In plain Jupyter a cell sees what was executed since, wherever that may be."""
         start, reads = self.order.index(cell), cell.source.names.reads.keys()
-        below = set(cell.bound_names)
+        below = {*cell.bound_names, *(cell.result.written_names if cell.result else ())}
         for other in self.order[start + 1 :]:
             names = other.source.names
             is_unsure = other in self._guessed or (self._is_prompt and not other.has_id)

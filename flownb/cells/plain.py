@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from flownb.adapters import NAMES
 from flownb.analysis.summary import RECEIVER
 from flownb.cache.keys import Key
-from flownb.cells import keys, markers, process_state, watched_state
+from flownb.cells import imports, keys, markers, process_state, watched_state
 from flownb.cells.attempt import WRITING, mutated_in_use, pinned_by_both, pins_of
 from flownb.cells.cell import Cell, CellEvent, CellVersion
 from flownb.cells.dependencies import Dependency, Need, dependencies, needed
@@ -27,6 +28,7 @@ from flownb.flow.runnable import add_unseen_uses
 from flownb.flow.version import Lost, Version, family
 from flownb.tracing.state import PATCHED
 from flownb.tracing.trace import Trace
+from flownb.values import libraries
 from flownb.values.info import NOTHING
 
 MAX_WATCHED_BYTES, MAX_WATCHED_ELEMENTS = 1 << 26, 1000
@@ -156,7 +158,14 @@ def _version_for(resource: Resource, cell: Cell, notebook: Notebook) -> CellVers
 
 class PlainAttempt(InputGuard):
     def __init__(self, cell: Cell, notebook: Notebook, trace: Trace) -> None:
+        for name in imports.made_by(cell, notebook):
+            with suppress(Exception):  # it stays as it was
+                imports.load(name)
         super().__init__(cell, notebook)
+        # If the cell calls nothing, all that happens is the doing of the modules that it imports.
+        packages = set() if self.source.summary.calls else self.source.packages - sys.modules.keys()
+        self._new_modules = list(filter(libraries.is_local, packages))
+        self._generators = imports.generators() if self._new_modules else {}
         prediction, real = self.prediction, notebook.namespace.values
         for resource in _inputs(cell, notebook):
             notebook.adopt(resource.name)
@@ -257,6 +266,8 @@ class PlainAttempt(InputGuard):
             index.link()
         written, _ = self.consume(mutated)
         moved = self._state.moved()
+        for name in self._new_modules:
+            imports.record(name, self.trace, self._generators)
         result = self.new_result(written)
         # A name that no cell above defines is taken as given.
         result.inputs = {r: v if index.version(r, cell) else None for r, v in self.inputs.items()}
@@ -268,6 +279,7 @@ class PlainAttempt(InputGuard):
         result.last, result.in_order = last, False
         values = {resource: value for resource, value in written.items() if value is not NOTHING}
         values |= {variable(name): value for name, value in bound.items()}
+        values |= imports.seeds_of(cell, notebook) if self._new_modules else {}
         for resource, value in (
             values | self._state.outputs(moved, None, result.provenance)
         ).items():

@@ -7,12 +7,14 @@ from collections.abc import Collection
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import chain
+from typing import Any
 
 from flownb.adapters import adapter
 from flownb.analysis.effects import HARMLESS, LOGS, OUTSIDE_READ, Prediction, is_for_effect
 from flownb.analysis.predictor import Lookup, predict_cell
-from flownb.analysis.summary import RECEIVER
+from flownb.analysis.summary import PART, RECEIVER
 from flownb.analysis.unknown import add_listed_files, finishes_a_file
+from flownb.cells import imports
 from flownb.cells.cell import Cell, CellPrediction, CellVersion
 from flownb.cells.index import family_above, nearest
 from flownb.cells.notebook import Notebook
@@ -34,8 +36,9 @@ from flownb.engine.reasons import Code
 from flownb.flow.version import Lost
 from flownb.tracing.files import log_buffers, log_files
 from flownb.tracing.pyplot import keeps_figures
-from flownb.tracing.state import CONFIGURED, PATCHED, STREAMS
+from flownb.tracing.state import CONFIGURED, HELD, PATCHED, STREAMS
 from flownb.values import libraries
+from flownb.values.held import dotted_name, objects_at, objects_under
 from flownb.values.info import UNKNOWN, ValueInfo
 
 _IN_PLACE = (Kind.VARIABLE, Kind.GENERATOR, Kind.STATE, Kind.GLOBAL)
@@ -95,10 +98,12 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         bases = {library for name in source.bases for library in lookup(name).libraries}
         prediction.registers = bases & unknown
     _add_files_named_above(prediction, cell, notebook, unknown, infos)
-    for top in {module.partition(".")[0] for module in source.summary.modules}:
-        is_to_come = top and top not in sys.modules
-        if is_to_come and (libraries.is_local(top) or not find_spec(top)):  # a cell may write it
+    for top in source.packages - sys.modules.keys():
+        if not find_spec(top) or libraries.is_local(top):  # a cell may write it
             prediction.access.reads.add(file(f"{top}.py"))
+    if seeds := imports.seeds_of(cell, notebook).keys():
+        prediction.access.binds |= seeds
+        prediction.settings.add("import")  # so that it is made in each kernel
     reads = [name for name in reads if name not in own]
     prediction.item_inputs = set(map(variable, reads))
     if cell.each:
@@ -114,7 +119,7 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
     if "stdin" in prediction.members and "sys" in prediction.libraries:
         prediction.settings.add("sys.stdin")  # reading moves it on, if a cell has put text there
     _add_held_objects(prediction, cell, notebook)
-    is_log_reader = _add_log(prediction, cell, notebook)
+    is_log_reader = _add_tracked_state(prediction, notebook)
     opaque = source.opaque or (prediction.opaque and f"`{prediction.opaque}`")
     if opaque and cell.name:  # it depends on everything. For a plain cell, that is left open.
         above = (name for upper in notebook.cells[: cell.position] for name in upper.bound_names)
@@ -248,23 +253,46 @@ def _add_held_objects(prediction: Prediction, cell: Cell, notebook: Notebook) ->
             if each.home:
                 with suppress(Lost):
                     prediction.held[each.home] = each.get()
+    summary = cell.source.summary
+    for name, uses in summary.uses.items():  # a variable that the cell itself has given one
+        calls = (use.call for use in uses if use.place == RECEIVER and use.link.relation == PART)
+        if any(call and call.chain[:1] != (name,) and is_for_effect(call) for call in calls):
+            root = summary.imports.get(name) or dotted_name(info_at(name, cell, notebook).value)
+            prediction.held |= objects_under(root, summary.attributes.get(name, ()))
+    # One that a cell above has changed may since hold the like of a generator.
+    setters = (c.result for c in notebook.index.setters if c.position < cell.position)
+    if changed := {
+        r.name for result in setters if result for r in result.outputs if r.owner == HELD
+    }:
+        reached = objects_at(prediction.called).items()
+        prediction.held |= {home: each for home, each in reached if str(id(each)) in changed}
 
 
-def _add_log(prediction: Prediction, cell: Cell, notebook: Notebook) -> bool:
-    """Return whether the cell reads a log's file. Once one does, the log is part of the answer."""
+def _add_tracked_state(prediction: CellPrediction, notebook: Notebook) -> bool:
+    """Add a log once some cell reads its file, and a module's cache once one changes a result.
+
+    Returns whether this cell reads the log.
+    """
     index = notebook.index
     read = [r.name for r in of_kind(Kind.FILE, prediction.access.reads) if "*" not in r.name]
     index.logs.update(log for log in prediction.logs if "*" not in log)
     logs = [os.path.basename(log) for log in (*index.logs, *log_files())] if read else []
-    reads = any(may_meet(path, log) for path in read for log in logs)
-    if reads and not index.is_log_read:
-        index.is_log_read = True
+    reads_log = any(may_meet(path, log) for path in read for log in logs)
+    changed = {cache_of(f) for f in prediction.changed_caches if f.__module__ != "__main__"}
+    if new := (changed | {LOG} if reads_log else changed) - index.tracked:
+        index.tracked |= new
         notebook.forget_predictions()
         notebook.edits += 1  # so that a run looks again at the cells that have ended
-    may_log = "logging" in prediction.libraries or prediction.members & LOGS - {"log()"}
-    if index.is_log_read and (reads or may_log):
-        prediction.access.writes.add(LOG)
-    return reads
+    used = set(map(cache_of, prediction.caches))
+    if reads_log or "logging" in prediction.libraries or prediction.members & LOGS - {"log()"}:
+        used.add(LOG)
+    prediction.tracked = used & index.tracked
+    prediction.access.writes |= prediction.tracked
+    return reads_log
+
+
+def cache_of(function: Any) -> Resource:
+    return Resource(Kind.STATE, f"the cache of {function.__module__}.{function.__name__}")
 
 
 def _named_in(cell: Cell, notebook: Notebook, lookup: Lookup) -> list[str]:
@@ -310,6 +338,7 @@ def _read_by_values(names: list[str], cell: Cell, notebook: Notebook) -> list[st
         if (
             result not in seen
             and result.source
+            and result.cell.position < cell.position  # it may have been moved since
             and version.resource.is_variable
             and version.info.hides_code
         ):

@@ -12,14 +12,13 @@ from typing import Any
 from flownb.adapters import NAMES
 from flownb.analysis.effects import may_set_state
 from flownb.cache.keys import hashed_name
-from flownb.cells import watched_state
+from flownb.cells import imports, watched_state
 from flownb.cells.cell import Cell, CellPrediction, CellVersion
 from flownb.cells.notebook import Notebook
-from flownb.cells.prediction import predict
+from flownb.cells.prediction import cache_of, predict
 from flownb.cells.program import enter_context
 from flownb.engine.access import (
     FIGURES,
-    LOG,
     POLARS_RANDOM,
     Kind,
     Resource,
@@ -63,6 +62,7 @@ def settings_digest(cell: Cell, notebook: Notebook) -> str:
     if not reached.isdisjoint(libraries.MAY_DRAW_FROM_NUMPY):
         reached |= {"numpy", "pandas"}
     asks = {_ASKED_BY[member] for member in prediction.members & _ASKED_BY.keys()}
+    asks.update(libraries.unknown_among(reached))
     setters = sorted(index.setters, key=lambda setter: setter.position)
     above = (setter.result for setter in setters if setter.position < cell.position)
     known = (frozenset(reached & (_KEYED | _KEYED_AS_DETAILS)).union(asks), *above)
@@ -191,6 +191,9 @@ class StateGuard:
                 version.get()
             elif resource == FIGURES and self._notebook.index.writers(FIGURES):
                 pyplot.close_figures()
+        for function in self._prediction.caches:
+            if self._hidden.get(cache_of(function), True) is None:
+                function.cache_clear()
 
     def start(self, *, install: bool = True) -> None:
         notebook, prediction = self._notebook, self._prediction
@@ -203,6 +206,8 @@ class StateGuard:
                 held.lose()
         if install:
             _install(self.inputs, self._cell, notebook)
+        for generator, left in imports.seeds_of(self._cell, notebook).items():
+            state.put(generator, left)
         self._before = {resource: state.get(resource) for resource in self.inputs}
         # Arrays are costly to keep, so only if the source shows some change.
         expected = bool(prediction.mutates or prediction.alone)
@@ -276,7 +281,11 @@ class StateGuard:
             found |= guard.output(origin, opens="connect()" in self._prediction.members)
         for resource in (r for r in of_kind(Kind.STATE, self._prediction.mutates) if not r.owner):
             goes_on = self._hidden.get(resource, True)  # from a seed, if it is a generator
-            is_set = pyplot.open_figures() if resource == FIGURES else goes_on or resource == LOG
+            is_set = (
+                pyplot.open_figures()
+                if resource == FIGURES
+                else goes_on or resource in self._prediction.tracked
+            )
             if is_set or goes_on:
                 found[resource] = os.urandom(16).hex() if is_set else ""
         if self._settings is not None:
@@ -307,6 +316,8 @@ class StateGuard:
             digest = digest_of([source.statements_for(n)[0] for n in sorted(called)])
             if any(map(may_set_state, prediction.procedures)):
                 code[state.CONFIGURED] = digest
+            for library in {setter.partition(".")[0] for setter in prediction.setters}:
+                code[Resource(Kind.SETTING, "", f"{library} calls")] = digest
             if not held:
                 found = {Resource(Kind.SETTING, f"{c} {digest}", state.CALLED): "" for c in calls}
         for resource, digest in code.items():
@@ -318,7 +329,7 @@ class StateGuard:
 
 
 def _origin_of_patches(cell: Cell, prediction: CellPrediction, notebook: Notebook) -> list[str]:
-    if not (prediction.patches or prediction.procedures):
+    if not (prediction.library_changes - prediction.settings):
         return []
     try:
         return [v.digest for r in prediction.inputs if (v := notebook.index.version(r, cell))]

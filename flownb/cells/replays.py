@@ -53,7 +53,7 @@ class Replays:
             if not (cell.every_cell and cell.is_fresh and result and "row" in result.stored):
                 break
             # A local module's globals may come from anywhere, and only a key has their values.
-            is_lasting = cell.options.keep or cell.section.keep or not result.trace.snapshot
+            is_lasting = cell.is_kept or not result.trace.snapshot
             is_valid = cell in notebook.verified or not stale_reason(cell, notebook)
             if result.modules or not (is_lasting and is_valid):
                 break

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from importlib import import_module
 from itertools import filterfalse
-from numbers import Number
 from typing import Any
 
 from flownb.adapters import NAMES, adapter
@@ -20,10 +19,9 @@ from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import Key, Part
 from flownb.cache.portable import PortableKey
 from flownb.cache.rules import ReusePolicy
-from flownb.cells import keys, markers, outputs
+from flownb.cells import keys, markers, outputs, sets
 from flownb.cells.attempt import CellAttempt, connections_of
-from flownb.cells.cell import Cell, CellEvent, Result, State
-from flownb.cells.dependencies import Need, dependencies
+from flownb.cells.cell import Cell, CellEvent, CellVersion, Result, State
 from flownb.cells.index import can_share
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
@@ -33,8 +31,9 @@ from flownb.cells.staleness import (
     LeftByLowerCell,
     cleared_folders,
     is_on_disk,
+    last_write_above,
     learn,
-    missed_log,
+    missed_state,
     outdated,
     stale_reason,
 )
@@ -59,6 +58,7 @@ from flownb.flow.version import Lost
 from flownb.lanes.job import Job
 from flownb.tracing import files
 from flownb.tracing.output import displayed, shell
+from flownb.tracing.state import PATCHED
 from flownb.tracing.trace import Trace
 from flownb.values.aliases import Walk
 from flownb.values.fingerprint import fingerprint, traits_of
@@ -119,16 +119,7 @@ class CellRunnable(Splittable):
         )
         policy.excused = LeftByLowerCell(cell, notebook.index)
         policy.overwritten = self._overwritten
-        if (services := predict(cell, notebook).services) or cell.options.after:
-            ahead = (
-                edge.cell.result
-                for edge in dependencies(cell, notebook, lambda other: True)
-                if edge.need is Need.EFFECT
-                or not predict(edge.cell, notebook).access.writes.isdisjoint(services)
-            )
-            policy.not_before = max(
-                (r.created for r in ahead if r and r.trace.external), default=0.0
-            )
+        policy.not_before = last_write_above(cell, notebook)
         return policy
 
     def _overwritten(self, path: str) -> bool:
@@ -246,11 +237,11 @@ class CellRunnable(Splittable):
             outputs.restore_outputs(result, entry, notebook)
             self._attach(result, entry)
             _import_submodules(cell.source)
-            _rehash_sets(result, is_kept=bool(self.policy.keep))
+            sets.rehash(result)
         except (LookupError, ImportError, Lost):
             _retire(result)
             return Code.DAMAGED()
-        if reason := markers.missed(result, notebook.index) or missed_log(result, notebook):
+        if reason := markers.missed(result, notebook.index) or missed_state(result, notebook):
             _retire(result)
             return reason
         self.result = result
@@ -387,21 +378,26 @@ class CellRunnable(Splittable):
         if entry:
             result.created, result.seconds = entry.created, entry.seconds
             self._attach(result, entry)
-        is_dear = result.trace.was_seen_outside or self.policy.keep or "client" in self.key.traits
-        for version in () if is_dear or not result.trace.snapshot else result.outputs.values():
-            # A copy of an unknown library's object may have lost its ties to that library.
-            if (
-                version.resource.is_variable
-                and version.info.kind != "module"
-                and unknown_among(version.info.libraries)
-            ):
-                for member in version.group:
-                    member.load = None
+        for version in self._tied_to_library(result):
+            for member in version.group:
+                member.load = None
         for version in result.outputs.values():
             version.verified_in = self._run  # it was hashed a moment ago
         self._accept(result, CellEvent.COMMITTED if notebook.active else CellEvent.VERIFIED)
         self.attempt.release()
         notebook.release_unused([*result.inputs, *result.outputs])
+
+    def _tied_to_library(self, result: Result) -> list[CellVersion]:
+        """Return the outputs of which a copy may have lost its ties to a library."""
+        if result.trace.was_seen_outside or self.policy.keep or "client" in self.key.traits:
+            return []  # it is too dear to make them again
+        return [
+            version
+            for resource, version in result.outputs.items()
+            if resource.is_variable and version.info.kind != "module"
+            if (result.trace.snapshot and unknown_among(version.info.libraries))
+            or (PATCHED in result.outputs and version.info.kind == "object")
+        ]
 
     def _attach(self, result: Result, entry: CacheEntry) -> None:
         assert self._run.store is not None
@@ -507,32 +503,6 @@ def _came_after(how: str, path: str, seen: str, writer: Trace) -> bool:
     if before == files.MISSING:
         return seen != files.MISSING
     return how == "read" and is_on_disk(path, seen)
-
-
-def _rehash_sets(result: Result, *, is_kept: bool) -> None:
-    """A set may come back in another order, and then it is another value to its readers.
-
-    The order of strings differs in each process anyway. That of numbers does not, so it is kept.
-    """
-    for version in result.outputs.values():
-        summary = version.summary
-        has_set = summary and "set" in summary.traits and summary.kind != "definition"
-        if not (has_set and version.load) or version.fingerprint.blind:
-            continue
-        if version.digest == version.fingerprint.digest:
-            continue
-        nodes = (*version.walk.nodes, *version.walk.tuples)
-        members = [next(iter(n)) for n in nodes if isinstance(n, set | frozenset) and len(n) > 1]
-        if members and all(map(_is_numbers, members)) and not (is_kept or result.trace.snapshot):
-            version.lose()
-        else:
-            version.digest = version.fingerprint.digest
-
-
-def _is_numbers(value: object) -> bool:
-    if isinstance(value, tuple | frozenset):
-        return all(map(_is_numbers, value))
-    return isinstance(value, Number)
 
 
 def _import_submodules(source: Source) -> None:

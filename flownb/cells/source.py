@@ -125,6 +125,11 @@ class Source:
         named = (ast.unparse(base).partition(".")[0] for kind in classes for base in kind.bases)
         return [name for name in named if name in self.names.reads]
 
+    @cached_property
+    def packages(self) -> set[str]:
+        """The top-level modules that it imports."""
+        return {module.partition(".")[0] for module in self.summary.modules} - {""}
+
     @property
     def star_imported(self) -> set[str]:
         """The names that its `import *` statements have bound, once they have run."""

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Iterator
 
 from flownb.cells import markers
-from flownb.cells.cell import Cell, CellVersion, Result
+from flownb.cells.cell import Cell, Result
+from flownb.cells.dependencies import Need, dependencies
 from flownb.cells.index import VersionIndex
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.process_state import settings_digest
 from flownb.cells.validation import Violation, validate
-from flownb.engine.access import DATABASE, LOG, Kind, Resource, may_meet, of_kind
+from flownb.engine.access import DATABASE, Kind, Resource, may_meet, of_kind
 from flownb.engine.reasons import Code, Reason, code_of
 from flownb.tracing import files
 from flownb.tracing.trace import Trace, digest_if_set_to
@@ -31,7 +32,7 @@ def outdated(result: Result, notebook: Notebook) -> Reason | None:
     reads = predict(cell, notebook).inputs if cell.name else ()
     if violation := validate(result, notebook.index, reads):
         return learn(cell, violation)
-    if reason := markers.missed(result, notebook.index) or missed_log(result, notebook):
+    if reason := markers.missed(result, notebook.index) or missed_state(result, notebook):
         return reason
     if cell.name and result.settings != settings_digest(cell, notebook):
         return Code.CHANGED(Code.PART_SETTINGS())
@@ -45,11 +46,27 @@ def outdated(result: Result, notebook: Notebook) -> Reason | None:
     return None
 
 
-def missed_log(result: Result, notebook: Notebook) -> Reason | None:
-    """Return why a result will not do, if it was made before any cell read the log."""
-    is_missing = notebook.index.is_log_read and LOG not in result.outputs
-    is_missing = is_missing and LOG in predict(result.cell, notebook).mutates
-    return Code.LOG_IS_READ() if is_missing and not result.trace.external else None
+def missed_state(result: Result, notebook: Notebook) -> Reason | None:
+    """Return why a result will not do, if it was made before a log or a cache came to matter."""
+    if not notebook.index.tracked or result.trace.external:
+        return None
+    missing = predict(result.cell, notebook).tracked - result.outputs.keys()
+    return Code.STATE_MATTERS(min(missing).name) if missing else None
+
+
+def last_write_above(cell: Cell, notebook: Notebook) -> float:
+    """Return when the last of the cells that this one follows had its effect outside."""
+    if not ((services := predict(cell, notebook).services) or cell.options.after):
+        return 0.0
+    ahead = (
+        edge.cell.result
+        for edge in dependencies(cell, notebook, lambda other: True)
+        if edge.need is Need.EFFECT
+        or not predict(edge.cell, notebook).access.writes.isdisjoint(services)
+    )
+    return max(
+        (result.created for result in ahead if result and result.trace.external), default=0.0
+    )
 
 
 def _overtaken_in_library(result: Result, notebook: Notebook) -> Reason | None:
@@ -59,7 +76,7 @@ def _overtaken_in_library(result: Result, notebook: Notebook) -> Reason | None:
     """
     cell = result.cell
     unknown = libraries.unknown_among(predict(cell, notebook).libraries)
-    if not unknown or result.trace.external or cell.options.keep or cell.section.keep:
+    if not unknown or result.trace.external or cell.is_kept:
         return None
     givers = {v.origin.cell for r in result.inputs if (v := notebook.index.version(r, cell))}
     for upper in notebook.cells[: cell.position]:
@@ -165,10 +182,10 @@ def is_on_disk(path: str, state: str) -> bool:
     return files.same(files.content(path, state), state)
 
 
-def has_read_old_files(function: CellVersion, notebook: Notebook) -> bool:
+def has_read_old_files(function: object, notebook: Notebook) -> bool:
     """Whether a function's users have read content that is not on disk, and that no cell leaves."""
     results = [cell.result for cell in notebook.cells if cell.result]
-    users = (result for result in results if result.inputs.get(function.resource) is function)
+    users = (r for r in results if r.trace.reads and function in predict(r.cell, notebook).caches)
     return any(
         not is_on_disk(path, seen)
         and not any(files.same(r.trace.writes.get(path, ""), seen) for r in results)
@@ -222,7 +239,7 @@ def earlier_writers(cell: Cell, notebook: Notebook) -> list[Cell]:
     above = [other for other in notebook.cells[: cell.position] if other.result and writes(other)]
     first = max((n for n, other in enumerate(above) if other.source.empties_tables), default=None)
     chain = [] if first is None else above[first:]
-    if any(other.each or other.options.keep or other.section.keep for other in [*chain, cell]):
+    if any(other.each or other.is_kept for other in [*chain, cell]):
         return []  # their rows are not to be paid for again
     return [other for other in chain if other.made_at < cell.made_at]
 

@@ -56,7 +56,8 @@ class Code(Enum):
     NAMED_IN_SQL = "its SQL names `{0}`"
     SETS_UP_KERNEL = "it changes a setting, which each kernel needs anew"
     COMPARED_BY_IDENTITY = "a cell can tell `{0}` from a stored copy, as with `is`"
-    LOG_IS_READ = "a cell reads the log that it adds to"
+    STATE_MATTERS = "it uses {0}, on which another cell turns out to depend"
+    WRITTEN_ABOVE = "a cell above has since written to what it uses"
     TABLES_NEEDED = '"{0}" would else write to the same tables twice'
     DAMAGED = "its stored value is damaged"
     SECRET_CHANGED = (
@@ -263,8 +264,8 @@ MUST_RUN = {
     Code.FILE_NEEDED,
     Code.LEFT_OUT,
     Code.LIBRARY_USED_ABOVE,
-    Code.LOG_IS_READ,
     Code.OUTPUT_CHANGED,
+    Code.STATE_MATTERS,
     Code.TABLES_NEEDED,
     Code.TARGET_ADOPTED,
     Code.TARGET_CUT_OFF,
@@ -272,6 +273,7 @@ MUST_RUN = {
     Code.VALUE_NEEDED,
     Code.VALUE_NEEDED_BY_PLAIN_CELL,
     Code.WRITE_TOO_SOON,
+    Code.WRITTEN_ABOVE,
 }
 """After any other reason against the result in memory, one from the store may still do."""
 

@@ -9,17 +9,18 @@ import os
 import pickle
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
 from flownb.engine.access import Resource
 from flownb.engine.context import unobserved
 from flownb.values import libraries
 from flownb.values.aliases import Walk, has_only_a_dict, identity, remembered_by
-from flownb.values.fingerprint import Global, fingerprint
+from flownb.values.digests import digest_of
+from flownb.values.fingerprint import Global, digest_again, fingerprint
 from flownb.values.info import NOTHING, is_fixed, kind_of
 from flownb.values.pickling import is_ordinary
 
@@ -96,25 +97,37 @@ class SavedContents:
     """An object, and what each object inside it holds."""
 
     def __init__(
-        self, value: object, digest: str, *, with_arrays: bool = True, is_deep: bool = True
+        self, value: object, digest: str = "", *, with_arrays: bool = True, is_deep: bool = True
     ) -> None:
-        self.value, self.digest, self.has_arrays = value, digest, with_arrays
+        """Without a `digest`, it is told from another by which objects it holds."""
+        self.value, self.has_arrays = value, with_arrays
         nodes = [] if is_fixed(value) else [value, *(Walk(value).nodes if is_deep else ())]
         kept = (node for node in nodes if with_arrays or kind_of(node) != "array")
         self._contents = [(node, _contents(node)) for node in kept]
+        held = (
+            _parts(c) if type(c) in (dict, list) else digest_again(c) for _, c in self._contents
+        )
+        self.digest = digest or digest_of(identity(value), list(held))
+        # An iterator, such as a counter, cannot be wound back, so its holder gets a copy.
+        spent = (n for n, held in self._contents[1:] if held is None and isinstance(n, Iterator))
+        self._copies = {id(node): data for node in spent if (data := _pickled(node))}
 
     def __repr__(self) -> str:
         return self.digest
 
     def put_back(self) -> None:
+        copies = {key: pickle.loads(data) for key, data in self._copies.items()}
         for node, contents in self._contents:
-            _refill(node, contents)
+            if copies and type(contents) is dict:
+                _refill(node, {key: copies.get(id(v), v) for key, v in contents.items()})
+            else:
+                _refill(node, contents)
 
 
 class SavedState(SavedContents):
     """The same for a global, which may also be bound to another object."""
 
-    def __init__(self, name: Resource, digest: str, *, with_arrays: bool = True) -> None:
+    def __init__(self, name: Resource, digest: str = "", *, with_arrays: bool = True) -> None:
         super().__init__(value_of(name), digest, with_arrays=with_arrays)
         self.name, self._spec = name, getattr(_module_of(name), "__spec__", None)
         self.file_time = _file_time(name)
@@ -150,6 +163,8 @@ def state_of(name: Resource, before: object) -> PickledState | None:
     if found.blind or value is NOTHING:
         return None
     data = _pickled(_class_data(value) if isinstance(value, type) else value)
+    if value is before and isinstance(value, FunctionType):  # its pickle is no more than its name
+        data = b""
     state = PickledState(_REBOUND + data if data and value is not before else data)
     state.saved = SavedState(name, found.digest)
     return state
@@ -194,6 +209,8 @@ def _contents(node: Any) -> Any:
         return dict(node.items()) if isinstance(node, dict) else list(node)
     if kind_of(node) == "array":
         return node.copy()
+    if isinstance(node, FunctionType):
+        return None
     if kind_of(node) == "frame" and hasattr(node, "_mgr"):
         return node.copy(deep=libraries.frames_share_changes()).__getstate__()
     if hasattr(type(node), "__setstate__"):

@@ -17,7 +17,7 @@ from flownb.tracing import module_globals
 from flownb.tracing.module_globals import SavedContents, SavedState
 from flownb.values import held, libraries
 from flownb.values.digests import digest_of
-from flownb.values.fingerprint import digest_again, fingerprint
+from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING, is_fixed
 
 PATCHED = Resource(Kind.SETTING, "", "patches")
@@ -29,7 +29,7 @@ STREAMS = [Resource(Kind.SETTING, f"sys.{name}", "attribute") for name in ("stdo
 HELD, CALLED = "held", "called"
 """The owners of a library's own objects, and of the calls whose effect cannot be undone."""
 _ATTRIBUTE = "attribute"
-_MAY_LACK = ("os.environ", "logging")
+_MAY_LACK = ("os.environ", "logging", "mocks")
 _PER_THREAD = frozenset({"decimal", "numpy", "numpy errors", "sklearn"})
 
 
@@ -89,6 +89,14 @@ def _put_logger(logging: Any, name: str, value: Any) -> None:
         logging.getLogger(logger).setLevel(0 if value is NOTHING else value)
 
 
+def _put_mocks(mock: Any, name: str, wanted: Any) -> None:
+    active, wanted = mock._patch._active_patches, () if wanted is NOTHING else wanted
+    while active != list(wanted[: len(active)]):
+        active[-1].stop()
+    for patch in wanted[len(active) :]:
+        patch.start()
+
+
 def _single(module: str, getter: str, setter: str) -> SettingGroup:
     return SettingGroup(
         module, lambda m: {"": getattr(m, getter)()}, lambda m, _, v: getattr(m, setter)(v)
@@ -108,6 +116,9 @@ _GROUPS = {
         "sys",
         lambda sys: {"": sys.stdin.tell()} if isinstance(sys.stdin, io.StringIO) else {},
         lambda sys, _, place: isinstance(sys.stdin, io.StringIO) and sys.stdin.seek(place),
+    ),
+    "mocks": SettingGroup(
+        "unittest.mock", lambda mock: {"": tuple(mock._patch._active_patches)}, _put_mocks
     ),
     "logging": SettingGroup("logging", _loggers, _put_logger),
     "os.environ": SettingGroup("os", lambda os: dict(os.environ), _put_variable),
@@ -172,10 +183,7 @@ def attributes(dotted_names: Iterable[str]) -> dict[Resource, Any]:
 
 
 def held_objects(objects: Iterable[object]) -> dict[Resource, Any]:
-    return {
-        Resource(Kind.SETTING, str(id(each)), HELD): SavedContents(each, digest_again(each))
-        for each in objects
-    }
+    return {Resource(Kind.SETTING, str(id(each)), HELD): SavedContents(each) for each in objects}
 
 
 def globals_beside(functions: Iterable[str]) -> dict[Resource, Any]:
@@ -186,10 +194,11 @@ def globals_beside(functions: Iterable[str]) -> dict[Resource, Any]:
             if dotted.partition(".")[0] in sys.modules:
                 module = sys.modules[pkgutil.resolve_name(dotted).__module__]
                 for name, value in list(vars(module).items()):
-                    if not name.startswith("__") and (is_fixed(value) or held.is_data(value)):
+                    is_its_class = isinstance(value, type) and value.__module__ == module.__name__
+                    is_data = is_fixed(value) or held.is_data(value)
+                    if not name.startswith("__") and (is_data or is_its_class):
                         its = Resource(Kind.GLOBAL, name, module.__name__)
-                        saved = SavedState(its, digest_again(value))
-                        found[Resource(Kind.SETTING, str(its), HELD)] = saved
+                        found[Resource(Kind.SETTING, str(its), HELD)] = SavedState(its)
     return found
 
 

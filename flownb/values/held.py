@@ -17,7 +17,8 @@ def objects_at(dotted_names: Iterable[str]) -> dict[str, Any]:
     """Return the mutable data that these names lead to or through, by "module:attribute"."""
     found = {}
     for dotted in dotted_names:
-        top, *path = dotted.split(".")
+        module, _, rest = dotted.partition(":")
+        top, *path = [module, *rest.split(".")] if rest else dotted.split(".")
         value, home = sys.modules.get(top), ""
         while path and isinstance(value, ModuleType | type):
             name = path.pop(0)
@@ -27,6 +28,17 @@ def objects_at(dotted_names: Iterable[str]) -> dict[str, Any]:
         if home and is_data(value) and not libraries.is_local(top):
             found[home] = value
     return found
+
+
+def dotted_name(value: object) -> str:
+    """Return what a library's module or class is called, or nothing for any other value."""
+    if isinstance(value, type) and libraries.library_of(value):
+        return f"{value.__module__}:{value.__qualname__}"
+    return value.__name__ if isinstance(value, ModuleType) else ""
+
+
+def objects_under(root: str, paths: Iterable[tuple[str, ...]]) -> dict[str, Any]:
+    return objects_at(".".join([root, *path]) for path in paths) if root else {}
 
 
 def home_beside_class(value: object) -> str:

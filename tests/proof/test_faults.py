@@ -19,6 +19,7 @@ import psutil
 import pytest
 
 import flownb
+from flownb.cells import page
 from flownb.engine.reasons import Code
 from flownb.flow import executor
 from tests.cli.command import flownb as command
@@ -367,3 +368,28 @@ def after_two_passes():
 
 def test_a_star_import_gives_its_names_again(new_process):
     assert new_process(after_two_passes) == "2.0"
+
+
+def edited_with_no_page(cells, old, new, expression):
+    page.PAUSE = 0  # as if each cell were executed by hand
+    book = Notebook(cells, saved=False).run_all()
+    book.run()
+    book.edit(old, new)
+    book.run()
+    return book.show(expression)
+
+
+def test_two_cells_that_change_one_object_keep_their_guessed_order(new_process):
+    cells = ["xs = []", "%%task first\nxs.append(1)", "%%task second\nxs.append(2)"]
+    assert new_process(edited_with_no_page, cells, "(1)", "(3)", "xs") == "[3, 2]"
+
+
+def with_a_setting_for_an_import():
+    Path("conf.py").write_text("import os\nMODE = os.environ.get('MODE')")
+    book = Notebook(["%%task mode\nimport os\nos.environ['MODE'] = 'a'\nimport conf"]).run_all()
+    book.run()
+    return book.show("conf.MODE")
+
+
+def test_a_module_is_imported_after_the_settings_of_its_cell(new_process):
+    assert new_process(with_a_setting_for_an_import) == "'a'"
