@@ -25,6 +25,7 @@ from flownb.flow.turns import connections_in
 from flownb.flow.version import Version, family
 from flownb.lanes.job import Job
 from flownb.lanes.remote import transfer_error
+from flownb.tracing.library_state import Snapshot
 from flownb.tracing.trace import Trace
 from flownb.tracing.tracer import traced
 from flownb.values.alias_packing import AliasPacker, find
@@ -127,6 +128,7 @@ class CellAttempt(InputGuard):
         self.overtaken = False  # a cell above has got a new result since it began
         self.conflict: Reason | None = None  # why its result cannot count
         self.others_draw: set[Resource] = set()  # the generators of cells that ran meanwhile
+        self.snapshots: dict[str, Snapshot] = {}  # of the unknown libraries that it may change
         self._unverified: set[Resource] = set()  # inputs that may have changed before it began
         self._own: dict[str, Any] = {}
         self._families: list[list[str]] = []

@@ -4,7 +4,7 @@ import decimal
 import threading
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from flownb.cells.cell import Cell, CellEvent, CellVersion, Result, Section
 from flownb.cells.index import VersionIndex
@@ -17,8 +17,17 @@ from flownb.engine.errors import FlowError, suggest
 from flownb.flow.version import CHEAP
 from flownb.flow.work import Work
 from flownb.tracing import state
+from flownb.tracing.library_state import Change
 from flownb.tracing.module_globals import InitialGlobals
 from flownb.values.info import kind_of
+
+
+class LibraryUse(NamedTuple):
+    """What one attempt has changed in an unknown library."""
+
+    cell: Cell
+    started: float
+    changes: list[Change]
 
 
 class Notebook:
@@ -48,6 +57,7 @@ class Notebook:
         self.installed: dict[Resource, CellVersion] = {}  # the process's own state
         self.context: Context = {}  # what tasks have set, until the kernel's thread has it too
         self.initial_globals = InitialGlobals()
+        self.library_uses: dict[str, list[LibraryUse]] = {}  # oldest first
         self._awaited: set[str] = set()  # names that a task needed before any cell bound them
 
     @property

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from flownb.cache.cache import Stale
 from flownb.cache.history import Outcome
-from flownb.cells import process_state
+from flownb.cells import process_state, rewinding
 from flownb.cells.admission import Admission
 from flownb.cells.attempt import CellAttempt, StartOver, pins_of
 from flownb.cells.barrier import WriteBarrier
@@ -294,6 +294,9 @@ class CellWork(Work):
             return verdict
         attempt.is_tentative = cell in self.nodes.sent_away
         attempt.load_inputs(self.run)
+        if not (cell.each or node.lane in REMOTE):
+            rewinding.wind_back(cell, self.notebook, self.run.ran)
+            attempt.snapshots = rewinding.watch(cell, self.notebook)
         attempt.set_up(thread_settings)
         attempt.in_order, events = in_order, None
         if cell.each:
@@ -329,6 +332,8 @@ class CellWork(Work):
 
     def _leave(self, cell: Cell) -> CellRunnable:
         attempt = self.run.running.pop(cell)
+        rewinding.record(attempt, attempt.snapshots)
+        attempt.snapshots = {}
         self._last_writer |= dict.fromkeys(attempt.trace.writes, cell)
         del self.notebook.in_use[cell]
         return self._runnables.pop(cell)

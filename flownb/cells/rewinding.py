@@ -1,0 +1,70 @@
+"""Winds an unknown library back, before a cell that has changed it runs again.
+
+The changes of that cell and of all that ran after it are undone together, and those cells run
+again. That is done only if nothing which they made lives on: a counter that is wound back under a
+living object would give its number twice.
+"""
+
+from collections.abc import Container, Iterable
+from itertools import takewhile
+
+from flownb.cells.cell import Cell, CellEvent, CellVersion
+from flownb.cells.input_guard import InputGuard
+from flownb.cells.notebook import LibraryUse, Notebook
+from flownb.cells.prediction import predict
+from flownb.engine.access import Kind, of_kind
+from flownb.engine.reasons import Code
+from flownb.tracing.library_state import Snapshot, undo
+from flownb.tracing.trace import Trace
+from flownb.values.libraries import unknown_among
+
+
+def watch(cell: Cell, notebook: Notebook) -> dict[str, Snapshot]:
+    """Cells that may change the same library never overlap, so a change is this one's doing."""
+    prediction = predict(cell, notebook)
+    services = {service.name for service in of_kind(Kind.SERVICE, prediction.access.changes)}
+    return {name: Snapshot(name) for name in unknown_among(prediction.libraries & services)}
+
+
+def record(attempt: InputGuard, snapshots: dict[str, Snapshot]) -> None:
+    for library, snapshot in snapshots.items():
+        uses = attempt.notebook.library_uses.setdefault(library, [])
+        if _has_reached_outside(attempt.trace, attempt.inputs.values()):
+            uses.clear()  # its record of a connection or a process must stay true
+        elif changes := snapshot.changes():
+            uses.append(LibraryUse(attempt.cell, attempt.started, changes))
+
+
+def wind_back(cell: Cell, notebook: Notebook, has_run: Container[Cell]) -> None:
+    used = predict(cell, notebook).libraries & notebook.library_uses.keys()
+    for library in used:
+        if not any(library in predict(other, notebook).libraries for other in notebook.in_use):
+            _wind_back(library, cell, notebook, has_run)
+
+
+def _wind_back(library: str, cell: Cell, notebook: Notebook, has_run: Container[Cell]) -> None:
+    uses = notebook.library_uses[library]
+    above = list(takewhile(lambda u: u.cell in notebook and u.cell.position < cell.position, uses))
+    notebook.library_uses[library], undone = above, uses[len(above) :]
+    if not undone:
+        return
+    since = {
+        other: result
+        for other in notebook.cells
+        if (result := other.result) and result.finished >= undone[0].started and other is not cell
+        if (other.name or result.outputs) and library in predict(other, notebook).libraries
+    }
+    for other, result in since.items():
+        is_dear = other.is_kept or _has_reached_outside(result.trace, result.outputs.values())
+        is_next = other.name and other.position > cell.position and other not in has_run
+        if is_dear or other.each or not is_next:
+            return
+    if undo([change for use in undone for change in use.changes]):
+        reason = Code.LIBRARY_USED_ABOVE(cell.label, library)
+        for other in since:
+            notebook.apply(other, CellEvent.INVALIDATED, reason)
+
+
+def _has_reached_outside(trace: Trace, versions: Iterable[CellVersion | None]) -> bool:
+    clients = (v for v in versions if v and v.resource.is_variable and "client" in v.info.traits)
+    return trace.was_seen_outside or any(clients)

@@ -1,0 +1,132 @@
+"""What running code changes among the Python objects that an unknown library keeps for itself.
+
+Nothing is hashed. Each dict, list, set and class within reach of the library's modules is copied
+one level deep, and compared by identity afterwards.
+"""
+
+import builtins
+import gc
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, takewhile
+from operator import delitem, is_, setitem
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from flownb.values import libraries
+from flownb.values.aliases import identity
+from flownb.values.info import NOTHING
+
+MAX_OBJECTS = 300_000
+_CONTAINERS: tuple[Any, ...] = (dict, list, set, deque)
+_WHOLE = object()  # in place of a key, for a container that has none
+
+
+class Change(NamedTuple):
+    holder: Any
+    key: Any
+    old: Any
+    new: Any
+
+    def is_current(self) -> bool:
+        if self.key is _WHOLE:
+            return _is_same(_copy(self.holder), self.new)
+        entries = vars(self.holder) if isinstance(self.holder, type) else self.holder
+        return entries.get(self.key, NOTHING) is self.new
+
+    def put(self, value: Any) -> None:
+        holder, key = self.holder, self.key
+        if key is _WHOLE:
+            holder.clear()
+            (holder.update if isinstance(holder, set) else holder.extend)(value)
+        elif value is NOTHING:
+            (type.__delattr__ if isinstance(holder, type) else delitem)(holder, key)
+        else:
+            (type.__setattr__ if isinstance(holder, type) else setitem)(holder, key, value)
+
+
+def undo(changes: list[Change]) -> bool:
+    """Undo all, or else none, if other code has since changed the same or a holder refuses."""
+    undone: list[Change] = []
+    with suppress(Exception):
+        for change in takewhile(Change.is_current, reversed(changes)):
+            change.put(change.old)
+            undone.append(change)
+    if len(undone) == len(changes):
+        return True
+    for change in reversed(undone):
+        change.put(change.new)
+    return False
+
+
+class Snapshot:
+    def __init__(self, library: str) -> None:
+        self._library, self._modules = library, len(_modules_of(library))
+        self._copies = [(holder, _copy(holder)) for holder in _holders(library)]
+
+    def changes(self) -> list[Change]:
+        """Return none if more of the library was imported meanwhile, which happens only once."""
+        if len(_modules_of(self._library)) != self._modules:
+            return []
+        found = []
+        for holder, old in self._copies:
+            if _is_same(old, new := _copy(holder)):
+                continue
+            if type(old) is not dict:
+                found.append(Change(holder, _WHOLE, old, new))
+                continue
+            for key in old | new:
+                if old.get(key, NOTHING) is not new.get(key, NOTHING):
+                    found.append(Change(holder, key, old.get(key, NOTHING), new.get(key, NOTHING)))
+        return found
+
+
+def _modules_of(library: str) -> list[ModuleType]:
+    prefix = f"{library}."
+    named = (m for name, m in sys.modules.copy().items() if f"{name}.".startswith(prefix))
+    return [module for module in named if issubclass(type(module), ModuleType)]
+
+
+def _holders(library: str) -> Iterator[Any]:
+    shared = (sys.modules, sys.path, vars(builtins), vars(sys.modules["__main__"]))
+    seen, is_its_own = set(map(identity, shared)), dict[type, bool]()
+    level: list[Any] = [object.__getattribute__(m, "__dict__") for m in _modules_of(library)]
+    while level and len(seen) + len(level) < MAX_OBJECTS:
+        for kind in set(map(type, level)) - is_its_own.keys():
+            is_own = libraries.library_of(kind) == library
+            is_its_own[kind] = is_own or issubclass(kind, (*_CONTAINERS, type))
+        inner: list[Any] = []
+        for obj in level:
+            if not is_its_own[kind := type(obj)] or (key := identity(obj)) in seen:
+                continue
+            seen.add(key)
+            if issubclass(kind, type):
+                if libraries.library_of(obj) == library:
+                    yield obj
+                    inner += vars(obj).values()
+            elif issubclass(kind, _CONTAINERS):
+                yield obj
+                inner += gc.get_referents(obj)
+            elif kind.__dictoffset__:
+                with suppress(AttributeError):
+                    inner.append(object.__getattribute__(obj, "__dict__"))
+        level = inner
+
+
+def _copy(holder: Any) -> Any:
+    if isinstance(holder, dict):
+        return dict.copy(holder) if type(holder) is dict else dict(dict.items(holder))
+    if isinstance(holder, type):
+        return dict(vars(holder))
+    # A subclass's own way of iterating may do anything.
+    return list(next(kind for kind in _CONTAINERS if isinstance(holder, kind)).__iter__(holder))
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if len(one) != len(other):
+        return False
+    if type(one) is dict:
+        return all(map(is_, chain(one, one.values()), chain(other, other.values())))
+    return all(map(is_, one, other))
