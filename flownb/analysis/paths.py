@@ -21,7 +21,7 @@ Template = tuple[str | Placeholder, ...]
 ANYTHING: Template = ("*",)
 NOT_A_FILE = "\0"
 
-_OPEN = frozenset({"open", "ZipFile", "File", "TarFile"})
+_OPEN = frozenset({"open", "ZipFile", "File", "TarFile", "memmap", "open_memmap"})
 _READS_SELF = frozenset("read_text read_bytes exists is_file is_dir stat".split())
 _WRITES_SELF = frozenset("write_text write_bytes touch unlink".split())
 _LISTS = frozenset("iterdir listdir scandir walk".split())

@@ -281,6 +281,8 @@ class _Predictor:
             return _Ref(variable(name), info)
         if (key := (id(space), name)) not in self._globals:
             self._globals[key] = describe(space[name])
+            if self._globals[key].kind in held.DATA:
+                self._access.reads.add(_global_of(space, name))
         return _Ref(_global_of(space, name), self._globals[key])
 
     def _is_global(self, name: str, scope: _Scope) -> bool:

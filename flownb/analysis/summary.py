@@ -378,10 +378,12 @@ class _Summarizer(ast.NodeVisitor):
 
     def _decorate(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
         for decorator in node.decorator_list:
-            chain = _chain(getattr(decorator, "func", decorator))
-            if chain and "register" in chain[-1]:  # which leaves the definition with its library
-                given: list[ast.expr] = [ast.Name(node.name, ast.Load())]
-                self.visit(ast.Expr(ast.Call(getattr(decorator, "func", decorator), given, [])))
+            function = getattr(decorator, "func", decorator)
+            call = ast.Call(function, [ast.Name(node.name, ast.Load())], [])
+            if "register" in "".join(_chain(function)[-1:]):  # it is there to keep the definition
+                self.visit(ast.Expr(call))
+            elif function is decorator:
+                self.visit(call)
             self.visit(decorator)
 
     visit_AsyncFunctionDef = visit_FunctionDef

@@ -21,6 +21,7 @@ from flownb.engine.access import (
     Resource,
     conflicts,
     file,
+    of_kind,
     variable,
 )
 from flownb.engine.reasons import Code, Reason
@@ -130,11 +131,12 @@ def needed(
 
 
 def with_quick_suspects(
-    found: dict[Cell, list[Dependency]], notebook: Notebook
+    found: dict[Cell, list[Dependency]], notebook: Notebook, left: set[Cell]
 ) -> dict[Cell, list[Dependency]]:
     """Add the unverified cells that hand a call some value which these read further down.
 
     Such a call changed nothing last time, but may with other data, and only running it tells.
+    Those that would take too long are added to `left`.
     """
     spare, skip = MAX_SUSPECT_SECONDS, notebook.verified.__contains__
     for upper in reversed(notebook.cells[: max((c.position for c in found), default=0)]):
@@ -148,6 +150,8 @@ def with_quick_suspects(
             seconds = sum(cell.result.seconds for cell in new if cell.result)
             if seconds <= spare and all(map(_is_harmless, new)):
                 found, spare = found | more, spare - seconds
+            else:
+                left.add(upper)
     return dict(sorted(found.items(), key=lambda pair: pair[0].position))
 
 
@@ -169,7 +173,9 @@ def _givers(cell: Cell, notebook: Notebook) -> dict[Cell, list[Resource]]:
     found: dict[Cell, list[Resource]] = {}
     prediction = predict(cell, notebook)
     state = sorted(resource for resource in prediction.mutates if not resource.is_variable)
-    for resource in [*prediction.inputs, *state]:
+    # What a value that has since been used up would look up is known only from the last result.
+    seen = cell.result.inputs if cell.name and cell.result and cell.result.code == cell.code else ()
+    for resource in dict.fromkeys([*prediction.inputs, *of_kind(Kind.VARIABLE, seen), *state]):
         candidates = notebook.index.givers(resource)
         while upper := nearest(candidates, cell):
             candidates.remove(upper)
@@ -338,7 +344,9 @@ def _future_aliases(
             likely = wary or not depth or relation == ELEMENT
             if not likely or root == name or variable(root) not in inputs:
                 continue
-            if relation <= _SHARES.get(acts_as(info_at(root, cell, notebook).kind), MADE - 1):
+            info = info_at(root, cell, notebook)
+            reach = MADE if "cache" in info.traits else _SHARES.get(acts_as(info.kind), MADE - 1)
+            if relation <= reach:
                 yield variable(name), variable(root)
 
 

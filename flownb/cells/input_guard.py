@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,12 +12,14 @@ from itertools import chain
 from os import PathLike
 from typing import Any
 
+from flownb.analysis.effects import DATABASES
 from flownb.cells import imports
 from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import keeps_subclasses, predict
 from flownb.engine.access import Kind, Resource, of_kind
 from flownb.flow.version import Lost, family
+from flownb.tracing.channels import open_channels
 from flownb.tracing.files import log_buffers
 from flownb.tracing.module_globals import homes_of
 from flownb.tracing.patches import replaced_streams
@@ -30,6 +33,7 @@ MAX_HASHED_BY_PLAIN_CELL = 1 << 20  # bytes; it should not pay for hashing the f
 MAX_COMMAND = 10_000  # characters
 _WORDS = re.compile(r"[^\s\0'\"<>|;&=()]+")
 _FREED = object()
+_DRIVERS = DATABASES - {"apsw", "duckdb", "sqlalchemy", "sqlite3"}
 
 
 class InputGuard:
@@ -43,6 +47,8 @@ class InputGuard:
         self._before: dict[Resource, tuple[str, bool]] = {}  # digest, and whether it shows all
         self._shapes: dict[Resource, object] = {}
         self._presumed: set[Resource] = set()
+        self._unknown = libraries.unknown_among(self.prediction.libraries)
+        self._channels = open_channels() if self._unknown else None
 
     def take(self, resource: Resource, version: CellVersion | None, *, watch: bool) -> None:
         """Hold an input. Unless it is to be watched, it is hashed only if it has been already."""
@@ -156,7 +162,15 @@ class InputGuard:
         result.created = result.finished = time.time()
         from_tasks = (version and version.origin.from_task for version in self.inputs.values())
         result.from_task = bool(self.cell.name) or any(from_tasks)
+        if self._unknown and self._may_have_connected():
+            self.notebook.connected.update(self._unknown)
         return result
+
+    def _may_have_connected(self) -> bool:
+        """A database's driver may connect and disconnect within the cell, and leave no sign."""
+        if self._channels is None or self.trace.was_seen_outside or _DRIVERS & sys.modules.keys():
+            return True
+        return not self._channels.issuperset(open_channels() or ())
 
     def mark_handles(self, result: Result) -> None:
         """Mark the outputs that stand for a database in memory, an open file or a thread."""

@@ -138,7 +138,7 @@ def modules_key(
     importing = importing and not (
         cell.source.packages and predict(cell, notebook).settings - {"import"}
     )
-    for imported in cell.source.summary.modules:
+    for imported in cell.source.modules:
         top = imported.partition(".")[0]
         if top and (importing or top in sys.modules) and libraries.is_local(top):
             load = imports.load if importing else import_module

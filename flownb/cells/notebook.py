@@ -58,6 +58,7 @@ class Notebook:
         self.context: Context = {}  # what tasks have set, until the kernel's thread has it too
         self.initial_globals = InitialGlobals()
         self.library_uses: dict[str, list[LibraryUse]] = {}  # oldest first
+        self.connected: set[str] = set()  # the unknown libraries that may have a way outside
         self._awaited: set[str] = set()  # names that a task needed before any cell bound them
 
     @property

@@ -210,7 +210,7 @@ class Page:
     def _start_at_loader(self, loader: Cell) -> None:
         # New cells just before it are above it, unless they were the end of another pass.
         above = self.order[: self.order.index(loader)] if loader in self.order else []
-        if not self._streak_has_top:
+        if not (self._streak_has_top or any(cell.name for cell in self._streak)):
             place = self._places.get(loader, math.inf)
             new = (cell for cell in self._streak if cell in self.order and not cell.name)
             above += [cell for cell in new if self._places.get(cell, -1) < place]

@@ -323,7 +323,7 @@ def _read_by_libraries(cell: Cell, notebook: Notebook) -> list[str]:
     if notebook.index.setters and cell.source.uses_anything:
         for patcher in patchers_above(cell, notebook):
             theirs = predict(patcher, notebook)
-            if theirs.patches or theirs.leaves_code:
+            if theirs.leaves_code or (patcher.result and PATCHED in patcher.result.outputs):
                 names |= patcher.source.names.nested | theirs.globals_read
     return sorted(name for name in names if notebook.index.givers(variable(name)))
 

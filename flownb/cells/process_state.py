@@ -296,17 +296,17 @@ class StateGuard:
             held = self._held()
             self._settings = held | self._settings
             changes = state.changes(self._settings, (settings or state.settings()) | patched | held)
-            changes |= self._patches(changes.keys() & held.keys()) | patched
+            changes |= self._patches(changes.keys() & held.keys(), changes.values()) | patched
             base = notebook.index.base
             for setting in changes.keys() - base.outputs.keys():
                 notebook.add_output(base, setting, self._settings.get(setting, NOTHING))
             found |= changes
         return found
 
-    def _patches(self, held: set[Resource]) -> dict[Resource, str]:
+    def _patches(self, held: set[Resource], values: Iterable[Any]) -> dict[Resource, str]:
         """A change to a library that no table can read back is known by the code that made it."""
         source, prediction, code, found = self._cell.source, self._prediction, {}, {}
-        if prediction.patches or (prediction.held and held):
+        if prediction.patches or (prediction.held and held) or any(map(_is_our_code, values)):
             code[state.PATCHED] = source.digest
         if calls := self._calls():  # their libraries are loaded by now
             # Such a call often stands among imports and constants, which change without it.
@@ -328,8 +328,14 @@ class StateGuard:
         return found
 
 
+def _is_our_code(setting: object) -> bool:
+    parts = setting.values() if type(setting) is dict else [setting]
+    return any(callable(p) and getattr(p, "__module__", "") == "__main__" for p in parts)
+
+
 def _origin_of_patches(cell: Cell, prediction: CellPrediction, notebook: Notebook) -> list[str]:
-    if not (prediction.library_changes - prediction.settings):
+    has_code = cell.source.names.lasting or prediction.globals_read
+    if not (prediction.library_changes - (set() if has_code else prediction.settings)):
         return []
     try:
         return [v.digest for r in prediction.inputs if (v := notebook.index.version(r, cell))]

@@ -127,8 +127,13 @@ class Source:
 
     @cached_property
     def packages(self) -> set[str]:
-        """The top-level modules that it imports."""
-        return {module.partition(".")[0] for module in self.summary.modules} - {""}
+        """The top-level modules that it or its functions import."""
+        return {module.partition(".")[0] for module in self.modules} - {""}
+
+    @cached_property
+    def modules(self) -> list[str]:
+        functions = (f for methods in self.summary.defines.values() for f in methods.values())
+        return [module for summary in (self.summary, *functions) for module in summary.modules]
 
     @property
     def star_imported(self) -> set[str]:

@@ -1,6 +1,7 @@
 """Why the result that a cell has in memory will not do, as far as the notebook can tell."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 
 from flownb.cells import markers
@@ -16,6 +17,8 @@ from flownb.engine.reasons import Code, Reason, code_of
 from flownb.tracing import files
 from flownb.tracing.trace import Trace, digest_if_set_to
 from flownb.values import libraries
+
+_SENDS = re.compile(r"(post|publish|send|upload)\w*\(")
 
 
 def stale_reason(cell: Cell, notebook: Notebook) -> Reason | None:
@@ -162,13 +165,14 @@ def outside_effect(cell: Cell, notebook: Notebook) -> Reason | None:
     versions = (*cell.result.inputs.values(), *cell.result.outputs.values())
     in_memory = trace.in_memory or any(v and v.in_memory_database for v in versions)
     prediction = predict(cell, notebook)
-    harmless = {
-        Resource(Kind.SERVICE, name) for name in libraries.unknown_among(prediction.libraries)
-    }
-    harmless = ((harmless | {DATABASE}) - prediction.acts_on) | ({DATABASE} if in_memory else set())
+    unknown = {Resource(Kind.SERVICE, n) for n in libraries.unknown_among(prediction.libraries)}
+    harmless = ((unknown | {DATABASE}) - prediction.acts_on) | ({DATABASE} if in_memory else set())
+    # A library that has had no way out of this process cannot have done anything outside it.
+    if cell.result.finished and not any(map(_SENDS.match, prediction.members)):
+        harmless |= {service for service in unknown if service.name not in notebook.connected}
     services = [service for service in prediction.services if service not in harmless]
-    is_kept_in_memory = in_memory and not trace.was_seen_outside and not services
-    external = None if is_kept_in_memory else trace.external
+    is_presumed = in_memory or (unknown and cell.result.finished)
+    external = None if is_presumed and not (trace.was_seen_outside or services) else trace.external
     return external or (Code.USES(services[0].name) if services else None)
 
 

@@ -131,7 +131,7 @@ class CellWork(Work):
         roots = [cell for cell in goal.roots if cell in notebook]
         if goal.partial:
             found = needed(roots, notebook, notebook.verified.__contains__)
-            return with_quick_suspects(found, notebook) if goal.requested else found
+            return with_quick_suspects(found, notebook, goal.suspects) if goal.requested else found
         for cell, reason in loose_ends(notebook, self.flow, goal.end, self._was_only_reused):
             roots.append(cell)
             if reason and cell not in self._tidied:
@@ -206,7 +206,7 @@ class CellWork(Work):
             return self._gather(cell)
         if cell not in self.notebook:
             return sequencer.end(cell, "cancelled", Code.CELL_REMOVED())
-        if cell.state is State.DECLARED and cell.source.summary.modules:
+        if cell.state is State.DECLARED and cell.source.modules:
             # A cell above may have made a module, or put it on the path. Load it, to read it.
             modules_key(cell, (), self.notebook)
             cell.prediction = None

@@ -198,7 +198,9 @@ class Version(Generic[OriginT]):
             except Lost:
                 return ValueInfo()
         if self._info is None:
-            self._info = describe(self._value, self._fingerprint)
+            # A sample of its parts might miss the code that it is known to hold.
+            found = self.fingerprint if summary and summary.definitions else self._fingerprint
+            self._info = describe(self._value, found)
         return self._info
 
     def release(self) -> None:

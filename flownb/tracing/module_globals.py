@@ -163,7 +163,8 @@ def state_of(name: Resource, before: object) -> PickledState | None:
     if found.blind or value is NOTHING:
         return None
     data = _pickled(_class_data(value) if isinstance(value, type) else value)
-    if value is before and isinstance(value, FunctionType):  # its pickle is no more than its name
+    # A pickle has only the name of a function, and of what the notebook defines.
+    if (value is before and isinstance(value, FunctionType)) or b"__main__" in data:
         data = b""
     state = PickledState(_REBOUND + data if data and value is not before else data)
     state.saved = SavedState(name, found.digest)

@@ -109,10 +109,10 @@ class Walk:
             return ()
         self._found[identity(obj)] = obj
         self._others.append(obj)
-        if library == "numpy" and hasattr(obj, "base"):
+        if library == "numpy" and hasattr(obj, "base") and hasattr(obj, "dtype"):
             # Its memory always takes a number of its own, whether the array owns it or not.
             self._found[memory_key(obj)] = None
-            return obj.ravel().tolist() if obj.dtype.hasobject else [_exporter(obj)]
+            return obj.ravel().tolist() if obj.dtype.hasobject else [_exporter(obj), obj.dtype]
         if isinstance(obj, weakref.ref):
             self._states.extend([] if obj() is None else [identity(obj())])
             return ()

@@ -61,8 +61,11 @@ def is_fixed_type(kind: type) -> bool:
     if kind in (range, slice, _Absent):
         return True
     if library == "numpy":
-        numpy = sys.modules["numpy"]  # one record of a structured array is a view of it
-        return issubclass(kind, numpy.generic | numpy.dtype) and not issubclass(kind, numpy.void)
+        numpy = sys.modules[
+            "numpy"
+        ]  # a record is a view of its array, and can have its fields renamed
+        is_record = issubclass(kind, numpy.void | numpy.dtypes.VoidDType)
+        return issubclass(kind, numpy.generic | numpy.dtype) and not is_record
     is_scalar = library == "pandas" and kind.__name__ in ("Timestamp", "Timedelta", "NAType")
     return library in _FIXED_MODULES or is_scalar
 
@@ -88,7 +91,7 @@ def kind_of(value: Any) -> str:
     if library == "numpy" and kind.__name__ == "ndarray" and not value.dtype.hasobject:
         return "array"
     if library in ("builtins", "collections") and isinstance(value, Collection):
-        few = len(value) <= _SAMPLE_SIZE
+        few = len(value) <= _SAMPLE_SIZE and isinstance(_factory_of(value), type | None)
         return "flat" if few and all(map(is_fixed, _elements(value))) else "data"
     return "object"
 
@@ -115,6 +118,15 @@ def _elements(container: Any) -> list[Any]:
     )
 
 
+def _factory_of(container: Any) -> Any:
+    return getattr(container, "default_factory", None)
+
+
+def _objects_in(frame: Any) -> list[Any]:
+    blocks = getattr(getattr(frame, "_mgr", None), "blocks", ())
+    return [cell for b in blocks if b.dtype == object for cell in b.values[..., :1].flat]
+
+
 def _attributes(value: Any) -> Any:
     if type(value) is partial:  # asking for its `__dict__` would make one, and so change its digest
         return value.__reduce__()[2][3] or {}
@@ -133,9 +145,14 @@ def _sample(value: Any, kind: str, found: Fingerprint, depth: int) -> None:
         found.traits |= traits_of(type(value))
     found.definitions += whole.definitions
     found.libraries |= whole.libraries
-    if depth and kind in ("data", "object") and not found.blind:
-        state = value if kind == "data" else _attributes(value)
-        inside = [*_elements(state), value.func if isinstance(value, partial) else None]
+    if depth and kind in ("data", "object", "frame") and not found.blind:
+        if kind == "object":
+            function = value.func if isinstance(value, partial) else None
+            inside = [*_elements(_attributes(value)), function]
+        else:
+            inside = (
+                [*_elements(value), _factory_of(value)] if kind == "data" else _objects_in(value)
+            )
         # One of each type will do, except that functions differ.
         for element in {id(e) if callable(e) else type(e): e for e in inside}.values():
             if type(element).__module__ != "ctypes":  # a pointer to the object's own memory

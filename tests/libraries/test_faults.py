@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import flownb
+from flownb import RunStopped
 from flownb.values import libraries
 from tests.notebook import Notebook
+from tests.proof.test_every_cell import started
 
 
 def run(cells, show, options=""):
@@ -211,3 +213,21 @@ def test_a_fingerprint_can_be_registered():
     assert "flownb.register_fingerprint" in row(Index(1)).reason
     flownb.register_fingerprint(Index, lambda index: index.version)
     assert [row(Index(n)).state for n in (1, 1, 2)] == ["done", "reused", "done"]
+
+
+def edited_under_every_cell(first):
+    cells = ["from lxml import etree", first, "root.append(etree.Element('b'))"]
+    book = started(cells).run_all()
+    try:
+        book.edit("'b'", "'c'")
+    except RunStopped:
+        return "asked"
+    book.execute("print([child.tag for child in root])", "show")
+    return book.printed.splitlines()[0]
+
+
+def test_a_cell_is_executed_again_unasked_only_if_its_library_has_no_way_out(new_process):
+    first = "root = etree.Element('a')\nroot.set('k', 'v')"
+    assert new_process(edited_under_every_cell, first) == "['c']"
+    piped = f"import os\nends = os.pipe()\n{first}"
+    assert new_process(edited_under_every_cell, piped) == "asked"

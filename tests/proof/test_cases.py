@@ -46,3 +46,21 @@ def test_case(case, restart_first, new_process):
     seen += new_process(kernel, case, True, False)
     assert [shown for shown, _ in seen] == [want] * (1 + restart_first) + [then] * 2
     assert [ran & {*case.get("spared", ())} for _, ran in seen[1:]] == [set()] * (len(seen) - 1)
+
+
+def pulled(case):
+    """With no `%flow run`, so that only the tasks which the answer needs are run."""
+    book = Notebook(case["cells"]).run_all()
+    first = book.show(case["show"])
+    if "edit" in case:
+        book.edit(*case["edit"])
+    if "change" in case:
+        write(case["change"])
+        book.run()
+    return [first, book.show(case["show"])]
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c.get("pulled")], ids=lambda c: c["name"])
+def test_case_pulled_by_a_plain_cell(case, new_process):
+    write(case.get("files", {}))
+    assert new_process(pulled, case) == [case["want"], case["then"]]

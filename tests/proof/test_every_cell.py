@@ -53,6 +53,7 @@ def shown_after_an_edit(case):
     "case", [case for case in CASES if case.get("every_cell")], ids=lambda case: case["name"]
 )
 def test_case_edited_in_one_kernel(case, new_process):
+    write(case.get("files", {}))
     assert new_process(shown_after_an_edit, case) == case["then"]
 
 
@@ -95,6 +96,17 @@ def test_a_call_that_changes_its_argument_only_after_an_edit_is_not_skipped(tmp_
     book.execute("print(total)", "show")
     book.close()
     assert book.printed.splitlines()[0] == "6"
+
+
+def test_such_a_call_is_named_if_it_is_too_slow_to_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("flownb.cells.dependencies.MAX_SUSPECT_SECONDS", -1)
+    cells = ["import numpy as np", "a = np.zeros(3)", "n = len(np.cumsum(a, 0, None, a))"]
+    book = started(cells).run_all()
+    book.edit("zeros", "ones")
+    book.execute("print(a.sum())", "show")
+    book.close()
+    assert "cell [5] is out of date, and was not run" in book.printed
 
 
 def in_one_kernel(steps):

@@ -393,3 +393,19 @@ def with_a_setting_for_an_import():
 
 def test_a_module_is_imported_after_the_settings_of_its_cell(new_process):
     assert new_process(with_a_setting_for_an_import) == "'a'"
+
+
+def after_a_pass_from_the_loader():
+    cells = [
+        "import math",
+        "%%task xs\nxs = [1]",
+        "%%task n\nn = len(xs)",
+        "%%task add\nxs.append(2)",
+    ]
+    book = Notebook([*cells, "%flow run"], saved=False).run_all()
+    book.execute("%load_ext flownb", "loader")
+    return book.run_all().show("n")
+
+
+def test_a_second_pass_keeps_the_order_in_a_shell(new_process):
+    assert new_process(after_a_pass_from_the_loader) == "1"
