@@ -416,7 +416,7 @@ class _Predictor:
         ):
             unknown.add_call(prediction, call, suspects, text)
             if dotted:
-                unknown.add_setter(prediction, call, dotted)
+                unknown.add_setter(prediction, call, dotted, scope.summary)
         elif not dotted:
             unknown.add_method(prediction, call, text)
         reached = {dotted.partition(".")[0]} if dotted else prediction.libraries

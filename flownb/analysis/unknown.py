@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 
 from flownb.analysis.effects import OUTSIDE_READ, OUTSIDE_WRITE, ArgumentText, Prediction
-from flownb.analysis.summary import Call
+from flownb.analysis.summary import Call, Summary
 from flownb.engine.access import DATABASE, NUMPY_RANDOM, RANDOM, Kind, Resource, file
 from flownb.values.info import ValueInfo
 from flownb.values.libraries import unknown_among, unknown_compiled_in
@@ -19,6 +19,7 @@ _BUILDS = "create_engine declarative_base mapped_column relationship sessionmake
 _SETS = re.compile(
     r"(?i:(re)?set|(un)?register|add|activate|config|configure|disable|enable|use)([_A-Z]\w*)?"
 )
+_GIVES_SETTINGS = re.compile(r"get_?\w*(config|context|options|settings)", re.IGNORECASE)
 _FINISHES = re.compile(r"build|close|dump|export|finish|flush|render|save|write", re.IGNORECASE)
 _SEEDS = re.compile(r"(set_?|manual_)?(rng_?|random_)?seed(_everything|_all)?", re.IGNORECASE)
 
@@ -69,9 +70,10 @@ def finishes_a_file(call: Call) -> bool:
     return call.discarded and bool(_FINISHES.fullmatch(call.name))
 
 
-def add_setter(prediction: Prediction, call: Call, dotted: str) -> None:
-    """A library mostly keeps its options in a dict beside the function that sets them."""
-    if call.discarded and _SETS.fullmatch(call.name) and not is_seeding(call):
+def add_setter(prediction: Prediction, call: Call, dotted: str, summary: Summary) -> None:
+    """Add a call that sets an option, or that gives the object in which the code sets one."""
+    is_setter = call.discarded and _SETS.fullmatch(call.name) and not is_seeding(call)
+    if is_setter or (summary.stored_into and _GIVES_SETTINGS.fullmatch(call.name)):
         prediction.setters.add(dotted)
 
 

@@ -65,6 +65,7 @@ class InputGuard:
             is_hidden = (
                 version.open_files
                 or is_handle
+                or (may_change and self._unknown and version.walk.sealed)
                 or self.prediction.spawns  # its threads may have yet to get there
                 or found.traits.keys() & {"opaque", "figure"}
                 or (kind == "definition" and "cache" in found.traits)

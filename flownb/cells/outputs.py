@@ -23,6 +23,7 @@ from flownb.values.aliases import Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING, ValueInfo, kind_of
+from flownb.values.libraries import unknown_among
 from flownb.values.pickling import ATOMS, Packed, pack, unpack
 from flownb.values.secrets import mask
 
@@ -51,6 +52,8 @@ def add_outputs(
             is_handle = "handle" in found.traits and result.cell.name
             if unhashed and (kind_of(value) != "client" or is_handle):
                 version.digest = digest_of(found.digest, origin, resource.name)
+            elif unknown_among(found.libraries) and version.walk.sealed:  # a pickle may omit some
+                version.digest = digest_of(found.digest, result.identify(version))
     groups = _groups(
         [version for version in result.outputs.values() if version.resource.is_variable]
     )

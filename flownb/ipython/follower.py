@@ -27,7 +27,7 @@ class PageFollower:
         self._searched = -1  # how many cells there were at the last search for the file
         page.readers.append(self._receive)
         loader = front_end.request(shell)
-        if kernel.running() and "load_ext" in kernel.request_text():
+        if not kernel.running() or "load_ext" in kernel.request_text():
             notebook.page.start_pass(has_id=bool(loader.cell_id))
         self._locate(loader)
 

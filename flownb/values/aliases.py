@@ -57,7 +57,7 @@ class Walk:
         self.addresses: dict[int, set[int]] = {}  # of memory, with the compiled objects that use it
         self._behind: set[int] = set()  # the objects that a copy would no longer reach
         # The unknown libraries whose compiled objects it holds. Those may point to one another.
-        self._sealed: set[str] = set()
+        self.sealed: set[str] = set()
         self.has_columns = False  # in Arrow's format, which may be any array's own memory
         if libraries.is_a(type(value), "pandas.Index"):
             self.axes.add(identity(value))
@@ -117,7 +117,7 @@ class Walk:
             self._states.extend([] if obj() is None else [identity(obj())])
             return ()
         if sealed := libraries.unknown_compiled_in(kind):
-            self._sealed.add(sealed)
+            self.sealed.add(sealed)
         if (parts := self._open_adapted(obj)) is not None:
             return parts
         self.has_columns |= library in ("polars", "pyarrow") and hasattr(kind, "__len__")
@@ -186,7 +186,7 @@ class Walk:
             *self.axes,
             *self.addresses,
             *self._behind,
-            *map(hash, self._sealed),
+            *map(hash, self.sealed),
         }
 
     @property
@@ -228,9 +228,7 @@ class Walk:
             return True
         if any(one._reaches(two, is_sibling) for one, two in pairs if one.addresses or one._behind):
             return True
-        if self._sealed & other._sealed or any(
-            one.has_columns and two.arrays for one, two in pairs
-        ):
+        if self.sealed & other.sealed or any(one.has_columns and two.arrays for one, two in pairs):
             return True
         if not self.memory.isdisjoint(other.memory) and libraries.frames_share_changes():
             return True

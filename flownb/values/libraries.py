@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
+from importlib.machinery import EXTENSION_SUFFIXES
 from itertools import filterfalse
 from pathlib import Path
 from types import MethodDescriptorType, WrapperDescriptorType
@@ -191,8 +192,15 @@ def _compiled_in(kind: Any) -> str:
     if not (unknown := unknown_among([library_of(kind) or "builtins"])) or is_client(kind):
         return ""
     bases = (base for base in kind.__mro__ if library_of(base) not in sys.stdlib_module_names)
-    members = (member for base in bases for member in vars(base).values())
-    return unknown[0] if any(isinstance(member, _COMPILED) for member in members) else ""
+    return unknown[0] if any(map(_is_compiled, bases)) else ""
+
+
+def _is_compiled(kind: type) -> bool:
+    """The classes of Boost.Python and pybind11 have no methods of the usual compiled kinds."""
+    file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
+    is_bound = type(kind).__module__.startswith(("Boost.", "pybind11_", "nanobind"))
+    has_methods = any(isinstance(member, _COMPILED) for member in vars(kind).values())
+    return has_methods or is_bound or str(file).endswith(tuple(EXTENSION_SUFFIXES))
 
 
 def is_made_at_run_time(kind: type) -> bool:
