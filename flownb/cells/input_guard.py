@@ -109,15 +109,16 @@ class InputGuard:
                 _inherit(trace, version)
 
     def _files_of_programs(self) -> Iterator[str]:
-        """Yield the files that its commands name, and for a task all that cells above wrote."""
-        index, values = self.notebook.index, self.values.values()
+        """Yield the files that its commands name, and if it is cheap all that cells above wrote."""
+        cell, index, values = self.cell, self.notebook.index, self.values.values()
         texts = [
             *self.source.summary.strings,
             *(v for v in values if isinstance(v, str | PathLike)),
         ]
         words = {word for text in texts for word in _WORDS.findall(str(text)[:MAX_COMMAND])}
         named = (path for word in words - {"*"} for path in glob.glob(word))
-        written = (p for p in index.files() if self.cell.name and index.file_writer(p, self.cell))
+        is_cheap = cell.name and not (cell.is_kept or cell.each)
+        written = (path for path in index.files() if is_cheap and index.file_writer(path, cell))
         return filter(os.path.isfile, chain(named, written))
 
     def mutated(self, *, presuming: bool = True) -> set[Resource]:

@@ -27,6 +27,8 @@ from flownb.values.digests import digest_of, without_details
 from flownb.values.fingerprint import BLIND, Fingerprint, fingerprint, members_digest
 from flownb.values.info import NOTHING
 
+_SEEN_BY_IMPORTS = ("os.", "sys.path", "dotenv")
+
 
 def key_of(cell: Cell, notebook: Notebook, unknown: Collection[Resource] = ()) -> Key:
     """Return a cell's key. May raise `Lost`, if an input was lost before it was ever hashed."""
@@ -134,10 +136,10 @@ def modules_key(
             key.variables += homes_of(v.peek() for v in family_above([version], cell))
         if info.value is not NOTHING and (info.definitions or info.kind == "module"):
             reads += fingerprint(info.value if info.kind == "module" else info.definitions).reads
-    # A setting that the cell makes may be meant for the module that it then imports.
-    importing = importing and not (
-        cell.source.packages and predict(cell, notebook).settings - {"import"}
-    )
+    if importing and cell.source.packages:  # a setting may be meant for the module that it imports
+        importing = not any(
+            s.startswith(_SEEN_BY_IMPORTS) for s in predict(cell, notebook).settings
+        )
     for imported in cell.source.modules:
         top = imported.partition(".")[0]
         if top and (importing or top in sys.modules) and libraries.is_local(top):
@@ -163,15 +165,13 @@ def modules_key(
 def _has_state_in_module(definition: Any) -> bool:
     """Whether it is a module's class, or a function of its with a default that can change."""
     module = sys.modules.get(getattr(definition, "__module__", ""))
-    return bool(
-        (
-            not issubclass(definition, Enum)
-            if isinstance(definition, type)
-            else Walk(definition).keys
-        )
-        and hasattr(module, "__file__")
-        and getattr(module, definition.__name__, None) is definition
-    )
+    is_its_global = id(getattr(module, definition.__name__, None)) == id(definition)
+    if not (is_its_global and hasattr(module, "__file__")):
+        return False
+    if isinstance(definition, type):
+        return not issubclass(definition, Enum)
+    may_hold = definition.__defaults__ or definition.__closure__ or vars(definition)
+    return bool(may_hold and Walk(definition).keys)
 
 
 def modules_digest(result: Result, notebook: Notebook) -> str:

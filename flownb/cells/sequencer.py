@@ -17,7 +17,7 @@ from flownb.cells.dependencies import Need, dependencies
 from flownb.cells.nodes import Nodes
 from flownb.cells.prediction import predict
 from flownb.cells.run_state import RunState
-from flownb.cells.staleness import last_write_above, outdated, stale_reason
+from flownb.cells.staleness import outdated, stale_reason
 from flownb.engine import events as ev
 from flownb.engine.graph import Node
 from flownb.engine.reasons import Code, Reason, joined
@@ -204,9 +204,6 @@ class Sequencer:
 
     def _invalidity(self, cell: Cell, state: str) -> Reason | None:
         if state in ev.SUCCEEDED:
-            is_snapshot = cell.result and cell.result.trace.snapshot and not cell.is_kept
-            if is_snapshot and cell.made_at < last_write_above(cell, self._notebook):
-                return Code.WRITTEN_ABOVE()
             return stale_reason(cell, self._notebook)
         # A failure may come only of having run too soon.
         failure = cell.failure if cell in self._run.ran and state == "failed" else None

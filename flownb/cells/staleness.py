@@ -41,6 +41,8 @@ def outdated(result: Result, notebook: Notebook) -> Reason | None:
         return Code.CHANGED(Code.PART_SETTINGS())
     if cell.name and result.trace.snapshot and (reason := _overtaken_in_library(result, notebook)):
         return reason
+    if cell.name and result.trace.snapshot and _was_written_since(result, notebook):
+        return Code.WRITTEN_ABOVE()
     for name, seen in result.trace.environ.items():
         version = notebook.index.version(Resource(Kind.SETTING, name, "os.environ"), cell)
         is_newer = version and version.origin.finished > result.started
@@ -55,6 +57,13 @@ def missed_state(result: Result, notebook: Notebook) -> Reason | None:
         return None
     missing = predict(result.cell, notebook).tracked - result.outputs.keys()
     return Code.STATE_MATTERS(min(missing).name) if missing else None
+
+
+def _was_written_since(result: Result, notebook: Notebook) -> bool:
+    cell = result.cell
+    above = (upper.result for upper in notebook.cells[: cell.position] if upper.result)
+    is_possible = any(other.created > result.created and other.trace.external for other in above)
+    return is_possible and not cell.is_kept and result.created < last_write_above(cell, notebook)
 
 
 def last_write_above(cell: Cell, notebook: Notebook) -> float:
@@ -230,21 +239,24 @@ def lost_files(cell: Cell, earlier: Trace | None, notebook: Notebook) -> Iterato
 def earlier_writers(cell: Cell, notebook: Notebook) -> list[Cell]:
     """Return the cells that must refill a database's tables before a cell writes to them again.
 
-    They go from the one that starts the tables afresh. Without one, Run All would add to them too.
+    They go from the one that empties a table that it names. Without one, Run All would add to
+    that table too.
     """
-
-    def writes(other: Cell) -> bool:
-        prediction = predict(other, notebook)
-        is_reset = other.source.empties_tables and DATABASE in prediction.services
-        return is_reset or DATABASE in prediction.access.writes
-
-    if not (cell.made_at and writes(cell)) or cell.source.empties_tables:
+    source, prediction = cell.source, predict(cell, notebook)
+    is_write = source.summary.writes_sql or prediction.members & {"commit()", "to_sql()"}
+    if not (cell.made_at and is_write and DATABASE in prediction.access.writes):
         return []
-    above = [other for other in notebook.cells[: cell.position] if other.result and writes(other)]
-    first = max((n for n, other in enumerate(above) if other.source.empties_tables), default=None)
-    chain = [] if first is None else above[first:]
-    if any(other.each or other.is_kept for other in [*chain, cell]):
-        return []  # their rows are not to be paid for again
+    named, chain = {"*", *map(str.lower, prediction.words)}, [cell]
+    for upper in reversed(notebook.cells[: cell.position]):
+        if not named.isdisjoint(chain[0].source.emptied_tables):
+            break
+        theirs = predict(upper, notebook)
+        is_reset = upper.source.emptied_tables and DATABASE in theirs.services
+        if upper.result and (is_reset or DATABASE in theirs.access.writes):
+            chain.insert(0, upper)
+    is_dear = any(c.each or c.is_kept or predict(c, notebook).services != [DATABASE] for c in chain)
+    if is_dear or named.isdisjoint(chain[0].source.emptied_tables):
+        return []
     return [other for other in chain if other.made_at < cell.made_at]
 
 

@@ -3,6 +3,7 @@
 `make test-colab` runs this on Colab's pins.
 """
 
+import re
 import shutil
 from pathlib import Path
 
@@ -30,7 +31,12 @@ WITHOUT_COPY_ON_WRITE = [
         "%%task r\nr = df.v.sum()",
     }.items()
 ]
-CASES = [*promises.CASES, *proofs.CASES, *WITHOUT_COPY_ON_WRITE]
+PINNED = re.compile("matplotlib|numpy|pandas|polars|pydantic|scipy|sklearn|[%!][a-su-z]")
+CASES = [
+    *promises.CASES,
+    *(c for c in proofs.CASES if PINNED.search(c["cells"])),
+    *WITHOUT_COPY_ON_WRITE,
+]
 
 
 def in_plain_ipython(case, edited):

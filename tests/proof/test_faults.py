@@ -409,3 +409,19 @@ def after_a_pass_from_the_loader():
 
 def test_a_second_pass_keeps_the_order_in_a_shell(new_process):
     assert new_process(after_a_pass_from_the_loader) == "1"
+
+
+def run_after_an_edited_insert(table):
+    first = f"db.executescript('drop table if exists {table}; create table if not exists t (x)')"
+    cells = ["import sqlite3\ndb = sqlite3.connect('a.db')", f"%%task reset\n{first}"]
+    book = Notebook([*cells, "%%task add\ndb.execute('insert into t values (1)')\ndb.commit()"])
+    book.run_all().run()
+    book.ran()
+    book.edit("(1)", "(2)")
+    book.run()
+    return book.ran()
+
+
+def test_an_edited_insert_goes_back_only_to_the_drop_of_its_own_table(new_process):
+    assert new_process(run_after_an_edited_insert, "t") == {"reset", "add"}
+    assert new_process(run_after_an_edited_insert, "scratch") == {"add"}
