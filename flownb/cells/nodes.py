@@ -15,6 +15,7 @@ from flownb.engine.graph import AUTO, Node, select
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
 from flownb.flow.waits import PYPLOT
+from flownb.tracing.state import calls_of
 from flownb.values.libraries import unknown_among
 
 
@@ -59,9 +60,11 @@ def placement(cell: Cell, notebook: Notebook, lane: str | None = None) -> Placem
 
 
 def _seeded_unknown(cell: Cell, notebook: Notebook) -> str:
-    """Return an unknown library that may draw from a seed, which it may know on one thread only."""
+    """Return an unknown library with a seed or an option, which may hold on one thread only."""
     prediction = predict(cell, notebook)
     for library in unknown_among(prediction.libraries):
+        if notebook.index.version(calls_of(library), cell):
+            return library
         for generator in prediction.mutates & {generator_of(library), RANDOM}:
             if generator in prediction.access.binds or notebook.index.version(generator, cell):
                 return library

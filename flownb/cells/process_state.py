@@ -317,7 +317,7 @@ class StateGuard:
             if any(map(may_set_state, prediction.procedures)):
                 code[state.CONFIGURED] = digest
             for library in {setter.partition(".")[0] for setter in prediction.setters}:
-                code[Resource(Kind.SETTING, "", f"{library} calls")] = digest
+                code[state.calls_of(library)] = digest
             if not held:
                 found = {Resource(Kind.SETTING, f"{c} {digest}", state.CALLED): "" for c in calls}
         for resource, digest in code.items():

@@ -6,9 +6,10 @@ living object would give its number twice.
 """
 
 from collections.abc import Container, Iterable
+from contextlib import suppress
 from itertools import takewhile
 
-from flownb.cells.cell import Cell, CellEvent, CellVersion
+from flownb.cells.cell import Cell, CellEvent, CellVersion, Result
 from flownb.cells.input_guard import InputGuard
 from flownb.cells.notebook import LibraryUse, Notebook
 from flownb.cells.prediction import predict
@@ -23,7 +24,10 @@ def watch(cell: Cell, notebook: Notebook) -> dict[str, Snapshot]:
     """Cells that may change the same library never overlap, so a change is this one's doing."""
     prediction = predict(cell, notebook)
     services = {service.name for service in of_kind(Kind.SERVICE, prediction.access.changes)}
-    return {name: Snapshot(name) for name in unknown_among(prediction.libraries & services)}
+    try:
+        return {name: Snapshot(name) for name in unknown_among(prediction.libraries & services)}
+    except Exception:  # an object refuses to be looked at, or a thread is changing it
+        return {}
 
 
 def record(attempt: InputGuard, snapshots: dict[str, Snapshot]) -> None:
@@ -31,8 +35,10 @@ def record(attempt: InputGuard, snapshots: dict[str, Snapshot]) -> None:
         uses = attempt.notebook.library_uses.setdefault(library, [])
         if _has_reached_outside(attempt.trace, attempt.inputs.values()):
             uses.clear()  # its record of a connection or a process must stay true
-        elif changes := snapshot.changes():
-            uses.append(LibraryUse(attempt.cell, attempt.started, changes))
+            continue
+        with suppress(Exception):
+            if changes := snapshot.changes():
+                uses.append(LibraryUse(attempt.cell, attempt.started, changes))
 
 
 def wind_back(cell: Cell, notebook: Notebook, has_run: Container[Cell]) -> None:
@@ -52,7 +58,7 @@ def _wind_back(library: str, cell: Cell, notebook: Notebook, has_run: Container[
         other: result
         for other in notebook.cells
         if (result := other.result) and result.finished >= undone[0].started and other is not cell
-        if (other.name or result.outputs) and library in predict(other, notebook).libraries
+        if (other.name or _holds_objects(result)) and library in predict(other, notebook).libraries
     }
     for other, result in since.items():
         is_dear = other.is_kept or _has_reached_outside(result.trace, result.outputs.values())
@@ -63,6 +69,10 @@ def _wind_back(library: str, cell: Cell, notebook: Notebook, has_run: Container[
         reason = Code.LIBRARY_USED_ABOVE(cell.label, library)
         for other in since:
             notebook.apply(other, CellEvent.INVALIDATED, reason)
+
+
+def _holds_objects(result: Result) -> bool:
+    return any(not r.is_variable or v.info.kind != "fixed" for r, v in result.outputs.items())
 
 
 def _has_reached_outside(trace: Trace, versions: Iterable[CellVersion | None]) -> bool:

@@ -176,13 +176,29 @@ def outside_effect(cell: Cell, notebook: Notebook) -> Reason | None:
     prediction = predict(cell, notebook)
     unknown = {Resource(Kind.SERVICE, n) for n in libraries.unknown_among(prediction.libraries)}
     harmless = ((unknown | {DATABASE}) - prediction.acts_on) | ({DATABASE} if in_memory else set())
-    # A library that has had no way out of this process cannot have done anything outside it.
-    if cell.result.finished and not any(map(_SENDS.match, prediction.members)):
-        harmless |= {service for service in unknown if service.name not in notebook.connected}
+    if cell.result.finished:
+        harmless |= _in_process(cell, notebook)
     services = [service for service in prediction.services if service not in harmless]
     is_presumed = in_memory or (unknown and cell.result.finished)
     external = None if is_presumed and not (trace.was_seen_outside or services) else trace.external
     return external or (Code.USES(services[0].name) if services else None)
+
+
+def _in_process(cell: Cell, notebook: Notebook) -> set[Resource]:
+    """Return the cell's unknown libraries that have had no way out of this process."""
+    prediction = predict(cell, notebook)
+    if any(map(_SENDS.match, prediction.members)):
+        return set()
+    unknown = {*libraries.unknown_among(prediction.libraries)} - notebook.connected
+    return {Resource(Kind.SERVICE, library) for library in unknown}
+
+
+def stayed_in_process(trace: Trace, cell: Cell, notebook: Notebook) -> bool:
+    """Whether an attempt's effect outside was only presumed, and cannot have been one."""
+    services = predict(cell, notebook).services
+    return (
+        bool(services) and not trace.was_seen_outside and {*services} <= _in_process(cell, notebook)
+    )
 
 
 def is_repeatable(trace: Trace, cell: Cell, index: VersionIndex) -> bool:

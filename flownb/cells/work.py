@@ -35,12 +35,13 @@ from flownb.cells.staleness import (
     lost_files,
     outdated,
     outside_effect,
+    stayed_in_process,
 )
 from flownb.engine import events as ev
 from flownb.engine.access import Resource, variable
 from flownb.engine.errors import FlowError, TaskError
 from flownb.engine.graph import Node
-from flownb.engine.reasons import Code, Reason
+from flownb.engine.reasons import Code, Reason, code_of
 from flownb.flow.executor import Executor
 from flownb.flow.functions import REMOTE
 from flownb.flow.item_runnable import CachedBatch
@@ -262,8 +263,11 @@ class CellWork(Work):
             return sequencer.ask(
                 cell, Code.ASK_TO_EXECUTE(cell.label, cell.source.first_line, reason, effect)
             )
-        if earlier and not is_repeatable(earlier.trace, cell, notebook.index):
-            raise _out_of_order(earlier, cell.reason or reason)
+        if earlier and not (
+            is_repeatable(earlier.trace, cell, notebook.index)
+            or stayed_in_process(earlier.trace, cell, notebook)
+        ):
+            raise _out_of_order(earlier, cell.reason if code_of(cell.reason) else reason)
         return None
 
     def _prepare_files(self, cell: Cell, stale: Stale, earlier: CellAttempt | None) -> Verdict:

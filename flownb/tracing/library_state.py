@@ -15,7 +15,6 @@ from operator import delitem, is_, setitem
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from flownb.values import libraries
 from flownb.values.aliases import identity
 from flownb.values.info import NOTHING
 
@@ -91,19 +90,20 @@ def _modules_of(library: str) -> list[ModuleType]:
 
 def _holders(library: str) -> Iterator[Any]:
     shared = (sys.modules, sys.path, vars(builtins), vars(sys.modules["__main__"]))
-    seen, is_its_own = set(map(identity, shared)), dict[type, bool]()
+    seen, is_its_own = set(map(identity, shared)), dict[int, bool]()
     level: list[Any] = [object.__getattribute__(m, "__dict__") for m in _modules_of(library)]
     while level and len(seen) + len(level) < MAX_OBJECTS:
-        for kind in set(map(type, level)) - is_its_own.keys():
-            is_own = libraries.library_of(kind) == library
-            is_its_own[kind] = is_own or issubclass(kind, (*_CONTAINERS, type))
         inner: list[Any] = []
         for obj in level:
-            if not is_its_own[kind := type(obj)] or (key := identity(obj)) in seen:
+            # A class may refuse to be hashed.
+            if (is_own := is_its_own.get(identity(kind := type(obj)))) is None:
+                is_own = _is_defined_by(library, kind) or issubclass(kind, (*_CONTAINERS, type))
+                is_its_own[identity(kind)] = is_own
+            if not is_own or (key := identity(obj)) in seen:
                 continue
             seen.add(key)
             if issubclass(kind, type):
-                if libraries.library_of(obj) == library:
+                if _is_defined_by(library, obj):
                     yield obj
                     inner += vars(obj).values()
             elif issubclass(kind, _CONTAINERS):
@@ -113,6 +113,10 @@ def _holders(library: str) -> Iterator[Any]:
                 with suppress(AttributeError):
                     inner.append(object.__getattribute__(obj, "__dict__"))
         level = inner
+
+
+def _is_defined_by(library: str, kind: type) -> bool:
+    return str(getattr(kind, "__module__", "")).partition(".")[0] == library
 
 
 def _copy(holder: Any) -> Any:

@@ -33,6 +33,11 @@ _MAY_LACK = ("os.environ", "logging", "mocks")
 _PER_THREAD = frozenset({"decimal", "numpy", "numpy errors", "sklearn"})
 
 
+def calls_of(library: str) -> Resource:
+    """Return what stands for the options that an unknown library has been given."""
+    return Resource(Kind.SETTING, "", f"{library} calls")
+
+
 def _put_variable(_: Any, name: str, value: Any) -> None:
     if value is NOTHING:
         os.environ.pop(name, None)
