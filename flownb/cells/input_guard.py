@@ -33,7 +33,7 @@ MAX_HASHED_BY_PLAIN_CELL = 1 << 20  # bytes; it should not pay for hashing the f
 MAX_COMMAND = 10_000  # characters
 _WORDS = re.compile(r"[^\s\0'\"<>|;&=()]+")
 _FREED = object()
-_DRIVERS = DATABASES - {"apsw", "duckdb", "sqlalchemy", "sqlite3"}
+DRIVERS = DATABASES - {"apsw", "duckdb", "sqlalchemy", "sqlite3"}
 
 
 class InputGuard:
@@ -170,7 +170,7 @@ class InputGuard:
 
     def _may_have_connected(self) -> bool:
         """A database's driver may connect and disconnect within the cell, and leave no sign."""
-        if self._channels is None or self.trace.was_seen_outside or _DRIVERS & sys.modules.keys():
+        if self._channels is None or self.trace.was_seen_outside or DRIVERS & sys.modules.keys():
             return True
         return not self._channels.issuperset(open_channels() or ())
 

@@ -2,12 +2,14 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 
 from flownb.cells import markers
 from flownb.cells.cell import Cell, Result
 from flownb.cells.dependencies import Need, dependencies
 from flownb.cells.index import VersionIndex
+from flownb.cells.input_guard import DRIVERS, InputGuard
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.process_state import settings_digest
@@ -88,11 +90,18 @@ def _overtaken_in_library(result: Result, notebook: Notebook) -> Reason | None:
     """
     cell = result.cell
     unknown = libraries.unknown_among(predict(cell, notebook).libraries)
-    if not unknown or result.trace.external or cell.is_kept:
+    if not unknown or cell.is_kept or result.trace.was_seen_outside:
+        return None
+    inside = _in_process(cell, notebook) if result.finished and not cell.each else set()
+    if result.trace.external and not (
+        inside and inside.issuperset(predict(cell, notebook).services)
+    ):
         return None
     givers = {v.origin.cell for r in result.inputs if (v := notebook.index.version(r, cell))}
     for upper in notebook.cells[: cell.position]:
         if upper.result and upper.result.finished > max(result.started, cell.executed_at):
+            if any(resource.owner == "os.environ" for resource in upper.result.outputs):
+                return Code.LIBRARY_USED_ABOVE(upper.label, unknown[0])  # its reads are not traced
             theirs = predict(upper, notebook)
             reached = {*theirs.libraries, *upper.result.facts.get("packages", ())}
             for library in reached.intersection(unknown):
@@ -193,12 +202,17 @@ def _in_process(cell: Cell, notebook: Notebook) -> set[Resource]:
     return {Resource(Kind.SERVICE, library) for library in unknown}
 
 
-def stayed_in_process(trace: Trace, cell: Cell, notebook: Notebook) -> bool:
+def stayed_in_process(attempt: InputGuard) -> bool:
     """Whether an attempt's effect outside was only presumed, and cannot have been one."""
-    services = predict(cell, notebook).services
-    return (
-        bool(services) and not trace.was_seen_outside and {*services} <= _in_process(cell, notebook)
-    )
+    inside = _in_process(attempt.cell, attempt.notebook)
+    variables = (v for r, v in attempt.inputs.items() if v and r.is_variable)
+    clients = [
+        v.in_memory_database for v in variables if v.in_memory_database or "client" in v.info.traits
+    ]
+    if all(clients) and (clients or attempt.trace.in_memory) and not DRIVERS & sys.modules.keys():
+        inside.add(DATABASE)
+    services = attempt.prediction.services
+    return bool(services) and inside.issuperset(services) and not attempt.trace.was_seen_outside
 
 
 def is_repeatable(trace: Trace, cell: Cell, index: VersionIndex) -> bool:

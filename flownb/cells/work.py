@@ -264,8 +264,7 @@ class CellWork(Work):
                 cell, Code.ASK_TO_EXECUTE(cell.label, cell.source.first_line, reason, effect)
             )
         if earlier and not (
-            is_repeatable(earlier.trace, cell, notebook.index)
-            or stayed_in_process(earlier.trace, cell, notebook)
+            is_repeatable(earlier.trace, cell, notebook.index) or stayed_in_process(earlier)
         ):
             raise _out_of_order(earlier, cell.reason if code_of(cell.reason) else reason)
         return None
