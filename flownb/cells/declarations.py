@@ -86,7 +86,8 @@ def declare_task(
 ) -> Cell:
     """Make a cell a task, or take in its new code."""
     flow = cell.section.flow
-    namesakes = {c.name: c for c in notebook.tasks if c.section.flow == flow and c is not cell}
+    rivals = [other for other in notebook.cells if other.name == name] if name else notebook.tasks
+    namesakes = {c.name: c for c in rivals if c.section.flow == flow and c is not cell}
 
     def is_taken(name: str) -> bool:
         return name in namesakes and notebook.page.still_has(namesakes[name], cell)

@@ -184,10 +184,11 @@ class InputGuard:
                 version.in_flight = [other.resource for other in busy]
         in_memory = result.trace.in_memory or any(v.in_memory_database for v in inputs)
         has_files = result.trace.writes or any(version.open_files for version in inputs)
-        streams = replaced_streams() + log_buffers() if outputs else []
         for version in outputs:
             info = version.info
-            version.is_log = any(info.value is stream for stream in streams)
+            if info.kind == "object":
+                streams = replaced_streams() + log_buffers()
+                version.is_log = any(info.value is stream for stream in streams)
             if info.kind in held.DATA:
                 version.home = self._home_of(info.value)
             if info.kind in ("fixed", "module", "flat", "frame"):

@@ -243,6 +243,8 @@ def _freed(cell: Cell, notebook: Notebook, lookup: Lookup) -> list[str]:
 
 def _add_held_objects(prediction: Prediction, cell: Cell, notebook: Notebook) -> None:
     """Add the objects of libraries that the cell changes through a variable."""
+    if not (cell.source.summary.uses or prediction.access.changes or prediction.called):
+        return
     for resource in of_kind(Kind.VARIABLE, prediction.access.changes):
         uses = cell.source.summary.uses.get(resource.name, ())
         is_meant = resource in prediction.access.writes or any(
@@ -274,6 +276,8 @@ def _add_tracked_state(prediction: CellPrediction, notebook: Notebook) -> bool:
     Returns whether this cell reads the log.
     """
     index = notebook.index
+    if not (prediction.members or prediction.libraries or prediction.caches):
+        return False
     read = [r.name for r in of_kind(Kind.FILE, prediction.access.reads) if "*" not in r.name]
     index.logs.update(log for log in prediction.logs if "*" not in log)
     logs = [os.path.basename(log) for log in (*index.logs, *log_files())] if read else []
@@ -351,10 +355,12 @@ def _read_by_values(names: list[str], cell: Cell, notebook: Notebook) -> list[st
 def _log_buffers(cell: Cell, notebook: Notebook) -> list[str]:
     """Return the variables that hold a buffer to which the cell's logging or printing may add."""
     index, summary = notebook.index, cell.source.summary
+    if not summary.calls:
+        return []
     streams = ((index.version(stream, cell), index.base.outputs.get(stream)) for stream in STREAMS)
     is_diverted = any(now and usual and now.peek() is not usual.peek() for now, usual in streams)
     logs = not summary.members.isdisjoint(LOGS) and log_buffers()
-    if not (logs or (is_diverted and summary.calls)):
+    if not (logs or is_diverted):
         return []
     visible = (index.version(resource, cell) for resource in index.variables())
     return [v.name for v in visible if v and v.is_log]
