@@ -34,7 +34,8 @@ WITHOUT_COPY_ON_WRITE = [
 PINNED = re.compile("matplotlib|numpy|pandas|polars|pydantic|scipy|sklearn|[%!][a-su-z]")
 CASES = [
     *promises.CASES,
-    *(c for c in proofs.CASES if PINNED.search(c["cells"])),
+    # On Python 3.12 that IPython cannot itself parse `x = !command`.
+    *(c for c in proofs.CASES if PINNED.search(c["cells"]) and "= !" not in c["cells"]),
     *WITHOUT_COPY_ON_WRITE,
 ]
 
