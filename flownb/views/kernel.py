@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,13 @@ def request() -> dict[str, Any]:
 
 def request_text() -> str:
     return str(request().get("content", {}).get("code", ""))
+
+
+def broadcast(kind: str, content: dict[str, Any]) -> None:
+    """Send output that need not keep its place among what is printed, which spares two flushes."""
+    kernel = running()
+    # Outside any context it is sent in the name of the cell that runs now, as nbclient wants.
+    Context().run(kernel.send_response, kernel.iopub_socket, kind, content, channel="shell")
 
 
 def listen(comm_id: str, handle: Callable[[Any], None]) -> bool:

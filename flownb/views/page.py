@@ -5,7 +5,6 @@ So the widget applies them itself, to the outputs that are saved. See `browser/p
 """
 
 from collections.abc import Callable
-from contextvars import Context
 from functools import cache
 from itertools import count
 from typing import Any
@@ -57,13 +56,11 @@ def publish(data: dict[str, Any], view: str, metadata: Any = None, *, new: bool)
     if origin := _origins.get(view):
         metadata = {**(metadata or {}), "flownb_view": origin}
         _outputs[origin["cell"]][view] = data, metadata
-    options = {"transient": {"display_id": view}, "update": not new}
-    if new:
-        shell().display_pub.publish(data, metadata, **options)
+    content = {"data": data, "metadata": metadata or {}, "transient": {"display_id": view}}
+    if new and data:
+        shell().display_pub.publish(**content)
     else:
-        # Outside any context it is sent in the name of the cell that runs now. nbclient
-        # ignores it otherwise.
-        Context().run(shell().display_pub.publish, data, metadata, **options)
+        kernel.broadcast("display_data" if new else "update_display_data", content)
 
 
 def follow_live_page() -> bool:
