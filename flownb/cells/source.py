@@ -18,10 +18,6 @@ from flownb.values.digests import digest_of
 LAST, ITEM = "__flownb_last__", "__flownb_item__"
 _SCRIPT_MAGICS = {"!", "bash", "cmd", "script", "sh", "sx", "system"}
 _CACHE = re.compile(r"(\w+\.)?(lru_)?cache\b")
-_EMPTIES = re.compile(
-    r"(?:^|;)\s*(?:drop table(?: if exists)?|truncate(?: table)?|create or replace table|"
-    r"delete from(?=\s+\S+\s*(?:;|$)))\s+(?:\w+\.)?\W?(\w+)"
-)
 _HISTORY = re.compile(r"In|Out|_{2,3}|_i{1,3}|_i?\d+|_[iod]h")
 
 
@@ -154,25 +150,6 @@ class Source:
         is_script = "get_ipython" in summary.mentions and summary.strings & _SCRIPT_MAGICS
         return bool(is_shell or is_script or "subprocess" in summary.mentions) and (
             "%flow" not in self.text
-        )
-
-    @cached_property
-    def emptied_tables(self) -> set[str]:
-        """The tables that it drops or empties, in lower case, with "*" for a whole database."""
-        summary = self.summary
-        found = {name for text in summary.strings for name in _EMPTIES.findall(text.lower())}
-        if "replace" in summary.strings and "if_exists" in summary.keywords:
-            calls = (call for call in summary.calls if call.name == "to_sql")
-            found |= {str(part).lower() for call in calls for part in call.texts.get(0, ())}
-        is_removed = any(
-            call.name == "unlink" or call.chain == ("os", "remove") for call in summary.calls
-        )
-        is_opened = not summary.members.isdisjoint(("connect()", "create_engine()"))
-        found.discard("*")  # a name that is worked out
-        return (
-            found | {"*"}
-            if "drop_all()" in summary.members or (is_removed and is_opened)
-            else found
         )
 
     @property

@@ -266,30 +266,6 @@ def lost_files(cell: Cell, earlier: Trace | None, notebook: Notebook) -> Iterato
             yield upper.cell, path
 
 
-def earlier_writers(cell: Cell, notebook: Notebook) -> list[Cell]:
-    """Return the cells that must refill a database's tables before a cell writes to them again.
-
-    They go from the one that empties a table that it names. Without one, Run All would add to
-    that table too.
-    """
-    source, prediction = cell.source, predict(cell, notebook)
-    is_write = source.summary.writes_sql or prediction.members & {"commit()", "to_sql()"}
-    if not (cell.made_at and is_write and DATABASE in prediction.access.writes):
-        return []
-    named, chain = {"*", *map(str.lower, prediction.words)}, [cell]
-    for upper in reversed(notebook.cells[: cell.position]):
-        if not named.isdisjoint(chain[0].source.emptied_tables):
-            break
-        theirs = predict(upper, notebook)
-        is_reset = upper.source.emptied_tables and DATABASE in theirs.services
-        if upper.result and (is_reset or DATABASE in theirs.access.writes):
-            chain.insert(0, upper)
-    is_dear = any(c.each or c.is_kept or predict(c, notebook).services != [DATABASE] for c in chain)
-    if is_dear or named.isdisjoint(chain[0].source.emptied_tables):
-        return []
-    return [other for other in chain if other.made_at < cell.made_at]
-
-
 def cleared_folders(cell: Cell, notebook: Notebook) -> Iterator[str]:
     """Yield each folder, with a last separator, that a cell above removes with all in it."""
     for upper in notebook.index.clearers:

@@ -23,13 +23,13 @@ from flownb.cells.nodes import Nodes
 from flownb.cells.notebook import Notebook
 from flownb.cells.outcome import outcome_of
 from flownb.cells.prediction import predict
+from flownb.cells.refilling import earlier_writers
 from flownb.cells.renaming import is_orphan, take_over_renamed
 from flownb.cells.run_state import Goal, RunState
 from flownb.cells.runnable import CellRunnable, ConflictError
 from flownb.cells.sequencer import Sequencer
 from flownb.cells.source import LAST, Source
 from flownb.cells.staleness import (
-    earlier_writers,
     is_repeatable,
     loose_ends,
     lost_files,
