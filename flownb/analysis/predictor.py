@@ -165,6 +165,8 @@ class _Predictor:
         info, prediction = ref.info, self.prediction
         if info.kind == "module" and getattr(info.value, "__name__", "") == "__main__":
             prediction.opaque = "__main__"
+        elif info.kind == "signal" and libraries.is_a(type(info.value), libraries.SHELL):
+            prediction.opaque = "get_ipython"
         elif info.imported:
             self._import(info.imported, attributes)
         elif isinstance(info.value, ModuleType) and libraries.is_local(info.value.__name__):

@@ -181,6 +181,7 @@ def _traits_of(kind: Any) -> dict[str, str]:
         (library == "flownb" and hasattr(kind, "_ipython_display_"))
         or (library in ("threading", "_thread", "asyncio") and name in _SIGNALS)
         or any(base.startswith("ipywidgets") for base in bases)  # they lead to the whole kernel
+        or libraries.is_a(kind, libraries.SHELL)
     ):
         traits = ("signal",)
     elif "unittest.mock.NonCallableMock" in bases:  # it grows when it is looked at

@@ -43,6 +43,7 @@ CLIENTS = frozenset(
 )
 """They are there to reach a server."""
 IN_MEMORY_URL = re.compile(r"sqlite[^:]*://(/:memory:|/%3Amemory%3A)?$")
+SHELL = "IPython.InteractiveShell"
 DRAWING = frozenset({"matplotlib", "mpl_toolkits", "pylab", "seaborn"})
 READS_FILES_IN_C = frozenset({"lightgbm", "xgboost"})
 SETTINGS_TYPES = ("decimal.Context", "matplotlib.RcParams", "os._Environ", "pandas.DictWrapper")
