@@ -64,6 +64,7 @@ class InputGuard:
             found = version.fingerprint
             is_hidden = (
                 version.open_files
+                or version.in_memory_database
                 or is_handle
                 or (may_change and self._unknown and version.walk.sealed)
                 or self.prediction.spawns  # its threads may have yet to get there

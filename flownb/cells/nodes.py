@@ -15,6 +15,7 @@ from flownb.engine.graph import AUTO, Node, select
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
 from flownb.flow.waits import PYPLOT
+from flownb.tracing import library_state
 from flownb.tracing.state import calls_of
 from flownb.values.libraries import unknown_among
 
@@ -48,27 +49,25 @@ def placement(cell: Cell, notebook: Notebook, lane: str | None = None) -> Placem
         return Placement(asked, False)
     if asked != "sync" and (bound := prediction.thread_bound):
         return Placement("sync", plots, Code.MOVED_TO_SYNC(Code.THREAD_BOUND(bound)))
-    if (
-        asked == "thread"
-        and not (own or cell.options.timeout)
-        and (library := _seeded_unknown(cell, notebook))
-    ):
-        return Placement("sync", plots, Code.MOVED_TO_SYNC(Code.SEEDED_ON_ONE_THREAD(library)))
+    if asked == "thread" and not (own or cell.options.timeout) and (why := _tied(cell, notebook)):
+        return Placement("sync", plots, Code.MOVED_TO_SYNC(why))
     if asked == "thread" and alone and not cell.options.timeout and not cell.each:
         return Placement("sync", plots, Code.RUNS_ALONE(alone))
     return Placement(asked, plots, Code.HOLDS_PYPLOT() if plots else None)
 
 
-def _seeded_unknown(cell: Cell, notebook: Notebook) -> str:
-    """Return an unknown library with a seed or an option, which may hold on one thread only."""
+def _tied(cell: Cell, notebook: Notebook) -> Reason | None:
+    """Return why an unknown library may work on one thread only: a seed, an option or SQLite."""
     prediction = predict(cell, notebook)
     for library in unknown_among(prediction.libraries):
         if notebook.index.version(calls_of(library), cell):
-            return library
+            return Code.SEEDED_ON_ONE_THREAD(library)
         for generator in prediction.mutates & {generator_of(library), RANDOM}:
             if generator in prediction.access.binds or notebook.index.version(generator, cell):
-                return library
-    return ""
+                return Code.SEEDED_ON_ONE_THREAD(library)
+        if not cell.each and library_state.imports(library, "sqlite3"):
+            return Code.MAY_OPEN_SQLITE(library)
+    return None
 
 
 def _local_state(cell: Cell, notebook: Notebook) -> list[Resource]:

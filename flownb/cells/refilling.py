@@ -20,6 +20,7 @@ _EMPTIES_TABLE = re.compile(
     r"delete from(?=\s+\S+\s*(?:;|$)))\s+(?:\w+\.)?\W?(\w+)"
 )
 _EMPTIES_OBJECT = re.compile(r"(clear|drop|purge|reset|truncate)(_all|_tables)?|flush(all|db)")
+_OPENS_AFRESH = {"overwrite", "recreate"}  # keywords
 
 
 def earlier_writers(cell: Cell, notebook: Notebook) -> list[Cell]:
@@ -34,7 +35,7 @@ def earlier_writers(cell: Cell, notebook: Notebook) -> list[Cell]:
         reached = unknown_among(info_at(name, cell, notebook).libraries)
         for library in notebook.connected.intersection(reached):
             store = Resource(Kind.SERVICE, library)
-            if chain := _chain(cell, store, partial(_empties, name), notebook):
+            if chain := _chain(cell, store, partial(_empties, name, summary.strings), notebook):
                 return chain
     return []
 
@@ -51,7 +52,8 @@ def _chain(
         writes |= store != DATABASE and _is_for_effect(upper)
         if upper.result and writes and store in theirs.services:
             chain.insert(0, upper)
-    is_dear = any(c.each or c.is_kept or predict(c, notebook).services != [store] for c in chain)
+    services = {service for c in chain for service in predict(c, notebook).services}
+    is_dear = services - {store, DATABASE} or any(c.each or c.is_kept for c in chain)
     if is_dear or not empties(chain[0]):
         return []
     return [other for other in chain if other.made_at < cell.made_at]
@@ -59,13 +61,22 @@ def _chain(
 
 def _is_for_effect(cell: Cell) -> bool:
     summary = cell.source.summary
-    calls = (call for call in summary.calls if call.discarded and call.chain[1:])
+    calls = (call for call in summary.calls if call.discarded and call.receiver)
     return bool(summary.stored_into) or any(not OUTSIDE_READ.fullmatch(c.name) for c in calls)
 
 
-def _empties(name: str, cell: Cell) -> bool:
-    calls = (call for call in cell.source.summary.calls if call.chain[:-1] == (name,))
-    return any(_EMPTIES_OBJECT.fullmatch(call.name) and not call.arguments for call in calls)
+def _empties(name: str, parts: set[str], cell: Cell) -> bool:
+    """Whether a cell opens an object afresh, or empties it or one of these parts of it."""
+    summary = cell.source.summary
+    for call in summary.calls:
+        keywords = (k for k in _OPENS_AFRESH & call.texts.keys() if call.texts[k] == ("True",))
+        if name in summary.derives and not call.discarded and any(keywords):
+            return True
+        is_part = any(link.root == name for link in call.receiver) and parts & summary.strings
+        is_meant = call.chain[:-1] == (name,) or is_part
+        if is_meant and call.discarded and _EMPTIES_OBJECT.fullmatch(call.name):
+            return True
+    return False
 
 
 def _emptied_tables(cell: Cell) -> set[str]:

@@ -249,6 +249,8 @@ def lost_files(cell: Cell, earlier: Trace | None, notebook: Notebook) -> Iterato
         r.name for r in of_kind(Kind.FILE, access.reads | (access.writes if removes else set()))
     ]
     seen = {path for _, path in earlier.reads} | earlier.appends.keys() if earlier else set()
+    if earlier and prediction.suspects:  # compiled code may have built on what it found there
+        seen |= {p for p in earlier.writes if any(may_meet(p, s) for s in prediction.suspects)}
     if not (seen or access.of_kind(Kind.FILE) or of_kind(Kind.FOLDERS, access.binds)):
         return
     for path in index.files():

@@ -200,6 +200,7 @@ class Code(Enum):
     READS_LOG = "it reads a file that a logger writes"
     USES_LOCAL_STATE = "it uses `{0}`, which lives in this process"
     THREAD_BOUND = "a {0} works only on its own thread"
+    MAY_OPEN_SQLITE = "{0} may open a SQLite connection, which works on one thread only"
     SEEDED_ON_ONE_THREAD = "{0} may heed a seed or an option only on the kernel's thread"
     MOVED_TO_SYNC = "moved to sync: {0}"
     RUNS_ALONE = "runs alone: {0}"

@@ -8,7 +8,7 @@ import builtins
 import gc
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from itertools import chain, takewhile
 from operator import delitem, is_, setitem
@@ -65,10 +65,17 @@ class Snapshot:
         self._library, self._modules = library, len(_modules_of(library))
         self._copies = [(holder, _copy(holder)) for holder in _holders(library)]
 
-    def changes(self) -> list[Change]:
-        """Return none if more of the library was imported meanwhile, which happens only once."""
-        if len(_modules_of(self._library)) != self._modules:
-            return []
+    def changes(self, defined: Container[object]) -> list[Change]:
+        """Return what the code has changed, given the names of the functions and classes in it.
+
+        What an import does happens only once, so after one only entries under those names count.
+        """
+        found = self._differences()
+        if len(_modules_of(self._library)) == self._modules:
+            return found
+        return [c for c in found if c.key in defined and not isinstance(c.new, ModuleType)]
+
+    def _differences(self) -> list[Change]:
         found = []
         for holder, old in self._copies:
             if _is_same(old, new := _copy(holder)):
@@ -86,6 +93,12 @@ def _modules_of(library: str) -> list[ModuleType]:
     prefix = f"{library}."
     named = (m for name, m in sys.modules.copy().items() if f"{name}.".startswith(prefix))
     return [module for module in named if issubclass(type(module), ModuleType)]
+
+
+def imports(library: str, module: str) -> bool:
+    """Whether a loaded part of a library has a global for this module."""
+    spaces = (object.__getattribute__(m, "__dict__") for m in _modules_of(library))
+    return any(module in space for space in spaces)
 
 
 def _holders(library: str) -> Iterator[Any]:

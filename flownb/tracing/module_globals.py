@@ -214,7 +214,7 @@ def _contents(node: Any) -> Any:
         return None
     if kind_of(node) == "frame" and hasattr(node, "_mgr"):
         return node.copy(deep=libraries.frames_share_changes()).__getstate__()
-    if hasattr(type(node), "__setstate__"):
+    if _has_hidden_state(node):
         with suppress(Exception):
             return copy.deepcopy(node.__reduce_ex__(5)[2])
     kind: Any = type(node)
@@ -237,10 +237,16 @@ def _refill(node: Any, contents: Any) -> None:
     elif kind_of(node) == "array":
         if node.flags.writeable:
             node[...] = contents
-    elif hasattr(type(node), "__setstate__"):
+    elif _has_hidden_state(node):
         node.__setstate__(copy.deepcopy(contents))
     else:
         _refill(vars(node), contents)
+
+
+def _has_hidden_state(node: object) -> bool:
+    """Whether only its own pickling gets at all that it holds. That makes copies of the parts."""
+    kind: Any = type(node)
+    return hasattr(kind, "__setstate__") and not has_only_a_dict(kind)
 
 
 def _parts(container: Any) -> list[int]:

@@ -18,7 +18,7 @@ from contextvars import copy_context
 from functools import cache, partial, wraps
 from inspect import isbuiltin
 from random import SystemRandom
-from typing import TYPE_CHECKING, Any, TextIO, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast
 
 from flownb.engine.context import current, observer
 from flownb.tracing import audit
@@ -186,6 +186,9 @@ class Router:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("cannot pickle a standard stream")
 
 
 io.TextIOBase.register(Router)
