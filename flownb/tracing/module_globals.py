@@ -246,7 +246,8 @@ def _refill(node: Any, contents: Any) -> None:
 def _has_hidden_state(node: object) -> bool:
     """Whether only its own pickling gets at all that it holds. That makes copies of the parts."""
     kind: Any = type(node)
-    return hasattr(kind, "__setstate__") and not has_only_a_dict(kind)
+    is_plain = has_only_a_dict(kind) and kind.__basicsize__ <= SavedContents.__basicsize__
+    return hasattr(kind, "__setstate__") and not is_plain
 
 
 def _parts(container: Any) -> list[int]:
