@@ -93,6 +93,7 @@ class Summary:
     # The attributes that it names, its calls as "f()", and their arguments as "(x)".
     members: set[str] = field(default_factory=set)
     stored_into: set[tuple[str, ...]] = field(default_factory=set)  # ("a", "b") for `a.b[k] = …`
+    stored_through: set[tuple[str, ...]] = field(default_factory=set)  # for `a.b().c = …`
     clock_uses: int = 0  # of `time.time()`, other than to subtract one reading from another
     body: Sequence[ast.AST] = ()
 
@@ -296,6 +297,8 @@ class _Summarizer(ast.NodeVisitor):
             base = base.value
             chain = chain or _chain(base)
         self.summary.stored_into.add(chain)
+        if isinstance(base, ast.Call):
+            self.summary.stored_through.add(_chain(base.func))
         direct = self.visit(base) if isinstance(base, ast.Name) else NONE
         self.summary.stores.update(k for k in holder | direct if not k.depth)
         self._holds(base, links)

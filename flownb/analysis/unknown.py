@@ -73,7 +73,8 @@ def finishes_a_file(call: Call) -> bool:
 def add_setter(prediction: Prediction, call: Call, dotted: str, summary: Summary) -> None:
     """Add a call that sets an option, or that gives the object in which the code sets one."""
     is_setter = call.discarded and _SETS.fullmatch(call.name) and not is_seeding(call)
-    if is_setter or (summary.stored_into and _GIVES_SETTINGS.fullmatch(call.name)):
+    gives_settings = summary.stored_into and _GIVES_SETTINGS.fullmatch(call.name)
+    if is_setter or gives_settings or call.chain in summary.stored_through:
         prediction.setters.add(dotted)
 
 

@@ -191,7 +191,7 @@ class InputGuard:
                 streams = replaced_streams() + log_buffers()
                 version.is_log = any(info.value is stream for stream in streams)
             if info.kind in held.DATA:
-                version.home = self._home_of(info.value)
+                version.home = self._home_of(info.value) or self._imported_from(version.name)
             if info.kind in ("fixed", "module", "flat", "frame"):
                 continue
             for member in version.group:
@@ -208,6 +208,17 @@ class InputGuard:
             return home
         caches = (name for space, name in homes_of([value]) if remembered_by(space[name]))
         return next((f"{name}()" for name in caches), "")
+
+    def _imported_from(self, name: str) -> str:
+        """An unknown library's own generator, say, must come back as that very object."""
+        module, _, attribute = self.source.summary.imports.get(name, "").rpartition(".")
+        is_unknown = module and libraries.unknown_among([module.partition(".")[0]])
+        is_kept = name not in self.source.summary.derives
+        return (
+            f"{module}:{attribute}"
+            if is_unknown and is_kept and not libraries.is_local(module)
+            else ""
+        )
 
     @cached_property
     def _held_objects(self) -> dict[str, Any]:

@@ -5,9 +5,10 @@ again. That is done only if nothing which they made lives on: a counter that is 
 living object would give its number twice.
 """
 
-from collections.abc import Container, Iterable
+import re
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 
 from flownb.cells.cell import Cell, CellEvent, CellVersion, Result
 from flownb.cells.input_guard import InputGuard
@@ -18,6 +19,8 @@ from flownb.engine.reasons import Code
 from flownb.tracing.library_state import Snapshot, undo
 from flownb.tracing.trace import Trace
 from flownb.values.libraries import unknown_among
+
+_ADDS = re.compile(r"\.(add|register)\w*$", re.IGNORECASE)  # so a later call replaces nothing
 
 
 def watch(cell: Cell, notebook: Notebook) -> dict[str, Snapshot]:
@@ -39,6 +42,27 @@ def record(attempt: InputGuard, snapshots: dict[str, Snapshot]) -> None:
         with suppress(Exception):
             if changes := snapshot.changes(attempt.source.summary.defines):
                 uses.append(LibraryUse(attempt.cell, attempt.started, changes))
+
+
+def overridden_setters(cell: Cell, notebook: Notebook) -> Iterator[tuple[Cell, str]]:
+    """Yield each cell above, with its call, whose option a cell below has since set anew.
+
+    Compiled code may hold the option, so only making that call again brings it back.
+    """
+    reached = predict(cell, notebook).libraries
+    setters = sorted(notebook.index.setters, key=lambda setter: setter.position)
+    calls = {
+        setter: {c for c in predict(setter, notebook).setters if c.partition(".")[0] in reached}
+        for setter in (setters if unknown_among(reached) else ())
+    }
+    for upper in (setter for setter in calls if setter.position < cell.position):
+        later = (c for c in calls if c.position > cell.position and c.made_at > upper.made_at)
+        common = calls[upper] & {call for lower in later for call in calls[lower]}
+        is_dear = (
+            upper.is_kept or upper.each or not upper.result or upper.result.trace.was_seen_outside
+        )
+        if (replaced := sorted(filterfalse(_ADDS.search, common))) and not is_dear:
+            yield upper, replaced[0]
 
 
 def wind_back(cell: Cell, notebook: Notebook, has_run: Container[Cell]) -> None:

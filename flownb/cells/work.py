@@ -229,7 +229,7 @@ class CellWork(Work):
         earlier = self.run.ran.get(cell)
         if earlier and (job.number > 1 or earlier.started < cell.executed_at):
             earlier = None  # a retry, or the user's own wish
-        verdict = self._refuse(cell, stale.reason, earlier) or self._prepare_files(
+        verdict = self._refuse(cell, stale.reason, earlier) or self._restore_outside(
             cell, stale, earlier
         )
         verdict = verdict or (sequencer.wait_for_all_above(cell) if earlier else None)
@@ -269,10 +269,12 @@ class CellWork(Work):
             raise _out_of_order(earlier, cell.reason if code_of(cell.reason) else reason)
         return None
 
-    def _prepare_files(self, cell: Cell, stale: Stale, earlier: CellAttempt | None) -> Verdict:
+    def _restore_outside(self, cell: Cell, stale: Stale, earlier: CellAttempt | None) -> Verdict:
         if not earlier:
             for writer in earlier_writers(cell, self.notebook):
                 return self.sequencer.rewind(cell, writer, Code.TABLES_NEEDED(cell.label))
+            for setter, call in rewinding.overridden_setters(cell, self.notebook):
+                return self.sequencer.rewind(cell, setter, Code.OPTION_NEEDED(cell.label, call))
         known = earlier or cell.result or stale.earlier
         for maker, path in lost_files(cell, known.trace if known else None, self.notebook):
             if self._last_writer.get(path) is not maker:  # or running it again would not help

@@ -58,6 +58,7 @@ class Code(Enum):
     COMPARED_BY_IDENTITY = "a cell can tell `{0}` from a stored copy, as with `is`"
     STATE_MATTERS = "it uses {0}, on which another cell turns out to depend"
     WRITTEN_ABOVE = "a cell above has since written to what it uses"
+    OPTION_NEEDED = '"{0}" needs what this cell sets with `{1}`'
     TABLES_NEEDED = '"{0}" would else write to the same tables twice'
     DAMAGED = "its stored value is damaged"
     SECRET_CHANGED = (
@@ -265,6 +266,7 @@ MUST_RUN = {
     Code.FILE_NEEDED,
     Code.LEFT_OUT,
     Code.LIBRARY_USED_ABOVE,
+    Code.OPTION_NEEDED,
     Code.OUTPUT_CHANGED,
     Code.STATE_MATTERS,
     Code.TABLES_NEEDED,
