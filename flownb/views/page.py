@@ -49,15 +49,20 @@ def close_reader() -> None:
         _reader.cache_clear()
 
 
-def publish(data: dict[str, Any], view: str, metadata: Any = None, *, new: bool) -> None:
-    """Show an output in the running cell, or replace one wherever it is."""
+def publish(
+    data: dict[str, Any], view: str, metadata: Any = None, *, new: bool, is_first: bool = False
+) -> None:
+    """Show an output in the running cell, or replace one wherever it is.
+
+    It `is_first` if the cell has printed nothing that it should follow.
+    """
     if new:
         _remember(view)
     if origin := _origins.get(view):
         metadata = {**(metadata or {}), "flownb_view": origin}
         _outputs[origin["cell"]][view] = data, metadata
     content = {"data": data, "metadata": metadata or {}, "transient": {"display_id": view}}
-    if new and data:
+    if new and not is_first:
         shell().display_pub.publish(**content)
     else:
         kernel.broadcast("display_data" if new else "update_display_data", content)

@@ -113,9 +113,9 @@ class StatusLine:
             return
         self._id = in_place_of._id if in_place_of else self._id
         on_click[self._id] = self._clicked
-        page.publish(self._bundle(), self._id, new=not in_place_of)
+        page.publish(self._bundle(), self._id, new=not in_place_of, is_first=True)
         # A place for the one kind of output that HTML cannot hold.
-        page.publish({}, f"{self._id}-special", new=not in_place_of)
+        page.publish({}, f"{self._id}-special", new=not in_place_of, is_first=True)
 
     def update(self, row: Row, progress: Progress) -> None:
         """Show the task as it is in this run. May be called from any thread, at any time."""
