@@ -91,6 +91,11 @@ def dependencies(
     for other, reason in cell.follows.items():
         if other.position < cell.position and unfinished(other):
             found.setdefault(other, Dependency(other, Need.EFFECT, reason))
+    for other in notebook.index.setters:  # its new code may set less than its last result has
+        is_due = other.name and other.position < cell.position and not other.is_fresh
+        if is_due and cell.source.uses_anything and unfinished(other):
+            reason = Code.OTHER_RUNS_ALONE(Code.MAY_CHANGE_SETTING())
+            found.setdefault(other, Dependency(other, Need.EFFECT, reason))
     above = notebook.cells[: cell.position]
     if prediction.only_binds and _only_bind(above, notebook):
         return list(found.values())

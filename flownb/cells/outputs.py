@@ -69,7 +69,7 @@ def _groups(versions: Group) -> list[Group]:
     """Versions that share an object go together. So do the cell's own classes and functions."""
     groups: list[tuple[list[CellVersion], set[int]]] = []
     has_columns = len(versions) > 1 and any(
-        v.walk.has_columns or v.walk.addresses for v in versions
+        v.walk.has_columns or v.walk.addresses or v.walk.sealed for v in versions
     )
     has_both = has_columns and any(version.walk.arrays for version in versions)
     for version in versions:
@@ -87,11 +87,12 @@ def _groups(versions: Group) -> list[Group]:
 
 
 def _lends_memory(version: CellVersion, versions: Group) -> bool:
-    """Whether it has arrays that Arrow may hold, or memory that a tensor and an array share."""
+    """Whether it has arrays that Arrow may hold, or memory that an array has a share in."""
     walk, others = version.walk, [other.walk for other in versions if other is not version]
     if walk.arrays and any(other.has_columns for other in others):
         return True
-    return any(walk.overlaps(other) for other in others if walk.addresses or other.addresses)
+    compiled = (o for o in others if walk.addresses or o.addresses or walk.sealed != o.sealed)
+    return any(map(walk.overlaps, compiled))
 
 
 def _join(group: Group) -> None:

@@ -104,6 +104,8 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
     if seeds := imports.seeds_of(cell, notebook).keys():
         prediction.access.binds |= seeds
         prediction.settings.add("import")  # so that it is made in each kernel
+    if unknown and "seed" in source.summary.keywords and not (cell.is_kept or cell.each):
+        _add_hidden_seed(prediction, cell, notebook)
     reads = [name for name in reads if name not in own]
     prediction.item_inputs = set(map(variable, reads))
     if cell.each:
@@ -234,6 +236,17 @@ def _add_unknown_state(
     only_asks &= bool(calls)
     is_read = only_asks or any("client" in info.traits for info in infos)
     (prediction.access.reads if is_read else prediction.access.may_write).update(services)
+
+
+def _add_hidden_seed(prediction: Prediction, cell: Cell, notebook: Notebook) -> None:
+    """An unknown library may pass a `seed=` on to NumPy, so the draws below follow this cell.
+
+    Below a seed that is plain to see they do anyway.
+    """
+    above = (predict(upper, notebook) for upper in notebook.cells[: cell.position])
+    if not any(NUMPY_RANDOM in theirs.seeds for theirs in above):
+        prediction.access.binds.add(NUMPY_RANDOM)
+        prediction.access.writes.add(NUMPY_RANDOM)
 
 
 def _freed(cell: Cell, notebook: Notebook, lookup: Lookup) -> list[str]:

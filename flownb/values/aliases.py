@@ -230,6 +230,8 @@ class Walk:
             return True
         if self.sealed & other.sealed or any(one.has_columns and two.arrays for one, two in pairs):
             return True
+        if any(one.sealed and any(map(_is_borrowed, two.arrays)) for one, two in pairs):
+            return True
         if not self.memory.isdisjoint(other.memory) and libraries.frames_share_changes():
             return True
         is_state = any(one._lends_state(two) for one, two in pairs if one._states)
@@ -334,6 +336,11 @@ def _exporter(array: Any) -> Any:
     """Return what owns an array's memory, if that is a buffer that Python code can change."""
     owner = _behind(root_of(array).base)
     return owner if isinstance(owner, bytearray | packed) else None
+
+
+def _is_borrowed(array: Any) -> bool:
+    """Whether it looks at memory that no array owns, and so that any compiled object may."""
+    return not root_of(array).flags.owndata
 
 
 def memory_key(array: Any) -> int:

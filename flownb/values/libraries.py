@@ -126,7 +126,9 @@ def is_local(module: str | None) -> bool:
         return False
     found = sys.modules.get(module) or sys.modules.get(top)
     try:
-        spec = getattr(found, "__spec__", None) if found else importlib.util.find_spec(top)
+        # A submodule that compiled code has made has no spec of its own.
+        specs = (getattr(each, "__spec__", None) for each in (found, sys.modules.get(top)))
+        spec = next(filter(None, specs), None) if found else importlib.util.find_spec(top)
     except ValueError:
         return False
     if spec is None:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cells.test_cases import write
 from tests.notebook import Notebook
-from tests.proof.test_cases import kernel
+from tests.proof.test_cases import kernel, pulled
 
 CASES = [
     case
@@ -35,3 +35,9 @@ def test_case(case, restart_first, new_process):
     assert [shown for shown, _ in seen] == [want] * (1 + restart_first) + [then] * 2
     assert [ran & {*case.get("spared", ())} for _, ran in seen[1:]] == [set()] * (len(seen) - 1)
     assert {*case.get("again", ())} <= seen[-1][1]
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c.get("pulled")], ids=lambda c: c["name"])
+def test_case_pulled_by_a_plain_cell(case, new_process):
+    seen = new_process(pulled, case)
+    assert seen == [new_process(plainly, case, was_edited) for was_edited in (False, True)]
