@@ -15,6 +15,7 @@ from flownb.values.libraries import unknown_among, unknown_compiled_in
 _PATH = re.compile(r"(?!.*://)[^\n]{0,500}[\w*)-]\.[A-Za-z]\w{0,7}")
 _READS = re.compile(r"(im)?read\w*|load\w*|open_\w+|parse\w*|from_\w+", re.IGNORECASE)
 _WRITES = re.compile(r"\w*(write|save|dump|export)\w*|to_\w+", re.IGNORECASE)
+_WRITE_MODE = re.compile(r"[awx][bt]?\+?|r[bt]?\+")
 _BUILDS = "create_engine declarative_base mapped_column relationship sessionmaker text".split()
 _SETS = re.compile(
     r"(?i:(re)?set|(un)?register|add|activate|config|configure|disable|enable|use)([_A-Z]\w*)?"
@@ -89,6 +90,7 @@ def add_call(prediction: Prediction, call: Call, libraries: list[str], text: Arg
         access.writes |= generators
     given = [text(place) or "" for place in call.arguments]
     only_reads = bool(_READS.fullmatch(call.name)) or "r" in given
+    only_reads &= not any(map(_WRITE_MODE.fullmatch, given))
     for path in filter(_PATH.fullmatch, given):
         prediction.suspects[path] = prediction.suspects.get(path, False) or not only_reads
         (access.reads if only_reads else access.may_write).add(file(path))

@@ -42,6 +42,7 @@ from flownb.values.held import dotted_name, objects_at, objects_under
 from flownb.values.info import UNKNOWN, ValueInfo
 
 _IN_PLACE = (Kind.VARIABLE, Kind.GENERATOR, Kind.STATE, Kind.GLOBAL)
+_COMPARISON = re.compile(r"\A[^\n]{1,200}?([<>]=?|[=!]=) *\w[^\n]{0,200}\Z")
 
 
 def predict(cell: Cell, notebook: Notebook) -> CellPrediction:
@@ -92,9 +93,10 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.libraries |= {library for name in tables for library in lookup(name).libraries}
         reads += tables
     if unknown := set(libraries.unknown_among(prediction.libraries)):
-        classes = _registered_classes(cell, notebook, unknown, prediction.words, lookup)
-        prediction.globals_read.update(classes)
-        reads += classes
+        found = _registered_classes(cell, notebook, unknown, prediction.words, lookup)
+        found += _named_in_conditions(cell, notebook)
+        prediction.globals_read.update(found)
+        reads += found
         bases = {library for name in source.bases for library in lookup(name).libraries}
         prediction.registers = bases & unknown
     _add_files_named_above(prediction, cell, notebook, unknown, infos)
@@ -180,6 +182,13 @@ def _registered_classes(
         name: lookup(name) for defined in above for name in defined if "" not in defined[name]
     }
     return sorted(n for n, info in classes.items() if n in words or info.libraries & unknown)
+
+
+def _named_in_conditions(cell: Cell, notebook: Notebook) -> list[str]:
+    """Return the variables that a library may look up for a text such as "price > limit"."""
+    texts = (text for text in cell.source.summary.strings if _COMPARISON.search(text))
+    words = {word for text in texts for word in re.findall(r"[^\W\d]\w*", text)}
+    return [word for word in sorted(words) if nearest(notebook.index.givers(variable(word)), cell)]
 
 
 def _add_files_named_above(

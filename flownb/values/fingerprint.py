@@ -186,6 +186,8 @@ def _traits_of(kind: Any) -> dict[str, str]:
         traits = ("signal",)
     elif "unittest.mock.NonCallableMock" in bases:  # it grows when it is looked at
         traits = ("opaque", "iterator")
+    elif _is_proxy(kind):  # even a look at its attributes runs code, which may fail
+        traits = ("opaque", "object")
     elif "_thread._local" in bases:
         traits = ("opaque", "object", "bound")
     elif libraries.is_client(kind):
@@ -200,6 +202,11 @@ def _traits_of(kind: Any) -> dict[str, str]:
     if any(map(_WORKERS.fullmatch, bases)):
         traits += ("worker",)
     return dict.fromkeys(traits, name)
+
+
+def _is_proxy(kind: type) -> bool:
+    is_unknown = libraries.unknown_among([libraries.library_of(kind) or "builtins"])
+    return bool(is_unknown) and any("__class__" in vars(base) for base in kind.__mro__[:-1])
 
 
 class _Sink:
