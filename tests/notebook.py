@@ -69,7 +69,7 @@ class Notebook:
         os.environ.clear()
         os.environ.update(environment)
         os.chdir(folder)
-        for name, module in list(sys.modules.items()):
+        for name, module in sys.modules.copy().items():
             if str(getattr(module, "__dict__", {}).get("__file__")).startswith(folder + os.sep):
                 del sys.modules[name]
         self.shell = None

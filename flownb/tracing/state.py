@@ -210,7 +210,7 @@ def globals_beside(functions: Iterable[str]) -> dict[Resource, Any]:
 def registries(names: Container[str]) -> dict[Resource, Any]:
     """Return these libraries' global containers, each known by the notebook's classes in it."""
     found = {}
-    for name, module in list(sys.modules.items()) if names else ():
+    for name, module in sys.modules.copy().items() if names else ():
         space = vars(module) if name.partition(".")[0] in names else {}
         for attribute, value in list(space.items()):
             if type(value) in (dict, list, set) and not attribute.startswith("__"):

@@ -38,7 +38,7 @@ def fact(event):
 if __name__ == "__main__":
     found = {}
     # What a cell's own threads have done by its end is a matter of chance.
-    for case in (case for case in CASES if "Thread(" not in case["cells"]):
+    for case in (case for case in CASES if "Thread" not in case["cells"]):
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
             os.environ["FLOWNB_STORE"] = os.path.join(folder, ".flownb")
