@@ -2,9 +2,8 @@ PYTHON ?= python3
 COLAB_PYTHON ?= python3.12
 VENV ?= .venv
 BIN = $(VENV)/bin
-COLAB = PYTHON=$(COLAB_PYTHON) VENV=$(VENV)-colab PIP_ARGS="--requirement tests/colab.txt" $(VENV)-colab/.cases
-# Most of these libraries' modules are never imported, so compiling them all would waste minutes.
-LIBRARIES = VENV=$(VENV)-libraries PIP_ARGS=--no-compile $(VENV)-libraries/.libraries
+COLAB = PYTHON=$(COLAB_PYTHON) VENV=$(VENV)-colab PINS="--requirement tests/colab.txt" $(VENV)-colab/.cases
+LIBRARIES = VENV=$(VENV)-libraries $(VENV)-libraries/.libraries
 
 .PHONY: lab demo test test-colab test-libraries environments lint bench
 
@@ -52,5 +51,5 @@ $(BIN)/python:
 
 # One stamp for each extra that has been installed.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(PIP_ARGS) --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS) --editable ".[$*]"
 	touch $@
