@@ -238,11 +238,8 @@ def _add_unknown_state(
     add_listed_files(prediction, chain(source.summary.strings, *lists))
     services = {Resource(Kind.SERVICE, library) for library in unknown}
     # An operator on its objects may do anything, also one that `list(…)` applies.
-    calls = [call for call in source.summary.calls if call.name not in (*HARMLESS, "list")]
-    only_asks = not source.summary.stored_into and all(
-        OUTSIDE_READ.fullmatch(c.name) for c in calls
-    )
-    only_asks &= bool(calls)
+    names = {call.name for call in source.summary.calls} - HARMLESS - {"list"}
+    only_asks = names and not source.summary.stored_into and all(map(OUTSIDE_READ.fullmatch, names))
     is_read = only_asks or any("client" in info.traits for info in infos)
     (prediction.access.reads if is_read else prediction.access.may_write).update(services)
 

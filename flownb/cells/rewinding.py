@@ -50,10 +50,12 @@ def overridden_setters(cell: Cell, notebook: Notebook) -> Iterator[tuple[Cell, s
     Compiled code may hold the option, so only making that call again brings it back.
     """
     reached = predict(cell, notebook).libraries
+    if not unknown_among(reached):
+        return
     setters = sorted(notebook.index.setters, key=lambda setter: setter.position)
     calls = {
         setter: {c for c in predict(setter, notebook).setters if c.partition(".")[0] in reached}
-        for setter in (setters if unknown_among(reached) else ())
+        for setter in setters
     }
     for upper in (setter for setter in calls if setter.position < cell.position):
         later = (c for c in calls if c.position > cell.position and c.made_at > upper.made_at)
