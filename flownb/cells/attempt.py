@@ -7,7 +7,7 @@ from typing import Any
 from flownb.adapters import adapter
 from flownb.cache import rules
 from flownb.cache.keys import Key, Part
-from flownb.cells import process_state, program, sets
+from flownb.cells import lingering, process_state, program, sets
 from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.index import nearest
 from flownb.cells.input_guard import InputGuard, is_mutable
@@ -200,8 +200,8 @@ class CellAttempt(InputGuard):
         """Put the process and the namespace in the state that the cell should find."""
         cell, prediction = self.cell, self.prediction
         self.start_trace(expected_trace(self.key, prediction))
-        if call := process_state.lingering_call(cell, self.notebook):
-            self.trace.snapshot = Code.LINGERS(call)
+        if calls := lingering.calls(cell, self.notebook):
+            self.trace.snapshot = Code.LINGERS(calls[0].function)
         if self.source.opaque:
             self.trace.outside(Code.USES(self.source.opaque), external=False)
         if self.lane not in REMOTE and not (cell.each or self._is_bare):

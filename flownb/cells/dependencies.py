@@ -27,7 +27,6 @@ from flownb.engine.access import (
 from flownb.engine.reasons import Code, Reason
 from flownb.values.info import acts_as
 
-MAX_SUSPECT_SECONDS = 1.0
 _CHANGEABLE = ("array", "data", "flat", "object")
 _PREDICTION, _ONLY_BINDS = attrgetter("prediction"), attrgetter("prediction.only_binds")
 
@@ -135,34 +134,27 @@ def needed(
     return dict(sorted(found.items(), key=lambda pair: pair[0].position))
 
 
-def with_quick_suspects(
-    found: dict[Cell, list[Dependency]], notebook: Notebook, left: set[Cell]
+def with_suspects(
+    found: dict[Cell, list[Dependency]], notebook: Notebook
 ) -> dict[Cell, list[Dependency]]:
     """Add the unverified cells that hand a call some value which these read further down.
 
     Such a call changed nothing last time, but may with other data, and only running it tells.
-    Those that would take too long are added to `left`.
     """
-    spare, skip = MAX_SUSPECT_SECONDS, notebook.verified.__contains__
+    skip = notebook.verified.__contains__
     for upper in reversed(notebook.cells[: max((c.position for c in found), default=0)]):
         if upper in found or skip(upper) or not (upper.every_cell and _is_harmless(upper)):
             continue
         shared = notebook.index.relatives(_handed_over(upper, notebook), upper).keys()
         below = (predict(cell, notebook) for cell in found if cell.position > upper.position)
         if shared and any(not shared.isdisjoint(lower.inputs) for lower in below):
-            more = needed([upper], notebook, skip)
-            new = more.keys() - found.keys()
-            seconds = sum(cell.result.seconds for cell in new if cell.result)
-            if seconds <= spare and all(map(_is_harmless, new)):
-                found, spare = found | more, spare - seconds
-            else:
-                left.add(upper)
+            found = found | needed([upper], notebook, skip)
     return dict(sorted(found.items(), key=lambda pair: pair[0].position))
 
 
 def _is_harmless(cell: Cell) -> bool:
     """Whether it may be run again unasked."""
-    return bool(cell.result and not (cell.result.trace.snapshot or cell.result.trace.writes))
+    return bool(cell.result and not (cell.result.trace.external or cell.result.trace.writes))
 
 
 def _handed_over(cell: Cell, notebook: Notebook) -> Iterator[Resource]:

@@ -30,6 +30,15 @@ class LibraryUse(NamedTuple):
     changes: list[Change]
 
 
+class LibraryCall(NamedTuple):
+    """A call that was made to change a library."""
+
+    function: str
+    options: frozenset[object]  # what it sets, if the function sets several things
+    is_setter: bool  # by its name. Otherwise it only seemed to have no other purpose.
+    was_seen: bool  # to change the library's globals, which can be put back
+
+
 class Notebook:
     def __init__(self, namespace: dict[str, Any], hidden: Mapping[str, Any], folder: Path) -> None:
         decimal.getcontext()  # so that tasks inherit this one, and do not each make their own
@@ -58,6 +67,7 @@ class Notebook:
         self.context: Context = {}  # what tasks have set, until the kernel's thread has it too
         self.initial_globals = InitialGlobals()
         self.library_uses: dict[str, list[LibraryUse]] = {}  # oldest first
+        self.library_calls: dict[Resource, LibraryCall] = {}
         self.connected: set[str] = set()  # the unknown libraries that may have a way outside
         self._awaited: set[str] = set()  # names that a task needed before any cell bound them
 

@@ -12,7 +12,7 @@ from typing import Any
 from flownb.adapters import NAMES
 from flownb.analysis.effects import may_set_state
 from flownb.cache.keys import hashed_name
-from flownb.cells import imports, watched_state
+from flownb.cells import imports, lingering, watched_state
 from flownb.cells.cell import Cell, CellPrediction, CellVersion
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import cache_of, predict
@@ -75,15 +75,6 @@ def settings_digest(cell: Cell, notebook: Notebook) -> str:
         index.settings_digests[known] = digest_of(digests) if digests else "", others
     digest, others = index.settings_digests[known]
     return digest + (as_details(*details, *others) if details or others else "")
-
-
-def lingering_call(cell: Cell, notebook: Notebook) -> str:
-    """Return a call that has changed one of the cell's libraries for good, and is not above it."""
-    made = [r for r in notebook.index.base.outputs if r.owner == state.CALLED]
-    prediction, above = predict(cell, notebook), settings_at(cell, notebook) if made else {}
-    calls = {resource.name.partition(" ")[0] for resource in made if resource not in above}
-    others = calls - prediction.procedures - prediction.setters
-    return min((c for c in others if c.partition(".")[0] in prediction.libraries), default="")
 
 
 def hidden_state(prediction: CellPrediction) -> list[Resource]:
@@ -318,8 +309,8 @@ class StateGuard:
                 code[state.CONFIGURED] = digest
             for library in {setter.partition(".")[0] for setter in prediction.setters}:
                 code[state.calls_of(library)] = digest
-            if not held:
-                found = {Resource(Kind.SETTING, f"{c} {digest}", state.CALLED): "" for c in calls}
+            made = lingering.record(calls, digest, self._cell, self._notebook, was_seen=bool(held))
+            found = dict.fromkeys(made, "")
         for resource, digest in code.items():
             earlier = self._notebook.index.version(resource, self._cell)
             found[resource] = digest_of(

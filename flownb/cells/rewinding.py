@@ -5,13 +5,13 @@ again. That is done only if nothing which they made lives on: a counter that is 
 living object would give its number twice.
 """
 
-import re
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from itertools import filterfalse, takewhile
 
 from flownb.cells.cell import Cell, CellEvent, CellVersion, Result
 from flownb.cells.input_guard import InputGuard
+from flownb.cells.lingering import ADDS
 from flownb.cells.notebook import LibraryUse, Notebook
 from flownb.cells.prediction import predict
 from flownb.engine.access import Kind, of_kind
@@ -19,8 +19,6 @@ from flownb.engine.reasons import Code
 from flownb.tracing.library_state import Snapshot, undo
 from flownb.tracing.trace import Trace
 from flownb.values.libraries import unknown_among
-
-_ADDS = re.compile(r"\.(add|register)\w*$", re.IGNORECASE)  # so a later call replaces nothing
 
 
 def watch(cell: Cell, notebook: Notebook) -> dict[str, Snapshot]:
@@ -63,7 +61,7 @@ def overridden_setters(cell: Cell, notebook: Notebook) -> Iterator[tuple[Cell, s
         is_dear = (
             upper.is_kept or upper.each or not upper.result or upper.result.trace.was_seen_outside
         )
-        if (replaced := sorted(filterfalse(_ADDS.search, common))) and not is_dear:
+        if (replaced := sorted(filterfalse(ADDS.search, common))) and not is_dear:
             yield upper, replaced[0]
 
 

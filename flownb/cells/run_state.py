@@ -24,7 +24,6 @@ class Goal:
     left_out: Cell | None = None  # the first of the cells at the bottom that may have gone
     requested: Cell | None = None  # under every-cell: the one that the kernel is executing
     ahead: set[Cell] = field(default_factory=set)  # those in the run whose requests are to come
-    suspects: set[Cell] = field(default_factory=set)  # too slow to run just in case they mutate
 
     @property
     def end(self) -> Cell | None:

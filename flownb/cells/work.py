@@ -11,13 +11,13 @@ from typing import Any, TypeVar, cast
 
 from flownb.cache.cache import Stale
 from flownb.cache.history import Outcome
-from flownb.cells import process_state, rewinding
+from flownb.cells import lingering, process_state, rewinding
 from flownb.cells.admission import Admission
 from flownb.cells.attempt import CellAttempt, StartOver, pins_of
 from flownb.cells.barrier import WriteBarrier
 from flownb.cells.cell import Cell, CellEvent, Result, State
 from flownb.cells.declarations import provide_last_value
-from flownb.cells.dependencies import Dependency, Need, needed, with_quick_suspects
+from flownb.cells.dependencies import Dependency, Need, needed, with_suspects
 from flownb.cells.keys import modules_key
 from flownb.cells.nodes import Nodes
 from flownb.cells.notebook import Notebook
@@ -132,7 +132,7 @@ class CellWork(Work):
         roots = [cell for cell in goal.roots if cell in notebook]
         if goal.partial:
             found = needed(roots, notebook, notebook.verified.__contains__)
-            return with_quick_suspects(found, notebook, goal.suspects) if goal.requested else found
+            return with_suspects(found, notebook) if goal.requested else found
         for cell, reason in loose_ends(notebook, self.flow, goal.end, self._was_only_reused):
             roots.append(cell)
             if reason and cell not in self._tidied:
@@ -263,6 +263,8 @@ class CellWork(Work):
             return sequencer.ask(
                 cell, Code.ASK_TO_EXECUTE(cell.label, cell.source.first_line, reason, effect)
             )
+        if call := lingering.in_force(cell, notebook):
+            return sequencer.ask(cell, Code.ASK_TO_RESTART(cell.label, call))
         if earlier and not (
             is_repeatable(earlier.trace, cell, notebook.index) or stayed_in_process(earlier)
         ):

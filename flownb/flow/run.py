@@ -21,7 +21,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_FAILURES_LISTED = 10
-_REQUESTS = (Code.TASK_ASKS, Code.ASK_TO_DEFINE, Code.ASK_TO_EXECUTE, Code.ASK_FOR_FOREGROUND)
+_REQUESTS = (
+    Code.TASK_ASKS,
+    Code.ASK_TO_DEFINE,
+    Code.ASK_TO_EXECUTE,
+    Code.ASK_TO_RESTART,
+    Code.ASK_FOR_FOREGROUND,
+)
 
 
 class Displayable:

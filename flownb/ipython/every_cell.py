@@ -16,7 +16,7 @@ from flownb.cells.attempt import UndefinedInput
 from flownb.cells.cell import Cell, CellEvent
 from flownb.cells.replays import Replays
 from flownb.cells.source import Source
-from flownb.cells.staleness import changed_files, root_causes
+from flownb.cells.staleness import changed_files
 from flownb.engine import events as ev
 from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError
@@ -224,14 +224,6 @@ class EveryCell:
             self._session.say(
                 f"{', '.join(names)} ran again first, as something above had changed. "
                 "The output up there is still the old one."
-            )
-        suspects, work.goal.suspects = work.goal.suspects, set()
-        with self._notebook.lock:
-            stale = root_causes(self._notebook, {}).keys() & suspects if suspects else ()
-        for other in sorted(stale, key=lambda other: other.position):
-            self._session.say(
-                f"{other.title} is out of date, and was not run. Run it if it changes in place "
-                "something that this cell reads."
             )
 
     def _fail(self, work: RequestWork, cell: Cell, result: Any) -> bool | None:

@@ -98,15 +98,16 @@ def test_a_call_that_changes_its_argument_only_after_an_edit_is_not_skipped(tmp_
     assert book.printed.splitlines()[0] == "6"
 
 
-def test_such_a_call_is_named_if_it_is_too_slow_to_run(tmp_path, monkeypatch):
+def test_such_a_call_runs_however_long_it_took(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("flownb.cells.dependencies.MAX_SUSPECT_SECONDS", -1)
     cells = ["import numpy as np", "a = np.zeros(3)", "n = len(np.cumsum(a, 0, None, a))"]
     book = started(cells).run_all()
+    for cell in book.book.tasks:
+        cell.result.seconds = 3600
     book.edit("zeros", "ones")
     book.execute("print(a.sum())", "show")
     book.close()
-    assert "cell [5] is out of date, and was not run" in book.printed
+    assert book.printed.splitlines()[0] == "6.0"
 
 
 def in_one_kernel(steps):

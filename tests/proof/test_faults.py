@@ -346,19 +346,34 @@ def test_a_log_is_read_after_the_tasks_above_have_written_it(new_process):
     assert new_process(_read_log) == repr("loaded\n")
 
 
-def after_a_call_has_gone(first):
-    cells = ["import gc", "%%task off\ngc.disable()", "%%task state\nstate = gc.isenabled()"]
-    book = Notebook(cells if first else cells[::2]).run_all()
-    if first:
+def after_an_edit_of_a_call(cells, old, new):
+    book = Notebook(["import gc", *cells]).run_all()
+    book.run()
+    book.edit(old, new)
+    try:
         book.run()
-        book.edit("gc.disable()", "pass")
-    (row,) = (row for row in book.run().progress.tasks() if row.node.name == "state")
-    return book.show("state"), row.reason
+    except flownb.RunStopped as stop:
+        return str(stop)
+    return book.show("state")
 
 
-def test_a_call_that_cannot_be_undone_is_named_and_leaves_nothing_to_reuse(new_process):
-    assert "`gc.disable`, which only a restart" in new_process(after_a_call_has_gone, True)[1]
-    assert new_process(after_a_call_has_gone, False)[0] == "True"
+OFF, STATE = "%%task off\ngc.disable()", "%%task state\nstate = gc.isenabled(), 1"
+
+
+@pytest.mark.parametrize(
+    ("cells", "old", "new"),
+    [([OFF, STATE], "gc.disable()", "pass"), ([STATE, OFF], ", 1", ", 2")],
+    ids=["deleted", "below"],
+)
+def test_no_task_runs_under_a_call_that_cannot_be_undone(cells, old, new, new_process):
+    said = new_process(after_an_edit_of_a_call, cells, old, new)
+    assert "`gc.disable` that is not above it" in said
+    assert "Restart the kernel" in said
+
+
+def test_such_a_call_is_replaced_by_one_with_another_value(new_process):
+    cells = ["%%task set\ngc.set_threshold(800)", "%%task state\nstate = gc.get_threshold()[0]"]
+    assert new_process(after_an_edit_of_a_call, cells, "800", "900") == "900"
 
 
 def after_two_passes():

@@ -1,0 +1,76 @@
+"""Calls that have changed a library where flownb can neither read the change nor undo it.
+
+Such a call holds for the whole process, also for the cells above it and after it is deleted.
+"""
+
+import re
+from collections.abc import Iterator
+
+from flownb.analysis.effects import SETS
+from flownb.analysis.paths import ANYTHING
+from flownb.cells.cell import Cell
+from flownb.cells.notebook import LibraryCall, Notebook
+from flownb.cells.prediction import predict
+from flownb.engine.access import Kind, Resource
+from flownb.tracing.state import CALLED
+
+ADDS = re.compile(r"\.(add|register)\w*$", re.IGNORECASE)  # so a later call replaces nothing
+
+
+def record(
+    functions: list[str], digest: str, cell: Cell, notebook: Notebook, *, was_seen: bool
+) -> Iterator[Resource]:
+    """Note that a cell's statements with this digest have called these functions."""
+    for function in functions:
+        name = function.rpartition(".")[2]
+        is_setter = function in predict(cell, notebook).setters or bool(SETS.match(name))
+        options = frozenset(_options(function, digest, cell))
+        resource = Resource(Kind.SETTING, f"{function} {digest}", CALLED)
+        call = LibraryCall(function, options, is_setter, was_seen)
+        notebook.library_calls.setdefault(resource, call)
+        yield resource
+
+
+def _options(function: str, digest: str, cell: Cell) -> Iterator[object]:
+    """Yield what a cell sets through a function, as in `set(option=1)` or `set("option", 1)`."""
+    for call in cell.source.summary.calls:
+        if function.endswith(f".{call.name}"):
+            yield from (place for place in call.arguments if isinstance(place, str))
+            if (0 if ADDS.search(function) else 1) in call.arguments:
+                first = call.texts.get(0, ANYTHING)
+                yield digest if first == ANYTHING else first
+
+
+def _made(cell: Cell, notebook: Notebook, *, above: bool) -> list[LibraryCall]:
+    """Return the calls that have gone to the cell's libraries, from the cells above it or not."""
+    if not notebook.library_calls:
+        return []
+    results = (c.result for c in notebook.index.setters if c.position < cell.position)
+    wanted = {resource for result in results if result for resource in result.outputs}
+    reached = predict(cell, notebook).libraries
+    return [
+        call
+        for resource, call in notebook.library_calls.items()
+        if (resource in wanted) == above and call.function.partition(".")[0] in reached
+    ]
+
+
+def calls(cell: Cell, notebook: Notebook) -> list[LibraryCall]:
+    """Return the calls that the cell may heed, although top to bottom it would not."""
+    prediction = predict(cell, notebook)
+    own = prediction.procedures | prediction.setters
+    others = _made(cell, notebook, above=False)
+    return [call for call in others if not (call.was_seen or call.function in own)]
+
+
+def in_force(cell: Cell, notebook: Notebook) -> str:
+    """Return a setter among those that no call above replaces, if the cell computes anything."""
+    for call in (call for call in calls(cell, notebook) if call.is_setter):
+        summary = cell.source.summary
+        computes = any(not each.discarded for each in summary.calls)
+        computes |= bool(cell.source.names.binds.keys() - summary.imports.keys())
+        above = _made(cell, notebook, above=True)
+        again = [other.options for other in above if other.function == call.function]
+        if computes and not (again and call.options <= frozenset().union(*again)):
+            return call.function
+    return ""
