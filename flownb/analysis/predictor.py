@@ -21,7 +21,17 @@ from flownb.adapters import NAMES, adapter
 from flownb.adapters.base import CallSite
 from flownb.analysis import effects, paths, unknown
 from flownb.analysis.effects import ArgumentText, Prediction
-from flownb.analysis.summary import MADE, PART, RECEIVER, SAME, Call, Summary, Use, summary_of
+from flownb.analysis.summary import (
+    IDENTIFIER,
+    MADE,
+    PART,
+    RECEIVER,
+    SAME,
+    Call,
+    Summary,
+    Use,
+    summary_of,
+)
 from flownb.engine.access import (
     DATABASE,
     NUMPY_RANDOM,
@@ -403,7 +413,7 @@ class _Predictor:
             if text(0) == "*" and "pandas" in prediction.libraries:  # it may name any variable
                 prediction.opaque = prediction.opaque or name
         if name in ("eval", "sql") and dotted:  # a library's own takes bare names
-            words = re.findall(r"[^\W\d]\w*", text(0) or "")
+            words = IDENTIFIER.findall(text(0) or "")
             prediction.globals_read.update(w for w in words if self._lookup(w) is not UNKNOWN)
         effects.file_call(prediction, call, name, dotted.partition(".")[0], text)
         prediction.plots |= bool(effects.PLOTS.fullmatch(name))
@@ -556,6 +566,11 @@ class _Predictor:
         if RECEIVER not in call.texts and not methods and (place != RECEIVER or ref.relation):
             self._change(ref, sure=False)
         if place != RECEIVER:
+            unknown_ones = libraries.unknown_among(self.prediction.libraries)
+            if not self._has_client and any(
+                effects.changes_any_argument(call, library) for library in unknown_ones
+            ):
+                self._change(ref, sure=False)
             return
         is_named = ref.resource and ref.resource.name in call.chain[:1]
         if info.kind == "client" and ref.resource and is_named and effects.configures_client(call):

@@ -52,6 +52,7 @@ NONE: Links = frozenset()
 
 
 RECEIVER = -1
+IDENTIFIER = re.compile(r"[^\W\d]\w*")
 """Stands beside the positions and keywords of a call's arguments for the object that is called."""
 
 
@@ -227,7 +228,7 @@ class _Summarizer(ast.NodeVisitor):
     def visit_Constant(self, node: ast.Constant) -> Links:
         if isinstance(node.value, str) and len(node.value) < 10_000:
             self.summary.quoted.update(re.findall(r"(?<!\w)@([^\W\d]\w*)", node.value))
-            self.summary.words.update(re.findall(r"[^\W\d]\w*", node.value))
+            self.summary.words.update(IDENTIFIER.findall(node.value))
             self.summary.strings.add(node.value)
             self.summary.writes_sql |= bool(SQL_WRITE.match(node.value))
             if "~" in node.value:  # a model formula may call the notebook's functions
@@ -448,7 +449,7 @@ class _Summarizer(ast.NodeVisitor):
         if name in ("import_module", "__import__") and isinstance(given.get(0), ast.Constant):
             self.summary.dynamic_imports.add(str(getattr(given[0], "value", "")))
         if name in ("sql", "eval", "evaluate") and isinstance(given.get(0), ast.Constant):
-            self.summary.quoted.update(re.findall(r"[^\W\d]\w*", ast.unparse(given[0])))
+            self.summary.quoted.update(IDENTIFIER.findall(ast.unparse(given[0])))
         self.summary.calls.append(Call(_chain(func), name, receiver, arguments, texts, discarded))
         made = frozenset(Link(k.root, MADE if k.relation < MADE else DERIVED) for k in receiver)
         subject = (receiver if is_method else NONE) | passed

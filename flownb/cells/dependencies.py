@@ -109,7 +109,19 @@ def dependencies(
         )
         if strongest := max(filter(None, candidates), key=lambda d: d.need, default=None):
             found[upper] = strongest
+    for path in _read_from_nobody(cell, acting, notebook)[:1]:
+        reason = Code.MAY_WRITE_FILE(_shown(path))
+        for upper in (c for c in acting if c.name and predict(c, notebook).names_own_files):
+            found.setdefault(upper, Dependency(upper, Need.EFFECT, reason, [path]))
     return sorted(found.values(), key=lambda dependency: dependency.cell.position)
+
+
+def _read_from_nobody(cell: Cell, above: list[Cell], notebook: Notebook) -> list[Resource]:
+    """Return the files that a cell reads, and whose names no cell above is seen to write."""
+    if not (read := of_kind(Kind.FILE, predict(cell, notebook).access.reads)):
+        return []
+    written = {path for upper in above for path in predict(upper, notebook).access.writes}
+    return sorted(path for path in read if path not in written)
 
 
 def _only_bind(cells: list[Cell], notebook: Notebook) -> bool:

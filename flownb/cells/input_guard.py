@@ -21,6 +21,7 @@ from flownb.engine.access import Kind, Resource, of_kind
 from flownb.flow.version import Lost, family
 from flownb.tracing.channels import open_channels
 from flownb.tracing.files import log_buffers
+from flownb.tracing.library_state import Snapshot
 from flownb.tracing.module_globals import homes_of
 from flownb.tracing.patches import replaced_streams
 from flownb.tracing.trace import Trace
@@ -47,6 +48,7 @@ class InputGuard:
         self._before: dict[Resource, tuple[str, bool]] = {}  # digest, and whether it shows all
         self._shapes: dict[Resource, object] = {}
         self._presumed: set[Resource] = set()
+        self._clients: dict[Resource, Snapshot] = {}
         self._unknown = libraries.unknown_among(self.prediction.libraries)
         self._channels = open_channels() if self._unknown else None
 
@@ -57,6 +59,8 @@ class InputGuard:
             return
         self.values[resource] = value
         kind, may_change = version.info.kind, resource in self.prediction.mutates
+        if kind == "client" and not self.cell.shares(resource):
+            self._watch_client(resource, value)
         is_handle = kind in ("client", "signal") or (may_change and keeps_subclasses(version))
         if not (is_mutable(version) or (may_change and is_handle)) or self.cell.shares(resource):
             return
@@ -79,6 +83,13 @@ class InputGuard:
                 self._shapes[resource] = version.walk.shape
         elif may_change:
             self._presumed.add(resource)
+
+    def _watch_client(self, resource: Resource, client: object) -> None:
+        """One that reaches no server keeps what it is told, such as cookies, in itself."""
+        library = libraries.library_of(type(client))
+        if library in self._unknown and library not in self.notebook.connected:
+            with suppress(Exception):  # an object refuses to be looked at, or a thread changes it
+                self._clients[resource] = Snapshot(library, client)
 
     def let_go(self) -> None:
         """Stop holding the objects that the cell is to free, if other code would notice."""
@@ -128,6 +139,9 @@ class InputGuard:
         With `presuming`, what cannot be hashed has changed if the source says that it may.
         """
         changed = set(self._presumed)
+        if self._clients and not self._may_have_connected():
+            with suppress(Exception):
+                changed.update(r for r, before in self._clients.items() if before.differences())
         for resource, (digest, shows_all) in self._before.items():
             value = self.values[resource]
             is_presumed = presuming and not shows_all and resource in self.prediction.mutates

@@ -3,18 +3,16 @@
 import os
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
-from itertools import chain
 from typing import Any
 
 from flownb.adapters import adapter
-from flownb.analysis.effects import HARMLESS, LOGS, OUTSIDE_READ, Prediction, is_for_effect
+from flownb.analysis.effects import LOGS, Prediction, is_for_effect
 from flownb.analysis.predictor import Lookup, predict_cell
-from flownb.analysis.summary import PART, RECEIVER
-from flownb.analysis.unknown import add_listed_files, finishes_a_file
-from flownb.cells import imports
+from flownb.analysis.summary import IDENTIFIER, PART, RECEIVER
+from flownb.cells import imports, unknown_libraries
 from flownb.cells.cell import Cell, CellPrediction, CellVersion
 from flownb.cells.index import family_above, nearest
 from flownb.cells.notebook import Notebook
@@ -42,7 +40,6 @@ from flownb.values.held import dotted_name, objects_at, objects_under
 from flownb.values.info import UNKNOWN, ValueInfo
 
 _IN_PLACE = (Kind.VARIABLE, Kind.GENERATOR, Kind.STATE, Kind.GLOBAL)
-_COMPARISON = re.compile(r"\A[^\n]{1,200}?([<>]=?|[=!]=) *\w[^\n]{0,200}\Z")
 
 
 def predict(cell: Cell, notebook: Notebook) -> CellPrediction:
@@ -58,10 +55,20 @@ def info_at(name: str, cell: Cell, notebook: Notebook) -> ValueInfo:
     binder = nearest((other for other in index.binders(name) if not other.is_fresh), cell)
     if binder and (version is None or binder.position >= version.origin.cell.position):
         summary = binder.source.summary
-        return ValueInfo(imported=summary.imports.get(name, ""), defined=summary.defines.get(name))
+        info = ValueInfo(imported=summary.imports.get(name, ""), defined=summary.defines.get(name))
+        if not (info.imported or info.defined):  # it may be an object of any library that made it
+            info.libraries.update(libraries.unknown_among(_predicted(binder, notebook).libraries))
+        return info
     if version is None and not cell.name:
         version = notebook.namespace.published.get(name)
     return UNKNOWN if version is None or version.is_deleted else version.info
+
+
+def _predicted(cell: Cell, notebook: Notebook) -> CellPrediction:
+    """Predict from the top down, or a long chain of cells would exhaust the stack."""
+    for upper in notebook.cells[: cell.position] if cell.prediction is None else ():
+        predict(upper, notebook)
+    return predict(cell, notebook)
 
 
 def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
@@ -73,6 +80,9 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         if name not in infos:
             infos[name] = info_at(name, cell, notebook)
         return infos[name]
+
+    def above() -> Iterator[CellPrediction]:
+        return (predict(upper, notebook) for upper in notebook.cells[: cell.position])
 
     named = _named_in(cell, notebook, lookup)
     held = [*_read_by_libraries(cell, notebook), *_read_by_values(named, cell, notebook)]
@@ -93,13 +103,8 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.libraries |= {library for name in tables for library in lookup(name).libraries}
         reads += tables
     if unknown := set(libraries.unknown_among(prediction.libraries)):
-        found = _registered_classes(cell, notebook, unknown, prediction.words, lookup)
-        found += _named_in_conditions(cell, notebook)
-        prediction.globals_read.update(found)
-        reads += found
-        bases = {library for name in source.bases for library in lookup(name).libraries}
-        prediction.registers = bases & unknown
-    _add_files_named_above(prediction, cell, notebook, unknown, infos)
+        reads += unknown_libraries.add_look_ups(prediction, cell, notebook, unknown, lookup)
+    unknown_libraries.add_files_named_above(prediction, cell, above, unknown, infos)
     for top in source.packages - sys.modules.keys():
         if not find_spec(top) or libraries.is_local(top):  # a cell may write it
             prediction.access.reads.add(file(f"{top}.py"))
@@ -107,7 +112,7 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.access.binds |= seeds
         prediction.settings.add("import")  # so that it is made in each kernel
     if unknown and "seed" in source.summary.keywords and not (cell.is_kept or cell.each):
-        _add_hidden_seed(prediction, cell, notebook)
+        unknown_libraries.add_hidden_seed(prediction, above())
     reads = [name for name in reads if name not in own]
     prediction.item_inputs = set(map(variable, reads))
     if cell.each:
@@ -126,9 +131,9 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
     is_log_reader = _add_tracked_state(prediction, notebook)
     opaque = source.opaque or (prediction.opaque and f"`{prediction.opaque}`")
     if opaque and cell.name:  # it depends on everything. For a plain cell, that is left open.
-        above = (name for upper in notebook.cells[: cell.position] for name in upper.bound_names)
+        bound = (name for upper in notebook.cells[: cell.position] for name in upper.bound_names)
         index = notebook.index
-        reads += sorted({*above, *(v.name for v in index.variables() if index.version(v, cell))})
+        reads += sorted({*bound, *(v.name for v in index.variables() if index.version(v, cell))})
     prediction.sees_all = bool(opaque)
     if opaque or names.star:
         prediction.alone = Code.UNANALYSABLE(opaque or "`import *`")
@@ -140,7 +145,7 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.alone = Code.READS_LOG()
 
     _add_library_state(prediction, cell)
-    _add_unknown_state(prediction, cell, unknown, infos.values())
+    unknown_libraries.add_state(prediction, cell, unknown, infos.values())
     prediction.inputs = dict.fromkeys(map(variable, [*reads, *cell.options.shared]))
     _add_mutations(prediction, cell, notebook)
     _complete_access(prediction, cell)
@@ -157,7 +162,7 @@ def _read_by_sql(
     words = {
         *prediction.words,
         *cell.seen_in_sql,
-        *re.findall(r"[^\W\d]\w*", " ".join(map(str, texts))),
+        *IDENTIFIER.findall(" ".join(map(str, texts))),
     }
     for writer in (
         c for c in notebook.cells[: cell.position] if "register()" in c.source.summary.members
@@ -171,44 +176,6 @@ def _read_by_sql(
         words |= {name for upper in notebook.cells[: cell.position] for name in upper.bound_names}
     given = (word for word in sorted(words) if nearest(notebook.index.givers(variable(word)), cell))
     return [name for name in given if may_be_table(lookup(name))]
-
-
-def _registered_classes(
-    cell: Cell, notebook: Notebook, unknown: set[str], words: set[str], lookup: Lookup
-) -> list[str]:
-    """Return the classes that an unknown library may look up: its subclasses, and any named."""
-    above = (upper.source.summary.defines for upper in notebook.cells[: cell.position])
-    classes = {
-        name: lookup(name) for defined in above for name in defined if "" not in defined[name]
-    }
-    return sorted(n for n, info in classes.items() if n in words or info.libraries & unknown)
-
-
-def _named_in_conditions(cell: Cell, notebook: Notebook) -> list[str]:
-    """Return the variables that a library may look up for a text such as "price > limit"."""
-    texts = (text for text in cell.source.summary.strings if _COMPARISON.search(text))
-    words = {word for text in texts for word in re.findall(r"[^\W\d]\w*", text)}
-    return [word for word in sorted(words) if nearest(notebook.index.givers(variable(word)), cell)]
-
-
-def _add_files_named_above(
-    prediction: Prediction,
-    cell: Cell,
-    notebook: Notebook,
-    unknown: set[str],
-    infos: dict[str, ValueInfo],
-) -> None:
-    """An object may have been given its file when it was made."""
-    calls = [call for call in cell.source.summary.calls if finishes_a_file(call)]
-    receivers = (infos.get(link.root, UNKNOWN) for call in calls for link in call.receiver)
-    is_undecided = any(info.kind == "unknown" and not info.imported for info in receivers)
-    for upper in notebook.cells[: cell.position] if unknown or calls else ():
-        theirs = predict(upper, notebook)
-        written = {path for path, may_write in theirs.suspects.items() if may_write}
-        if not unknown.isdisjoint(theirs.libraries):
-            prediction.suspects |= dict.fromkeys(written, True)
-        if calls and (is_undecided or not prediction.libraries.isdisjoint(theirs.libraries)):
-            prediction.access.may_write.update(map(file, written | theirs.given_files))
 
 
 def may_be_table(info: ValueInfo) -> bool:
@@ -225,34 +192,6 @@ def _add_library_state(prediction: CellPrediction, cell: Cell) -> None:
         reached |= {"duckdb"} if "duckdb" in sys.modules or "duckdb" in cell.source.text else set()
     if cell.source.summary.calls or cell.source.names.reads:
         prediction.access.may_write.update(filter(None, (adapter(name).state for name in reached)))
-
-
-def _add_unknown_state(
-    prediction: CellPrediction, cell: Cell, unknown: set[str], infos: Collection[ValueInfo]
-) -> None:
-    """Whatever uses an unknown library may change it, unless it only asks, or has a client ask."""
-    source = cell.source
-    if not (unknown and (source.summary.calls or source.names.reads)):
-        return
-    lists = (info.value for info in infos if info.kind == "flat")
-    add_listed_files(prediction, chain(source.summary.strings, *lists))
-    services = {Resource(Kind.SERVICE, library) for library in unknown}
-    # An operator on its objects may do anything, also one that `list(…)` applies.
-    names = {call.name for call in source.summary.calls} - HARMLESS - {"list"}
-    only_asks = names and not source.summary.stored_into and all(map(OUTSIDE_READ.fullmatch, names))
-    is_read = only_asks or any("client" in info.traits for info in infos)
-    (prediction.access.reads if is_read else prediction.access.may_write).update(services)
-
-
-def _add_hidden_seed(prediction: Prediction, cell: Cell, notebook: Notebook) -> None:
-    """An unknown library may pass a `seed=` on to NumPy, so the draws below follow this cell.
-
-    Below a seed that is plain to see they do anyway.
-    """
-    above = (predict(upper, notebook) for upper in notebook.cells[: cell.position])
-    if not any(NUMPY_RANDOM in theirs.seeds for theirs in above):
-        prediction.access.binds.add(NUMPY_RANDOM)
-        prediction.access.writes.add(NUMPY_RANDOM)
 
 
 def _freed(cell: Cell, notebook: Notebook, lookup: Lookup) -> list[str]:
@@ -330,7 +269,7 @@ def _named_in(cell: Cell, notebook: Notebook, lookup: Lookup) -> list[str]:
         texts = (repr(i.value) for i in map(lookup, reads) if i.kind in ("fixed", "flat"))
         reads += re.findall(r"@([^\W\d]\w*)", " ".join(texts))
     if source.opaque:  # a magic's code is text, so any word in it may be a name
-        words = re.findall(r"[^\W\d]\w*", source.text)
+        words = IDENTIFIER.findall(source.text)
         reads += [
             w for w in words if index.givers(variable(w)) or w in notebook.namespace.published
         ]
@@ -397,7 +336,7 @@ def _read_by_annotations(
     # pydantic asks for those of a model that it could not complete when the model was defined.
     pending = (d for d in definitions if asks or vars(d).get("__pydantic_complete__") is False)
     hints = (hint for d in pending for hint in getattr(d, "__annotations__", {}).values())
-    words = {word for hint in hints for word in re.findall(r"[^\W\d]\w*", repr(hint))}
+    words = {word for hint in hints for word in IDENTIFIER.findall(repr(hint))}
     return sorted(word for word in words if notebook.index.givers(variable(word)))
 
 

@@ -35,6 +35,7 @@ from flownb.cells.staleness import (
     learn,
     missed_state,
     outdated,
+    rewritten_by_library,
     stale_reason,
 )
 from flownb.cells.validation import validate_files
@@ -144,8 +145,9 @@ class CellRunnable(Splittable):
         if cell.name and run.store is None:
             return Stale(Code.REUSE_OFF())
         if not is_unchecked and (run.goal.partial or cell in run.checked):
-            return None
-        reason = self._changed_outside(cell.result)
+            reason = rewritten_by_library(cell.result, self._notebook)
+        else:
+            reason = self._changed_outside(cell.result)
         return Stale(reason) if reason else None
 
     def _undefined_input(self) -> Reason | None:

@@ -130,6 +130,16 @@ def has_same_code(result: Result) -> bool:
     )
 
 
+def rewritten_by_library(result: Result, notebook: Notebook) -> Reason | None:
+    """Return a file that has changed, if a library above may since have written it unseen."""
+    cell = result.cell
+    above = notebook.cells[: cell.position] if result.trace.reads else ()
+    since = (c for c in above if c.result and c.result.finished > result.started)
+    if any(predict(upper, notebook).names_own_files for upper in since):
+        return result.trace.changed_file(LeftByLowerCell(cell, notebook.index))
+    return None
+
+
 def changed_files(notebook: Notebook) -> dict[Cell, Reason]:
     """Return the results that have read a file which is different now."""
     readers = ((c, c.result) for c in notebook.cells if c.result and c.result.trace.reads)

@@ -61,21 +61,26 @@ def undo(changes: list[Change]) -> bool:
 
 
 class Snapshot:
-    def __init__(self, library: str) -> None:
-        self._library, self._modules = library, len(_modules_of(library))
-        self._copies = [(holder, _copy(holder)) for holder in _holders(library)]
+    def __init__(self, library: str, root: object = None) -> None:
+        """Copy what is within reach of one of the library's objects, or else of its modules."""
+        modules = _modules_of(library)
+        roots = (
+            [object.__getattribute__(m, "__dict__") for m in modules] if root is None else [root]
+        )
+        self._library, self._modules = library, len(modules)
+        self._copies = [(holder, _copy(holder)) for holder in _holders(library, roots)]
 
     def changes(self, defined: Container[object]) -> list[Change]:
         """Return what the code has changed, given the names of the functions and classes in it.
 
         What an import does happens only once, so after one only entries under those names count.
         """
-        found = self._differences()
+        found = self.differences()
         if len(_modules_of(self._library)) == self._modules:
             return found
         return [c for c in found if c.key in defined and not isinstance(c.new, ModuleType)]
 
-    def _differences(self) -> list[Change]:
+    def differences(self) -> list[Change]:
         found = []
         for holder, old in self._copies:
             if _is_same(old, new := _copy(holder)):
@@ -101,10 +106,9 @@ def imports(library: str, module: str) -> bool:
     return any(module in space for space in spaces)
 
 
-def _holders(library: str) -> Iterator[Any]:
+def _holders(library: str, level: list[Any]) -> Iterator[Any]:
     shared = (sys.modules, sys.path, vars(builtins), vars(sys.modules["__main__"]))
     seen, is_its_own = set(map(identity, shared)), dict[int, bool]()
-    level: list[Any] = [object.__getattribute__(m, "__dict__") for m in _modules_of(library)]
     while level and len(seen) + len(level) < MAX_OBJECTS:
         inner: list[Any] = []
         for obj in level:
