@@ -343,6 +343,8 @@ class _Predictor:
             return None, ""
         owner = getattr(value, "__self__", None)
         module = getattr(value, "__module__", None) or type(owner or value).__module__
+        if module == "builtins" and isinstance(value, type):
+            module = libraries.library_of(value)
         if not libraries.is_local(module):
             return None, ".".join([module.lstrip("_"), getattr(value, "__name__", ""), *rest])
         return (value if not rest and info.kind in ("definition", "module") else None), ""

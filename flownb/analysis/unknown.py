@@ -5,14 +5,25 @@ It may open any file that it is given, in compiled code, and it may keep a rando
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 
-from flownb.analysis.effects import OUTSIDE_READ, OUTSIDE_WRITE, ArgumentText, Prediction
+from flownb.analysis.effects import (
+    OUTSIDE_READ,
+    OUTSIDE_WRITE,
+    PLOTS,
+    SHOWS_OR_SAVES,
+    ArgumentText,
+    Prediction,
+    is_for_effect,
+)
 from flownb.analysis.summary import Call, Summary
 from flownb.engine.access import DATABASE, NUMPY_RANDOM, RANDOM, Kind, Resource, file
 from flownb.values.info import ValueInfo
 from flownb.values.libraries import unknown_among, unknown_compiled_in
 
 _PATH = re.compile(r"(?!.*://)[^\n]{0,500}[\w*)-]\.[A-Za-z]\w{0,7}")
+_SEPARATORS = re.compile(r"""[\s=,;'"]+""")
+MAX_TEXT = 2000  # characters of a string that are searched for paths
 _READS = re.compile(r"(im)?read\w*|load\w*|open_\w+|parse\w*|from_\w+", re.IGNORECASE)
 _WRITES = re.compile(r"\w*(write|save|dump|export)\w*|to_\w+", re.IGNORECASE)
 _WRITE_MODE = re.compile(r"[awx][bt]?\+?|r[bt]?\+")
@@ -20,6 +31,7 @@ _BUILDS = "create_engine declarative_base mapped_column relationship sessionmake
 _SETS = re.compile(
     r"(?i:(re)?set|(un)?register|add|activate|config|configure|disable|enable|use)([_A-Z]\w*)?"
 )
+_IN_SETTINGS = re.compile(r"\.(config|defaults|options|rc\w*|settings)\.\w+$", re.IGNORECASE)
 _GIVES_SETTINGS = re.compile(r"get_?\w*(config|context|options|settings)", re.IGNORECASE)
 _FINISHES = re.compile(r"build|close|dump|export|finish|flush|render|save|write", re.IGNORECASE)
 _SEEDS = re.compile(r"(set_?|manual_)?(rng_?|random_)?seed(_everything|_all)?", re.IGNORECASE)
@@ -54,6 +66,12 @@ def may_change(dotted: str, argument: ValueInfo) -> bool:
     )
 
 
+def is_to_change(call: Call) -> bool:
+    """Whether a method is called for an effect, other than to show or to save its object."""
+    is_output = SHOWS_OR_SAVES.fullmatch(call.name) or _WRITES.fullmatch(call.name)
+    return is_for_effect(call) and not (is_output or PLOTS.fullmatch(call.name))
+
+
 def add_method(prediction: Prediction, call: Call, text: ArgumentText) -> None:
     """Add a method of a value that may turn out to be an unknown library's."""
     if _WRITES.fullmatch(call.name) and _PATH.fullmatch(path := text(0) or ""):
@@ -73,7 +91,10 @@ def finishes_a_file(call: Call) -> bool:
 
 def add_setter(prediction: Prediction, call: Call, dotted: str, summary: Summary) -> None:
     """Add a call that sets an option, or that gives the object in which the code sets one."""
-    is_setter = call.discarded and _SETS.fullmatch(call.name) and not is_seeding(call)
+    is_named_so = _SETS.fullmatch(call.name) or (
+        is_for_effect(call) and _IN_SETTINGS.search(dotted)
+    )
+    is_setter = call.discarded and is_named_so and not is_seeding(call)
     gives_settings = summary.stored_into and _GIVES_SETTINGS.fullmatch(call.name)
     if is_setter or gives_settings or call.chain in summary.stored_through:
         prediction.setters.add(dotted)
@@ -99,7 +120,9 @@ def add_call(prediction: Prediction, call: Call, libraries: list[str], text: Arg
 
 
 def add_listed_files(prediction: Prediction, strings: Iterable[object]) -> None:
-    """A path may reach the library inside a list or an object, so any within reach may be read."""
-    for path in (text for text in strings if isinstance(text, str) and _PATH.fullmatch(text)):
+    """A path may reach the library inside a text, list or object, so any in reach may be read."""
+    texts = [text for text in strings if isinstance(text, str)]
+    parts = (part for text in texts for part in _SEPARATORS.split(text[:MAX_TEXT]))
+    for path in filter(_PATH.fullmatch, chain(texts, parts)):
         prediction.suspects.setdefault(path, False)
         prediction.access.reads.add(file(path))

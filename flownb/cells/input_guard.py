@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -13,6 +14,8 @@ from os import PathLike
 from typing import Any
 
 from flownb.analysis.effects import DATABASES
+from flownb.analysis.summary import RECEIVER
+from flownb.analysis.unknown import is_to_change
 from flownb.cells import imports
 from flownb.cells.cell import Cell, CellVersion, Result
 from flownb.cells.notebook import Notebook
@@ -70,7 +73,7 @@ class InputGuard:
                 version.open_files
                 or version.in_memory_database
                 or is_handle
-                or (may_change and self._unknown and version.walk.sealed)
+                or (may_change and self._unknown and self._may_hide_change(version))
                 or self.prediction.spawns  # its threads may have yet to get there
                 or found.traits.keys() & {"opaque", "figure"}
                 or (kind == "definition" and "cache" in found.traits)
@@ -83,6 +86,13 @@ class InputGuard:
                 self._shapes[resource] = version.walk.shape
         elif may_change:
             self._presumed.add(resource)
+
+    def _may_hide_change(self, version: CellVersion) -> bool:
+        """A method that is called only for its effect has one, also where no hash shows it."""
+        uses = self.source.summary.uses.get(version.name, ())
+        calls = [use.call for use in uses if use.call and use.place == RECEIVER]
+        is_theirs = libraries.library_of(type(version.info.value)) in self._unknown
+        return bool(version.walk.sealed) or (is_theirs and any(map(is_to_change, calls)))
 
     def _watch_client(self, resource: Resource, client: object) -> None:
         """One that reaches no server keeps what it is told, such as cookies, in itself."""
@@ -197,6 +207,8 @@ class InputGuard:
             busy = [v for v in outputs if v.info.kind not in ("fixed", "module", "definition")]
             for version in busy:
                 version.in_flight = [other.resource for other in busy]
+        if self._unknown and (self.prediction.suspects or result.trace.reads):
+            self.notebook.opened[self.cell] = list(self._opened(outputs))
         in_memory = result.trace.in_memory or any(v.in_memory_database for v in inputs)
         has_files = result.trace.writes or any(version.open_files for version in inputs)
         for version in outputs:
@@ -213,6 +225,15 @@ class InputGuard:
                     member.in_memory_database = True
                 if has_files:
                     member.open_files |= version.walk.open_files()
+
+    def _opened(self, outputs: list[CellVersion]) -> Iterator[weakref.ref[Any]]:
+        """Yield the new objects through which an unknown library may keep a file open."""
+        for value in (version.peek() for version in outputs if version.info.kind == "object"):
+            kind, is_new = type(value), all(value is not given for given in self.values.values())
+            is_file = hasattr(kind, "close") and hasattr(kind, "__exit__")
+            if is_new and is_file and libraries.library_of(kind) in self._unknown:
+                with suppress(TypeError):  # and a strong reference would keep it open
+                    yield weakref.ref(value)
 
     def _home_of(self, value: object) -> str:
         for home, other in self._held_objects.items():

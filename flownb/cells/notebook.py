@@ -2,6 +2,7 @@
 
 import decimal
 import threading
+import weakref
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,6 +68,7 @@ class Notebook:
         self.context: Context = {}  # what tasks have set, until the kernel's thread has it too
         self.initial_globals = InitialGlobals()
         self.library_uses: dict[str, list[LibraryUse]] = {}  # oldest first
+        self.opened: dict[Cell, list[weakref.ref[Any]]] = {}  # files of unknown libraries
         self.library_calls: dict[Resource, LibraryCall] = {}
         self.connected: set[str] = set()  # the unknown libraries that may have a way outside
         self._awaited: set[str] = set()  # names that a task needed before any cell bound them

@@ -20,7 +20,7 @@ from flownb.tracing.module_globals import MAX_SEARCHED, homes_of
 from flownb.values import aliases, held
 from flownb.values.alias_packing import AliasPacker, find
 from flownb.values.aliases import Walk
-from flownb.values.digests import digest_of
+from flownb.values.digests import as_details, digest_of
 from flownb.values.fingerprint import fingerprint
 from flownb.values.info import NOTHING, ValueInfo, kind_of
 from flownb.values.libraries import unknown_among
@@ -54,6 +54,8 @@ def add_outputs(
                 version.digest = digest_of(found.digest, origin, resource.name)
             elif unknown_among(found.libraries) and version.walk.sealed:  # a pickle may omit some
                 version.digest = digest_of(found.digest, result.identify(version))
+            elif unknown_among(found.libraries) and resource in result.mutated:
+                version.digest = found.digest + as_details(result.identify(version))
     groups = _groups(
         [version for version in result.outputs.values() if version.resource.is_variable]
     )

@@ -18,7 +18,7 @@ from flownb.engine.access import Kind, of_kind
 from flownb.engine.reasons import Code
 from flownb.tracing.library_state import Snapshot, undo
 from flownb.tracing.trace import Trace
-from flownb.values.libraries import unknown_among
+from flownb.values.libraries import library_of, unknown_among
 
 
 def watch(cell: Cell, notebook: Notebook) -> dict[str, Snapshot]:
@@ -66,10 +66,26 @@ def overridden_setters(cell: Cell, notebook: Notebook) -> Iterator[tuple[Cell, s
 
 
 def wind_back(cell: Cell, notebook: Notebook, has_run: Container[Cell]) -> None:
+    _close_files(cell, notebook, has_run)
     used = predict(cell, notebook).libraries & notebook.library_uses.keys()
     for library in used:
         if not any(library in predict(other, notebook).libraries for other in notebook.in_use):
             _wind_back(library, cell, notebook, has_run)
+
+
+def _close_files(cell: Cell, notebook: Notebook, has_run: Container[Cell]) -> None:
+    """Many libraries refuse to open a file that this cell, or a task below, has left open."""
+    written = {path for path, may_write in predict(cell, notebook).suspects.items() if may_write}
+    for other in [c for c in notebook.opened if c in notebook and c.position >= cell.position]:
+        is_next = other.name and other not in has_run and not other.is_kept
+        if other is cell or (is_next and written & predict(other, notebook).suspects.keys()):
+            opened = [file for held in notebook.opened.pop(other) if (file := held()) is not None]
+            for file in opened:
+                with suppress(Exception):  # it has been closed
+                    file.close()
+            if opened and other is not cell:
+                reason = Code.LIBRARY_USED_ABOVE(cell.label, library_of(type(opened[0])))
+                notebook.apply(other, CellEvent.INVALIDATED, reason)
 
 
 def _wind_back(library: str, cell: Cell, notebook: Notebook, has_run: Container[Cell]) -> None:

@@ -296,7 +296,7 @@ class Hasher(pickle.Pickler):
     def _library(self, module: str | None, kind: type | None = None) -> str:
         if module is None or libraries.is_local(module):
             return ""
-        top = module.partition(".")[0]
+        top = libraries.library_of(kind) if kind else module.partition(".")[0]
         if not (kind and adapter(top).is_data(kind)):
             self._found.libraries.add(top)
         return top

@@ -1,5 +1,6 @@
 """Whose code a module is, and what is known about libraries."""
 
+import builtins
 import importlib.util
 import os
 import re
@@ -11,7 +12,7 @@ from functools import cache, lru_cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from itertools import filterfalse
 from pathlib import Path
-from types import MethodDescriptorType, WrapperDescriptorType
+from types import MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 from flownb.adapters import NAMES, adapter, loaded
@@ -150,7 +151,19 @@ def library_of(kind: type) -> str:
 @lru_cache(maxsize=4096)
 def _library_of(kind: Any) -> str:
     module = str(kind.__module__)
+    if module == "builtins" and kind.__name__[:1].isupper() and kind.__name__ not in vars(builtins):
+        module = _exporter_of(kind) or module  # a compiled class need not name its module
     return "" if is_local(module) else module.partition(".")[0]
+
+
+def _exporter_of(kind: type) -> str:
+    """Return the compiled module of an unknown library that has this class."""
+    for name, module in sys.modules.copy().items():
+        space = vars(module) if type(module) is ModuleType else {}
+        is_compiled = str(space.get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
+        if is_compiled and space.get(kind.__name__) is kind:
+            return name if unknown_among([name.partition(".")[0]]) else ""
+    return ""
 
 
 @lru_cache(maxsize=4096)
