@@ -119,9 +119,9 @@ def add_call(prediction: Prediction, call: Call, libraries: list[str], text: Arg
         access.may_write.add(file("*"))
 
 
-def add_listed_files(prediction: Prediction, strings: Iterable[object]) -> None:
+def add_listed_files(prediction: Prediction, strings: Iterable[str]) -> None:
     """A path may reach the library inside a text, list or object, so any in reach may be read."""
-    texts = [text for text in strings if isinstance(text, str)]
+    texts = list(strings)
     parts = (part for text in texts for part in _SEPARATORS.split(text[:MAX_TEXT]))
     for path in filter(_PATH.fullmatch, chain(texts, parts)):
         prediction.suspects.setdefault(path, False)

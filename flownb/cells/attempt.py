@@ -200,7 +200,7 @@ class CellAttempt(InputGuard):
         """Put the process and the namespace in the state that the cell should find."""
         cell, prediction = self.cell, self.prediction
         self.start_trace(expected_trace(self.key, prediction))
-        if calls := lingering.calls(cell, self.notebook):
+        if calls := lingering.heeded(cell, self.notebook):
             self.trace.snapshot = Code.LINGERS(calls[0].function)
         if self.source.opaque:
             self.trace.outside(Code.USES(self.source.opaque), external=False)

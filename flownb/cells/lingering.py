@@ -8,9 +8,10 @@ from collections.abc import Iterator
 
 from flownb.analysis.effects import SETS
 from flownb.analysis.paths import ANYTHING
+from flownb.analysis.summary import Call
 from flownb.cells.cell import Cell
 from flownb.cells.notebook import LibraryCall, Notebook
-from flownb.cells.prediction import predict
+from flownb.cells.prediction import info_at, predict
 from flownb.engine.access import Kind, Resource
 from flownb.tracing.state import CALLED
 
@@ -24,21 +25,28 @@ def record(
     for function in functions:
         name = function.rpartition(".")[2]
         is_setter = function in predict(cell, notebook).setters or bool(SETS.match(name))
-        options = frozenset(_options(function, digest, cell))
+        calls = [call for call in cell.source.summary.calls if call.name == name]
+        is_setter &= not (calls and all(_is_on_object(call, cell, notebook) for call in calls))
+        options = frozenset(_options(function, digest, calls))
         resource = Resource(Kind.SETTING, f"{function} {digest}", CALLED)
         call = LibraryCall(function, options, is_setter, was_seen)
         notebook.library_calls.setdefault(resource, call)
         yield resource
 
 
-def _options(function: str, digest: str, cell: Cell) -> Iterator[object]:
-    """Yield what a cell sets through a function, as in `set(option=1)` or `set("option", 1)`."""
-    for call in cell.source.summary.calls:
-        if function.endswith(f".{call.name}"):
-            yield from (place for place in call.arguments if isinstance(place, str))
-            if (0 if ADDS.search(function) else 1) in call.arguments:
-                first = call.texts.get(0, ANYTHING)
-                yield digest if first == ANYTHING else first
+def _is_on_object(call: Call, cell: Cell, notebook: Notebook) -> bool:
+    """Whether it sets something in its first argument, as `set_props(model, props)` does."""
+    kinds = (info_at(link.root, cell, notebook).kind for link in call.arguments.get(0, ()))
+    return 1 in call.arguments and "object" in kinds
+
+
+def _options(function: str, digest: str, calls: list[Call]) -> Iterator[object]:
+    """Yield what is set through a function, as in `set(option=1)` or `set("option", 1)`."""
+    for call in calls:
+        yield from (place for place in call.arguments if isinstance(place, str))
+        if (0 if ADDS.search(function) else 1) in call.arguments:
+            first = call.texts.get(0, ANYTHING)
+            yield digest if first == ANYTHING else first
 
 
 def _made(cell: Cell, notebook: Notebook, *, above: bool) -> list[LibraryCall]:
@@ -55,7 +63,7 @@ def _made(cell: Cell, notebook: Notebook, *, above: bool) -> list[LibraryCall]:
     ]
 
 
-def calls(cell: Cell, notebook: Notebook) -> list[LibraryCall]:
+def heeded(cell: Cell, notebook: Notebook) -> list[LibraryCall]:
     """Return the calls that the cell may heed, although top to bottom it would not."""
     prediction = predict(cell, notebook)
     own = prediction.procedures | prediction.setters
@@ -65,7 +73,7 @@ def calls(cell: Cell, notebook: Notebook) -> list[LibraryCall]:
 
 def in_force(cell: Cell, notebook: Notebook) -> str:
     """Return a setter among those that no call above replaces, if the cell computes anything."""
-    for call in (call for call in calls(cell, notebook) if call.is_setter):
+    for call in (call for call in heeded(cell, notebook) if call.is_setter):
         summary = cell.source.summary
         computes = any(not each.discarded for each in summary.calls)
         computes |= bool(cell.source.names.binds.keys() - summary.imports.keys())

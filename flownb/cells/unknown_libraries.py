@@ -1,8 +1,7 @@
 """What a cell's place in the notebook adds to the prediction for a library that is not known."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
-from itertools import chain
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from flownb.analysis.effects import HARMLESS, OUTSIDE_READ, Prediction
 from flownb.analysis.predictor import Lookup
@@ -15,6 +14,8 @@ from flownb.engine.access import NUMPY_RANDOM, Kind, Resource, file, variable
 from flownb.values.info import UNKNOWN, ValueInfo
 
 _COMPARISON = re.compile(r"\A[^\n]{1,200}?([<>]=?|[=!]=) *\w[^\n]{0,200}\Z")
+# Prose has one word after another, and a path or a name has no space or bracket.
+_FORMULA = re.compile(r"(?=.{1,400}\Z)(?!.*\w \w).*(\w\(|\w\*+\w| [-+*/&|<>=!]+ )")
 
 
 def add_look_ups(
@@ -22,20 +23,31 @@ def add_look_ups(
 ) -> list[str]:
     """Add, and return, the variables that such a library may find by itself.
 
-    They are its subclasses, any class that is named, and those in a text such as "price > limit".
+    They are its subclasses, any class that is named, and those in a formula such as "a > b".
     """
     defined = (upper.source.summary.defines for upper in notebook.cells[: cell.position])
     classes = sorted({name for each in defined for name in each if "" not in each[name]})
     found = [
         name for name in classes if lookup(name).libraries & unknown or name in prediction.words
     ]
-    conditions = filter(_COMPARISON.search, cell.source.summary.strings)
+    texts = _texts(cell, map(lookup, cell.source.names.reads))
+    conditions = [*filter(_COMPARISON.search, cell.source.summary.strings)]
+    conditions += filter(_FORMULA.match, texts)
     words = sorted(set(IDENTIFIER.findall(" ".join(conditions))))
     found += [word for word in words if nearest(notebook.index.givers(variable(word)), cell)]
     prediction.globals_read.update(found)
     bases = {library for name in cell.source.bases for library in lookup(name).libraries}
     prediction.registers = bases & unknown
     return found
+
+
+def _texts(cell: Cell, infos: Iterable[ValueInfo]) -> Iterator[str]:
+    """Yield the strings in a cell's code and in its small inputs."""
+    yield from cell.source.summary.strings
+    for value in (info.value for info in infos if info.kind in ("fixed", "flat")):
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        parts = parts if isinstance(parts, list | tuple | set) else [parts]
+        yield from (part for part in parts if isinstance(part, str))
 
 
 def add_files_named_above(
@@ -64,8 +76,7 @@ def add_state(
     source = cell.source
     if not (unknown and (source.summary.calls or source.names.reads)):
         return
-    lists = (info.value for info in infos if info.kind == "flat")
-    add_listed_files(prediction, chain(source.summary.strings, *lists))
+    add_listed_files(prediction, _texts(cell, infos))
     services = {Resource(Kind.SERVICE, library) for library in unknown}
     # An operator on its objects may do anything, also one that `list(…)` applies.
     names = {call.name for call in source.summary.calls} - HARMLESS - {"list"}

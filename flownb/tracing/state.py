@@ -192,18 +192,20 @@ def held_objects(objects: Iterable[object]) -> dict[Resource, Any]:
 
 
 def globals_beside(functions: Iterable[str]) -> dict[Resource, Any]:
-    """Return the data in the modules of these functions, if they are loaded."""
+    """Return the data in the modules and packages of these functions, if they are loaded."""
     found = {}
     for dotted in functions:
         with suppress(AttributeError, ImportError, KeyError, ValueError):
-            if dotted.partition(".")[0] in sys.modules:
-                module = sys.modules[pkgutil.resolve_name(dotted).__module__]
-                for name, value in list(vars(module).items()):
-                    is_its_class = isinstance(value, type) and value.__module__ == module.__name__
-                    is_data = is_fixed(value) or held.is_data(value)
-                    if not name.startswith("__") and (is_data or is_its_class):
-                        its = Resource(Kind.GLOBAL, name, module.__name__)
-                        found[Resource(Kind.SETTING, str(its), HELD)] = SavedState(its)
+            package = sys.modules[dotted.partition(".")[0]]
+            module = sys.modules[pkgutil.resolve_name(dotted).__module__]
+            names = [name for name, value in list(vars(package).items()) if is_fixed(value)]
+            held_by = [Resource(Kind.GLOBAL, name, package.__name__) for name in names]
+            for name, value in list(vars(module).items()):
+                is_its_class = isinstance(value, type) and value.__module__ == module.__name__
+                if is_fixed(value) or held.is_data(value) or is_its_class:
+                    held_by.append(Resource(Kind.GLOBAL, name, module.__name__))
+            for its in (each for each in held_by if not each.name.startswith("__")):
+                found[Resource(Kind.SETTING, str(its), HELD)] = SavedState(its)
     return found
 
 
