@@ -51,8 +51,8 @@ Links = frozenset[Link]
 NONE: Links = frozenset()
 
 
-RECEIVER = -1
 IDENTIFIER = re.compile(r"[^\W\d]\w*")
+RECEIVER = -1
 """Stands beside the positions and keywords of a call's arguments for the object that is called."""
 
 

@@ -240,7 +240,7 @@ class Code(Enum):
         "Run that cell yourself if that is safe, or make it a task."
     )
     ASK_TO_RESTART = (
-        "{0} would still heed a call of `{1}` that is not above it, and that cannot be undone. "
+        '"{0}" would still heed a call of `{1}` that is not above it, and that cannot be undone. '
         "Restart the kernel and run all cells, or put that call above it."
     )
     ASK_FOR_FOREGROUND = 'task "{0}" needs the kernel\'s own thread. Run it in the foreground.'
