@@ -29,6 +29,7 @@ class Node:
     group: tuple[str, ...] = ()  # the clusters that hold it, outermost first
     labels: Mapping[str, str] | None = None  # by upstream task: what the edge carries
     plain: bool = False  # a plain cell, which counts as a task only when it has to run
+    idles: bool = False  # it also waits for work, as a queue's worker does, so its time is no guide
 
 
 N = TypeVar("N", bound=Node)

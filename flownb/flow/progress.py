@@ -240,7 +240,7 @@ class Progress:
         Threads that take turns on the GIL gain nothing by overlapping, so the time for which one
         that computed may have waited for the others is left out.
         """
-        rows = self.rows.values()
+        rows = [row for row in self.rows.values() if not row.node.idles]
         spans = sorted((s.start, s.end) for row in rows for s in row.spans if s.end is not None)
         covered = reached = 0.0
         for start, end in spans:

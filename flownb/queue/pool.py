@@ -131,14 +131,14 @@ class WorkerPool(Work):
 
     def plan(self) -> Sequence[Node]:
         self._unrelayed = ev.Cursor(self.driver.log)
-        return [Node(MONITOR_TASK)]
+        return [Node(MONITOR_TASK, idles=True)]
 
     def _start_workers(self) -> None:
         # A thread that was abandoned in its handler keeps its name, and must not hold up the rest.
         taken = self.driver.scheduler.abandoned
         free = (name for number in count(1) if (name := f"worker {number}") not in taken)
         for position, name in enumerate(islice(free, self.work_options.workers), 1):
-            self._workers[name] = Node(name, position, self.lane)
+            self._workers[name] = Node(name, position, self.lane, idles=True)
         self.driver.post(ev.Planned(self.driver.now(), "", list(self._workers.values())))
 
     def begin(self, node: Any, job: Job) -> None:

@@ -434,3 +434,10 @@ def test_a_result_that_cannot_be_stored_leaves_the_item_held():
     with pytest.raises(QueueError, match="result of item 1"):
         (item := queue.next()).complete(item)
     assert item.state == "locked"
+
+
+def test_the_time_for_which_workers_wait_is_not_counted_as_saved(make):
+    queue, together = make(), threading.Barrier(2, timeout=30)
+    queue.add(numbered(2))
+    run = queue.start(lambda item: together.wait(), workers=2).wait()
+    assert run.progress.saved() == (0, 0)
