@@ -31,10 +31,11 @@ _BUILDS = "create_engine declarative_base mapped_column relationship sessionmake
 _SETS = re.compile(
     r"(?i:(re)?set|(un)?register|add|activate|config|configure|disable|enable|use)([_A-Z]\w*)?"
 )
+_SWITCHES = re.compile(r"set|activate|disable|enable|use")
 _IN_SETTINGS = re.compile(r"\.(config|defaults|options|rc\w*|settings)\.\w+$", re.IGNORECASE)
 _GIVES_SETTINGS = re.compile(r"get_?\w*(config|context|options|settings)", re.IGNORECASE)
 _FINISHES = re.compile(r"build|close|dump|export|finish|flush|render|save|write", re.IGNORECASE)
-_SEEDS = re.compile(r"(set_?|manual_)?(rng_?|random_)?seed(_everything|_all)?", re.IGNORECASE)
+_SEEDS = re.compile(r"\w*seed(_?(all|everything|random|rng)\w*)?", re.IGNORECASE)
 
 
 def generator_of(library: str) -> Resource:
@@ -94,7 +95,9 @@ def add_setter(prediction: Prediction, call: Call, dotted: str, summary: Summary
     is_named_so = _SETS.fullmatch(call.name) or (
         is_for_effect(call) and _IN_SETTINGS.search(dotted)
     )
-    is_setter = call.discarded and is_named_so and not is_seeding(call)
+    # One that gives back the old option takes only constants, unlike `add(a, b)`.
+    is_meant = call.discarded or (_SWITCHES.match(call.name) and not any(call.arguments.values()))
+    is_setter = is_meant and is_named_so and not is_seeding(call)
     gives_settings = summary.stored_into and _GIVES_SETTINGS.fullmatch(call.name)
     if is_setter or gives_settings or call.chain in summary.stored_through:
         prediction.setters.add(dotted)

@@ -83,7 +83,7 @@ class CellPrediction(Prediction):
     open_files: set[str] = field(default_factory=set)  # that it may write through an input
     alone: Reason | None = None  # why nothing may overlap it
     sees_all: bool = False  # it may use any name at all
-    names_own_files: bool = False  # its unknown library may write files unseen
+    acts_unseen: bool = False  # through an unknown library, on any file or argument
     only_binds: bool = False  # it can affect other cells through names alone
     private: bool = False  # it can run with a namespace of its own
 

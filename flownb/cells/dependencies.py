@@ -109,19 +109,25 @@ def dependencies(
         )
         if strongest := max(filter(None, candidates), key=lambda d: d.need, default=None):
             found[upper] = strongest
-    for path in _read_from_nobody(cell, acting, notebook)[:1]:
-        reason = Code.MAY_WRITE_FILE(_shown(path))
-        for upper in (c for c in acting if c.name and predict(c, notebook).names_own_files):
-            found.setdefault(upper, Dependency(upper, Need.EFFECT, reason, [path]))
+    for edge in _through_unseen_files(cell, [c for c in acting if c.name], notebook):
+        found.setdefault(edge.cell, edge)
     return sorted(found.values(), key=lambda dependency: dependency.cell.position)
 
 
-def _read_from_nobody(cell: Cell, above: list[Cell], notebook: Notebook) -> list[Resource]:
-    """Return the files that a cell reads, and whose names no cell above is seen to write."""
-    if not (read := of_kind(Kind.FILE, predict(cell, notebook).access.reads)):
-        return []
-    written = {path for upper in above for path in predict(upper, notebook).access.writes}
-    return sorted(path for path in read if path not in written)
+def _through_unseen_files(
+    cell: Cell, tasks: list[Cell], notebook: Notebook
+) -> Iterator[Dependency]:
+    """An unknown library may read any file, and write any that no cell is seen to."""
+    mine = predict(cell, notebook)
+    read = set(of_kind(Kind.FILE, mine.access.reads))
+    theirs = {upper: predict(upper, notebook) for upper in tasks if read or mine.acts_unseen}
+    unwritten = sorted(read.difference(*(other.access.writes for other in theirs.values())))
+    for upper, other in theirs.items():
+        paths = unwritten if other.acts_unseen else []
+        if mine.acts_unseen:
+            paths = paths or sorted(of_kind(Kind.FILE, other.access.writes))
+        if paths:
+            yield Dependency(upper, Need.EFFECT, Code.MAY_WRITE_FILE(_shown(paths[0])), paths[:1])
 
 
 def _only_bind(cells: list[Cell], notebook: Notebook) -> bool:
@@ -348,6 +354,7 @@ def _future_aliases(
     cell: Cell, notebook: Notebook, wary: bool
 ) -> Iterator[tuple[Resource, Resource]]:
     inputs = predict(cell, notebook).inputs
+    wary |= predict(cell, notebook).acts_unseen  # such a library may keep what it is given
     for name, links in cell.source.summary.derives.items():
         for root, relation, depth in links:
             likely = wary or not depth or relation == ELEMENT

@@ -82,3 +82,21 @@ def in_force(cell: Cell, notebook: Notebook) -> str:
         if computes and not (again and call.options <= frozenset().union(*again)):
             return call.function
     return ""
+
+
+def to_remake_first(cell: Cell, notebook: Notebook) -> Iterator[tuple[Cell, str]]:
+    """Yield each task above that could not be run any more, once this cell has called its setter.
+
+    Those are the ones that were reused without some of their values.
+    """
+    prediction = predict(cell, notebook)
+    procedures = (f for f in prediction.procedures if SETS.match(f.rpartition(".")[2]))
+    for function in sorted({*procedures, *prediction.setters}):
+        for upper in notebook.cells[: cell.position]:
+            if not (result := upper.result) or result.finished or upper.each or upper.is_kept:
+                continue
+            variables = (v for r, v in result.outputs.items() if r.is_variable)
+            is_partial = any(not (v.is_live or v.load or v.is_deleted) for v in variables)
+            uses_it = function.partition(".")[0] in predict(upper, notebook).libraries
+            if is_partial and uses_it and not result.trace.was_seen_outside:
+                yield upper, function

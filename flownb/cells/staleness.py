@@ -135,7 +135,7 @@ def rewritten_by_library(result: Result, notebook: Notebook) -> Reason | None:
     cell = result.cell
     above = notebook.cells[: cell.position] if result.trace.reads else ()
     since = (c for c in above if c.result and c.result.finished > result.started)
-    if any(predict(upper, notebook).names_own_files for upper in since):
+    if any(predict(upper, notebook).acts_unseen for upper in since):
         return result.trace.changed_file(LeftByLowerCell(cell, notebook.index))
     return None
 

@@ -83,7 +83,7 @@ def add_state(
     only_asks = names and not source.summary.stored_into and all(map(OUTSIDE_READ.fullmatch, names))
     is_read = only_asks or any("client" in info.traits for info in infos)
     (prediction.access.reads if is_read else prediction.access.may_write).update(services)
-    prediction.names_own_files = not is_read and bool(source.summary.calls)
+    prediction.acts_unseen = not is_read and bool(source.summary.calls)
 
 
 def add_hidden_seed(prediction: Prediction, above: Iterable[Prediction]) -> None:

@@ -277,6 +277,8 @@ class CellWork(Work):
                 return self.sequencer.rewind(cell, writer, Code.TABLES_NEEDED(cell.label))
             for setter, call in rewinding.overridden_setters(cell, self.notebook):
                 return self.sequencer.rewind(cell, setter, Code.OPTION_NEEDED(cell.label, call))
+            for upper, call in lingering.to_remake_first(cell, self.notebook):
+                return self.sequencer.rewind(cell, upper, Code.BEFORE_SETTER(cell.label, call))
         known = earlier or cell.result or stale.earlier
         for maker, path in lost_files(cell, known.trace if known else None, self.notebook):
             if self._last_writer.get(path) is not maker:  # or running it again would not help

@@ -59,6 +59,7 @@ class Code(Enum):
     STATE_MATTERS = "it uses {0}, on which another cell turns out to depend"
     WRITTEN_ABOVE = "a cell above has since written to what it uses"
     OPTION_NEEDED = '"{0}" needs what this cell sets with `{1}`'
+    BEFORE_SETTER = 'its values are not stored, and cannot be made once "{0}" has called `{1}`'
     TABLES_NEEDED = '"{0}" would else write to the same tables twice'
     DAMAGED = "its stored value is damaged"
     SECRET_CHANGED = (
@@ -268,6 +269,7 @@ MUST_RUN = {
     Code.COMPARED_BY_IDENTITY,
     Code.DAMAGED,
     Code.FILE_NEEDED,
+    Code.BEFORE_SETTER,
     Code.LEFT_OUT,
     Code.LIBRARY_USED_ABOVE,
     Code.OPTION_NEEDED,

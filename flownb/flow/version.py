@@ -21,6 +21,7 @@ from flownb.values.aliases import Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import Fingerprint, fingerprint
 from flownb.values.info import NOTHING, ValueInfo, describe, kind_of
+from flownb.values.libraries import unknown_among
 
 CHEAP = ("fixed", "module", "definition", "flat")
 """The kinds of value that cost nothing to hash or hold."""
@@ -196,7 +197,7 @@ class Version(Generic[OriginT]):
             try:
                 self.get()
             except Lost:
-                return ValueInfo()
+                return ValueInfo(libraries=set(unknown_among(summary.libraries if summary else ())))
         if self._info is None:
             # A sample of its parts might miss the code that it is known to hold.
             found = self.fingerprint if summary and summary.definitions else self._fingerprint

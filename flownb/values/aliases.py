@@ -20,6 +20,7 @@ from flownb.values.info import is_fixed_type
 from flownb.values.pickling import (
     ATOMS,
     CachedFunction,
+    dict_of,
     global_generator,
     is_ordinary,
 )
@@ -118,6 +119,8 @@ class Walk:
             return ()
         if sealed := libraries.unknown_compiled_in(kind):
             self.sealed.add(sealed)
+            if address := _address_of(obj):
+                self.addresses.setdefault(address, set()).add(identity(obj))
         if (parts := self._open_adapted(obj)) is not None:
             return parts
         self.has_columns |= library in ("polars", "pyarrow") and hasattr(kind, "__len__")
@@ -139,7 +142,7 @@ class Walk:
         ):
             frame = getattr(obj, "__dict__", {}).get("obj")  # of a group, a window or the like
             return () if frame is None else [frame]
-        state = getattr(obj, "__dict__", None)
+        state = dict_of(obj)
         self._states.extend([] if state is None else [identity(state)])
         if type(state) is dict and has_only_a_dict(kind):
             return [*state.values(), *_held_by_class(kind)]
@@ -336,6 +339,14 @@ def _exporter(array: Any) -> Any:
     """Return what owns an array's memory, if that is a buffer that Python code can change."""
     owner = _behind(root_of(array).base)
     return owner if isinstance(owner, bytearray | packed) else None
+
+
+def _address_of(obj: Any) -> int:
+    """Return where a compiled object's memory is, if it lends that to others. Else 0."""
+    try:
+        return int(sys.modules["numpy"].asarray(memoryview(obj)).__array_interface__["data"][0])
+    except (BufferError, KeyError, TypeError, ValueError):
+        return 0
 
 
 def _is_borrowed(array: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from flownb.values import libraries
 from flownb.values.fingerprint import Fingerprint, fingerprint, traits_of
-from flownb.values.pickling import ATOMS, DEFINITIONS
+from flownb.values.pickling import ATOMS, DEFINITIONS, dict_of
 
 
 class _Absent(enum.Enum):
@@ -130,7 +130,7 @@ def _objects_in(frame: Any) -> list[Any]:
 def _attributes(value: Any) -> Any:
     if type(value) is partial:  # asking for its `__dict__` would make one, and so change its digest
         return value.__reduce__()[2][3] or {}
-    return getattr(value, "__dict__", {})
+    return dict_of(value) or {}
 
 
 def _sample(value: Any, kind: str, found: Fingerprint, depth: int) -> None:

@@ -212,9 +212,10 @@ def _compiled_in(kind: Any) -> str:
 
 
 def _is_compiled(kind: type) -> bool:
-    """The classes of Boost.Python and pybind11 have no methods of the usual compiled kinds."""
+    """Classes from Boost.Python, pybind11 or SWIG have no methods of the usual compiled kinds."""
     file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
     is_bound = type(kind).__module__.startswith(("Boost.", "pybind11_", "nanobind"))
+    is_bound |= "thisown" in vars(kind)
     has_methods = any(isinstance(member, _COMPILED) for member in vars(kind).values())
     return has_methods or is_bound or str(file).endswith(tuple(EXTENSION_SUFFIXES))
 

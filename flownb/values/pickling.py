@@ -106,6 +106,11 @@ def global_generator(obj: object) -> str:
     return ""
 
 
+def dict_of(obj: object) -> Any:
+    """Return an object's `__dict__` or None, without asking a `__getattr__`, which may fail."""
+    return getattr(obj, "__dict__", None) if type(obj).__dictoffset__ else None
+
+
 def left_out(obj: Any, reduced: Any = ()) -> dict[str, Any]:
     """Return the attributes that an object's own way of pickling would lose for good."""
     kind = type(obj)
@@ -117,11 +122,11 @@ def left_out(obj: Any, reduced: Any = ()) -> dict[str, Any]:
     state = (reduced[2] if len(reduced) > 2 else None) or {}
     if hasattr(kind, "__setstate__"):  # which makes anew what is not data, such as a lock
         kept = state if type(state) is dict else {}
-        data = (p for p in getattr(obj, "__dict__", {}).items() if type(p[1]) in _DATA)
+        data = (p for p in (dict_of(obj) or {}).items() if type(p[1]) in _DATA)
         return {k: v for k, v in data if kept.get(k, kept) is not v}
     if type(state) is not dict or (reduced[0] is not _NEW and _reduces_itself(kind)):
         return {}
-    own = getattr(obj, "__dict__", {}).items()
+    own = (dict_of(obj) or {}).items()
     if isinstance(obj, Enum):
         return {k: v for k, v in own if not k.startswith("_")}
     return {k: v for k, v in own if state.get(k, state) is not v}
@@ -247,7 +252,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError("it is an open file")
         elif isinstance(obj, BaseException) and _is_plain_error(kind):
             return _reduce_error(obj)
-        elif issubclass(kind, dict) and id(getattr(obj, "__dict__", None)) == id(obj):
+        elif issubclass(kind, dict) and id(dict_of(obj)) == id(obj):
             return _own_attributes, (kind,), None, None, iter(obj.items())
         elif kind is getattr(sys.modules.get("numpy"), "ndarray", None):
             if not (obj.flags.writeable or obj.flags.forc):

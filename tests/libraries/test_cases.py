@@ -39,5 +39,6 @@ def test_case(case, restart_first, new_process):
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.get("pulled")], ids=lambda c: c["name"])
 def test_case_pulled_by_a_plain_cell(case, new_process):
+    write(case.get("files", {}))
     seen = new_process(pulled, case)
     assert seen == [new_process(plainly, case, was_edited) for was_edited in (False, True)]

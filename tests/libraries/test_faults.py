@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import threading
+from contextlib import suppress
 
 import duckdb
 import pandas as pd
@@ -231,3 +232,22 @@ def test_a_cell_is_executed_again_unasked_only_if_its_library_has_no_way_out(new
     assert new_process(edited_under_every_cell, first) == "['c']"
     piped = f"import os\nends = os.pipe()\n{first}"
     assert new_process(edited_under_every_cell, piped) == "asked"
+
+
+def after_a_restart_that_resumes(level):
+    cells = [
+        "import os, pikepdf",
+        "%%task make\npdf = pikepdf.new()\npage = pdf.add_blank_page()",
+        "%%task normal\npdf.save('a.pdf')",
+        f"%%task level\npikepdf.settings.set_flate_compression_level({level})",
+        f"%%task fast\npdf.save('b.pdf')\nfast = 1 / {level - 1}",
+    ]
+    book = Notebook(cells).run_all()
+    with suppress(flownb.RunFailed):
+        book.run("--resume")
+        return book.show("fast")
+
+
+def test_what_was_not_stored_is_made_before_a_setter_that_cannot_be_undone(new_process):
+    assert new_process(after_a_restart_that_resumes, 1) is None
+    assert new_process(after_a_restart_that_resumes, 2) == "1.0"
