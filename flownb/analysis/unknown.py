@@ -35,7 +35,7 @@ _SWITCHES = re.compile(r"set|activate|disable|enable|use")
 _IN_SETTINGS = re.compile(r"\.(config|defaults|options|rc\w*|settings)\.\w+$", re.IGNORECASE)
 _GIVES_SETTINGS = re.compile(r"get_?\w*(config|context|options|settings)", re.IGNORECASE)
 _FINISHES = re.compile(r"build|close|dump|export|finish|flush|render|save|write", re.IGNORECASE)
-_SEEDS = re.compile(r"\w*seed(_?(all|everything|random|rng)\w*)?", re.IGNORECASE)
+_SEEDS = re.compile(r"\w*seed(_?(all|everything|random|rng)\w*)?|rng|srand", re.IGNORECASE)
 
 
 def generator_of(library: str) -> Resource:

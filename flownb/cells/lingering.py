@@ -13,15 +13,16 @@ from flownb.cells.cell import Cell
 from flownb.cells.notebook import LibraryCall, Notebook
 from flownb.cells.prediction import info_at, predict
 from flownb.engine.access import Kind, Resource
-from flownb.tracing.state import CALLED
+from flownb.tracing.state import CALLED, globals_beside
 
 ADDS = re.compile(r"\.(add|register)\w*$", re.IGNORECASE)  # so a later call replaces nothing
 
 
 def record(
-    functions: list[str], digest: str, cell: Cell, notebook: Notebook, *, was_seen: bool
+    functions: list[str], digest: str, cell: Cell, notebook: Notebook, changed: set[Resource]
 ) -> Iterator[Resource]:
-    """Note that a cell's statements with this digest have called these functions."""
+    """Note that a cell's statements with this digest have called these, to this effect."""
+    elsewhere = changed - globals_beside(functions).keys()
     for function in functions:
         name = function.rpartition(".")[2]
         is_setter = function in predict(cell, notebook).setters or bool(SETS.match(name))
@@ -29,6 +30,7 @@ def record(
         is_setter &= not (calls and all(_is_on_object(call, cell, notebook) for call in calls))
         options = frozenset(_options(function, digest, calls))
         resource = Resource(Kind.SETTING, f"{function} {digest}", CALLED)
+        was_seen = bool(elsewhere) or not changed.isdisjoint(globals_beside([function]))
         call = LibraryCall(function, options, is_setter, was_seen)
         notebook.library_calls.setdefault(resource, call)
         yield resource

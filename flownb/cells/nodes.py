@@ -67,6 +67,12 @@ def _tied(cell: Cell, notebook: Notebook) -> Reason | None:
                 return Code.SEEDED_ON_ONE_THREAD(library)
         if not cell.each and library_state.imports(library, "sqlite3"):
             return Code.MAY_OPEN_SQLITE(library)
+        if (
+            prediction.acts_unseen
+            and not cell.each
+            and library_state.keeps_state_by_thread(library)
+        ):
+            return Code.SEEDED_ON_ONE_THREAD(library)
     return None
 
 

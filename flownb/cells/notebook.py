@@ -2,6 +2,7 @@
 
 import decimal
 import threading
+import time
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -62,7 +63,7 @@ class Notebook:
         self.extra_outputs: dict[str, Any] = {}  # of the executing cell: its function tasks' code
         self.params: dict[str, Any] = {}
         self.fixed_params: dict[str, Any] = {}  # from the command line, so for every run
-        self.has_run = False
+        self.created, self.has_run = time.time(), False
         self.resumed_since: float | None = None
         self.installed: dict[Resource, CellVersion] = {}  # the process's own state
         self.context: Context = {}  # what tasks have set, until the kernel's thread has it too

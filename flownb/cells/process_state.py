@@ -217,7 +217,9 @@ class StateGuard:
     def _held(self) -> dict[Resource, Any]:
         """A library mostly keeps its options beside the function that sets them."""
         prediction = self._prediction
-        found = state.globals_beside(self._calls()) | state.registries(prediction.registers)
+        beside = state.globals_beside(self._calls())
+        found = {setting: module_globals.SavedState(its) for setting, its in beside.items()}
+        found |= state.registries(prediction.registers)
         return found | state.held_objects(prediction.held.values())
 
     def _calls(self) -> list[str]:
@@ -309,7 +311,7 @@ class StateGuard:
                 code[state.CONFIGURED] = digest
             for library in {setter.partition(".")[0] for setter in prediction.setters}:
                 code[state.calls_of(library)] = digest
-            made = lingering.record(calls, digest, self._cell, self._notebook, was_seen=bool(held))
+            made = lingering.record(calls, digest, self._cell, self._notebook, held)
             found = dict.fromkeys(made, "")
         for resource, digest in code.items():
             earlier = self._notebook.index.version(resource, self._cell)

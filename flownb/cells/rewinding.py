@@ -5,6 +5,7 @@ again. That is done only if nothing which they made lives on: a counter that is 
 living object would give its number twice.
 """
 
+import time
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from itertools import filterfalse, takewhile
@@ -19,6 +20,8 @@ from flownb.engine.reasons import Code
 from flownb.tracing.library_state import Snapshot, undo
 from flownb.tracing.trace import Trace
 from flownb.values.libraries import library_of, unknown_among
+
+QUICK_SECONDS = 10
 
 
 def watch(cell: Cell, notebook: Notebook) -> dict[str, Snapshot]:
@@ -40,6 +43,21 @@ def record(attempt: InputGuard, snapshots: dict[str, Snapshot]) -> None:
         with suppress(Exception):
             if changes := snapshot.changes(attempt.source.summary.defines):
                 uses.append(LibraryUse(attempt.cell, attempt.started, changes))
+
+
+def left_state_in(attempt: InputGuard) -> str:
+    """Return a library in which an attempt may have left state that a new kernel would lack.
+
+    Compiled code may hold some too, so a quick cell always counts.
+    """
+    cell, notebook = attempt.cell, attempt.notebook
+    if cell.each or not attempt.prediction.acts_unseen or attempt.trace.was_seen_outside:
+        return ""
+    for library in unknown_among(attempt.prediction.libraries - notebook.connected):
+        has_changed = any(use.cell is cell for use in notebook.library_uses.get(library, ()))
+        if has_changed or time.time() - attempt.started < QUICK_SECONDS:
+            return library
+    return ""
 
 
 def overridden_setters(cell: Cell, notebook: Notebook) -> Iterator[tuple[Cell, str]]:

@@ -19,7 +19,7 @@ from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import Key, Part
 from flownb.cache.portable import PortableKey
 from flownb.cache.rules import ReusePolicy
-from flownb.cells import keys, markers, outputs, sets
+from flownb.cells import keys, markers, outputs, rewinding, sets
 from flownb.cells.attempt import CellAttempt, connections_of
 from flownb.cells.cell import Cell, CellEvent, CellVersion, Result, State
 from flownb.cells.index import can_share
@@ -187,6 +187,9 @@ class CellRunnable(Splittable):
         conditions, policy = entry.info["conditions"], self.policy
         if "setting" in conditions:
             return Code.SETS_UP_KERNEL()
+        library = conditions.get("library")
+        if library and policy.keep is None and entry.created < self._notebook.created:
+            return Code.STATE_IN_LIBRARY(library)
         if "partial" in conditions and policy.resumed_since is None and policy.keep is None:
             return Reason.from_json(conditions["partial"])
         return keys.unmet_condition(conditions, self.cell, self._notebook)
@@ -371,6 +374,8 @@ class CellRunnable(Splittable):
         changes = prediction.settings | prediction.patches | {*map(str, created)}
         if lasting := sorted(filterfalse(_TEMPORARY.search, changes)):
             conditions["setting"] = lasting[0]
+        if library := rewinding.left_state_in(self.attempt):
+            conditions["library"] = library
         return payload
 
     def commit(self, entry: CacheEntry | None, output: Output) -> None:

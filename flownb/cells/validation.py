@@ -39,6 +39,8 @@ def validate(
     cell, moved = result.cell, {}
     for resource in sorted({*result.inputs, *reads}):
         old, new = result.inputs.get(resource), index.version(resource, cell)
+        if old is None and new and new.origin is index.base and resource.kind is Kind.SETTING:
+            continue  # what a setting was at first is noted only once some cell changes it
         if old is not new and not cell.shares(resource):
             index.link()
             if not (old and new and old.equals(new)) or _needs_identity(result, old, new):

@@ -54,6 +54,7 @@ class Code(Enum):
     NO_LONGER_TRUSTED = "{0} is no longer trusted"
     LIBRARY_USED_ABOVE = '"{0}" has run again, and {1} may hold what it did'
     NAMED_IN_SQL = "its SQL names `{0}`"
+    STATE_IN_LIBRARY = "this kernel's {0} may lack what the task did to it"
     SETS_UP_KERNEL = "it changes a setting, which each kernel needs anew"
     COMPARED_BY_IDENTITY = "a cell can tell `{0}` from a stored copy, as with `is`"
     STATE_MATTERS = "it uses {0}, on which another cell turns out to depend"
@@ -264,12 +265,12 @@ class Code(Enum):
 
 ENGLISH = {code: code.value for code in Code}
 MUST_RUN = {
+    Code.BEFORE_SETTER,
     Code.CHANGE_UNDONE,
     Code.CHANGED_WHILE_USED,
     Code.COMPARED_BY_IDENTITY,
     Code.DAMAGED,
     Code.FILE_NEEDED,
-    Code.BEFORE_SETTER,
     Code.LEFT_OUT,
     Code.LIBRARY_USED_ABOVE,
     Code.OPTION_NEEDED,

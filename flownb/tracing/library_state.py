@@ -7,6 +7,7 @@ one level deep, and compared by identity afterwards.
 import builtins
 import gc
 import sys
+import threading
 from collections import deque
 from collections.abc import Container, Iterator
 from contextlib import suppress
@@ -104,6 +105,12 @@ def imports(library: str, module: str) -> bool:
     """Whether a loaded part of a library has a global for this module."""
     spaces = (object.__getattribute__(m, "__dict__") for m in _modules_of(library))
     return any(module in space for space in spaces)
+
+
+def keeps_state_by_thread(library: str) -> bool:
+    spaces = (object.__getattribute__(m, "__dict__") for m in _modules_of(library))
+    kinds = chain.from_iterable(map(type, list(space.values())) for space in spaces)
+    return any(issubclass(kind, threading.local) for kind in kinds)
 
 
 def _holders(library: str, level: list[Any]) -> Iterator[Any]:

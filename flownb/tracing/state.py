@@ -14,7 +14,7 @@ from flownb.adapters import adapter, loaded
 from flownb.adapters.base import SettingGroup
 from flownb.engine.access import NUMPY_RANDOM, RANDOM, Kind, Resource
 from flownb.tracing import module_globals
-from flownb.tracing.module_globals import SavedContents, SavedState
+from flownb.tracing.module_globals import SavedContents
 from flownb.values import held, libraries
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import fingerprint
@@ -191,22 +191,20 @@ def held_objects(objects: Iterable[object]) -> dict[Resource, Any]:
     return {Resource(Kind.SETTING, str(id(each)), HELD): SavedContents(each) for each in objects}
 
 
-def globals_beside(functions: Iterable[str]) -> dict[Resource, Any]:
+def globals_beside(functions: Iterable[str]) -> dict[Resource, Resource]:
     """Return the data in the modules and packages of these functions, if they are loaded."""
-    found = {}
+    found: list[Resource] = []
     for dotted in functions:
         with suppress(AttributeError, ImportError, KeyError, ValueError):
             package = sys.modules[dotted.partition(".")[0]]
             module = sys.modules[pkgutil.resolve_name(dotted).__module__]
             names = [name for name, value in list(vars(package).items()) if is_fixed(value)]
-            held_by = [Resource(Kind.GLOBAL, name, package.__name__) for name in names]
+            found += [Resource(Kind.GLOBAL, name, package.__name__) for name in names]
             for name, value in list(vars(module).items()):
                 is_its_class = isinstance(value, type) and value.__module__ == module.__name__
                 if is_fixed(value) or held.is_data(value) or is_its_class:
-                    held_by.append(Resource(Kind.GLOBAL, name, module.__name__))
-            for its in (each for each in held_by if not each.name.startswith("__")):
-                found[Resource(Kind.SETTING, str(its), HELD)] = SavedState(its)
-    return found
+                    found.append(Resource(Kind.GLOBAL, name, module.__name__))
+    return {Resource(Kind.SETTING, str(r), HELD): r for r in found if not r.name.startswith("__")}
 
 
 def registries(names: Container[str]) -> dict[Resource, Any]:

@@ -20,7 +20,7 @@ import types
 from ast import literal_eval
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, EnumType
 from importlib import import_module
 from importlib.util import MAGIC_NUMBER
 from typing import Any
@@ -228,6 +228,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 return _function, (obj.__code__, obj.__closure__), state, None, None, _fill
             if isinstance(obj, CachedFunction) and is_copied(obj):
                 return _cached, (obj.__wrapped__, obj.cache_parameters())
+            if "__slots__" in vars(obj) and is_copied(obj) and not isinstance(obj, EnumType):
+                reduced = super().reducer_override(obj)
+                reduced[1][3]["__slots__"] = obj.__slots__  # type: ignore[union-attr]
+                return reduced  # cloudpickle would make the class first, and so without them
         elif isinstance(obj, types.CodeType):
             # The lines travel too, or a traceback could not show a notebook's code.
             origin = (MAGIC_NUMBER, obj.co_filename, (obj.co_name, obj.co_firstlineno))

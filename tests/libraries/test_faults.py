@@ -251,3 +251,20 @@ def after_a_restart_that_resumes(level):
 def test_what_was_not_stored_is_made_before_a_setter_that_cannot_be_undone(new_process):
     assert new_process(after_a_restart_that_resumes, 1) is None
     assert new_process(after_a_restart_that_resumes, 2) == "1.0"
+
+
+def with_a_registry_in_the_library(divisor):
+    cells = [
+        "from prometheus_client import REGISTRY, Counter",
+        "%%task count\nCounter('jobs', 'done').inc(3)",
+        f"%%task read\njobs = REGISTRY.get_sample_value('jobs_total'), 1 / {divisor}",
+    ]
+    book = Notebook(cells).run_all()
+    with suppress(flownb.RunFailed):
+        book.run("--resume")
+        return book.show("jobs")
+
+
+def test_a_resumed_run_makes_an_unknown_librarys_state_again(new_process):
+    assert new_process(with_a_registry_in_the_library, 0) is None
+    assert new_process(with_a_registry_in_the_library, 1) == "(3.0, 1.0)"

@@ -440,3 +440,17 @@ def run_after_an_edited_insert(table):
 def test_an_edited_insert_goes_back_only_to_the_drop_of_its_own_table(new_process):
     assert new_process(run_after_an_edited_insert, "t") == {"reset", "add"}
     assert new_process(run_after_an_edited_insert, "scratch") == {"add"}
+
+
+def with_a_patch_below_a_plain_cell():
+    cells = [
+        "import string\nword = string.capwords('a b')",
+        "string.capwords = str.upper",
+        "%%task both\nboth = word, string.capwords('a b')",
+    ]
+    rows = Notebook(cells).run_all().run().progress.rows.values()
+    return {row.state for row in rows if row.node.plain}
+
+
+def test_a_plain_cell_is_not_executed_again_for_a_patch_below_it(new_process):
+    assert new_process(with_a_patch_below_a_plain_cell) == {"reused"}

@@ -55,7 +55,7 @@ tagged(Point(1, 2)), Percent(50), Doubled(1) => v[0].tag is shared
 Gathering(a=1), Shouted("a"), Marked("a") => 1
 array.array("h", [1, 2]) => v.typecode
 bytearray(b"a") => 1
-Slotted(shared) => v.xs is shared, type(v) is Slotted
+Slotted(shared) => v.xs is shared, type(v) is Slotted, hasattr(v, "__dict__"), Slotted.xs
 Pair(shared) => v.xs is shared, type(v) is Pair
 Model(n=1, xs=shared) => v.xs is shared, sorted(v.model_fields_set), type(v) is Model
 caused(Bad(3)) => str(v), v.__cause__, type(v) is Bad
