@@ -234,37 +234,33 @@ def test_a_cell_is_executed_again_unasked_only_if_its_library_has_no_way_out(new
     assert new_process(edited_under_every_cell, piped) == "asked"
 
 
-def after_a_restart_that_resumes(level):
-    cells = [
-        "import os, pikepdf",
-        "%%task make\npdf = pikepdf.new()\npage = pdf.add_blank_page()",
-        "%%task normal\npdf.save('a.pdf')",
-        f"%%task level\npikepdf.settings.set_flate_compression_level({level})",
-        f"%%task fast\npdf.save('b.pdf')\nfast = 1 / {level - 1}",
-    ]
-    book = Notebook(cells).run_all()
+def resumed(cells, divisor):
+    """Run the cells, of which the last fails if the divisor is 0."""
+    book = Notebook([*cells[:-1], f"{cells[-1]}, 1 / {divisor}"]).run_all()
     with suppress(flownb.RunFailed):
         book.run("--resume")
-        return book.show("fast")
+        return book.show("last")
 
 
-def test_what_was_not_stored_is_made_before_a_setter_that_cannot_be_undone(new_process):
-    assert new_process(after_a_restart_that_resumes, 1) is None
-    assert new_process(after_a_restart_that_resumes, 2) == "1.0"
+UNSTORED_ABOVE_A_SETTER = [
+    "import pikepdf",
+    "%%task make\npdf = pikepdf.new()\npage = pdf.add_blank_page()",
+    "%%task normal\npdf.save('a.pdf')",
+    "%%task level\npikepdf.settings.set_flate_compression_level(1)",
+    "%%task last\npdf.save('b.pdf')\nlast = len(pdf.pages)",
+]
+IN_A_REGISTRY = [
+    "from prometheus_client import REGISTRY, Counter",
+    "%%task count\nCounter('jobs', 'done').inc(3)",
+    "%%task last\nlast = REGISTRY.get_sample_value('jobs_total')",
+]
 
 
-def with_a_registry_in_the_library(divisor):
-    cells = [
-        "from prometheus_client import REGISTRY, Counter",
-        "%%task count\nCounter('jobs', 'done').inc(3)",
-        f"%%task read\njobs = REGISTRY.get_sample_value('jobs_total'), 1 / {divisor}",
-    ]
-    book = Notebook(cells).run_all()
-    with suppress(flownb.RunFailed):
-        book.run("--resume")
-        return book.show("jobs")
-
-
-def test_a_resumed_run_makes_an_unknown_librarys_state_again(new_process):
-    assert new_process(with_a_registry_in_the_library, 0) is None
-    assert new_process(with_a_registry_in_the_library, 1) == "(3.0, 1.0)"
+@pytest.mark.parametrize(
+    ("cells", "want"),
+    [(UNSTORED_ABOVE_A_SETTER, "(1, 1.0)"), (IN_A_REGISTRY, "(3.0, 1.0)")],
+    ids=["above a setter", "in a registry"],
+)
+def test_a_resumed_run_makes_an_unknown_librarys_state_again(cells, want, new_process):
+    assert new_process(resumed, cells, 0) is None
+    assert new_process(resumed, cells, 1) == want
