@@ -31,6 +31,7 @@ _BUILDS = "create_engine declarative_base mapped_column relationship sessionmake
 _SETS = re.compile(
     r"(?i:(re)?set|(un)?register|add|activate|config|configure|disable|enable|use)([_A-Z]\w*)?"
 )
+_KEEPS = re.compile(r"add|append|insert|push|put|register|set", re.IGNORECASE)
 _SWITCHES = re.compile(r"set|activate|disable|enable|use")
 _IN_SETTINGS = re.compile(r"\.(config|defaults|options|rc\w*|settings)\.\w+$", re.IGNORECASE)
 _GIVES_SETTINGS = re.compile(r"get_?\w*(config|context|options|settings)", re.IGNORECASE)
@@ -71,6 +72,14 @@ def is_to_change(call: Call) -> bool:
     """Whether a method is called for an effect, other than to show or to save its object."""
     is_output = SHOWS_OR_SAVES.fullmatch(call.name) or _WRITES.fullmatch(call.name)
     return is_for_effect(call) and not (is_output or PLOTS.fullmatch(call.name))
+
+
+def kept_by(name: str, summary: Summary) -> set[str]:
+    """Return the variables that the code may have an object keep, as `tree.add(record)` does."""
+    calls = (call for call in summary.calls if call.chain[:1] == (name,) and call.discarded)
+    given = [call.arguments.values() for call in calls if _KEEPS.match(call.name)]
+    outer = {link.root for arguments in given for links in arguments for link in links}
+    return outer | summary.derives.keys() if any(given) else set()
 
 
 def add_method(prediction: Prediction, call: Call, text: ArgumentText) -> None:

@@ -31,6 +31,7 @@ def record(
         options = frozenset(_options(function, digest, calls))
         resource = Resource(Kind.SETTING, f"{function} {digest}", CALLED)
         was_seen = bool(elsewhere) or not changed.isdisjoint(globals_beside([function]))
+        was_seen |= function in predict(cell, notebook).settings  # which are read back
         call = LibraryCall(function, options, is_setter, was_seen)
         notebook.library_calls.setdefault(resource, call)
         yield resource

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from flownb.analysis.summary import MADE, Link
+from flownb.analysis.unknown import kept_by
 from flownb.cache.cache import Cache, Payload
 from flownb.cache.entry import CacheEntry
 from flownb.cells import markers
@@ -74,6 +75,7 @@ def _groups(versions: Group) -> list[Group]:
         v.walk.has_columns or v.walk.addresses or v.walk.sealed for v in versions
     )
     has_both = has_columns and any(version.walk.arrays for version in versions)
+    holding = _holding(versions)
     for version in versions:
         value = version.get()
         keys = version.walk.ties if len(versions) > 1 else set()
@@ -81,11 +83,30 @@ def _groups(versions: Group) -> list[Group]:
             keys.add(0)
         if has_both and (version.walk.has_columns or _lends_memory(version, versions)):
             keys.add(1)
+        if version in holding:
+            keys.add(2)
         joined = [group for group in groups if not keys.isdisjoint(group[1])]
         groups = [group for group in groups if not any(group is other for other in joined)]
         members = [member for group in joined for member in group[0]]
         groups.append(([*members, version], keys.union(*(group[1] for group in joined))))
     return [members for members, _ in groups]
+
+
+def _holding(versions: Group) -> set[CellVersion]:
+    """Return those of which one may hold another unseen."""
+    sealed = [version for version in versions if len(versions) > 1 and version.walk.sealed]
+    pairs = ((one, other) for one in sealed for other in versions if _may_hold(one, other))
+    return {version for pair in pairs for version in pair}
+
+
+def _may_hold(version: CellVersion, other: CellVersion) -> bool:
+    """A compiled object need not show the garbage collector the objects that it was given."""
+    return (
+        bool(version.walk.sealed)
+        and version is not other
+        and other.info.kind in ("data", "flat", "object")
+        and other.name in kept_by(version.name, version.origin.cell.source.summary)
+    )
 
 
 def _lends_memory(version: CellVersion, versions: Group) -> bool:
@@ -106,6 +127,7 @@ def _join(group: Group) -> None:
 def _find_parents(group: Group, inputs: Mapping[str, CellVersion]) -> None:
     links: list[object] = []
     mutated, made_from = group[0].origin.mutated, group[0].origin.cell.source.summary.derives
+    holding = _holding(group)
     for number, version in enumerate(group):
         walk = version.walk
         links += [
@@ -114,12 +136,15 @@ def _find_parents(group: Group, inputs: Mapping[str, CellVersion]) -> None:
         version.overlaps = any(
             walk.overlaps(v.walk, is_sibling=True) for v in group if v is not version
         )
+        version.overlaps |= version in holding
         version.overlaps |= "figure" in version.info.traits  # a copy has no callbacks
         if walk.nodes or walk.axes:
             for name, parent in inputs.items():
                 shared = walk.shared_with(parent.walk)
                 # What it changed in place is this version now, and no longer its parent.
-                overlaps = parent.resource not in mutated and walk.overlaps(parent.walk)
+                overlaps = parent.resource not in mutated and (
+                    walk.overlaps(parent.walk) or _may_hold(version, parent)
+                )
                 if remembered := aliases.remembered_by(parent.get()):
                     is_its_result = Link(name, MADE) in made_from.get(version.name, ())
                     overlaps = is_its_result or bool(walk.shared_with(Walk(remembered)))

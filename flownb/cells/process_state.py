@@ -6,6 +6,7 @@ The process holds one version of each at a time, so a cell's versions are instal
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -217,9 +218,10 @@ class StateGuard:
     def _held(self) -> dict[Resource, Any]:
         """A library mostly keeps its options beside the function that sets them."""
         prediction = self._prediction
-        beside = state.globals_beside(self._calls())
-        found = {setting: module_globals.SavedState(its) for setting, its in beside.items()}
-        found |= state.registries(prediction.registers)
+        found = state.registries(prediction.registers)
+        for setting, its in state.globals_beside(self._calls()).items():
+            with suppress(AttributeError, KeyError, ValueError):  # it refuses to be looked at
+                found[setting] = module_globals.SavedState(its)
         return found | state.held_objects(prediction.held.values())
 
     def _calls(self) -> list[str]:
