@@ -369,7 +369,10 @@ class Hasher(pickle.Pickler):
         shown = [a for a in address if isinstance(a, str | int) or type(a).__name__ == "URL"]
         own = getattr(client, "__dict__", {})  # a session or a connection holds its engine
         behind = (getattr(own.get(name), "url", "") for name in ("bind", "engine"))
-        if any(libraries.IN_MEMORY_URL.match(str(a)) for a in (*shown, *behind)):
+        in_memory = any(libraries.IN_MEMORY_URL.match(str(a)) for a in (*shown, *behind))
+        with suppress(Exception):  # a closed connection refuses to tell
+            in_memory |= libraries.takes_turns(kind) and getattr(client, "filename", None) == ""
+        if in_memory:
             self._found.traits |= dict.fromkeys(("bound", "memory"), "database in memory")
         return record(type(client).__name__, *map(str, shown), *work_of(client))
 
