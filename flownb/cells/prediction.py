@@ -104,6 +104,7 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         reads += tables
     if unknown := set(libraries.unknown_among(prediction.libraries)):
         reads += unknown_libraries.add_look_ups(prediction, cell, notebook, unknown, lookup)
+        reads += unknown_libraries.add_callbacks(prediction, cell, notebook, above(), lookup)
     unknown_libraries.add_files_named_above(prediction, cell, above, unknown, infos)
     for top in source.packages - sys.modules.keys():
         if not find_spec(top) or libraries.is_local(top):  # a cell may write it

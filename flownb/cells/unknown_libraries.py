@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from flownb.analysis.effects import HARMLESS, OUTSIDE_READ, Prediction
 from flownb.analysis.predictor import Lookup
 from flownb.analysis.summary import IDENTIFIER
-from flownb.analysis.unknown import add_listed_files, finishes_a_file
+from flownb.analysis.unknown import add_listed_files, finishes_a_file, is_to_change
 from flownb.cells.cell import Cell, CellPrediction
 from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
 from flownb.engine.access import NUMPY_RANDOM, Kind, Resource, file, variable
 from flownb.values.info import UNKNOWN, ValueInfo
+from flownb.values.libraries import unknown_among
 
 _COMPARISON = re.compile(r"\A[^\n]{1,200}?([<>]=?|[=!]=) *\w[^\n]{0,200}\Z")
 # Prose has one word after another, and a path or a name has no space or bracket.
@@ -38,6 +39,35 @@ def add_look_ups(
     prediction.globals_read.update(found)
     bases = {library for name in cell.source.bases for library in lookup(name).libraries}
     prediction.registers = bases & unknown
+    return found
+
+
+def add_callbacks(
+    prediction: Prediction,
+    cell: Cell,
+    notebook: Notebook,
+    above: Iterable[Prediction],
+    lookup: Lookup,
+) -> list[str]:
+    """Add, and return, the containers of the functions that cells above may have left with it.
+
+    A call that is made for an effect, such as `schedule.run_all()`, may be there to call those.
+    """
+    if cell.is_kept or cell.each or not any(map(is_to_change, cell.source.summary.calls)):
+        return []
+    unknown, names = set(unknown_among(prediction.libraries)), set[str]()
+    for upper, theirs in zip(notebook.cells, above, strict=False):
+        if upper.source.summary.defines and not unknown.isdisjoint(theirs.libraries):
+            names |= upper.source.names.nested
+    given = (name for name in sorted(names) if nearest(notebook.index.givers(variable(name)), cell))
+    infos = {name: lookup(name) for name in given}
+    found = [
+        name
+        for name, info in infos.items()
+        if info.kind in ("flat", "data", "unknown") and not (info.imported or info.defined)
+    ]
+    prediction.globals_read.update(found)
+    prediction.access.may_write.update(map(variable, found))
     return found
 
 
