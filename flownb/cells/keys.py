@@ -204,11 +204,13 @@ def conditions_of(result: Result) -> dict[str, Any]:
 def unmet_condition(conditions: Mapping[str, Any], cell: Cell, notebook: Notebook) -> Reason | None:
     index = notebook.index
     if "family" in conditions:
-        relatives = index.relatives(map(variable, conditions["changed"]), cell)
+        changed, inputs = {*map(variable, conditions["changed"])}, predict(cell, notebook).inputs
+        relatives = index.relatives(changed & inputs.keys(), cell)
+        if parted := changed - relatives.keys() - inputs.keys():  # it was a view, and is no longer
+            return Code.ALIAS_CHANGED(min(parted).name)
         digest = _family_digest(relatives.values(), cell)
         # If they are all inputs, the key has vouched for them, and a portable one in any Python.
-        is_keyed = relatives.keys() == {*map(variable, conditions["changed"])}
-        is_keyed &= relatives.keys() <= predict(cell, notebook).inputs.keys()
+        is_keyed = relatives.keys() == changed <= inputs.keys()
         if not is_keyed and conditions["family"] not in (digest, without_details(digest)):
             return Code.ALIAS_CHANGED(conditions["changed"][0])
     for name, digest in conditions.get("generators", {}).items():

@@ -25,6 +25,7 @@ HARD = (
     1071,
     1795,
     5159,
+    5304,
 )  # they reach corners that few others do
 
 NAMES = simple.NAMES | {"V": "v0 v1", "S": "s0 s1", "T": "t0 t1", "U": "u0 u1", "M": "m0 m1"}
