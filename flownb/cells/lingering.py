@@ -6,7 +6,7 @@ Such a call holds for the whole process, also for the cells above it and after i
 import re
 from collections.abc import Iterator
 
-from flownb.analysis.effects import SETS
+from flownb.analysis.effects import SETS, Prediction
 from flownb.analysis.paths import ANYTHING
 from flownb.analysis.summary import Call
 from flownb.cells.cell import Cell
@@ -23,18 +23,22 @@ def record(
 ) -> Iterator[Resource]:
     """Note that a cell's statements with this digest have called these, to this effect."""
     elsewhere = changed - globals_beside(functions).keys()
+    prediction = predict(cell, notebook)
     for function in functions:
-        name = function.rpartition(".")[2]
-        is_setter = function in predict(cell, notebook).setters or bool(SETS.match(name))
+        name, is_setter = function.rpartition(".")[2], _is_setter(function, prediction)
         calls = [call for call in cell.source.summary.calls if call.name == name]
         is_setter &= not (calls and all(_is_on_object(call, cell, notebook) for call in calls))
         options = frozenset(_options(function, digest, calls))
         resource = Resource(Kind.SETTING, f"{function} {digest}", CALLED)
         was_seen = bool(elsewhere) or not changed.isdisjoint(globals_beside([function]))
-        was_seen |= function in predict(cell, notebook).settings  # which are read back
+        was_seen |= function in prediction.settings  # which are read back
         call = LibraryCall(function, options, is_setter, was_seen)
         notebook.library_calls.setdefault(resource, call)
         yield resource
+
+
+def _is_setter(function: str, prediction: Prediction) -> bool:
+    return function in prediction.setters or bool(SETS.match(function.rpartition(".")[2]))
 
 
 def _is_on_object(call: Call, cell: Cell, notebook: Notebook) -> bool:
@@ -93,8 +97,8 @@ def to_remake_first(cell: Cell, notebook: Notebook) -> Iterator[tuple[Cell, str]
     Those are the ones that were reused without some of their values.
     """
     prediction = predict(cell, notebook)
-    procedures = (f for f in prediction.procedures if SETS.match(f.rpartition(".")[2]))
-    for function in sorted({*procedures, *prediction.setters}):
+    called = prediction.procedures | prediction.setters
+    for function in sorted(f for f in called if _is_setter(f, prediction)):
         for upper in notebook.cells[: cell.position]:
             if not (result := upper.result) or result.finished or upper.each or upper.is_kept:
                 continue

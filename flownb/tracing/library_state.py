@@ -64,11 +64,9 @@ def undo(changes: list[Change]) -> bool:
 class Snapshot:
     def __init__(self, library: str, root: object = None) -> None:
         """Copy what is within reach of one of the library's objects, or else of its modules."""
-        modules = _modules_of(library)
-        roots = (
-            [object.__getattribute__(m, "__dict__") for m in modules] if root is None else [root]
-        )
-        self._library, self._modules = library, len(modules)
+        spaces = _spaces_of(library)
+        self._library, self._modules = library, len(spaces)
+        roots = spaces if root is None else [root]
         self._copies = [(holder, _copy(holder)) for holder in _holders(library, roots)]
 
     def changes(self, defined: Container[object]) -> list[Change]:
@@ -77,7 +75,7 @@ class Snapshot:
         What an import does happens only once, so after one only entries under those names count.
         """
         found = self.differences()
-        if len(_modules_of(self._library)) == self._modules:
+        if len(_spaces_of(self._library)) == self._modules:
             return found
         return [c for c in found if c.key in defined and not isinstance(c.new, ModuleType)]
 
@@ -95,21 +93,21 @@ class Snapshot:
         return found
 
 
-def _modules_of(library: str) -> list[ModuleType]:
+def _spaces_of(library: str) -> list[dict[str, Any]]:
+    """Return the globals of each of its loaded modules."""
     prefix = f"{library}."
     named = (m for name, m in sys.modules.copy().items() if f"{name}.".startswith(prefix))
-    return [module for module in named if issubclass(type(module), ModuleType)]
+    modules = (module for module in named if issubclass(type(module), ModuleType))
+    return [object.__getattribute__(module, "__dict__") for module in modules]
 
 
 def imports(library: str, module: str) -> bool:
     """Whether a loaded part of a library has a global for this module."""
-    spaces = (object.__getattribute__(m, "__dict__") for m in _modules_of(library))
-    return any(module in space for space in spaces)
+    return any(module in space for space in _spaces_of(library))
 
 
 def keeps_state_by_thread(library: str) -> bool:
-    spaces = (object.__getattribute__(m, "__dict__") for m in _modules_of(library))
-    kinds = chain.from_iterable(map(type, list(space.values())) for space in spaces)
+    kinds = chain.from_iterable(map(type, list(space.values())) for space in _spaces_of(library))
     return any(issubclass(kind, threading.local) for kind in kinds)
 
 
