@@ -88,8 +88,9 @@ class Prediction:
         calls = self.procedures | self.setters | self.registers
         return self.settings | self.patches | calls | self.held.keys()
 
-    def changes_library(self, dotted: str) -> None:
-        (self.settings if READ_BACK.search(dotted) else self.patches).add(dotted)
+    def changes_library(self, dotted: str, *, by_assignment: bool = False) -> None:
+        is_setting = (TABLES if by_assignment else READ_BACK).search(dotted)
+        (self.settings if is_setting else self.patches).add(dotted)
 
     def is_snapshot(self, reason: Reason) -> None:
         self.snapshot = self.snapshot or reason
@@ -152,6 +153,10 @@ READ_BACK = re.compile(
     r"^(os\.(environ|chdir)|sys\.path|contextlib|warnings|\w*decimal|dotenv|logging|importlib|"
     r"calendar|csv|matplotlib|mpmath|seaborn|(unittest\.)?mock)\b|"
     r"^(pandas|numpy|sklearn)\b.*(option|seterr|set_config)"
+)
+# An assignment to anything else in those libraries, such as `warnings.warn`, is a patch.
+TABLES = re.compile(
+    r"^(os\.environ|sys\.path|\w*decimal|mpmath|warnings\.filters|pandas.*\.options)\b|\.rcParams\b"
 )
 # What their procedures do is traced, ordered in another way, or only shown.
 NO_STATE = _words(

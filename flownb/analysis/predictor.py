@@ -511,7 +511,7 @@ class _Predictor:
                 if libraries.is_local(owner):  # its globals have versions of their own
                     self.prediction.settings.add(dotted)
                 else:
-                    self.prediction.changes_library(dotted)
+                    self.prediction.changes_library(dotted, by_assignment=True)
                     if dotted in self.prediction.patches and not dotted.startswith("sys."):
                         self.prediction.held |= held.objects_at([dotted])
         elif effects.ONLY_SHOWS.search(info.traits.get("signal", "")):

@@ -3,9 +3,14 @@
 It may open any file that it is given, in compiled code, and it may keep a random generator.
 """
 
+import dis
+import inspect
 import re
+import sys
 from collections.abc import Iterable
+from functools import cache
 from itertools import chain
+from types import FunctionType
 
 from flownb.analysis.effects import (
     OUTSIDE_READ,
@@ -20,6 +25,7 @@ from flownb.analysis.summary import Call, Summary
 from flownb.engine.access import DATABASE, NUMPY_RANDOM, RANDOM, Kind, Resource, file
 from flownb.values.info import ValueInfo
 from flownb.values.libraries import unknown_among, unknown_compiled_in
+from flownb.values.pickling import DEFINITIONS
 
 _PATH = re.compile(r"(?!.*://)[^\n]{0,500}[\w*)-]\.[A-Za-z]\w{0,7}")
 _SEPARATORS = re.compile(r"""[\s=,;'"]+""")
@@ -55,6 +61,27 @@ def is_harmless(call: Call, service: Resource) -> bool:
     )
     is_sent = OUTSIDE_WRITE.fullmatch(call.name) and call.name not in _BUILDS
     return is_seeding(call) or bool((is_made or is_read) and not (call.discarded or is_sent))
+
+
+def takes_over(modules: Iterable[str]) -> str:
+    """Return one that may move the whole process to another folder or stream, for a while."""
+    loaded = (name for name in modules if name in sys.modules)
+    return next((n for n in loaded if unknown_among([n.partition(".")[0]]) and _takes_over(n)), "")
+
+
+@cache
+def _takes_over(module: str) -> bool:
+    own = (v for v in vars(sys.modules[module]).values() if isinstance(v, DEFINITIONS))
+    own = (each for each in own if each.__module__ == module)
+    members = (m for each in own for m in [each, *vars(each).values()] if type(m) is FunctionType)
+    for code in (getattr(inspect.unwrap(m), "__code__", m.__code__) for m in members):
+        steps = dis.get_instructions(code) if "stdout" in code.co_names else ()
+        stores = "sys" in code.co_names and ("STORE_ATTR", "stdout") in (
+            (step.opname, step.argval) for step in steps
+        )
+        if stores or not {"chdir", "redirect_stdout"}.isdisjoint(code.co_names):
+            return True
+    return False
 
 
 def may_change(dotted: str, argument: ValueInfo) -> bool:

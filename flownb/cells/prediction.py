@@ -144,6 +144,8 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.alone = Code.ASKS_ABOUT_PAST(prediction.asks)
     elif is_log_reader:
         prediction.alone = Code.READS_LOG()
+    elif taker := unknown and unknown_libraries.taker_of_process(prediction, cell, infos.values()):
+        prediction.alone = Code.TAKES_OVER(taker)
 
     _add_library_state(prediction, cell)
     unknown_libraries.add_state(prediction, cell, unknown, infos.values())

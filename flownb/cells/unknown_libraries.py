@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from flownb.analysis.effects import HARMLESS, OUTSIDE_READ, Prediction
 from flownb.analysis.predictor import Lookup
 from flownb.analysis.summary import IDENTIFIER
-from flownb.analysis.unknown import add_listed_files, finishes_a_file, is_to_change
+from flownb.analysis.unknown import add_listed_files, finishes_a_file, is_to_change, takes_over
 from flownb.cells.cell import Cell, CellPrediction
 from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
@@ -114,6 +114,14 @@ def add_state(
     is_read = only_asks or any("client" in info.traits for info in infos)
     (prediction.access.reads if is_read else prediction.access.may_write).update(services)
     prediction.acts_unseen = not is_read and bool(source.summary.calls)
+
+
+def taker_of_process(prediction: Prediction, cell: Cell, infos: Iterable[ValueInfo]) -> str:
+    """Return a module in use whose code may swap `sys.stdout` or the folder under other cells."""
+    kinds = (i.value if isinstance(i.value, type) else type(i.value) for i in infos)
+    modules = [base.__module__ for kind in kinds for base in kind.__mro__]
+    modules += (dotted.rpartition(".")[0] for dotted in sorted(prediction.called))
+    return takes_over(modules) if cell.source.summary.calls and not cell.each else ""
 
 
 def add_hidden_seed(prediction: Prediction, above: Iterable[Prediction]) -> None:

@@ -63,6 +63,7 @@ class Code(Enum):
     BEFORE_SETTER = 'its values are not stored, and cannot be made once "{0}" has called `{1}`'
     TABLES_NEEDED = '"{0}" would else write to the same tables twice'
     DAMAGED = "its stored value is damaged"
+    FIGURE_NOT_STORED = "its figure was not stored"
     SECRET_CHANGED = (
         "its stored value is encrypted under the secret {0}, which has changed or is not set"
     )
@@ -201,6 +202,7 @@ class Code(Enum):
     MAY_CHANGE_SETTING = "it may change a setting"
     ASKS_ABOUT_PAST = "it calls `{0}`"
     READS_LOG = "it reads a file that a logger writes"
+    TAKES_OVER = "{0} may redirect what is printed, or change the folder"
     USES_LOCAL_STATE = "it uses `{0}`, which lives in this process"
     THREAD_BOUND = "a {0} works only on its own thread"
     MAY_OPEN_SQLITE = "{0} may open a SQLite connection, which works on one thread only"

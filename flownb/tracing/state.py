@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from importlib import import_module
+from types import GetSetDescriptorType
 from typing import Any
 
 from flownb.adapters import adapter, loaded
@@ -182,7 +183,9 @@ def attributes(dotted_names: Iterable[str]) -> dict[Resource, Any]:
         path, _, name = dotted.rpartition(".")
         with suppress(AttributeError, ImportError, TypeError, ValueError):
             if path.partition(".")[0] in sys.modules:
-                value = vars(pkgutil.resolve_name(path)).get(name, NOTHING)
+                owner = pkgutil.resolve_name(path)
+                is_compiled = isinstance(getattr(type(owner), name, None), GetSetDescriptorType)
+                value = getattr(owner, name) if is_compiled else vars(owner).get(name, NOTHING)
                 found[Resource(Kind.SETTING, dotted, _ATTRIBUTE)] = value
     return found
 

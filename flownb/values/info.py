@@ -41,7 +41,10 @@ class ValueInfo:
     def hides_code(self) -> bool:
         """Whether it could hold a function that no fingerprint finds."""
         is_plan = "polars" in self.libraries and self.kind in ("object", "client", "data")
-        return is_plan or "figure" in self.traits or "opaque" in self.traits
+        is_unknown = self.kind in ("object", "data", "unknown") and libraries.unknown_among(
+            self.libraries
+        )
+        return bool(is_plan or is_unknown) or "figure" in self.traits or "opaque" in self.traits
 
 
 UNKNOWN = ValueInfo()

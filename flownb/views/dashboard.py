@@ -1,5 +1,6 @@
 """The dashboard of a run in progress, as a widget or as text. It turns static at the end."""
 
+import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -29,11 +30,12 @@ class TextDashboard:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._seen = 0
+        self._stream = sys.stdout  # a task may put a buffer of its own there meanwhile
 
     def refresh(self) -> None:
         unread = self._run.events[self._seen :]
         self._seen += len(unread)
-        print(text.printed(unread), end="", flush=True)
+        print(text.printed(unread), end="", file=self._stream, flush=True)
 
     def finish(self) -> None:
         self.refresh()

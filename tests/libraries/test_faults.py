@@ -264,3 +264,15 @@ IN_A_REGISTRY = [
 def test_a_resumed_run_makes_an_unknown_librarys_state_again(cells, want, new_process):
     assert new_process(resumed, cells, 0) is None
     assert new_process(resumed, cells, 1) == want
+
+
+def test_a_task_runs_alone_while_its_library_may_capture_what_is_printed(notebook):
+    book = notebook(
+        "import click\nfrom click.testing import CliRunner\n---\n"
+        "%%task mine\nmine = CliRunner().invoke(click.command()(lambda: print('mine'))).output\n"
+        "---\n%%task other\nprint('other')"
+    )
+    book.run()
+    rows = book.runs[-1].progress.rows
+    assert rows["mine"].spans[-1].end <= rows["other"].spans[0].start
+    assert book.show("mine") == repr("mine\n")
