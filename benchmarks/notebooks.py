@@ -18,6 +18,7 @@ import shutil
 import statistics
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -58,8 +59,16 @@ class RunAll(NotebookClient):
             self.began = perf_counter()
             requests = iter([self.kc.execute(each.source) for each in self.nb.cells])
             self.kc.execute = lambda *_, **__: next(requests)
+            self.kc.iopub_channel.get_msg = partial(self.receive, self.kc.iopub_channel.get_msg)
         await super().async_execute_cell(cell, index, *args, **options)
         self.seconds = perf_counter() - self.began
+
+    async def receive(self, get_msg, **options):
+        """nbclient drops an update that comes between two cells, which JupyterLab does not."""
+        message = await get_msg(**options)
+        if message["msg_type"] == "update_display_data":
+            self._update_display_id(message["content"]["transient"]["display_id"], message)
+        return message
 
 
 def run(cells, folder, *, plain=False):

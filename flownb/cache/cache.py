@@ -158,6 +158,8 @@ class Cache:
             return reason
         if "unstored" in info:
             return Reason.from_json(info["unstored"])
+        if "output" in info and entry.lacks_a_picture:
+            return Code.FIGURE_NOT_STORED()
         if "locks" in info:
             for _, path in entry.trace.reads:
                 note_file(path)  # where its secret may be

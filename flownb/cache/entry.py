@@ -8,6 +8,7 @@ from flownb.engine import events as ev
 from flownb.tracing.trace import Trace
 
 NOTHING_TOUCHED = Trace()  # shared by the many results that touched nothing
+UNDRAWN = {"flownb": "undrawn"}  # in the metadata of a figure whose picture has yet to come
 
 
 @dataclass(slots=True)
@@ -36,6 +37,11 @@ class CacheEntry:
             ev.Printed(0.0, "", *part) if isinstance(part[0], str) else ev.Displayed(0.0, "", *part)
             for part in self.info["output"]
         ]
+
+    @property
+    def lacks_a_picture(self) -> bool:
+        displays = (part for part in self.info.get("output", ()) if not isinstance(part[0], str))
+        return any(UNDRAWN.items() <= metadata.items() for _, metadata in displays)
 
     @property
     def seconds(self) -> float:

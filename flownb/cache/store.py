@@ -115,10 +115,11 @@ class Store:
         entry.key, entry.info, text = key, info, encode(info).encode()
         text = self.seal(text) if entry.sealed else text
         update = "update results set task = coalesce(?, task), key = ?, info = ?, checksum = ?"
+        resize = "size = size + length(?3) - length(info)"
         for (inline,) in self.sql("select inline from results where id = ?", entry.id):
             checksum = xxhash.xxh3_128_hexdigest(text + inline)
             values = (task, key, text, checksum, info.get("portable"), entry.id)
-            self.sql(f"{update}, portable = ? where id = ?", *values)
+            self.sql(f"{update}, portable = ?, {resize} where id = ?", *values)
 
     def sql(self, statement: str, *values: Any) -> list[Any]:
         try:

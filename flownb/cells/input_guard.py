@@ -22,6 +22,7 @@ from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import keeps_subclasses, predict
 from flownb.engine.access import Kind, Resource, of_kind
 from flownb.flow.version import Lost, family
+from flownb.tracing import figures
 from flownb.tracing.channels import open_channels
 from flownb.tracing.files import log_buffers
 from flownb.tracing.library_state import Snapshot
@@ -61,6 +62,8 @@ class InputGuard:
         if version is None or (value := version.get()) is NOTHING:
             return
         self.values[resource] = value
+        if "figure" in version.info.traits:
+            figures.catch_up(version.walk.nodes)
         kind, may_change = version.info.kind, resource in self.prediction.mutates
         if kind == "client" and not self.cell.shares(resource):
             self._watch_client(resource, value)

@@ -17,6 +17,7 @@ from flownb.engine.access import Kind, Resource, variable
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.past_run import SIBLING
 from flownb.flow.version import Version
+from flownb.tracing import figures
 from flownb.tracing.module_globals import MAX_SEARCHED, homes_of
 from flownb.values import aliases, held
 from flownb.values.alias_packing import AliasPacker, find
@@ -238,6 +239,8 @@ def _pack(group: Group, notebook: Notebook) -> Packed:
         return pack({version.name: held.Reference(version.home) for version in group})
     for version in group:
         traits = version.fingerprint.traits
+        if "figure" in traits:
+            figures.catch_up(version.walk.nodes)
         if "cache" in traits and version.resource in version.origin.mutated:
             raise TypeError("a copy would have an empty cache")
         is_plan = version.info.hides_code and "polars" in version.info.libraries

@@ -115,6 +115,14 @@ class Source:
             for statement in self.body
         )
 
+    @property
+    def loads_libraries(self) -> bool:
+        """Whether importing what is not yet loaded is most of what it does."""
+        imports = [s for s in self.body if isinstance(s, ast.Import | ast.ImportFrom)]
+        is_brief = not any(isinstance(s, ast.For | ast.While | ast.With) for s in self.body)
+        is_new = not sys.modules.keys() >= {*self.summary.modules}
+        return is_new and is_brief and 3 * len(imports) >= len(self.body)
+
     @cached_property
     def bases(self) -> list[str]:
         """The variables above from which its classes derive."""

@@ -7,7 +7,7 @@ declared too and join the run, where they may start early.
 import ast
 import atexit
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -26,9 +26,11 @@ from flownb.flow import interrupts
 from flownb.flow.run import Run, RunRecord
 from flownb.ipython import edits, front_end
 from flownb.ipython.cell_output import CellOutput, emit, mark_reused
+from flownb.ipython.figures import FigureDrawer
 from flownb.ipython.request_work import RequestWork
 from flownb.ipython.session import Session
 from flownb.lanes.job import cell_titles, user_traceback
+from flownb.tracing import patches
 from flownb.views import kernel
 
 LOOK_AHEAD_SECONDS, MAX_AHEAD = 0.1, 8
@@ -39,6 +41,7 @@ class EveryCell:
     def __init__(self, session: Session) -> None:
         self._session, self._notebook, self._shell = session, session.notebook, session.shell
         self._replays = Replays(session.notebook)
+        self._figures = FigureDrawer(session.notebook, session.shell)
         self._work: RequestWork | None = None
         self._ahead: dict[str, Cell] = {}  # by request: the cells that have arrived before theirs
         self._foreseen: set[str] = set()
@@ -168,6 +171,7 @@ class EveryCell:
         atexit.unregister(self._end_run)
         with unobserved():
             work.end()
+            self._figures.collect(wait=True)
             with notebook.lock:
                 # A cell whose request was cancelled has not been executed.
                 for cell in self._ahead.values():
@@ -178,8 +182,8 @@ class EveryCell:
 
     def _run(self, cell: Cell, result: Any) -> bool | None:
         queued, notebook = kernel.queued() if kernel.running() else [], self._notebook
-        texts = {message["content"]["code"] for message in queued}
-        texts.update(entry.text for entry in notebook.page.outline.entries)
+        behind = [message["content"]["code"] for message in queued]
+        texts = {*behind, *(entry.text for entry in notebook.page.outline.entries)}
         markers.foresee(texts - self._foreseen, notebook.index)
         self._foreseen = texts
         work = self._open_run(cell)
@@ -189,13 +193,16 @@ class EveryCell:
         began = work.driver.now()
         self._output.show(name)
         try:
-            work.serve(cell, [c for c in deferred if c is not cell])
+            sparing = patches.sparing_imports if cell.source.loads_libraries else nullcontext
+            with self._figures.around(cell, name, behind), sparing():
+                work.serve(cell, [c for c in deferred if c is not cell])
         finally:
             if timer:
                 timer.cancel()
             self._output.show("")
         if work.state(cell) not in ev.SUCCEEDED:
             return self._fail(work, cell, result)
+        self._figures.collect(wait=not any(map(str.strip, behind)))
         self._install(work)
         self._report(work, cell, began, deferred)
         made = cell.result

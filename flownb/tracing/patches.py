@@ -12,8 +12,9 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache, partial, wraps
 from inspect import isbuiltin
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     import asyncio
 
 _ABSENT = object()
+IMPORTED_OBJECTS = 999_983  # more than the largest libraries make
 
 
 class Patches:
@@ -282,12 +284,27 @@ class _CollectorPatches(Patches):
     def install(self) -> None:
         if self.users == 1:
             young, middle, old = gc.get_threshold()
-            self._undo.append(partial(gc.set_threshold, young, middle, old))
+            self._undo.append(lambda: gc.set_threshold(*gc.get_threshold()[:2], old))
             gc.set_threshold(young, middle, 50 * old)
 
 
 RARER_SWEEPS = _CollectorPatches()
 """Full sweeps find little in a very large run or among a notebook's imports, at 0.1 s each."""
+
+
+@contextmanager
+def sparing_imports() -> Iterator[None]:
+    """Keep the collector from going over what is imported, which takes a tenth of the time."""
+    young = gc.get_threshold()[0]
+    gc.set_threshold(young and IMPORTED_OBJECTS)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == IMPORTED_OBJECTS:  # the cell has not set one of its own
+            gc.set_threshold(young)
+        if not gc.get_freeze_count():  # this makes them all old, without looking at any
+            gc.freeze()
+            gc.unfreeze()
 
 
 class _SwitchPatches(Patches):
@@ -324,6 +341,11 @@ def before_using_figures(callback: Callable[[], None]) -> Patches | None:
     names = ("get_active", "get_all_fig_managers", "get_fig_manager")
     wrappers = {n: staticmethod(partial(calling_back, getattr(registry, n))) for n in names}
     return _patched(registry, wrappers)
+
+
+def around_formatting(formatter: Any, wrapper: Callable[..., Any]) -> Patches:
+    """Have the shell turn each displayed value into its output through `wrapper`."""
+    return _patched(formatter, {"format": wrapper})
 
 
 def around_cells(ipython: Any, wrapper: Callable[..., Any]) -> Patches:

@@ -19,6 +19,7 @@ from flownb.tracing.output import shell
 class PyplotLock:
     def __init__(self) -> None:
         self.holder: Attempt | None = None
+        self.ending: Attempt | None = None  # the one whose code has run, as its figures are shown
         self._thread = 0  # the holder's
         self._changed = threading.Condition()
         self._cells: list[Attempt | None] = []  # that are running; a flow inside one is part of it
@@ -38,8 +39,10 @@ class PyplotLock:
             try:
                 # If this very cell imported pyplot, nothing can have told of its drawing.
                 if self.holder is current.get() or not (patched or self.holder):
+                    self.ending = current.get()
                     show_figures(display)
             finally:
+                self.ending = None
                 self._leave()
 
     def _take(self) -> None:
