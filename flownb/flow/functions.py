@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -66,6 +67,8 @@ def declare(
 
 
 def _usual_lane(fn: Callable[..., Any]) -> str:
+    if type(fn) is partial:
+        fn = fn.func
     if type(fn) is FunctionType:
         return "async" if fn.__code__.co_flags & inspect.CO_COROUTINE else "thread"
     is_async = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)

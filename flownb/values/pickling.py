@@ -137,14 +137,21 @@ def _reduces_itself(kind: type) -> bool:
     return any(vars(base).keys() & {"__reduce__", "__reduce_ex__"} for base in ours)
 
 
-class _File(io.BytesIO):
-    has_nan = False
+class _MetNaN(Exception):
+    pass
 
-    def write(self, data: Any) -> int:
+
+class _File:
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+        self.refuses_nan = True
+
+    def write(self, data: Any) -> None:
         # A longer piece is the content of one large string, which the pickler writes apart.
-        if type(data) is bytes and len(data) < _MAX_FRAME and any(map(data.__contains__, _NANS)):
-            self.has_nan = True
-        return super().write(data)
+        is_frame = type(data) is bytes and len(data) < _MAX_FRAME
+        if self.refuses_nan and is_frame and any(map(data.__contains__, _NANS)):
+            raise _MetNaN
+        self.pieces.append(bytes(data))
 
 
 class _NaN:
@@ -186,12 +193,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.copied: list[Any] = []  # the classes and functions that were written out whole
 
     def pack(self, value: object) -> Packed:
-        self.dump(value)
-        # Only a hook that is called for every object sees floats, so it is set only when needed.
-        if self._file.has_nan:
+        try:
+            self.dump(value)
+        except _MetNaN:
+            # Only a hook that is called for every object sees floats, so it waits until now.
             self._start_again()
             self.dump(value)
-        return Packed(self._file.getvalue(), self._buffers)
+        return Packed(b"".join(self._file.pieces), self._buffers)
 
     def _start_again(self) -> None:
         """`x in values` finds a NaN only by its identity, so that has to come back too."""
@@ -202,9 +210,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 return nans.setdefault(id(obj), _NaN(obj))
             return others(obj) if others else None
 
-        self._file.seek(0)
-        self._file.truncate()
-        del self._buffers[:], self.copied[:]
+        self._file.refuses_nan = False
+        del self._file.pieces[:], self._buffers[:], self.copied[:]
         self.persistent_id = token
         self.clear_memo()
 
