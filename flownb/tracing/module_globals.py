@@ -50,11 +50,11 @@ def _file_time(name: Resource) -> float:
 
 def homes_of(values: Iterable[object]) -> list[Global]:
     """Return the globals of local modules that are or hold one of these mutable objects."""
-    wanted = {identity(value) for value in values if kind_of(value) not in _INERT}
-    spaces = _local_namespaces(tuple(sys.modules.values())) if wanted else []
+    spaces = _local_namespaces(tuple(sys.modules.values()))
+    wanted = {identity(v) for v in values if kind_of(v) not in _INERT} if spaces else set()
     return [
         (space, name)
-        for space in spaces
+        for space in (spaces if wanted else ())
         for name, value in list(space.items())
         if not name.startswith("__") and not wanted.isdisjoint(map(identity, nearby(value)))
     ]

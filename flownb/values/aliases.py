@@ -221,13 +221,8 @@ class Walk:
     def overlaps(self, other: "Walk", *, is_sibling: bool = False) -> bool:
         """Whether they share what a copy could not: a frame's memory or index, or a `__dict__`."""
         pairs = ((self, other), (other, self))
-        viewed = (
-            memory_key(array) in one.memory
-            for one, two in pairs
-            if one.memory
-            for array in two.arrays
-        )
-        if any(map(_is_pickled_flat, (*self._others, *other._others))) and self.shared_with(other):
+        viewed = (not one.memory.isdisjoint(two._array_memory) for one, two in pairs if one.memory)
+        if (self._has_flat_part or other._has_flat_part) and self.shared_with(other):
             return True
         if any(one._reaches(two, is_sibling) for one, two in pairs if one.addresses or one._behind):
             return True
@@ -240,6 +235,14 @@ class Walk:
         is_state = any(one._lends_state(two) for one, two in pairs if one._states)
         return is_state or not self.axes.isdisjoint(other.axes) or any(viewed)
 
+    @cached_property
+    def _has_flat_part(self) -> bool:
+        return any(map(_is_pickled_flat, self._others))
+
+    @cached_property
+    def _array_memory(self) -> set[int]:
+        return set(map(memory_key, self.arrays))
+
     def _lends_state(self, other: "Walk") -> bool:
         """Whether the other has the `__dict__` of one of these objects, other than through it."""
         states = set(self._states)
@@ -247,7 +250,7 @@ class Walk:
             len(states.intersection(other._states)) > len(self.shared_with(other))
         )
 
-    @property
+    @cached_property
     def arrays(self) -> list[Any]:
         return list(filter(is_array, self._others))
 
