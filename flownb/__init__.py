@@ -3,17 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from flownb.engine.context import attempt, stop_requested
-from flownb.engine.errors import FlowError
-from flownb.flow.flow import Flow
-from flownb.flow.loading import load
-from flownb.flow.run import Displayable, Run, RunFailed, RunStopped
-from flownb.flow.sweep import Sweep as _Sweep
-from flownb.flow.waits import bookmark, uses
-from flownb.tracing import output as _output
-from flownb.tracing import patches as _patches
-from flownb.values.fingerprint import register_fingerprint
-from flownb.values.libraries import trust_library
+from flownb.engine.collector import sparing_imports as _sparing_imports
+
+with _sparing_imports():
+    from flownb.engine.context import attempt, stop_requested
+    from flownb.engine.errors import FlowError
+    from flownb.flow.flow import Flow
+    from flownb.flow.loading import load
+    from flownb.flow.run import Displayable, Run, RunFailed, RunStopped
+    from flownb.flow.sweep import Sweep as _Sweep
+    from flownb.flow.waits import bookmark, uses
+    from flownb.tracing import output as _output
+    from flownb.tracing import patches as _patches
+    from flownb.values.fingerprint import register_fingerprint
+    from flownb.values.libraries import trust_library
 
 if TYPE_CHECKING:
     from flownb.flow.launch import run, start
@@ -94,7 +97,9 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'flownb' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    with _sparing_imports():
+        globals()[name] = getattr(import_module(_LAZY[name]), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -376,7 +376,9 @@ class _Predictor:
             self.prediction.plots |= "plot" in summary.members
             for name in summary.uses:
                 if self._is_global(name, scope):
-                    self._flows.append((scope, name, self._global(name, scope)))
+                    info = (ref := self._global(name, scope)).info
+                    if info.kind != "fixed" and not (info is UNKNOWN and name in vars(builtins)):
+                        self._flows.append((scope, name, ref))
         if DATABASE in self._access.reads and any(scope.summary.writes_sql for scope in scopes):
             self._access.writes.add(DATABASE)
 

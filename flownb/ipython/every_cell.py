@@ -18,6 +18,7 @@ from flownb.cells.replays import Replays
 from flownb.cells.source import Source
 from flownb.cells.staleness import changed_files
 from flownb.engine import events as ev
+from flownb.engine.collector import sparing_imports
 from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError
 from flownb.engine.reasons import Code, code_of
@@ -30,7 +31,6 @@ from flownb.ipython.figures import FigureDrawer
 from flownb.ipython.request_work import RequestWork
 from flownb.ipython.session import Session
 from flownb.lanes.job import cell_titles, user_traceback
-from flownb.tracing import patches
 from flownb.views import kernel
 
 LOOK_AHEAD_SECONDS, MAX_AHEAD = 0.1, 8
@@ -193,7 +193,7 @@ class EveryCell:
         began = work.driver.now()
         self._output.show(name)
         try:
-            sparing = patches.sparing_imports if cell.source.loads_libraries else nullcontext
+            sparing = sparing_imports if cell.source.loads_libraries else nullcontext
             with self._figures.around(cell, name, behind), sparing():
                 work.serve(cell, [c for c in deferred if c is not cell])
         finally:

@@ -1,5 +1,6 @@
 """`%load_ext flownb`, and undoing it."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,6 @@ from flownb.ipython import arguments, completion
 from flownb.ipython.hooks import ShellHooks
 from flownb.ipython.magics import Commands, briefly
 from flownb.ipython.session import Session
-from flownb.lanes import processes
 from flownb.tracing.output import shell as running_shell
 
 _loaded: dict[int, tuple[Session, ShellHooks, Any]] = {}  # by shell
@@ -62,7 +62,8 @@ def unload_ipython_extension(shell: Any) -> None:
         work.driver.closed.wait()
     with session.notebook.lock:  # nobody will load a value on demand any more
         session.notebook.namespace.load(session.notebook.namespace.published)
-    processes.reap_idle()
+    if processes := sys.modules.get("flownb.lanes.processes"):
+        processes.reap_idle()
     session.close()
     shell.Completer.custom_matchers.remove(matcher)
     for kind, name in (("cell", "task"), ("line", "flow")):

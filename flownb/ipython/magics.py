@@ -7,7 +7,6 @@ from typing import Any
 
 from flownb.cells import declarations
 from flownb.cells.cell import Cell, Section
-from flownb.cells.debugger import debug
 from flownb.cells.notebook import Notebook
 from flownb.cells.parameters import listed
 from flownb.cells.prediction import predict
@@ -154,6 +153,8 @@ class Commands:
             print("Nothing is running.")
 
     def debug(self, given: Namespace) -> None:
+        from flownb.cells.debugger import debug
+
         session = self._session
         session.wait_for_background()
         cell = self._notebook.task(given.task, session.flow().name)

@@ -12,9 +12,8 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache, partial, wraps
 from inspect import isbuiltin
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
     import asyncio
 
 _ABSENT = object()
-IMPORTED_OBJECTS = 999_983  # more than the largest libraries make
 
 
 class Patches:
@@ -290,21 +288,6 @@ class _CollectorPatches(Patches):
 
 RARER_SWEEPS = _CollectorPatches()
 """Full sweeps find little in a very large run or among a notebook's imports, at 0.1 s each."""
-
-
-@contextmanager
-def sparing_imports() -> Iterator[None]:
-    """Keep the collector from going over what is imported, which takes a tenth of the time."""
-    young = gc.get_threshold()[0]
-    gc.set_threshold(young and IMPORTED_OBJECTS)
-    try:
-        yield
-    finally:
-        if gc.get_threshold()[0] == IMPORTED_OBJECTS:  # the cell has not set one of its own
-            gc.set_threshold(young)
-        if not gc.get_freeze_count():  # this makes them all old, without looking at any
-            gc.freeze()
-            gc.unfreeze()
 
 
 class _SwitchPatches(Patches):
