@@ -45,7 +45,7 @@ from flownb.engine.access import (
 from flownb.engine.reasons import Code
 from flownb.values import bytecode, held, libraries
 from flownb.values.info import NOTHING, UNKNOWN, ValueInfo, acts_as, describe
-from flownb.values.pickling import CachedFunction
+from flownb.values.pickling import ATOMS, CachedFunction
 
 Lookup = Callable[[str], ValueInfo]
 Arguments = Mapping[int | str, tuple[str, ValueInfo]]
@@ -377,7 +377,8 @@ class _Predictor:
             for name in summary.uses:
                 if self._is_global(name, scope):
                     info = (ref := self._global(name, scope)).info
-                    if info.kind != "fixed" and not (info is UNKNOWN and name in vars(builtins)):
+                    is_built_in = info is UNKNOWN and name in vars(builtins)
+                    if not (is_built_in or type(info.value) in ATOMS):
                         self._flows.append((scope, name, ref))
         if DATABASE in self._access.reads and any(scope.summary.writes_sql for scope in scopes):
             self._access.writes.add(DATABASE)

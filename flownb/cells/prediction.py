@@ -312,6 +312,8 @@ def _read_by_values(names: list[str], cell: Cell, notebook: Notebook) -> list[st
         ):
             seen.add(result)
             found |= lasting_reads(result.cell, notebook)
+            if libraries.unknown_among(version.info.libraries):  # it may call their methods
+                found.update(r.name for r in result.mutated if r.is_variable)
             todo += filter(None, result.inputs.values())
     return sorted(name for name in found if notebook.index.givers(variable(name)))
 

@@ -398,11 +398,14 @@ class CellRunnable(Splittable):
         """Return the outputs of which a copy may have lost its ties to a library."""
         if result.trace.was_seen_outside or self.policy.keep or "client" in self.key.traits:
             return []  # it is too dear to make them again
+        # An unknown library may hold on to an object that it has changed, if only weakly.
+        held = result.mutated if unknown_among(self.attempt.prediction.libraries) else ()
         return [
             version
             for resource, version in result.outputs.items()
             if resource.is_variable and version.info.kind != "module"
             if (result.trace.snapshot and unknown_among(version.info.libraries))
+            or (resource in held and version.info.kind == "object")
             or (PATCHED in result.outputs and version.info.kind == "object")
         ]
 

@@ -24,7 +24,8 @@ def add_look_ups(
 ) -> list[str]:
     """Add, and return, the variables that such a library may find by itself.
 
-    They are its subclasses, any class that is named, and those in a formula such as "a > b".
+    They are its subclasses, any class that is named, and those in a formula such as "a > b"
+    or after a "$".
     """
     defined = (upper.source.summary.defines for upper in notebook.cells[: cell.position])
     classes = sorted({name for each in defined for name in each if "" not in each[name]})
@@ -34,6 +35,7 @@ def add_look_ups(
     texts = _texts(cell, map(lookup, cell.source.names.reads))
     conditions = [*filter(_COMPARISON.search, cell.source.summary.strings)]
     conditions += filter(_FORMULA.match, texts)
+    conditions += re.findall(r"\$\w+", " ".join(cell.source.summary.strings))
     words = sorted(set(IDENTIFIER.findall(" ".join(conditions))))
     found += [word for word in words if nearest(notebook.index.givers(variable(word)), cell)]
     prediction.globals_read.update(found)

@@ -11,13 +11,14 @@ import threading
 from collections import deque
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from itertools import chain, takewhile
+from itertools import chain, count, takewhile
 from operator import delitem, is_, setitem
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from flownb.values.aliases import identity
 from flownb.values.info import NOTHING
+from flownb.values.pickling import copy_of_count
 
 MAX_OBJECTS = 300_000
 _CONTAINERS: tuple[Any, ...] = (dict, list, set, deque)
@@ -34,7 +35,8 @@ class Change(NamedTuple):
         if self.key is _WHOLE:
             return _is_same(_copy(self.holder), self.new)
         entries = vars(self.holder) if isinstance(self.holder, type) else self.holder
-        return entries.get(self.key, NOTHING) is self.new
+        now = entries.get(self.key, NOTHING)
+        return now is self.new or (type(now) is count and repr(now) == repr(self.new))
 
     def put(self, value: Any) -> None:
         holder, key = self.holder, self.key
@@ -68,6 +70,15 @@ class Snapshot:
         self._library, self._modules = library, len(spaces)
         roots = spaces if root is None else [root]
         self._copies = [(holder, _copy(holder)) for holder in _holders(library, roots)]
+        # A counter changes in place, and can only be replaced by a copy.
+        tables = ((holder, old) for holder, old in self._copies if type(old) is dict)
+        self._counters = [
+            (holder, key, value, copy_of_count(value))
+            for holder, old in tables
+            if count in map(type, old.values())
+            for key, value in old.items()
+            if type(value) is count
+        ]
 
     def changes(self, defined: Container[object]) -> list[Change]:
         """Return what the code has changed, given the names of the functions and classes in it.
@@ -80,7 +91,8 @@ class Snapshot:
         return [c for c in found if c.key in defined and not isinstance(c.new, ModuleType)]
 
     def differences(self) -> list[Change]:
-        found = []
+        moved = (each for each in self._counters if repr(each[2]) != repr(each[3]))
+        found = [Change(holder, key, old, copy_of_count(now)) for holder, key, now, old in moved]
         for holder, old in self._copies:
             if _is_same(old, new := _copy(holder)):
                 continue

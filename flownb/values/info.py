@@ -41,9 +41,8 @@ class ValueInfo:
     def hides_code(self) -> bool:
         """Whether it could hold a function that no fingerprint finds."""
         is_plan = "polars" in self.libraries and self.kind in ("object", "client", "data")
-        is_unknown = self.kind in ("object", "data", "unknown") and libraries.unknown_among(
-            self.libraries
-        )
+        is_inert = self.kind in ("fixed", "module", "definition") and not self.definitions
+        is_unknown = not is_inert and libraries.unknown_among(self.libraries)
         return bool(is_plan or is_unknown) or "figure" in self.traits or "opaque" in self.traits
 
 

@@ -106,6 +106,14 @@ def global_generator(obj: object) -> str:
     return ""
 
 
+def _arguments_of(counter: "itertools.count[Any]") -> Any:
+    return literal_eval(f"{repr(counter)[5:-1]},)")
+
+
+def copy_of_count(counter: "itertools.count[Any]") -> "itertools.count[Any]":
+    return itertools.count(*_arguments_of(counter))
+
+
 def dict_of(obj: object) -> Any:
     """Return an object's `__dict__` or None, without asking a `__getattr__`, which may fail."""
     return getattr(obj, "__dict__", None) if type(obj).__dictoffset__ else None
@@ -250,7 +258,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif type(obj) is functools.cached_property:  # it holds a lock, up to Python 3.11
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         elif type(obj) is itertools.count and sys.version_info >= (3, 14):  # figures hold some
-            return itertools.count, literal_eval(f"{repr(obj)[5:-1]},)")
+            return itertools.count, _arguments_of(obj)
         elif (
             own := adapter(libraries.library_of(kind)).pickled(obj, self._memo)
         ) is not NotImplemented:

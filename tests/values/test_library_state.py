@@ -1,4 +1,5 @@
 import sys
+from itertools import count
 from types import ModuleType
 
 from flownb.tracing.library_state import Snapshot, undo
@@ -28,3 +29,14 @@ def test_changes_are_undone_all_or_none(monkeypatch):
     tally.Counter.made = 1
     assert undo(changes)
     assert (tally.Counter.made, tally.shared.names) == (0, [])
+
+
+def test_a_librarys_counter_is_wound_back_over_several_cells(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ticketing", library := ModuleType("ticketing"))
+    library.numbers, changes = count(1, 2), []
+    for _ in range(2):
+        before = Snapshot("ticketing")
+        next(library.numbers)
+        changes += before.differences()
+    assert undo(changes)
+    assert next(library.numbers) == 1
