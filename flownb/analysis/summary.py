@@ -95,6 +95,7 @@ class Summary:
     members: set[str] = field(default_factory=set)
     stored_into: set[tuple[str, ...]] = field(default_factory=set)  # ("a", "b") for `a.b[k] = …`
     stored_through: set[tuple[str, ...]] = field(default_factory=set)  # for `a.b().c = …`
+    decorators: set[tuple[str, ...]] = field(default_factory=set)
     clock_uses: int = 0  # of `time.time()`, other than to subtract one reading from another
     body: Sequence[ast.AST] = ()
 
@@ -383,6 +384,7 @@ class _Summarizer(ast.NodeVisitor):
     def _decorate(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
         for decorator in node.decorator_list:
             function = getattr(decorator, "func", decorator)
+            self.summary.decorators.add(_chain(function))
             call = ast.Call(function, [ast.Name(node.name, ast.Load())], [])
             if "register" in "".join(_chain(function)[-1:]):  # it is there to keep the definition
                 self.visit(ast.Expr(call))

@@ -132,7 +132,8 @@ def add_setter(prediction: Prediction, call: Call, dotted: str, summary: Summary
         is_for_effect(call) and _IN_SETTINGS.search(dotted)
     )
     # One that gives back the old option takes only constants, unlike `add(a, b)`.
-    is_meant = call.discarded or (_SWITCHES.match(call.name) and not any(call.arguments.values()))
+    is_switch = _SWITCHES.match(call.name) and not any(call.arguments.values())
+    is_meant = call.discarded or (is_switch and call.chain not in summary.decorators)
     is_setter = is_meant and is_named_so and not is_seeding(call)
     gives_settings = summary.stored_into and _GIVES_SETTINGS.fullmatch(call.name)
     if is_setter or gives_settings or call.chain in summary.stored_through:

@@ -376,6 +376,16 @@ def test_such_a_call_is_replaced_by_one_with_another_value(new_process):
     assert new_process(after_an_edit_of_a_call, cells, "800", "900") == "900"
 
 
+def test_under_a_call_that_only_may_have_set_something_a_result_is_a_snapshot(notebook):
+    book = notebook(
+        ["import filecmp", "%%task n\nn = filecmp.BUFSIZE + 1", "filecmp.clear_cache()"]
+    )
+    book.run()
+    book.edit("+ 1", "+ 2")
+    book.run()
+    assert book.book.tasks[0].result.trace.snapshot.code is Code.LINGERS
+
+
 def after_two_passes():
     cells = ["from math import *", "%%task root\nroot = sqrt(4)", "%flow run"]
     return Notebook(cells, saved=False).run_all().run_all().show("root")
