@@ -4,7 +4,6 @@ import glob
 import os
 import re
 import sys
-import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -45,7 +44,7 @@ class InputGuard:
     def __init__(self, cell: Cell, notebook: Notebook) -> None:
         self.cell, self.notebook, self.prediction = cell, notebook, predict(cell, notebook)
         self.source = cell.source  # the cell may be edited while it runs
-        self.started = time.time()
+        self.started = notebook.now()
         self.inputs: dict[Resource, CellVersion | None] = {}
         self.values: dict[Resource, Any] = {}
         self.trace = Trace()
@@ -155,6 +154,8 @@ class InputGuard:
         if self._clients and not self._may_have_connected():
             with suppress(Exception):
                 changed.update(r for r, before in self._clients.items() if before.differences())
+            if presuming and self.prediction.acts_on:  # or in compiled code, or another library's
+                changed.update(self._clients)
         for resource, (digest, shows_all) in self._before.items():
             value = self.values[resource]
             is_presumed = presuming and not shows_all and resource in self.prediction.mutates
@@ -189,7 +190,7 @@ class InputGuard:
     def new_result(self, mutated: Iterable[Resource] = ()) -> Result:
         result = Result(self.cell, self.source, inputs=dict(self.inputs), trace=self.trace)
         result.mutated, result.started = frozenset(mutated), self.started
-        result.created = result.finished = time.time()
+        result.created = result.finished = self.notebook.now()
         from_tasks = (version and version.origin.from_task for version in self.inputs.values())
         result.from_task = bool(self.cell.name) or any(from_tasks)
         if self._unknown and self._may_have_connected():

@@ -57,6 +57,7 @@ class Notebook:
         self.verified: set[Cell] = set()  # valid, with all that they rest on, since the last change
         self.edits = 0  # changes by the user, as opposed to by a run
         self.active: Work | None = None
+        self._now = 0.0
         self.finished: Work | None = None  # the last run, until it has been shown
         self.in_use: dict[Cell, Collection[CellVersion | None]] = {}  # by running cells
         self.executing: Cell | None = None
@@ -146,6 +147,11 @@ class Notebook:
         for position, cell in enumerate(cells):
             cell.position, cell.section = position, section
             section = cell.opens or section
+
+    def now(self) -> float:
+        """Return a time that never goes back, or a cell would for ever seem to be overtaken."""
+        self._now = max(time.time(), self._now + 1e-6)
+        return self._now
 
     def forget_predictions(self) -> None:
         self.verified.clear()

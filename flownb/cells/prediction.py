@@ -30,7 +30,7 @@ from flownb.engine.access import (
     of_kind,
     variable,
 )
-from flownb.engine.reasons import Code
+from flownb.engine.reasons import Code, code_of
 from flownb.flow.version import Lost
 from flownb.tracing.files import log_buffers, log_files
 from flownb.tracing.pyplot import keeps_figures
@@ -102,6 +102,8 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
         prediction.globals_read.update(tables)
         prediction.libraries |= {library for name in tables for library in lookup(name).libraries}
         reads += tables
+    if code_of(prediction.snapshot) is Code.READS_CLOCK:
+        prediction.libraries.update(*(p.libraries & libraries.FAKE_THE_CLOCK for p in above()))
     if unknown := set(libraries.unknown_among(prediction.libraries)):
         reads += unknown_libraries.add_look_ups(prediction, cell, notebook, unknown, lookup)
         reads += unknown_libraries.add_callbacks(prediction, cell, notebook, above(), lookup)

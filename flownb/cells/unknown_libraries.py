@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from flownb.analysis.effects import HARMLESS, OUTSIDE_READ, Prediction
 from flownb.analysis.predictor import Lookup
 from flownb.analysis.summary import IDENTIFIER
-from flownb.analysis.unknown import add_listed_files, finishes_a_file, is_to_change, takes_over
+from flownb.analysis.unknown import add_listed_files, finishes_a_file, takes_over
 from flownb.cells.cell import Cell, CellPrediction
 from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
@@ -53,9 +53,9 @@ def add_callbacks(
 ) -> list[str]:
     """Add, and return, the containers of the functions that cells above may have left with it.
 
-    A call that is made for an effect, such as `schedule.run_all()`, may be there to call those.
+    Any call may lead to those, and one such as `schedule.run_all()` is there to.
     """
-    if cell.is_kept or cell.each or not any(map(is_to_change, cell.source.summary.calls)):
+    if cell.is_kept or cell.each or not cell.source.summary.calls:
         return []
     unknown, names = set(unknown_among(prediction.libraries)), set[str]()
     for upper, theirs in zip(notebook.cells, above, strict=False):

@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from itertools import chain, count
+from itertools import chain, count, takewhile
 from operator import delitem, is_, setitem
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -31,12 +31,12 @@ class Change(NamedTuple):
     old: Any
     new: Any
 
-    def holds(self, value: Any) -> bool:
+    def is_current(self) -> bool:
         if self.key is _WHOLE:
-            return _is_same(_copy(self.holder), value)
+            return _is_same(_copy(self.holder), self.new)
         entries = vars(self.holder) if isinstance(self.holder, type) else self.holder
         now = entries.get(self.key, NOTHING)
-        return now is value or (type(now) is count and repr(now) == repr(value))
+        return now is self.new or (type(now) is count and repr(now) == repr(self.new))
 
     def put(self, value: Any) -> None:
         holder, key = self.holder, self.key
@@ -53,14 +53,11 @@ def undo(changes: list[Change]) -> bool:
     """Undo all, or else none, if other code has since changed the same or a holder refuses."""
     undone: list[Change] = []
     with suppress(Exception):
-        for change in reversed(changes):
-            if change.holds(change.new):
-                change.put(change.old)
-                undone.append(change)
-            elif not change.holds(change.old):  # as it does if it is a setting that was put back
-                break
-        else:
-            return True
+        for change in takewhile(Change.is_current, reversed(changes)):
+            change.put(change.old)
+            undone.append(change)
+    if len(undone) == len(changes):
+        return True
     for change in reversed(undone):
         change.put(change.new)
     return False

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from importlib import import_module
-from types import GetSetDescriptorType
 from typing import Any
 
 from flownb.adapters import adapter, loaded
@@ -184,8 +183,8 @@ def attributes(dotted_names: Iterable[str]) -> dict[Resource, Any]:
         with suppress(AttributeError, ImportError, TypeError, ValueError):
             if path.partition(".")[0] in sys.modules:
                 owner = pkgutil.resolve_name(path)
-                is_compiled = isinstance(getattr(type(owner), name, None), GetSetDescriptorType)
-                value = getattr(owner, name) if is_compiled else vars(owner).get(name, NOTHING)
+                has_dict = type(owner).__dictoffset__
+                value = vars(owner).get(name, NOTHING) if has_dict else getattr(owner, name)
                 found[Resource(Kind.SETTING, dotted, _ATTRIBUTE)] = value
     return found
 

@@ -46,6 +46,7 @@ CLIENTS = frozenset(
 IN_MEMORY_URL = re.compile(r"sqlite[^:]*://(/:memory:|/%3Amemory%3A)?$")
 SHELL = "IPython.InteractiveShell"
 DRAWING = frozenset({"matplotlib", "mpl_toolkits", "pylab", "seaborn"})
+FAKE_THE_CLOCK = frozenset({"freezegun", "libfaketime", "time_machine"})
 READS_FILES_IN_C = frozenset({"lightgbm", "xgboost"})
 SETTINGS_TYPES = ("decimal.Context", "matplotlib.RcParams", "os._Environ", "pandas.DictWrapper")
 USES_TIME_ZONE = frozenset({"datetime", "dateutil", "email", "pandas", "time"})

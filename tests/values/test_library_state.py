@@ -40,14 +40,3 @@ def test_a_librarys_counter_is_wound_back_over_several_cells(monkeypatch):
         changes += before.differences()
     assert undo(changes)
     assert next(library.numbers) == 1
-
-
-def test_a_change_that_was_put_back_already_does_not_keep_others_from_being_undone(monkeypatch):
-    monkeypatch.setitem(sys.modules, "roles", library := ModuleType("roles"))
-    library.registry, library.cache = {}, {}
-    before = Snapshot("roles")
-    library.registry["key"] = library.cache["key"] = 1
-    changes = before.differences()
-    library.registry.clear()
-    assert undo(changes)
-    assert library.cache == {}
