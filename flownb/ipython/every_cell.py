@@ -151,6 +151,7 @@ class EveryCell:
     def close(self) -> None:
         self._requests += 1
         self.catch_up()
+        self._figures.close()
 
     # The run.
 

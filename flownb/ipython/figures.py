@@ -8,11 +8,13 @@ import ast
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import dataclass, field
+from functools import lru_cache
 from traceback import walk_stack
 from typing import Any
 
@@ -23,6 +25,7 @@ from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.engine.context import current, unobserved
 from flownb.engine.events import Displayed
+from flownb.flow import interrupts
 from flownb.lanes.job import summary
 from flownb.lanes.load import cpus
 from flownb.tracing import figures, patches
@@ -84,7 +87,7 @@ class FigureDrawer:
             yield
             return
         texts = (cell.typed, *queued[:-1])
-        if not self._warming and sum(bool(_PLOTS.search(text)) for text in texts) >= MIN_PLOTS:
+        if not self._warming and sum(map(_looks_like_a_plot, texts)) >= MIN_PLOTS:
             self._warm({"matplotlib"})
         formatter = self._shell.display_formatter
         format_here = formatter.format
@@ -161,12 +164,30 @@ class FigureDrawer:
 
     def collect(self, *, wait: bool) -> None:
         """Give the cells' results the pictures that have come, or all of them."""
-        for future in [f for f in self._pending if wait or f.done()]:
+        if wait and self._pending:
+            self._wait()
+        for future in [f for f in self._pending if f.done()]:
             error, drawing = future.exception(), self._pending.pop(future)
             if error:
                 self._is_off = True  # so that further warnings come below their own cells
                 drawing.draw_here()
             self._store(drawing)
+
+    def _wait(self) -> None:
+        try:
+            with interrupts.allowed():
+                while not all(future.done() for future in self._pending):
+                    time.sleep(0.001)  # an interrupt in a future's own wait can leave its lock held
+        except KeyboardInterrupt:
+            with self._notebook.lock:
+                for future in [f for f in self._pending if not f.done()]:
+                    self._notebook.set_result(self._pending.pop(future).cell, None)
+            self.close()
+
+    def close(self) -> None:
+        self._is_off = True
+        if self._worker:
+            self._worker.kill()
 
     def _store(self, drawing: _Drawing) -> None:
         with self._notebook.lock:
@@ -179,6 +200,11 @@ class FigureDrawer:
                     if entry := store.by_id(result.stored.get("row", 0)):
                         entry.info["output"][place] = output_to_json(event)
                         store.rewrite(entry, entry.key, entry.info)
+
+
+@lru_cache(maxsize=kernel.MAX_QUEUED)
+def _looks_like_a_plot(text: str) -> bool:
+    return bool(_PLOTS.search(text))
 
 
 def _magics_in(text: str) -> list[str]:

@@ -1,6 +1,8 @@
 """Under Run All, figures that another process draws are those of plain Jupyter."""
 
 import os
+import signal
+import time
 from pathlib import Path
 from uuid import uuid4
 
@@ -44,10 +46,15 @@ def shown(one, replies):
     return found, late
 
 
+def ask(one, expression):
+    content = {"code": "", "silent": True, "user_expressions": {"": expression}}
+    one.client.shell_channel.send(one.client.session.msg("execute_request", content))
+    answer = one.client.get_shell_msg(timeout=60)["content"]["user_expressions"][""]
+    return answer["data"]["text/plain"]
+
+
 def wait_for_drawer(one):
-    ask = {"code": "", "silent": True, "user_expressions": {"": f"{DRAWER}._warming.result()"}}
-    one.client.shell_channel.send(one.client.session.msg("execute_request", ask))
-    assert one.client.get_shell_msg(timeout=60)["content"]["user_expressions"][""]["status"] == "ok"
+    ask(one, f"{DRAWER}._warming.result()")
 
 
 @pytest.fixture
@@ -60,7 +67,7 @@ def start(kernel):
     return started
 
 
-def queued(one, cells, first=0):
+def sent(one, cells, first):
     """Hold the kernel until it has all the requests, so that the first cell finds the others."""
     gate = Path(os.environ["FLOWNB_STORE"]).with_name(uuid4().hex)
     hold = f"while not __import__('os').path.exists({str(gate)!r}): pass"
@@ -68,7 +75,11 @@ def queued(one, cells, first=0):
     one.client.shell_channel.send(request)
     requests = [one.send(cell, f"c{n}") for n, cell in enumerate(cells, first)]
     gate.touch()
-    return shown(one, [one.collect(request) for request in requests])
+    return requests
+
+
+def queued(one, cells, first=0):
+    return shown(one, [one.collect(request) for request in sent(one, cells, first)])
 
 
 def below_the_top(one, cells):
@@ -93,3 +104,18 @@ def test_a_figure_that_cannot_be_drawn_says_why_in_its_place(start):
     found, late = below_the_top(one, [r"plt.title(r'$\nosuch$');", "n"])
     assert late == 1
     assert "nosuch" in found[0][1]["text/plain"]
+
+
+def test_the_wait_for_a_picture_can_be_interrupted_and_its_cell_then_runs_again(start):
+    queued(one := start(), TOP)
+    wait_for_drawer(one)
+    os.kill(int(ask(one, f"{DRAWER}._worker._process.pid")), signal.SIGSTOP)
+    first, last = sent(one, ["plt.plot([7]);", "n"], len(TOP))
+    assert "image/png" not in shown(one, [one.collect(first)])[0][0][1]
+    while one.client.get_iopub_msg(timeout=60)["msg_type"] != "execute_result":
+        pass
+    while not one.client.shell_channel.msg_ready():
+        one.manager.interrupt_kernel()
+        time.sleep(0.1)
+    one.collect(last)
+    assert "image/png" in below_the_top(one, ["plt.plot([7]);"])[0][0][1]
