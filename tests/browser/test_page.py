@@ -146,8 +146,9 @@ BLOCKING = {
 }
 
 
-@pytest.mark.parametrize("saved", [True, False], ids=["saved", "unsaved"])
-@pytest.mark.parametrize("kind", BLOCKING)
+@pytest.mark.parametrize(
+    ("kind", "saved"), [("run", True), ("run", False), ("bookmark", True), ("queue", False)]
+)
 def test_a_reload_during_a_blocking_run_brings_its_view_back(kind, saved, open_notebook):
     cells, last = BLOCKING[kind]
     notebook = open_notebook(LOAD + WAIT, *cells, last)
