@@ -79,7 +79,8 @@ class Sequencer:
                 return self.end(cell, ended, Code.BLOCKED_BY(other.label, state, edge.reason))
         if not ahead:
             return self._wait_for_givers(cell)
-        said = [edge.sentence() for edge in ahead if edge.cell.name and not edge.is_obvious]
+        news = (e for e in ahead if e.reason.code is not Code.THIS_RUNS_ALONE)  # it says so itself
+        said = [edge.sentence() for edge in news if edge.cell.name and not edge.is_obvious]
         return self.wait(cell, [edge.cell for edge in ahead], joined(*said[:2]))
 
     def _is_unfinished(self, cell: Cell) -> bool:
