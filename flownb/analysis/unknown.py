@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable
 from functools import cache
 from itertools import chain
-from types import FunctionType
+from types import CodeType, FunctionType
 
 from flownb.analysis.effects import (
     OUTSIDE_READ,
@@ -74,14 +74,15 @@ def _takes_over(module: str) -> bool:
     own = (v for v in vars(sys.modules[module]).values() if isinstance(v, DEFINITIONS))
     own = (each for each in own if each.__module__ == module)
     members = (m for each in own for m in [each, *vars(each).values()] if type(m) is FunctionType)
-    for code in (getattr(inspect.unwrap(m), "__code__", m.__code__) for m in members):
-        steps = dis.get_instructions(code) if "stdout" in code.co_names else ()
-        stores = "sys" in code.co_names and ("STORE_ATTR", "stdout") in (
-            (step.opname, step.argval) for step in steps
-        )
-        if stores or not {"chdir", "redirect_stdout"}.isdisjoint(code.co_names):
-            return True
-    return False
+    return any(_swaps(getattr(inspect.unwrap(m), "__code__", m.__code__)) for m in members)
+
+
+def _swaps(code: CodeType) -> bool:
+    names = set(code.co_names)
+    if names & {"chdir", "redirect_stdout"}:
+        return True
+    steps = dis.get_instructions(code) if names >= {"sys", "stdout"} else ()
+    return any(step.opname == "STORE_ATTR" and step.argval == "stdout" for step in steps)
 
 
 def may_change(dotted: str, argument: ValueInfo) -> bool:

@@ -57,6 +57,11 @@ class Dependency:
         return self.reason.code is Code.GIVES
 
     @property
+    def goes_without_saying(self) -> bool:
+        """A cell that runs alone says so with its lane."""
+        return self.is_obvious or self.reason.code is Code.THIS_RUNS_ALONE
+
+    @property
     def matters(self) -> bool:
         """Whether a run needs the other cell, as opposed to minding it if it is there."""
         return self.need is not Need.ORDER or not self.cell.is_fresh

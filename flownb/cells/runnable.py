@@ -405,8 +405,7 @@ class CellRunnable(Splittable):
             for resource, version in result.outputs.items()
             if resource.is_variable and version.info.kind != "module"
             if (result.trace.snapshot and unknown_among(version.info.libraries))
-            or (resource in held and version.info.kind == "object")
-            or (PATCHED in result.outputs and version.info.kind == "object")
+            or (version.info.kind == "object" and (resource in held or PATCHED in result.outputs))
         ]
 
     def _attach(self, result: Result, entry: CacheEntry) -> None:

@@ -79,8 +79,7 @@ class Sequencer:
                 return self.end(cell, ended, Code.BLOCKED_BY(other.label, state, edge.reason))
         if not ahead:
             return self._wait_for_givers(cell)
-        news = (e for e in ahead if e.reason.code is not Code.THIS_RUNS_ALONE)  # it says so itself
-        said = [edge.sentence() for edge in news if edge.cell.name and not edge.is_obvious]
+        said = [e.sentence() for e in ahead if e.cell.name and not e.goes_without_saying]
         return self.wait(cell, [edge.cell for edge in ahead], joined(*said[:2]))
 
     def _is_unfinished(self, cell: Cell) -> bool:

@@ -202,7 +202,7 @@ def _is_import(name: str, giver: Cell | None, cell: Cell, notebook: Notebook) ->
 def _waits(cell: Cell, notebook: Notebook) -> list[str]:
     def is_worth_saying(edge: Dependency) -> bool:
         if not edge.caution:
-            return not edge.is_obvious and edge.reason.code is not Code.THIS_RUNS_ALONE
+            return not edge.goes_without_saying
         # Until a value exists, nearly any method may change it, and nearly all turn out not to.
         name = edge.carries[0].name
         return not (
