@@ -105,9 +105,9 @@ def main():
         row(f"{lane}, {shape}, memory", large, "10,000 tasks", small, within=12, show=megabytes)
 
     heading("Import, in a new interpreter")
-    imports = [[sys.executable, "-c", f"import {name}"] for name in ("flownb", "dask")]
+    imports = [[sys.executable, "-c", line] for line in ("from flownb import Flow", "import dask")]
     ours, theirs = best_of(*(partial(subprocess.check_call, c) for c in imports), rounds=10)
-    row("import flownb", ours, "import dask", theirs, faster=1)
+    row("from flownb import Flow", ours, "import dask", theirs, faster=1)
 
 
 if __name__ == "__main__":

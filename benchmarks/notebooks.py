@@ -5,7 +5,8 @@
 times every notebook in the folder, each in a copy of its own folder: a first run, an unchanged one
 in a new kernel, and one after an edit to a late cell. It also compares their outputs. Without a
 folder, it runs the made-up notebooks below. Kernels are started before the clock is, but loading
-flownb counts. Both sides are sent all their requests at once, as Run All sends them.
+flownb counts. Both sides are sent all their requests at once, as Run All sends them. Each
+side's time is the better of two runs, but for the edited one.
 """
 
 import asyncio
@@ -122,15 +123,16 @@ def cells_of(path):
     return [cell.source for cell in cells if cell.cell_type == "code" and cell.source.strip()]
 
 
-def measure(path, kinds):
-    """Run a notebook in a copy of its folder, once for each of `kinds`."""
-    cells = cells_of(path)
+def measure(path, kinds, seed):
+    """Run a notebook in a copy of its folder, once for each of `kinds`, with hash seeds in turn."""
+    cells, runs = cells_of(path), []
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(path.parent, folder, dirs_exist_ok=True)
-        return [
-            run(edited(cells) if "edited" in kind else cells, folder, plain="plain" in kind)
-            for kind in kinds
-        ]
+        for place, kind in enumerate(kinds):
+            os.environ["PYTHONHASHSEED"] = str(seed + place)
+            texts = edited(cells) if "edited" in kind else cells
+            runs.append(run(texts, folder, plain="plain" in kind))
+    return runs
 
 
 def differing(plain, again, runs):
@@ -139,10 +141,10 @@ def differing(plain, again, runs):
     return [n + 1 for n in steady if any(r.outputs[n] != plain.outputs[n] for r in runs)]
 
 
-def report(name, plain, again, *runs):
-    best = min(plain.seconds, again.seconds)
+def report(name, plain, again, ours):
+    best, wrong = min(plain.seconds, again.seconds), differing(plain, again, ours)
+    runs = [min(ours[kind::3], key=lambda each: each.seconds) for kind in range(3)]
     ratios = "".join(f"{duration(r.seconds):>10}{best / r.seconds:6.2f}" for r in runs)
-    wrong = differing(plain, again, runs)
     remark = "  snapshot" * runs[0].has_snapshot + f"  DIFFERS in cells {wrong}" * bool(wrong)
     print(f"{name[:44]:44}{duration(best):>10}{ratios}{remark}", flush=True)
     return best, *runs, wrong
@@ -152,8 +154,14 @@ def folder_of_notebooks(folder):
     print(f"{'':44}{'plain':>10}{'first':>16}{'unchanged':>16}{'edited':>16}")
     results = []
     for path in sorted(Path(folder).glob("**/[!.]*.ipynb")):
-        plain = measure(path, ["plain"]) + measure(path, ["plain, edited"])
-        results.append(report(path.stem, *plain, *measure(path, ["first", "again", "edited"])))
+        # A search through a set can take ten times as long in another order, so both sides start
+        # from the same seeds. A later kernel gets a new one, as it would in use.
+        plain = measure(path, ["plain"], 10) + measure(path, ["plain, edited"], 20)
+        ours = measure(path, ["first", "again", "edited"], 10)
+        ours += measure(path, ["first", "again"], 20)
+        results.append(report(path.stem, *plain, ours))
+    if not results:
+        sys.exit(f"There is no notebook in {folder}.")
     sum_up(results)
 
 

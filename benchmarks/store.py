@@ -47,10 +47,10 @@ FRAME_STEPS = (load, second, third, fourth, fifth)
 
 
 def flownb_chain(folder):
-    import flownb
+    from flownb import Flow
 
     def run():
-        flow = flownb.Flow("chain", store=folder)
+        flow = Flow("chain", store=folder)
         for n in range(TASKS):
             flow.task(step, name=f"t{n}", needs=[f"t{n - 1}" if n else "start"])
         assert flow.run(params={"start": 0})[f"t{TASKS - 1}"] == TASKS
@@ -71,10 +71,10 @@ def joblib_chain(folder):
 
 
 def flownb_partial_chain(folder):
-    import flownb
+    from flownb import Flow
 
     def run():
-        flow = flownb.Flow("chain", store=folder)
+        flow = Flow("chain", store=folder)
         for n in range(TASKS):
             flow.task(partial(add, amount=n), name=f"t{n}", needs=[f"t{n - 1}" if n else "start"])
         assert flow.run(params={"start": 0})[f"t{TASKS - 1}"] == sum(range(TASKS))
@@ -95,10 +95,10 @@ def joblib_partial_chain(folder):
 
 
 def flownb_frames(folder):
-    import flownb
+    from flownb import Flow
 
     def run():
-        flow = flownb.Flow("frames", store=folder)
+        flow = Flow("frames", store=folder)
         for function in FRAME_STEPS:
             flow.task(function)
         return flow.run()["fifth"]
@@ -136,17 +136,17 @@ def hamilton_frames(folder):
 
 
 def flownb_items(folder, count):
-    import flownb
+    from flownb import Flow
 
-    flow = flownb.Flow("items", store=folder)
+    flow = Flow("items", store=folder)
     flow.task(step, each="numbers")
     return lambda: flow.run(params={"numbers": range(int(count))})["step"]
 
 
 def flownb_long_chain(folder):
-    import flownb
+    from flownb import Flow
 
-    flow = flownb.Flow("long", store=folder)
+    flow = Flow("long", store=folder)
     flow.task(load, name="t0")
     for n in range(1, 20):
         flow.task(second, name=f"t{n}", needs=[f"t{n - 1}"])

@@ -8,20 +8,21 @@ from flownb.engine.collector import sparing_imports as _sparing_imports
 with _sparing_imports():
     from flownb.engine.context import attempt, stop_requested
     from flownb.engine.errors import FlowError
-    from flownb.flow.flow import Flow
-    from flownb.flow.loading import load
-    from flownb.flow.run import Displayable, Run, RunFailed, RunStopped
-    from flownb.flow.sweep import Sweep as _Sweep
-    from flownb.flow.waits import bookmark, uses
+    from flownb.flow.displayable import Displayable as _Displayable
+    from flownb.tracing import files as _files
     from flownb.tracing import output as _output
     from flownb.tracing import patches as _patches
     from flownb.values.fingerprint import register_fingerprint
     from flownb.values.libraries import trust_library
 
 if TYPE_CHECKING:
+    from flownb.flow.flow import Flow
     from flownb.flow.launch import run, start
+    from flownb.flow.loading import load
+    from flownb.flow.run import Run, RunFailed, RunStopped
     from flownb.flow.targets import LocalFileTarget, Target, Task
     from flownb.flow.trees import Parallel, Sequence, step
+    from flownb.flow.waits import bookmark, uses
     from flownb.ipython.extension import (
         current_flow,
         load_ipython_extension,
@@ -70,8 +71,16 @@ __all__ = [
     "what_if",
 ]
 
-# Loaded on first use, so that `import flownb` costs no pandas, IPython or widget code.
+# Loaded on first use, so that `import flownb` costs no pandas, IPython or widget code, and
+# a notebook whose cells are all reused does not wait for the engine.
 _LAZY = {
+    "Flow": "flownb.flow.flow",
+    "load": "flownb.flow.loading",
+    "Run": "flownb.flow.run",
+    "RunFailed": "flownb.flow.run",
+    "RunStopped": "flownb.flow.run",
+    "bookmark": "flownb.flow.waits",
+    "uses": "flownb.flow.waits",
     "BusinessError": "flownb.queue.errors",
     "LeaseLost": "flownb.queue.errors",
     "Queue": "flownb.queue.queue",
@@ -92,6 +101,7 @@ _LAZY = {
     "load_ipython_extension": "flownb.ipython.extension",
     "unload_ipython_extension": "flownb.ipython.extension",
 }
+_VIEWS = {"flownb.queue.queue": "control_room", "flownb.flow.sweep": "sweep"}
 
 
 def __getattr__(name: str) -> Any:
@@ -107,10 +117,14 @@ def __dir__() -> list[str]:
 
 
 def _view(subject: object) -> None:
-    of_a_queue = any(kind.__module__ == "flownb.queue.queue" for kind in type(subject).__mro__)
-    view = "control_room" if of_a_queue else "sweep" if isinstance(subject, _Sweep) else "display"
+    homes = (kind.__module__ for kind in type(subject).__mro__)
+    view = next((_VIEWS[home] for home in homes if home in _VIEWS), "display")
     import_module(f"flownb.views.{view}").display(subject)
 
 
-Displayable.viewer = _view
+def _state_of_load(how: str, path: str) -> str:
+    return str(import_module("flownb.flow.loading").state_of(how, path))
+
+
+_Displayable.viewer, _files.other_states[_files.LOAD] = _view, _state_of_load
 _patches.notice_passwords(getattr(_output.shell(), "kernel", None))

@@ -13,7 +13,10 @@ from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PRELOADED = ["pandas", "pytest", "tests.notebook", "flownb.ipython.extension"]
+PRELOADED = ["pandas", "psutil", "tests.proof.test_cases", "tests.proof.test_every_cell"]
+PRELOADED += [f"IPython.core.{name}" for name in ("application", "completerlib", "oinspect")]
+PRELOADED += [f"flownb.{name}" for name in ("cells.flow", "cells.plain", "flow.stop_file")]
+PRELOADED += [f"flownb.ipython.{name}" for name in ("extension", "request_runner", "status_lines")]
 PRELOADED += [f"flownb.views.{name}" for name in ("dashboard", "display", "status")]
 
 

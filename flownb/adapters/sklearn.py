@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from flownb.adapters.base import Adapter
+from flownb.engine.collector import sparing_imports
 from flownb.engine.context import observer
 
 
@@ -43,7 +44,8 @@ class Sklearn(Adapter):
         # A cell may set the number of threads before it imports NumPy.
         if self._is_watching or "numpy" not in sys.modules:
             return
-        watching = self._watching(import_module(_HOMES[0]).check_random_state)
+        with sparing_imports():
+            watching = self._watching(import_module(_HOMES[0]).check_random_state)
         for module in filter(None, map(sys.modules.get, [*_HOMES, *_WASTES])):
             module.check_random_state = watching  # type: ignore[attr-defined]
         self._is_watching = True

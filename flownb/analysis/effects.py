@@ -62,6 +62,7 @@ class Prediction:
     asks: str = ""  # a call whose answer depends on all that has happened before
     opaque: str = ""  # the name that keeps it from being analysed
     snapshot: Reason | None = None
+    only_calls_time: bool = True  # so that, after `from time import time`, each reading is seen
     plots: bool = False
     pickles: bool = False
     runs_sql: bool = False  # in which a library finds frames by their variables' names
@@ -171,7 +172,7 @@ SEEDS_ITSELF = _words(
     "default_rng RandomState Random SeedSequence PCG64 MT19937 Philox SFC64 Sobol Halton "
     "LatinHypercube"
 )
-ELSEWHERE = re.compile(r"joblib.*\.(Parallel|Memory)|concurrent.*\.ProcessPoolExecutor")
+ELSEWHERE = re.compile(r"joblib.*\.Memory|concurrent.*\.ProcessPoolExecutor")
 RUNS_A_PROGRAM = re.compile(r"subprocess\.\w+|(os|posix)\.(system|popen)")
 ON_THE_WEB = re.compile(r"urllib\.request\.\w+|http\.client\.\w+")
 MAY_SAMPLE = re.compile(

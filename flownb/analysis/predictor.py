@@ -257,6 +257,8 @@ class _Predictor:
                 reads = summary.mentions - {*summary.derives, *summary.parameters, *scope.closure}
             for name in reads:
                 self.meet(self._global(name, scope), summary.attributes.get(name, _WHOLE))
+            if "time" in reads or "time" in summary.mentions:
+                self.prediction.only_calls_time &= scope.has_source and not summary.hands_on_time
             for name, imported in summary.imports.items():
                 self._import(_absolute(imported, space), summary.attributes.get(name, ()))
             for imported in summary.dynamic_imports:
@@ -311,7 +313,8 @@ class _Predictor:
         if callee is not None:
             found = self.scope_of(getattr(callee, "__wrapped__", callee), None)
             return _Site(found or _Scope(Summary(), None, has_source=False))
-        roots = {link.root for links in call.arguments.values() for link in links}
+        given = (link for links in call.arguments.values() for link in links)
+        roots = {link.root for link in given if link.relation < MADE}  # `f(x)` is not `f`
         values = (self._global(n, scope).info.value for n in roots if self._is_global(n, scope))
         callbacks = (self.scope_of(value, None) for value in values)
         return _Site(dotted=dotted, callbacks=list(filter(None, callbacks)))

@@ -29,6 +29,7 @@ _UNSTEADY = re.compile(
     r"(^|\.)(now|today|utcnow|uuid[1467]|time\.time(_ns)?|random\.(?!seed)[a-z_]+)$"
 )
 _CLOCKS = frozenset({"time", "time_ns"})
+_TIMERS = re.compile(r"(time|perf_counter|monotonic|process_time)(_ns)?|default_timer")
 _READER = re.compile(r"(read|scan)_\w+")
 _GIVES_PART = frozenset(
     "get pop popitem popleft setdefault reshape ravel view transpose squeeze swapaxes".split()
@@ -96,7 +97,9 @@ class Summary:
     stored_into: set[tuple[str, ...]] = field(default_factory=set)  # ("a", "b") for `a.b[k] = …`
     stored_through: set[tuple[str, ...]] = field(default_factory=set)  # for `a.b().c = …`
     decorators: set[tuple[str, ...]] = field(default_factory=set)
+    entered: list[Call] = field(default_factory=list)  # by a `with`
     clock_uses: int = 0  # of `time.time()`, other than to subtract one reading from another
+    readings: set[str] = field(default_factory=set)  # the names that it gives a timer's reading
     body: Sequence[ast.AST] = ()
 
     @property
@@ -128,11 +131,19 @@ class Summary:
                 todo += ast.iter_child_nodes(node)
         return found
 
+    @cached_property
+    def hands_on_time(self) -> bool:
+        """Whether it does anything with the name `time` other than call it."""
+        nodes = [node for part in self.body for node in ast.walk(part)]
+        called = {node.func for node in nodes if isinstance(node, ast.Call)}
+        return any(getattr(node, "id", "") == "time" and node not in called for node in nodes)
+
 
 def summarize(body: Sequence[ast.AST], parameters: Iterable[str] = ()) -> Summary:
     visitor = _Summarizer(Summary(tuple(parameters), body=body))
     for node in body:
         visitor.visit(node)
+    visitor.summary.clock_uses += len(visitor.clocks - visitor.subtracted)
     return visitor.summary
 
 
@@ -172,6 +183,12 @@ def _functions_in(source: str) -> _Functions:
         return {}
 
 
+def _reads_timer(node: ast.expr | None) -> bool:
+    if not isinstance(node, ast.Call) or node.args:
+        return False
+    return any(map(_TIMERS.fullmatch, _chain(node.func)[-1:]))
+
+
 def _part(links: Links) -> Links:
     return frozenset(
         Link(r, rel, depth - 1) if depth else Link(r, max(rel, PART)) for r, rel, depth in links
@@ -192,7 +209,8 @@ class _Summarizer(ast.NodeVisitor):
     def __init__(self, summary: Summary) -> None:
         self.summary = summary
         self._texts: dict[str, Template] = {}
-        self._clocks: set[str] = set()  # the names that hold a reading of the clock
+        self.clocks: set[str] = set()  # the names that hold a reading of the clock
+        self.subtracted: set[str] = set()
         self._maybe = 0
         self._discarded: ast.AST | None = None
         self._called: ast.AST | None = None
@@ -208,13 +226,14 @@ class _Summarizer(ast.NodeVisitor):
         if isinstance(node, ast.BinOp):
             if isinstance(node.op, ast.Sub) and all(map(self._is_clock, (node.left, node.right))):
                 self.summary.clock_uses -= 2
+                self.subtracted.update(getattr(n, "id", "") for n in (node.left, node.right))
             return _copied(links)
         return links if isinstance(node, ast.IfExp | ast.BoolOp | ast.Await) else NONE
 
     def _is_clock(self, node: ast.expr | None) -> bool:
         if isinstance(node, ast.Call):
             return not _CLOCKS.isdisjoint(_chain(node.func)[-1:])
-        return getattr(node, "id", None) in self._clocks
+        return getattr(node, "id", None) in self.clocks
 
     def visit_Compare(self, node: ast.Compare) -> Links:
         operands = [node.left, *node.comparators]
@@ -238,7 +257,7 @@ class _Summarizer(ast.NodeVisitor):
 
     def visit_Name(self, node: ast.Name) -> Links:
         self.summary.mentions.add(node.id)
-        self.summary.clock_uses += node.id in self._clocks
+        self.summary.clock_uses += node.id in self.clocks
         self._handed_on(node)
         return self.summary.derives.get(node.id, frozenset({Link(node.id)}))
 
@@ -273,8 +292,10 @@ class _Summarizer(ast.NodeVisitor):
         if isinstance(target, ast.Name):
             text = template(value, self._texts)
             if self._is_clock(value):
-                self._clocks.add(target.id)
+                self.clocks.add(target.id)
                 self.summary.clock_uses -= 1
+            if _reads_timer(value):
+                self.summary.readings.add(target.id)
             if self._maybe:
                 links |= self.summary.derives.get(target.id, {Link(target.id)})
                 text = text if self._texts.get(target.id, text) == text else template(None, {})
@@ -347,6 +368,8 @@ class _Summarizer(ast.NodeVisitor):
 
     def visit_withitem(self, node: ast.withitem) -> Links:
         links = self.visit(node.context_expr)
+        if isinstance(node.context_expr, ast.Call):
+            self.summary.entered += self.summary.calls[-1:]
         if node.optional_vars:
             self._assign(node.optional_vars, links, node.context_expr)
         return NONE
@@ -454,7 +477,7 @@ class _Summarizer(ast.NodeVisitor):
             self.summary.quoted.update(IDENTIFIER.findall(ast.unparse(given[0])))
         self.summary.calls.append(Call(_chain(func), name, receiver, arguments, texts, discarded))
         made = frozenset(Link(k.root, MADE if k.relation < MADE else DERIVED) for k in receiver)
-        subject = (receiver if is_method else NONE) | passed
+        subject = (receiver if is_method and name != "choice" else NONE) | passed
         if name in _GIVES_COPY:
             return _copied(subject)
         if name in _GIVES_PART or name in _GIVES_ELEMENT:

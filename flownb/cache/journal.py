@@ -46,6 +46,9 @@ class Journal:
         self.redone: dict[str, float] = dict(
             store.sql(f"select task, since from redone {mine}", *self._id)
         )
+        if resume and not self._found:
+            others = store.sql("select 1 from unfinished where flow = ? limit 1", flow)
+            self.note = Code.NOTHING_TO_RESUME() if others else None
         for since, left_at, tasks, whole, ran, failures in self._found:
             when = datetime.fromtimestamp(left_at)
             is_todays = when.date() == datetime.fromtimestamp(now).date()

@@ -362,7 +362,9 @@ class CellAttempt(InputGuard):
         detached = {copy.resource for copy in self.notebook.index.detached(mutated, cell)}
         written, released = self.consume(mutated)
         ordered = {r for r in moved if self.state.inputs[r] or not r.is_generator}
-        if cell.seen_mutating or mutated or moved or self.prediction.alone:
+        is_foreseen = self.prediction.mutates.issuperset([*mutated, *ordered])
+        is_foreseen &= all(resource.is_generator for resource in moved)
+        if cell.seen_mutating or not is_foreseen or self.prediction.alone:
             cell.prediction = None
         if self.in_order:  # nothing is forgotten, so that no change is a surprise twice
             cell.seen_mutating |= mutated | ordered

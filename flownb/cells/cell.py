@@ -4,19 +4,20 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from flownb.analysis.effects import Prediction
 from flownb.cache.keys import hashed_name
 from flownb.cells.source import Source
 from flownb.engine.access import Kind, Resource, variable
 from flownb.engine.events import Output
 from flownb.engine.reasons import Reason
-from flownb.flow.functions import NO_OPTIONS
-from flownb.flow.options import Options
+from flownb.flow.options import NO_OPTIONS, Options
 from flownb.flow.version import Lost, Version
 from flownb.tracing.trace import Trace
 from flownb.values.digests import digest_of
+
+if TYPE_CHECKING:
+    from flownb.cells.cell_prediction import CellPrediction
 
 NO_ID = "\1"
 """Starts the id that a cell is given if the front end sends none."""
@@ -66,26 +67,6 @@ class Each:
 
     target: Source  # assigns the item to the target
     collection: Source
-
-
-@dataclass
-class CellPrediction(Prediction):
-    """All that a cell may read, write and touch, as judged from its place in the notebook."""
-
-    inputs: dict[Resource, None] = field(default_factory=dict)  # its variables, in a steady order
-    item_inputs: set[Resource] = field(default_factory=set)  # those of an `--each` cell's body
-    outputs: set[Resource] = field(default_factory=set)  # of which it may leave a new version
-    mutates: set[Resource] = field(default_factory=set)  # variables and process state, in place
-    tracked: set[Resource] = field(default_factory=set)  # its log and caches, if they matter
-    frees: set[Resource] = field(default_factory=set)  # objects whose end other code notices
-    namespace: set[str] = field(default_factory=set)  # must be in the real one while it runs
-    consulted: set[Resource] = field(default_factory=set)  # the prediction rests on their values
-    open_files: set[str] = field(default_factory=set)  # that it may write through an input
-    alone: Reason | None = None  # why nothing may overlap it
-    sees_all: bool = False  # it may use any name at all
-    acts_unseen: bool = False  # through an unknown library, on any file or argument
-    only_binds: bool = False  # it can affect other cells through names alone
-    private: bool = False  # it can run with a namespace of its own
 
 
 @dataclass(slots=True, eq=False)
@@ -180,7 +161,7 @@ class Cell:
     reason: str = ""  # why it is stale, or how it failed
     result: Result | None = None
     failure: Result | None = None  # what its failed attempt read
-    prediction: CellPrediction | None = None
+    prediction: "CellPrediction | None" = None
     seen_mutating: set[Resource] = field(default_factory=set)  # though no source shows it
     seen_in_sql: set[str] = field(default_factory=set)  # the same, of the frames that it reads
     follows: dict["Cell", Reason] = field(default_factory=dict)  # order found at run time

@@ -137,10 +137,10 @@ def _through_unseen_files(
 
 def _only_bind(cells: list[Cell], notebook: Notebook) -> bool:
     # Every cell asks this of all above it, so the loops are kept out of Python.
-    for cell in filterfalse(_PREDICTION, cells):
-        if not predict(cell, notebook).only_binds:
-            return False
-    return all(map(_ONLY_BINDS, cells))
+    unpredicted = filterfalse(_PREDICTION, cells)
+    return all(map(_ONLY_BINDS, filter(_PREDICTION, cells))) and all(
+        predict(cell, notebook).only_binds for cell in unpredicted
+    )
 
 
 def needed(

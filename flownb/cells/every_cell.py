@@ -1,5 +1,6 @@
 """Every-cell: a cell that has no `%%task` line is a task all the same."""
 
+import ast
 import re
 from collections.abc import Container
 
@@ -7,12 +8,13 @@ from flownb.cells import declarations
 from flownb.cells.cell import Cell
 from flownb.cells.notebook import Notebook
 from flownb.cells.source import Source
-from flownb.flow.functions import NO_OPTIONS
+from flownb.flow.options import NO_OPTIONS
+from flownb.tracing.output import shell
 
 SWITCH = re.compile(r"(?m)^[ \t]*%flow[ \t]+every-cell[ \t]+(on|off)\b")
 # Output that a task's log cannot hold, and what only the kernel's own execution provides.
 _STAYS_PLAIN = re.compile(
-    r"get_ipython|__future__|\bflownb\.(?!load\()|from flownb|\bsignal\.(signal|alarm|setitimer)\b"
+    r"get_ipython|\bflownb\.(?!load\()|from flownb|\bsignal\.(signal|alarm|setitimer)\b"
     r"|\bwidgets\.[A-Z]|os\.system|subprocess\.(?!check_output)(?!.*(capture_output|PIPE))"
 )
 
@@ -37,3 +39,5 @@ def declare(notebook: Notebook, cell: Cell, source: Source, reserved: Container[
             name += "'"
     declarations.declare_task(notebook, cell, name, source, NO_OPTIONS)
     cell.every_cell = cell.is_implicit = True
+    if futures := source.futures:  # the shell's compiler remembers them, for the cells below
+        shell().compile(ast.Module([*futures], []), source.filename, "exec")

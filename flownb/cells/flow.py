@@ -6,6 +6,7 @@ from typing import Any
 
 from flownb.cells import declarations, parameters
 from flownb.cells.cell import Section
+from flownb.cells.function_cells import declare_function
 from flownb.cells.notebook import Notebook
 from flownb.cells.run_state import Goal
 from flownb.cells.sweep import CellSweep
@@ -37,7 +38,7 @@ class CellFlow(Flow):
             with self.notebook.lock:
                 running, work = current.get(), CellWork.active_in(self.notebook)
                 host = work.nodes.cells.get(running.task) if running and work else None
-                declarations.declare_function(self.notebook, host or self.notebook.executing, task)
+                declare_function(self.notebook, host or self.notebook.executing, task)
         return result
 
     def start(self, *tasks: object, **options: Any) -> Run:

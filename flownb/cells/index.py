@@ -24,6 +24,7 @@ class VersionIndex:
         self._file_writers: dict[Resource, list[Cell]] = {}
         self._binders: dict[str, list[Cell]] = {}  # by their source
         self._caching: set[Cell] = set()  # the cells that define a cached function
+        self._readings: set[str] = set()  # the variables that cells give a timer's reading
         self._bases: set[str] = set()  # the variables from which cells derive classes
         self.inspects = False  # some cell asks a definition for its subclasses or its source
         self.logs: set[str] = set()  # the files that cells are to log to
@@ -50,6 +51,8 @@ class VersionIndex:
         if cell.source.cached:
             self._caching.add(cell)
         todo = [*cell.source.summary.compared, *self.compared.intersection(cell.bound_names)]
+        self._readings |= cell.source.summary.readings
+        todo += self._readings & {*cell.source.names.reads, *cell.source.names.nested}
         self.measured |= cell.source.summary.measured
         self.sees_freeing |= cell.source.sees_freeing
         self._bases.update(cell.source.bases)

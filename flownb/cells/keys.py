@@ -12,7 +12,8 @@ from flownb.analysis.fields import Fields, fields_read
 from flownb.cache.keys import Key, Part, part_for
 from flownb.cache.portable import PortableKey, may_differ
 from flownb.cells import imports
-from flownb.cells.cell import Cell, CellPrediction, CellVersion, Result
+from flownb.cells.cell import Cell, CellVersion, Result
+from flownb.cells.cell_prediction import CellPrediction
 from flownb.cells.index import family_above
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
@@ -47,7 +48,8 @@ def key_of(cell: Cell, notebook: Notebook, unknown: Collection[Resource] = ()) -
         definition = info.value if info.kind == "definition" else None
         if "set" in info.traits and not prediction.sees_all:
             digest = _unordered_digest(version, cell, prediction) or digest
-        found = Fingerprint(digest, definitions, [], info.libraries, info.traits)
+        traits = {} if _is_judged_clock(version, cell, prediction) else info.traits
+        found = Fingerprint(digest, definitions, [], info.libraries, traits)
         key.add(part_for(resource.name, definition), found, definition)
     if cell.each:
         key.parts[Part.ITEM] = cell.each.target.digest
@@ -92,6 +94,14 @@ def fields_of(name: str, cell: Cell, notebook: Notebook) -> Fields:
         return version.get() if version and version.info.kind == "definition" else None
 
     return fields_read(name, source.body, value_of)
+
+
+def _is_judged_clock(version: CellVersion, cell: Cell, prediction: CellPrediction) -> bool:
+    """Whether it is `time.time`, and the prediction says if the cell does more than time itself."""
+    if version.name != "time" or version.info.value is not time.time or prediction.sees_all:
+        return False
+    unseen = cell.source.summary.quoted | cell.source.names.binds.keys()
+    return prediction.only_calls_time and "time" not in unseen
 
 
 def _unordered_digest(version: CellVersion, cell: Cell, prediction: CellPrediction) -> str | None:

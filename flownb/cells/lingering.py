@@ -27,7 +27,7 @@ def record(
     for function in functions:
         name, is_setter = function.rpartition(".")[2], _is_setter(function, prediction)
         calls = [call for call in cell.source.summary.calls if call.name == name]
-        is_setter &= not (calls and all(_is_on_object(call, cell, notebook) for call in calls))
+        is_setter &= not (calls and all(_is_confined(call, cell, notebook) for call in calls))
         options = frozenset(_options(function, digest, calls))
         resource = Resource(Kind.SETTING, f"{function} {digest}", CALLED)
         was_seen = bool(elsewhere) or not changed.isdisjoint(globals_beside([function]))
@@ -41,10 +41,10 @@ def _is_setter(function: str, prediction: Prediction) -> bool:
     return function in prediction.setters or bool(SETS.match(function.rpartition(".")[2]))
 
 
-def _is_on_object(call: Call, cell: Cell, notebook: Notebook) -> bool:
-    """Whether it sets something in its first argument, as `set_props(model, props)` does."""
+def _is_confined(call: Call, cell: Cell, notebook: Notebook) -> bool:
+    """Whether it holds for a `with` block, or for an object, as in `set_props(model, props)`."""
     kinds = (info_at(link.root, cell, notebook).kind for link in call.arguments.get(0, ()))
-    return 1 in call.arguments and "object" in kinds
+    return call in cell.source.summary.entered or (1 in call.arguments and "object" in kinds)
 
 
 def _options(function: str, digest: str, calls: list[Call]) -> Iterator[object]:

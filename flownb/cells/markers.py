@@ -4,7 +4,7 @@ A stored copy of one is another object. So a marker, and whatever holds it, is n
 a digest that no other execution has: all that reads it runs again with the very same object. A
 cached function is one too, if a cell asks for its `cache_info` or gives it another global.
 So is a base class, if a cell lists `__subclasses__()`, and whatever a cell gives to `getsource`
-or `getsizeof`.
+or `getsizeof`. A timer's reading that another cell uses is stored, but no later run can use it.
 """
 
 import ast
@@ -39,7 +39,9 @@ def missed(result: Result, index: VersionIndex) -> Reason | None:
     for version in result.outputs.values() if index.compared else ():
         if _is_unmarked(version, index) or (version.is_marker and is_retyped):
             return Code.COMPARED_BY_IDENTITY(version.name)
-    return None
+    readings, trace = index.compared & result.cell.source.summary.readings, result.trace
+    stands = result.finished or result.cell.is_kept or trace.snapshot or trace.external
+    return Code.OLD_READING(min(readings)) if readings and not stands else None
 
 
 def _is_unmarked(version: CellVersion, index: VersionIndex) -> bool:

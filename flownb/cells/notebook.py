@@ -6,22 +6,24 @@ import time
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flownb.cells.cell import Cell, CellEvent, CellVersion, Result, Section
 from flownb.cells.index import VersionIndex
 from flownb.cells.namespace import Namespace
 from flownb.cells.page import Page, needs
-from flownb.cells.program import Context
 from flownb.cells.source import Source
 from flownb.engine.access import Resource, variable
 from flownb.engine.errors import FlowError, suggest
 from flownb.flow.version import CHEAP
-from flownb.flow.work import Work
 from flownb.tracing import state
-from flownb.tracing.library_state import Change
 from flownb.tracing.module_globals import InitialGlobals
 from flownb.values.info import kind_of
+
+if TYPE_CHECKING:
+    from flownb.cells.program import Context
+    from flownb.flow.work import Work
+    from flownb.tracing.library_state import Change
 
 
 class LibraryUse(NamedTuple):
@@ -29,7 +31,7 @@ class LibraryUse(NamedTuple):
 
     cell: Cell
     started: float
-    changes: list[Change]
+    changes: list["Change"]
 
 
 class LibraryCall(NamedTuple):

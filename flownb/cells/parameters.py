@@ -59,8 +59,9 @@ def convert(name: str, given: object, default: object) -> Any:
             return type(default)(value)  # type: ignore[call-arg]
     except (ValueError, SyntaxError, KeyError, TypeError, ArithmeticError):
         kind = type(default).__name__
+        hint = f" For fractions, make its default {default}.0." * (kind == "int" and "." in text)
         raise FlowError(
-            f"parameter `{name}` must be of type {kind}, like {default!r}, not {text!r}."
+            f"parameter `{name}` must be of type {kind}, like {default!r}, not {text!r}.{hint}"
         ) from None
     try:
         return ast.literal_eval(text)

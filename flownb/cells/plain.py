@@ -18,7 +18,7 @@ from flownb.cells.dependencies import Dependency, Need, dependencies, needed
 from flownb.cells.input_guard import MAX_HASHED_BY_PLAIN_CELL, InputGuard, is_mutable
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
-from flownb.cells.staleness import has_same_code, outside_effect, stale_reason
+from flownb.cells.staleness import changed_files, has_same_code, outside_effect, stale_reason
 from flownb.cells.work import CellWork
 from flownb.engine.access import QUEUE, Kind, Resource, of_kind, variable
 from flownb.engine.events import SUCCEEDED
@@ -44,6 +44,14 @@ def exposed_part(cell: Cell) -> Cell | None:
         source = source.with_body(source.body[: next(running, None)])
         cell = replace(cell, source=source, prediction=None)
     return cell if source.uses_anything or source.names.binds or cell.name else None
+
+
+def notice_changed_files(cell: Cell, notebook: Notebook) -> None:
+    """Have the tasks that a plain cell rests on checked again, if a file of theirs has changed."""
+    if any(task.result and task.result.trace.reads for task in notebook.tasks):
+        tasks = (other for other in needed([cell], notebook) if other.name and other is not cell)
+        for task in changed_files(notebook, filter(attrgetter("is_fresh"), tasks)):
+            notebook.apply(task, CellEvent.EXECUTED)
 
 
 def to_pull(cell: Cell, notebook: Notebook) -> list[Cell]:

@@ -13,7 +13,8 @@ from flownb.analysis.effects import LOGS, Prediction, is_for_effect
 from flownb.analysis.predictor import Lookup, predict_cell
 from flownb.analysis.summary import IDENTIFIER, PART, RECEIVER
 from flownb.cells import imports, unknown_libraries
-from flownb.cells.cell import Cell, CellPrediction, CellVersion
+from flownb.cells.cell import Cell, CellVersion
+from flownb.cells.cell_prediction import CellPrediction
 from flownb.cells.index import family_above, nearest
 from flownb.cells.notebook import Notebook
 from flownb.engine.access import (
@@ -61,7 +62,12 @@ def info_at(name: str, cell: Cell, notebook: Notebook) -> ValueInfo:
         return info
     if version is None and not cell.name:
         version = notebook.namespace.published.get(name)
-    return UNKNOWN if version is None or version.is_deleted else version.info
+    if version is None or version.is_deleted:
+        return UNKNOWN
+    if not version.is_live and name in version.origin.cell.source.summary.imports:
+        with suppress(Lost):  # only the value tells that it is `random.seed`, say
+            version.get()
+    return version.info
 
 
 def _predicted(cell: Cell, notebook: Notebook) -> CellPrediction:

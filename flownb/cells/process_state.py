@@ -14,7 +14,8 @@ from flownb.adapters import NAMES
 from flownb.analysis.effects import may_set_state
 from flownb.cache.keys import hashed_name
 from flownb.cells import imports, lingering, watched_state
-from flownb.cells.cell import Cell, CellPrediction, CellVersion
+from flownb.cells.cell import Cell, CellVersion
+from flownb.cells.cell_prediction import CellPrediction
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import cache_of, predict
 from flownb.cells.program import enter_context

@@ -17,7 +17,6 @@ from flownb.cache.rules import ReusePolicy
 from flownb.cache.store import open_store
 from flownb.cells.cell import Cell
 from flownb.cells.notebook import Notebook
-from flownb.cells.staleness import stale_reason
 from flownb.flow.version import Lost
 from flownb.values.digests import digest_of
 
@@ -44,8 +43,16 @@ class Replays:
             deferred[cell], self._chain = entry, digest_of(chain, entry.id)
         return entry
 
+    def take(self) -> list[Cell]:
+        """Return the deferred cells, which are now to get their values."""
+        cells = [cell for cell in self.deferred if cell in self._notebook and cell.name]
+        self.deferred.clear()
+        return cells
+
     def record(self) -> None:
         """Store the chains of the cells from the top down to the first that cannot have one."""
+        from flownb.cells.staleness import stale_reason
+
         notebook, chains, cells = self._notebook, {}, self._cells()
         before = self._start(cells[0]) if cells else ""
         for cell in cells if before else ():

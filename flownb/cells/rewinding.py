@@ -41,7 +41,7 @@ def record(attempt: InputGuard, snapshots: dict[str, Snapshot]) -> None:
             uses.clear()  # its record of a connection or a process must stay true
             continue
         with suppress(Exception):
-            if changes := snapshot.changes(attempt.source.summary.defines):
+            if changes := snapshot.changes():
                 uses.append(LibraryUse(attempt.cell, attempt.started, changes))
 
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from flownb.cells.attempt import CellAttempt
 from flownb.cells.cell import Cell
 from flownb.cells.notebook import Notebook
 from flownb.cells.source import Source
-from flownb.flow.run_store import RunStore
+
+if TYPE_CHECKING:
+    from flownb.cells.attempt import CellAttempt
+    from flownb.flow.run_store import RunStore
 
 
 @dataclass
@@ -37,8 +40,8 @@ class RunState:
 
     notebook: Notebook
     goal: Goal
-    store: RunStore | None
-    running: dict[Cell, CellAttempt] = field(default_factory=dict)
-    ran: dict[Cell, CellAttempt] = field(default_factory=dict)  # each cell's last attempt
+    store: "RunStore | None"
+    running: dict[Cell, "CellAttempt"] = field(default_factory=dict)
+    ran: dict[Cell, "CellAttempt"] = field(default_factory=dict)  # each cell's last attempt
     checked: set[Cell] = field(default_factory=set)  # against the world outside, which is done once
     forced: set[Cell] = field(default_factory=set)  # have had their one forced attempt

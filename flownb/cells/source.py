@@ -1,5 +1,7 @@
 """A cell's code: parsed once, analysed, and compiled to run in a namespace of its own."""
 
+import __future__
+
 import ast
 import linecache
 import re
@@ -13,7 +15,7 @@ from flownb.analysis.scopes import Names, inner_globals, names_of
 from flownb.analysis.summary import Summary, summarize
 from flownb.cells import magics
 from flownb.engine.reasons import Code
-from flownb.values.digests import digest_of
+from flownb.values.digests import as_details, digest_of
 
 LAST, ITEM = "__flownb_last__", "__flownb_item__"
 _SCRIPT_MAGICS = {"!", "bash", "cmd", "script", "sh", "sx", "system"}
@@ -49,7 +51,13 @@ class Source:
 
     @cached_property
     def digest(self) -> str:
-        return digest_of([ast.dump(statement) for statement in self.body], self.shows_value)
+        code = digest_of([ast.dump(statement) for statement in self.body], self.shows_value)
+        is_postponed = self.flags & __future__.annotations.compiler_flag and not self.futures
+        return code + as_details("annotations") if is_postponed else code
+
+    @property
+    def futures(self) -> list[ast.stmt]:
+        return [s for s in self.body if getattr(s, "module", "") == "__future__"]
 
     @cached_property
     def shows_value(self) -> bool:
@@ -115,14 +123,6 @@ class Source:
             for statement in self.body
         )
 
-    @property
-    def loads_libraries(self) -> bool:
-        """Whether importing what is not yet loaded is most of what it does."""
-        imports = [s for s in self.body if isinstance(s, ast.Import | ast.ImportFrom)]
-        is_brief = not any(isinstance(s, ast.For | ast.While | ast.With) for s in self.body)
-        is_new = not sys.modules.keys() >= {*self.summary.modules}
-        return is_new and is_brief and 3 * len(imports) >= len(self.body)
-
     @cached_property
     def bases(self) -> list[str]:
         """The variables above from which its classes derive."""
@@ -183,12 +183,9 @@ class Source:
         """Compile it with the `shared` names as globals, and its last value left in `LAST`."""
         key = frozenset(shared)
         if key not in self._compiled:
-            body = _keeping_last(self._inlined)
+            body = list(map(_sparing_import, _keeping_last(self._inlined)))
             if key:
-                futures = sum(
-                    getattr(statement, "module", "") == "__future__" for statement in body
-                )
-                body.insert(futures, ast.Global(sorted(key)))
+                body.insert(len(self.futures), ast.Global(sorted(key)))
             module = ast.fix_missing_locations(ast.Module(body, []))
             flags = self.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
             self._compiled[key] = compile(module, self.filename, "exec", flags, dont_inherit=True)
@@ -212,6 +209,28 @@ class Source:
         source = self.with_body([*self._untimed[:-1], ast.copy_location(keep, last), *added[1:]])
         del source.names.binds[LAST]
         return source
+
+
+def _sparing_import(statement: ast.stmt) -> ast.stmt:
+    """Keep the garbage collector out of a statement that has a library to load."""
+    match statement:
+        case ast.Import(names):
+            modules = {name.name for name in names}
+        case ast.ImportFrom(str(module)) if module != "__future__":
+            modules = {module}
+        case ast.Expr(
+            ast.Call(ast.Attribute(attr="run_line_magic"), [ast.Constant("matplotlib"), _])
+        ):
+            modules = {"matplotlib.pyplot"}
+        case _:
+            return statement
+    if sys.modules.keys() >= modules:
+        return statement
+    call = "__import__('flownb.tracing.tracer').tracing.tracer.loading_library()"
+    sparing = ast.parse(call, mode="eval").body
+    for node in ast.walk(sparing):
+        ast.copy_location(node, statement)
+    return ast.copy_location(ast.With([ast.withitem(sparing)], [statement]), statement)
 
 
 def _keeping_last(body: list[ast.stmt]) -> list[ast.stmt]:

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from flownb.cells import markers
 from flownb.cells.cell import Cell, Result
@@ -140,9 +140,10 @@ def rewritten_by_library(result: Result, notebook: Notebook) -> Reason | None:
     return None
 
 
-def changed_files(notebook: Notebook) -> dict[Cell, Reason]:
+def changed_files(notebook: Notebook, among: Iterable[Cell] | None = None) -> dict[Cell, Reason]:
     """Return the results that have read a file which is different now."""
-    readers = ((c, c.result) for c in notebook.cells if c.result and c.result.trace.reads)
+    cells = notebook.cells if among is None else among
+    readers = ((c, c.result) for c in cells if c.result and c.result.trace.reads)
     reasons = ((c, r.trace.changed_file(LeftByLowerCell(c, notebook.index))) for c, r in readers)
     return {cell: reason for cell, reason in reasons if reason}
 
@@ -195,10 +196,11 @@ def outside_effect(cell: Cell, notebook: Notebook) -> Reason | None:
     prediction = predict(cell, notebook)
     unknown = {Resource(Kind.SERVICE, n) for n in libraries.unknown_among(prediction.libraries)}
     harmless = ((unknown | {DATABASE}) - prediction.acts_on) | ({DATABASE} if in_memory else set())
-    if cell.result.finished:
+    ran_here = cell.result.created >= notebook.created  # it may since have come from the store
+    if ran_here:
         harmless |= _in_process(cell, notebook)
     services = [service for service in prediction.services if service not in harmless]
-    is_presumed = in_memory or (unknown and cell.result.finished)
+    is_presumed = in_memory or (unknown and ran_here)
     external = None if is_presumed and not (trace.was_seen_outside or services) else trace.external
     return external or (Code.USES(services[0].name) if services else None)
 

@@ -7,7 +7,8 @@ from flownb.analysis.effects import HARMLESS, OUTSIDE_READ, Prediction
 from flownb.analysis.predictor import Lookup
 from flownb.analysis.summary import IDENTIFIER
 from flownb.analysis.unknown import add_listed_files, finishes_a_file, takes_over
-from flownb.cells.cell import Cell, CellPrediction
+from flownb.cells.cell import Cell
+from flownb.cells.cell_prediction import CellPrediction
 from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
 from flownb.engine.access import NUMPY_RANDOM, Kind, Resource, file, variable

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from flownb.cache.cache import Stale
 from flownb.cache.history import Outcome
-from flownb.cells import lingering, process_state, rewinding
+from flownb.cells import process_state, rewinding
 from flownb.cells.admission import Admission
 from flownb.cells.attempt import CellAttempt, StartOver, pins_of
 from flownb.cells.barrier import WriteBarrier
@@ -22,26 +22,22 @@ from flownb.cells.keys import modules_key
 from flownb.cells.nodes import Nodes
 from flownb.cells.notebook import Notebook
 from flownb.cells.outcome import outcome_of
+from flownb.cells.preconditions import Preconditions
 from flownb.cells.prediction import predict
-from flownb.cells.refilling import earlier_writers
 from flownb.cells.renaming import is_orphan, take_over_renamed
 from flownb.cells.run_state import Goal, RunState
 from flownb.cells.runnable import CellRunnable, ConflictError
 from flownb.cells.sequencer import Sequencer
 from flownb.cells.source import LAST, Source
 from flownb.cells.staleness import (
-    is_repeatable,
     loose_ends,
-    lost_files,
-    outdated,
-    outside_effect,
-    stayed_in_process,
 )
 from flownb.engine import events as ev
 from flownb.engine.access import Resource, variable
 from flownb.engine.errors import FlowError, TaskError
 from flownb.engine.graph import Node
-from flownb.engine.reasons import Code, Reason, code_of
+from flownb.engine.reasons import Code
+from flownb.engine.scheduler import OPEN
 from flownb.flow.executor import Executor
 from flownb.flow.functions import REMOTE
 from flownb.flow.item_runnable import CachedBatch
@@ -52,7 +48,7 @@ from flownb.flow.run_store import RunStore
 from flownb.flow.version import Lost
 from flownb.flow.work import Verdict, Work
 from flownb.lanes.job import Job
-from flownb.tracing import files, patches
+from flownb.tracing import patches
 from flownb.values.digests import digest_of
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -82,8 +78,8 @@ class CellWork(Work):
         self.state = self.sequencer.state
         self.admission = Admission(self, self.nodes, self.run, self.sequencer)
         self._barrier = WriteBarrier(self.run, self.sequencer)
+        self._preconditions = Preconditions(self.run, self.sequencer)
         self._runnables: dict[Cell, CellRunnable] = {}  # of the cells that are running
-        self._last_writer: dict[str, Cell] = {}  # of each file, in time
         self._shown_results: set[Result] = set()  # whose output is in the log
         self._tidied: set[Cell] = set()  # were run again only to leave things as they should be
         self._edits = notebook.edits
@@ -96,6 +92,9 @@ class CellWork(Work):
     @property
     def goal(self) -> Goal:
         return self.run.goal
+
+    def is_open(self, cell: Cell) -> bool:
+        return self.state(cell) in OPEN
 
     def make_nodes(self) -> Nodes:
         return Nodes(self.notebook, self.flow, self.options.on)
@@ -229,9 +228,8 @@ class CellWork(Work):
         earlier = self.run.ran.get(cell)
         if earlier and (job.number > 1 or earlier.started < cell.executed_at):
             earlier = None  # a retry, or the user's own wish
-        verdict = self._refuse(cell, stale.reason, earlier) or self._restore_outside(
-            cell, stale, earlier
-        )
+        verdict = self._preconditions.refuse(cell, stale.reason, earlier)
+        verdict = verdict or self._preconditions.restore_outside(cell, stale, earlier)
         verdict = verdict or (sequencer.wait_for_all_above(cell) if earlier else None)
         verdict = verdict or self.admission.before_start(runnable)
         return verdict or self._run(runnable, job, thread_settings, in_order=earlier is not None)
@@ -246,46 +244,6 @@ class CellWork(Work):
         end.reason = end.reason if cell.name else ""
         conflict = self._succeeded(cell, before)
         return [conflict, end] if conflict else [end]
-
-    def _refuse(self, cell: Cell, reason: Reason, earlier: CellAttempt | None) -> Verdict:
-        """Return, or raise, why a cell that has to run is not run without the user."""
-        notebook, sequencer = self.notebook, self.sequencer
-        is_failed = cell.state is State.FAILED and cell.failure and self.goal.partial
-        if is_failed and cell.failure and not outdated(cell.failure, notebook):
-            return sequencer.end(cell, "failed", cell.reason)  # only `%flow run` tries again
-        requested = self.goal.requested
-        is_unasked = cell.is_implicit and requested and cell.position < requested.position
-        if (
-            (is_unasked or not cell.name)
-            and cell.result
-            and (effect := outside_effect(cell, notebook))
-        ):
-            return sequencer.ask(
-                cell, Code.ASK_TO_EXECUTE(cell.label, cell.source.first_line, reason, effect)
-            )
-        if call := lingering.in_force(cell, notebook):
-            return sequencer.ask(cell, Code.ASK_TO_RESTART(cell.label, call))
-        if earlier and not (
-            is_repeatable(earlier.trace, cell, notebook.index) or stayed_in_process(earlier)
-        ):
-            raise _out_of_order(earlier, cell.reason if code_of(cell.reason) else reason)
-        return None
-
-    def _restore_outside(self, cell: Cell, stale: Stale, earlier: CellAttempt | None) -> Verdict:
-        if not earlier:
-            for writer in earlier_writers(cell, self.notebook):
-                return self.sequencer.rewind(cell, writer, Code.TABLES_NEEDED(cell.label))
-            for setter, call in rewinding.overridden_setters(cell, self.notebook):
-                return self.sequencer.rewind(cell, setter, Code.OPTION_NEEDED(cell.label, call))
-            for upper, call in lingering.to_remake_first(cell, self.notebook):
-                return self.sequencer.rewind(cell, upper, Code.BEFORE_SETTER(cell.label, call))
-        known = earlier or cell.result or stale.earlier
-        for maker, path in lost_files(cell, known.trace if known else None, self.notebook):
-            if self._last_writer.get(path) is not maker:  # or running it again would not help
-                return self.sequencer.rewind(
-                    cell, maker, Code.FILE_NEEDED(cell.label, files.shown(path))
-                )
-        return None
 
     def _run(
         self, runnable: CellRunnable, job: Job, thread_settings: Any, *, in_order: bool
@@ -343,7 +301,7 @@ class CellWork(Work):
         attempt = self.run.running.pop(cell)
         rewinding.record(attempt, attempt.snapshots)
         attempt.snapshots = {}
-        self._last_writer |= dict.fromkeys(attempt.trace.writes, cell)
+        self._preconditions.last_writer |= dict.fromkeys(attempt.trace.writes, cell)
         del self.notebook.in_use[cell]
         return self._runnables.pop(cell)
 
@@ -370,14 +328,14 @@ class CellWork(Work):
                 cell, getattr(error, "reason", Code.STAYED_HERE()), job.cpu
             )
         finally:
-            self._last_writer |= dict.fromkeys(runnable.attempt.trace.writes, cell)
+            self._preconditions.last_writer |= dict.fromkeys(runnable.attempt.trace.writes, cell)
             runnable.attempt.release()
         return self._succeeded(cell, before)
 
     def _gather(self, cell: Cell) -> Verdict:
         before, batch = cell.result, self._batch(self._leave(cell).name)
         cell.failed_item = min(batch.errors, default=0)
-        self._last_writer |= dict.fromkeys(batch.trace.writes, cell)
+        self._preconditions.last_writer |= dict.fromkeys(batch.trace.writes, cell)
         try:
             end = self.executor.gather(batch, self.driver.now())
         except ConflictError as error:
@@ -538,17 +496,3 @@ class CellWork(Work):
             return runnable
 
         return self.executor.preview(self.nodes.plan(edges, all_edges=True), runnable_for)
-
-
-def _out_of_order(earlier: CellAttempt, reason: str) -> TaskError:
-    """Within one run, an outside effect happens once, unless a retry or the user asks for more."""
-    cell, index = earlier.cell, earlier.notebook.index
-    now = ((index.version(resource, cell), seen) for resource, seen in earlier.inputs.items())
-    writers = [version.origin.cell for version, seen in now if version and version is not seen]
-    if culprit := next(iter([*writers, *cell.follows]), None):
-        reason = Code.CAUSED_BY(reason, culprit.label)
-    return TaskError(
-        f'task "{cell.label}" ran out of order: {reason}. It is not done over by itself, because '
-        f"it {earlier.trace.external}. The order is known now, so run again if that is safe; "
-        "--after makes it last."
-    )

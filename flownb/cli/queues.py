@@ -143,9 +143,10 @@ def resume(opened: "Queue", as_json: bool) -> None:
 @_BATCH
 @click.option("--restart", is_flag=True, help="Forget their status, and start from the first step.")
 def retry(opened: "Queue", as_json: bool, ids: Any, **options: Any) -> None:
-    """Bring back these failed items, or all."""
+    """Bring back the failed items with these ids (not keys), or all."""
     retried = opened.retry(ids or None, **options)
-    tell(as_json, {"retried": retried}, f"Failed items brought back: {len(retried):,}.")
+    named = f", by id: {', '.join(map(str, retried))}" if ids and retried else ""
+    tell(as_json, {"retried": retried}, f"Failed items brought back: {len(retried):,}{named}.")
 
 
 @_of_a_queue

@@ -13,10 +13,10 @@ from rich.text import Text
 from flownb.engine import events as ev
 from flownb.flow.progress import LIVE, Progress, Row
 from flownb.views import text
+from flownb.views.basics import duration
 from flownb.views.labels import (
     STYLES,
     count_states,
-    duration,
     item_counts,
     one_line,
     reason_text,

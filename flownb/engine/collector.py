@@ -1,4 +1,7 @@
-"""Spares imports the garbage collector, which would take a tenth of their time."""
+"""Spares imports the garbage collector, which would take a tenth of their time.
+
+A callback of the collector's could tell every import, but would swallow an interrupt.
+"""
 
 import gc
 from collections.abc import Iterator
@@ -17,5 +20,9 @@ def sparing_imports() -> Iterator[None]:
         if not gc.get_freeze_count():  # this makes all objects old, without looking at any
             gc.freeze()
             gc.unfreeze()
-        if gc.get_threshold()[0] == IMPORTED_OBJECTS:
+        if is_importing():
             gc.set_threshold(young)
+
+
+def is_importing() -> bool:
+    return gc.get_threshold()[0] == IMPORTED_OBJECTS

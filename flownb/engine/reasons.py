@@ -57,6 +57,7 @@ class Code(Enum):
     STATE_IN_LIBRARY = "this kernel's {0} may lack what the task did to it"
     SETS_UP_KERNEL = "it changes a setting, which each kernel needs anew"
     COMPARED_BY_IDENTITY = "a cell can tell `{0}` from a stored copy, as with `is`"
+    OLD_READING = "another cell uses `{0}`, which is a reading of the clock"
     STATE_MATTERS = "it uses {0}, on which another cell turns out to depend"
     WRITTEN_ABOVE = "a cell above has since written to what it uses"
     OPTION_NEEDED = '"{0}" needs what this cell sets with `{1}`'
@@ -241,7 +242,7 @@ class Code(Enum):
     )
     ASK_TO_EXECUTE = (
         "{0} (`{1}`) is needed again, as {2}, but it {3}. "
-        "Run that cell yourself if that is safe, or make it a task."
+        "Run that cell yourself if that is safe, or give it %%task."
     )
     ASK_TO_RESTART = (
         '"{0}" would still heed a call of `{1}` that is not above it, and that cannot be undone. '
@@ -253,6 +254,10 @@ class Code(Enum):
     RESUMING = (
         "Resuming the run left unfinished at {0} on {1}. "
         "What it fetched is kept; --fresh would fetch it again."
+    )
+    NOTHING_TO_RESUME = (
+        "Starting afresh, as the unfinished run had other parameters. "
+        "To resume that one, give the same."
     )
     RESUMING_REDO = "going on with the forced redo of {0} ago; --fresh would drop that"
     NOT_RESUMING = (
@@ -275,6 +280,7 @@ MUST_RUN = {
     Code.FILE_NEEDED,
     Code.LEFT_OUT,
     Code.LIBRARY_USED_ABOVE,
+    Code.OLD_READING,
     Code.OPTION_NEEDED,
     Code.OUTPUT_CHANGED,
     Code.STATE_MATTERS,

@@ -14,12 +14,13 @@ from flownb.engine.errors import FlowError
 from flownb.flow import interrupts
 from flownb.flow import run as runs
 from flownb.flow.cached_work import CachedWork
+from flownb.flow.displayable import Displayable
 from flownb.flow.function_keys import FunctionKeys
 from flownb.flow.function_sweep import FunctionSweep
-from flownb.flow.functions import NO_OPTIONS, FunctionTask, FunctionWork, declare
-from flownb.flow.options import Options, RunOptions, parse_keep, task_name
+from flownb.flow.functions import FunctionTask, FunctionWork, declare
+from flownb.flow.options import NO_OPTIONS, Options, RunOptions, parse_keep, task_name
 from flownb.flow.past_run import PastRun
-from flownb.flow.run import Displayable, Run
+from flownb.flow.run import Run
 from flownb.flow.runnable import tokens_for
 from flownb.flow.sweep import Sweep
 from flownb.flow.why import Why, explain

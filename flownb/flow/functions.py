@@ -11,12 +11,11 @@ from flownb.engine import events as ev
 from flownb.engine.errors import FlowError, TaskError, suggest
 from flownb.engine.graph import AUTO, Node, select
 from flownb.flow.items import Batch, ItemNode
-from flownb.flow.options import Options, RunOptions
+from flownb.flow.options import NO_OPTIONS, Options, RunOptions
 from flownb.flow.work import Verdict, Work
 from flownb.lanes.job import Job
 from flownb.values import bytecode
 
-NO_OPTIONS = Options()
 REMOTE = ("process", "dask")
 
 

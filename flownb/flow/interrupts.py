@@ -8,6 +8,7 @@ import _signal  # type: ignore[import-not-found]  # `signal` tries each handler 
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -128,3 +129,10 @@ def _handle(number: int, frame: FrameType | None) -> None:
         if frame.f_code is Job.call.__code__:
             raise KeyboardInterrupt
         frame = frame.f_back
+
+
+def wait_until(condition: Callable[[], bool]) -> None:
+    """Wait, and let an interrupt through. In `Event.wait` one can leave the event's lock held."""
+    with allowed():
+        while not condition():
+            time.sleep(0.002)

@@ -17,6 +17,8 @@ from flownb.flow.past_run import Definitions, Values
 from flownb.flow.run import UnknownTask
 from flownb.tracing import files
 
+_IF_NAMELESS = 'If nbclient ran it, which tells a kernel no name, its flow is "notebook".'
+
 
 class _Query(NamedTuple):
     name: str
@@ -57,15 +59,13 @@ def load(
     return value
 
 
-def _state(how: str, path: str) -> str:
+def state_of(how: str, path: str) -> str:
+    """Return a digest of what a recorded `load` would give now."""
     try:
         values, place = _find(path, _Query(*json.loads(how.removeprefix(files.LOAD))), None)
     except FlowError:
         return files.MISSING
     return values.digest(place)
-
-
-files.other_states[files.LOAD] = _state
 
 
 def _find(path: str, query: _Query, definitions: Definitions | None) -> tuple[Values, Any]:
@@ -79,7 +79,10 @@ def _find(path: str, query: _Query, definitions: Definitions | None) -> tuple[Va
                 break
     else:
         is_there = query.flow or file.exists()
-        raise FlowError(f"{title} has yet to be run." if is_there else f"there is no file {title}.")
+        hint = f" {_IF_NAMELESS}" * (file.suffix == ".ipynb")
+        raise FlowError(
+            f"{title} has yet to be run.{hint}" if is_there else f"there is no file {title}."
+        )
     first, lacking = None, None
     for past in _chosen(runs, query, title):  # the latest may have been of other tasks only
         values = Values(store, past, definitions)
@@ -117,7 +120,10 @@ def _chosen(runs: list[history.Past], query: _Query, title: str) -> list[history
     found = [run for run in found if run.params.keys() == params.keys()] or found
     asked = ", ".join(f"{name}={text}" for name, text in params.items()) or "no parameters"
     if not found:
-        raise FlowError(f"no run of {title} with {asked} has succeeded. Run it with those.")
+        raise FlowError(
+            f"no run of {title} with {asked} has succeeded. Run it with those, or leave out any "
+            "that the run was not given and that kept its default."
+        )
     if other := next((run for run in found if run.params != found[0].params), None):
         differing = {name for name, _ in other.params.items() ^ found[0].params.items()}
         if unnamed := sorted(differing - params.keys()):

@@ -174,3 +174,6 @@ _PARSERS: dict[str, tuple[Any, str]] = {
     "rate": (_rate, "a rate such as 10/s or 100/m"),
     "allow_failures": (_failures, "a count such as 3 or a share such as 2%"),
 }
+
+
+NO_OPTIONS = Options()

@@ -28,7 +28,7 @@ SHORT_SECONDS = 0.05  # a task that took less is not worth moving
 UNKNOWN_SECONDS = 0.5  # what a task without history is taken to need
 IMPORT_SECONDS = 1.0
 BYTES_PER_SECOND = 100e6  # at which inputs go to a process and are checked there
-PAUSE_SECONDS, MIN_SEEN_FREE = 0.02, 5
+PAUSE_SECONDS, MAX_PAUSE_SECONDS, MIN_SEEN_FREE = 0.02, 0.2, 5
 
 
 class Crossing(NamedTuple):
@@ -137,6 +137,8 @@ class Placer:
                 patches.QUICKER_SWITCHES.acquire()
             self._is_watching, changes = True, self._changes
             pause = PAUSE_SECONDS if measured and not is_idle else 0.0
+            if measured and measured.holds_gil:  # each look takes it from the task for a moment
+                pause += min((self._work.driver.now() - self._quiet_since) / 5, MAX_PAUSE_SECONDS)
             pool.submit(lambda: self._watch(changes, pause))
 
     def _watch(self, changes: int, pause: float) -> None:

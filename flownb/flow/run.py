@@ -4,12 +4,13 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from flownb.engine import events as ev
 from flownb.engine.context import current
 from flownb.engine.errors import FlowError, TaskError, suggest
 from flownb.engine.reasons import Code, code_of
+from flownb.flow.displayable import Displayable
 from flownb.flow.driver import Driver
 from flownb.flow.options import task_name
 from flownb.flow.progress import Progress, Row
@@ -28,15 +29,6 @@ _REQUESTS = (
     Code.ASK_TO_RESTART,
     Code.ASK_FOR_FOREGROUND,
 )
-
-
-class Displayable:
-    """Displays itself in a notebook. The views are a layer above, and are plugged in here."""
-
-    viewer: ClassVar[Callable[[Any], None]]
-
-    def _ipython_display_(self) -> None:
-        Displayable.viewer(self)
 
 
 class RunRecord(Displayable):

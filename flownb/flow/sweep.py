@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from flownb.engine.context import CancelScope
 from flownb.engine.errors import FlowError
+from flownb.flow.displayable import Displayable
 from flownb.flow.progress import Progress
-from flownb.flow.run import Displayable
 from flownb.values.fingerprint import fingerprint
 
 if TYPE_CHECKING:

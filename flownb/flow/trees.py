@@ -13,9 +13,9 @@ from typing import Any
 
 from flownb.engine import events as ev
 from flownb.engine.errors import FlowError
-from flownb.flow.functions import NO_OPTIONS, FunctionTask, FunctionWork, declare
-from flownb.flow.options import Options, RunOptions, task_name
-from flownb.flow.run import Displayable
+from flownb.flow.displayable import Displayable
+from flownb.flow.functions import FunctionTask, FunctionWork, declare
+from flownb.flow.options import NO_OPTIONS, Options, RunOptions, task_name
 from flownb.flow.work import Verdict
 from flownb.lanes.job import Job, summary
 

@@ -1,11 +1,12 @@
 """The command lines of `%%task` and `%flow`."""
 
-import argparse
 import ast
 import re
 import shlex
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NoReturn
 
 from flownb.cells.parameters import Text
@@ -15,24 +16,38 @@ _EXPRESSIONS = ("--each", "--until")  # what follows these is Python, up to the 
 _BRACES = re.compile(r"((?:^|\s)-p\s+\w+=)([^\s'\"{]*\{(?:[^{}]|\{[^{}]*\})*\}\S*)")
 
 
-class Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str) -> None:
-        super().__init__(prog, description=description, add_help=False, allow_abbrev=False)
-        self.flags: list[str] = []
-        self.option("--help", action="store_true", help="show this text")
-
-    def option(self, *flags: str, **settings: Any) -> "Parser":
-        self.add_argument(*flags, **settings)
-        self.flags += [flag for flag in flags if flag.startswith("-")]
-        return self
-
+class _Argparse(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise FlowError(f"{self.prog}: {message}. See `{self.prog} --help`.")
 
-    def read(self, line: str) -> argparse.Namespace | None:
+
+class Parser:
+    def __init__(self, prog: str, description: str) -> None:
+        self.prog, self.description = prog, description
+        self._options: dict[str, dict[str, Any]] = {}
+        self.option("--help", action="store_true", help="show this text")
+
+    def option(self, flag: str, **settings: Any) -> "Parser":
+        self._options[flag] = settings
+        return self
+
+    @property
+    def flags(self) -> list[str]:
+        return [flag for flag in self._options if flag.startswith("-")]
+
+    @cached_property
+    def argparse(self) -> _Argparse:
+        parser = _Argparse(self.prog, None, self.description, add_help=False, allow_abbrev=False)
+        for flag, settings in self._options.items():
+            parser.add_argument(flag, **settings)
+        # It would otherwise lay out the usage text anew for every cell.
+        parser.usage = parser.format_usage().removeprefix("usage: ").replace("%", "%%")
+        return parser
+
+    def read(self, line: str) -> Namespace | None:
         """Parse a line. Returns None if it only asks for help, which is printed."""
         if line.isidentifier():  # the usual line, for which argparse has a much quicker way
-            return self.parse_args([line])
+            return self.argparse.parse_args([line])
         expressions = []
         for flag in set(_EXPRESSIONS) & set(self.flags):
             if match := re.search(rf"(?:^|\s){flag}[ =](.*?)(?=\s+--[a-z]|\s+-p\s|$)", line):
@@ -45,17 +60,15 @@ class Parser(argparse.ArgumentParser):
         try:
             words = list(splitter)
         except ValueError:
-            self.error("a quotation mark is not closed")
+            self.argparse.error("a quotation mark is not closed")
         if "--help" in words or "-h" in words:
-            print(self.format_help())
+            print(self.argparse.format_help())
             return None
         for word in words:
             flag = word.partition("=")[0]
             if re.match(r"--?[^\W\d]", word) and flag not in self.flags:
                 raise FlowError(f"{self.prog} has no option `{flag}`.{suggest(flag, self.flags)}")
-        # argparse would otherwise lay out the usage text anew for every cell.
-        self.usage = self.usage or self.format_usage().removeprefix("usage: ").replace("%", "%%")
-        return self.parse_intermixed_args([*words, *expressions])
+        return self.argparse.parse_intermixed_args([*words, *expressions])
 
 
 def parameter(text: str) -> tuple[str, Text]:

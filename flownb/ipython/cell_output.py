@@ -2,13 +2,15 @@
 
 import threading
 from contextvars import Context, copy_context
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flownb.cells.cell import Cell
 from flownb.engine import events as ev
-from flownb.flow.progress import Progress
 from flownb.tracing.output import echo
-from flownb.views.labels import GREY, duration
+from flownb.views.basics import GREY, duration
+
+if TYPE_CHECKING:
+    from flownb.flow.progress import Progress
 
 WORTH_A_MARK = 0.1  # seconds
 
@@ -16,9 +18,8 @@ WORTH_A_MARK = 0.1  # seconds
 class CellOutput:
     """Follows a run's log. A task that has started early keeps its output until it is `shown`."""
 
-    def __init__(self, shell: Any, log: list[ev.Event]) -> None:
-        self._shell, self._log = shell, ev.Cursor(log)
-        self.progress = Progress()
+    def __init__(self, shell: Any, log: list[ev.Event], progress: "Progress") -> None:
+        self._shell, self._log, self.progress = shell, ev.Cursor(log), progress
         self._lock = threading.RLock()
         self._task, self._context = "", Context()
         self._display_ids: set[str] = set()

@@ -3,11 +3,10 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.magic import no_var_expand
 
-from flownb.cells.flow import CellFlow
 from flownb.engine.context import unobserved
 from flownb.engine.errors import FlowError
 from flownb.flow import interrupts
@@ -16,6 +15,9 @@ from flownb.ipython.hooks import ShellHooks
 from flownb.ipython.magics import Commands, briefly
 from flownb.ipython.session import Session
 from flownb.tracing.output import shell as running_shell
+
+if TYPE_CHECKING:
+    from flownb.cells.flow import CellFlow
 
 _loaded: dict[int, tuple[Session, ShellHooks, Any]] = {}  # by shell
 
@@ -36,7 +38,7 @@ def load_ipython_extension(shell: Any, kind: type[Session] = Session) -> None:
         with _as_magic():
             return commands(line)
 
-    task.__doc__, flow.__doc__ = arguments.TASK.format_help(), arguments.overview()
+    task.__doc__, flow.__doc__ = arguments.TASK.argparse.format_help(), arguments.overview()
     shell.register_magic_function(task, "cell")
     shell.register_magic_function(flow, "line")
     hooks, matcher = ShellHooks(session), completion.matcher(session.notebook)
@@ -79,6 +81,6 @@ def current_session() -> Session:
     return _loaded[id(running_shell())][0]
 
 
-def current_flow() -> CellFlow:
+def current_flow() -> "CellFlow":
     """Return the flow that the notebook's task cells belong to."""
     return current_session().flow()

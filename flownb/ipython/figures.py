@@ -8,7 +8,6 @@ import ast
 import os
 import re
 import sys
-import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,9 +25,10 @@ from flownb.cells.prediction import predict
 from flownb.engine.context import current, unobserved
 from flownb.engine.events import Displayed
 from flownb.flow import interrupts
+from flownb.lanes.helper import HelperProcess
 from flownb.lanes.job import summary
 from flownb.lanes.load import cpus
-from flownb.tracing import figures, patches
+from flownb.tracing import figure_helper, figures, patches
 from flownb.tracing.output import show
 from flownb.tracing.pyplot import pyplot_lock
 from flownb.tracing.state import PATCHED
@@ -36,7 +36,6 @@ from flownb.values.libraries import unknown_among
 from flownb.views import kernel
 
 MAX_WAITING = 2  # figures; with more, the last cell would wait for them
-MIN_PLOTS = 3  # cells that look as if they draw, for which a process is worth starting
 _PLOTS = re.compile(r"(?m)^(?!\s*(#|%|import |from )).*(plot\w*|plt\.\w+|sns\.\w+)\(")
 _INLINE = "matplotlib_inline.backend_inline"
 _RUNS_NO_CODE = re.compile(r"\s*(!|%(config|env|cd|pwd|ls|pip|precision)\b)")
@@ -74,9 +73,10 @@ class FigureDrawer:
     def __init__(self, notebook: Notebook, shell: Any) -> None:
         self._notebook, self._shell = notebook, shell
         self._thread = ThreadPoolExecutor(1, "flownb figures")
-        self._worker: Any = None
+        # No task can have changed matplotlib in it.
+        self._helper = HelperProcess(figure_helper.__file__)
         self._warming: Future[None] | None = None
-        self._packages: set[str] = set()  # that the worker has, once it is warm
+        self._packages: set[str] = set()  # that the helper has, once it is warm
         self._pending: dict[Future[None], _Drawing] = {}
         self._is_off = cpus() < 2
 
@@ -87,8 +87,8 @@ class FigureDrawer:
             yield
             return
         texts = (cell.typed, *queued[:-1])
-        if not self._warming and sum(map(_looks_like_a_plot, texts)) >= MIN_PLOTS:
-            self._warm({"matplotlib"})
+        if not self._warming and any(map(_looks_like_a_plot, texts)):
+            self._warm({"matplotlib.pyplot"})
         formatter = self._shell.display_formatter
         format_here = formatter.format
 
@@ -108,18 +108,11 @@ class FigureDrawer:
 
     def _warm(self, packages: set[str]) -> None:
         self._packages |= packages
-        self._warming = self._submit(self._call, figures.warm_up, sorted(packages))
+        self._warming = self._submit(self._helper.call, sorted(packages))
 
     def _submit(self, function: Any, *arguments: Any) -> Future[None]:
         # In a task's context the call would count as that task's.
         return Context().run(lambda: self._thread.submit(function, *arguments))
-
-    def _call(self, function: Any, *arguments: Any) -> Any:
-        from flownb.lanes.processes import WorkerProcess
-
-        # It has a worker of its own, in which no task can have changed matplotlib.
-        self._worker = self._worker or WorkerProcess()
-        return self._worker.call_quietly(function, *arguments)
 
     def _has_room(self) -> bool:
         waiting = sum(not future.done() for future in self._pending)
@@ -142,11 +135,11 @@ class FigureDrawer:
         show(data, metadata | UNDRAWN, drawing.display_id)
         sys.stdout.flush()  # so that the picture cannot come before its place does
         figures.leave_undrawn(figure, style)
-        self._pending[self._submit(self._draw, drawing, copy.data)] = drawing
+        self._pending[self._submit(self._draw, drawing, copy)] = drawing
         return True
 
-    def _draw(self, drawing: _Drawing, copy: bytes) -> None:
-        drawing.fill_in(self._call(figures.draw_copy, copy))
+    def _draw(self, drawing: _Drawing, copy: figures.Copy) -> None:
+        drawing.fill_in(figures.draw_copy(copy, drawing.style, self._helper.call))
 
     def _is_as_installed(self, cell: Cell) -> bool:
         """Whether no cell down to this one can have changed matplotlib's own code."""
@@ -175,9 +168,7 @@ class FigureDrawer:
 
     def _wait(self) -> None:
         try:
-            with interrupts.allowed():
-                while not all(future.done() for future in self._pending):
-                    time.sleep(0.001)  # an interrupt in a future's own wait can leave its lock held
+            interrupts.wait_until(lambda: all(future.done() for future in self._pending))
         except KeyboardInterrupt:
             with self._notebook.lock:
                 for future in [f for f in self._pending if not f.done()]:
@@ -186,8 +177,8 @@ class FigureDrawer:
 
     def close(self) -> None:
         self._is_off = True
-        if self._worker:
-            self._worker.kill()
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._helper.kill()
 
     def _store(self, drawing: _Drawing) -> None:
         with self._notebook.lock:

@@ -12,7 +12,6 @@ from typing import Any
 
 from flownb.cells import declarations
 from flownb.cells.cell import Cell
-from flownb.cells.plain import PlainAttempt, exposed_part
 from flownb.cells.source import Source
 from flownb.engine.context import current, observer
 from flownb.engine.errors import FlowError
@@ -108,6 +107,8 @@ class ShellHooks:
             with notebook.lock:
                 declarations.remove(notebook, cell)
             return False
+        from flownb.cells.plain import PlainAttempt, exposed_part  # not needed by a replay
+
         self._declare_plain(cell, text, nodes, name, number)
         if exposed := exposed_part(cell):
             session.make_ready(exposed)

@@ -3,22 +3,23 @@
 import re
 from argparse import Namespace
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flownb.cells import declarations
 from flownb.cells.cell import Cell, Section
 from flownb.cells.notebook import Notebook
 from flownb.cells.parameters import listed
-from flownb.cells.prediction import predict
 from flownb.cells.source import Source
 from flownb.engine.errors import FlowError, suggest
 from flownb.engine.events import Event
 from flownb.flow import interrupts
 from flownb.flow.options import RunOptions, parse_keep
-from flownb.flow.run import Run
 from flownb.ipython import arguments
 from flownb.ipython.session import Session
 from flownb.lanes.job import summary
+
+if TYPE_CHECKING:
+    from flownb.flow.run import Run
 
 
 def briefly(error: BaseException) -> BaseException:
@@ -46,7 +47,7 @@ class Commands:
             self._session.take_edits()
         return given and getattr(self, command.replace("-", "_"))(given)
 
-    def run(self, given: Namespace) -> Run | None:
+    def run(self, given: Namespace) -> "Run | None":
         for one, other in (("sequential", "workers"), ("resume", "fresh")):
             if getattr(given, one) and getattr(given, other):
                 raise FlowError(f"%flow run takes --{one} or --{other}, not both.")
@@ -192,6 +193,8 @@ class Commands:
 
 def _reaches_outside(cell: Cell, notebook: Notebook) -> bool:
     """Whether running a task once more might do harm."""
+    from flownb.cells.prediction import predict
+
     was_seen_to = cell.result and cell.result.trace.external
     return bool(
         cell.name and (was_seen_to or predict(cell, notebook).services or cell.source.opaque)

@@ -1,7 +1,8 @@
 """The one run of the cells that are executed in a row under every-cell. It stays open between."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from flownb.cells.attempt import CellAttempt
@@ -11,12 +12,14 @@ from flownb.cells.run_state import Goal
 from flownb.cells.work import CellWork
 from flownb.engine import events as ev
 from flownb.engine.access import Resource
+from flownb.engine.collector import is_importing
 from flownb.engine.context import CancelScope
 from flownb.engine.scheduler import OPEN
 from flownb.flow import interrupts
 from flownb.flow.driver import Driver
 from flownb.flow.options import RunOptions
 from flownb.lanes.job import Job
+from flownb.lanes.threads import pool
 
 
 class RequestWork(CellWork):
@@ -61,12 +64,27 @@ class RequestWork(CellWork):
         with self.notebook.lock:
             self.admission.advance()
 
-    def later(self, seconds: float, call: Callable[[], None]) -> threading.Timer:
-        """Have a call made between two steps of the run."""
-        timer = threading.Timer(seconds, self.driver.call, [call])
-        timer.daemon = True
-        timer.start()
-        return timer
+    @contextmanager
+    def if_slow(self, seconds: float, call: Callable[[], None]) -> Iterator[None]:
+        """Have a call made between two steps of the run, should the block take a while.
+
+        Imports do not count: the cells below wait for them, and a worker that starts slows them.
+        """
+        is_over = threading.Event()
+
+        def wait() -> None:
+            was_importing = False
+            while not is_over.wait(seconds):
+                if not (was_importing or is_importing()):
+                    return self.driver.call(call)
+                was_importing = is_importing()
+            return None
+
+        pool.submit(wait)
+        try:
+            yield
+        finally:
+            is_over.set()
 
     def failed(
         self, attempt: CellAttempt, job: Job, written: dict[Resource, Any], moved: list[Resource]

@@ -1,36 +1,38 @@
-"""One kernel's use of flownb: starting runs of its cells, and showing them."""
+"""One kernel's use of flownb: starting runs of its cells, and showing them.
+
+What runs or analyses cells is imported where it is first needed. A notebook whose stored output
+is only shown again needs none of it.
+"""
+
+from __future__ import annotations
 
 import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
 
-from flownb.cells import declarations, plain, process_state
+from flownb.cells import declarations
 from flownb.cells.cell import Cell, CellEvent, Section, State
-from flownb.cells.dependencies import needed
 from flownb.cells.every_cell import SWITCH
-from flownb.cells.flow import CellFlow
 from flownb.cells.index import nearest
 from flownb.cells.notebook import Notebook
 from flownb.cells.outline import Outline
-from flownb.cells.prediction import predict
 from flownb.cells.run_state import Goal
-from flownb.cells.staleness import changed_files
-from flownb.cells.work import CellWork
 from flownb.db.folder import store_folder
 from flownb.engine.errors import FlowError
-from flownb.engine.scheduler import OPEN
 from flownb.flow import interrupts
 from flownb.flow.options import RunOptions
-from flownb.flow.run import Run, RunRecord
 from flownb.ipython import edits, front_end
 from flownb.ipython.follower import PageFollower
-from flownb.ipython.status_lines import StatusLines
 from flownb.views import kernel, page
 
-if TYPE_CHECKING:  # like the views, it is imported only when a run is shown
+if TYPE_CHECKING:
+    from flownb.cells.flow import CellFlow
+    from flownb.cells.work import CellWork
+    from flownb.flow.run import Run, RunRecord
     from flownb.flow.stop_file import StopFile
+    from flownb.ipython.status_lines import StatusLines
 
 
 class Session:
@@ -42,8 +44,7 @@ class Session:
         self.every_cell: dict[Cell | None, bool] = {}  # by the cell that switches it
         self.last: RunRecord | None = None
         self._flows: dict[Section, CellFlow] = {}
-        self._lines = StatusLines(self.notebook, self._on_run, self._on_stop)
-        self._follower = PageFollower(shell, self.notebook, self._lines.mark_stale)
+        self._follower = PageFollower(shell, self.notebook, self._on_edit)
         self._restore_interrupts = kernel.on_idle_interrupt(lambda: self._on_stop(now=True))
 
     def close(self) -> None:
@@ -51,12 +52,28 @@ class Session:
         self._follower.close()
         self._lines.close()
 
+    @cached_property
+    def _lines(self) -> StatusLines:
+        from flownb.ipython.status_lines import StatusLines
+
+        return StatusLines(self.notebook, self._on_run, self._on_stop)
+
+    @property
+    def _has_lines(self) -> bool:
+        return "_lines" in vars(self)
+
+    def _on_edit(self) -> None:
+        if self._has_lines:
+            self._lines.mark_stale()
+
     @property
     def active(self) -> CellWork | None:
-        return CellWork.active_in(self.notebook)
+        return cast("CellWork | None", self.notebook.active)
 
     def flow(self) -> CellFlow:
         """Return the flow of the cell that is executing, or else of the last."""
+        from flownb.cells.flow import CellFlow
+
         notebook = self.notebook
         self.find_file()
         cell = notebook.executing or (notebook.cells[-1] if notebook.cells else None)
@@ -67,6 +84,8 @@ class Session:
         self._follower.find_file()
 
     def make_work(self, notebook: Notebook, flow: str, options: RunOptions, goal: Goal) -> CellWork:
+        from flownb.cells.work import CellWork
+
         return CellWork(notebook, flow, options, goal)
 
     def work_for(self, goal: Goal) -> CellWork:
@@ -106,6 +125,9 @@ class Session:
 
     def _on_run(self, cell_id: str) -> None:
         """Handle the Run button of a task's line."""
+        from flownb.cells.dependencies import needed
+        from flownb.cells.staleness import changed_files
+
         notebook = self.notebook
         with notebook.lock:
             self._follower.follow_latest()
@@ -139,6 +161,8 @@ class Session:
 
     def start(self, cells: Sequence[Cell]) -> None:
         """Run these tasks without holding up the kernel, unless one needs its thread."""
+        from flownb.cells.prediction import predict
+
         if self._join(cells):
             return
         work = self.work_for(Goal(list(cells), partial=True))
@@ -162,6 +186,8 @@ class Session:
         return joined.is_set()
 
     def run(self, work: CellWork, *, background: bool = False, dashboard: bool = True) -> Run:
+        from flownb.cells import process_state
+        from flownb.flow.run import Run
         from flownb.views import display
 
         run, stop_file = Run(work), self.stop_file()
@@ -189,7 +215,7 @@ class Session:
                     process_state.install_in_kernel(work.goal.end, self.notebook)
         return run
 
-    def stop_file(self) -> "StopFile | None":
+    def stop_file(self) -> StopFile | None:
         """Return the stop file that `flownb stop` writes to."""
         from flownb.flow.stop_file import StopFile
 
@@ -201,11 +227,16 @@ class Session:
 
     def after_cell(self) -> None:
         """Update the status lines, also for a run that was started from Python."""
-        work, self.notebook.finished = self.notebook.finished, None
-        if isinstance(work, CellWork) and not work.shown:
+        work, self.notebook.finished = cast("CellWork | None", self.notebook.finished), None
+        if work and not work.shown:
+            from flownb.flow.run import RunRecord
+
             self.last = RunRecord(work.driver.log)
             self.show(work, self.last)
-        self._lines.after_cell(flow_ran=work is not None)
+        if self._has_lines:
+            self._lines.after_cell(flow_ran=work is not None)
+        else:
+            self.notebook.departed.clear()
 
     def wait_for_background(self) -> None:
         if work := self.active:
@@ -214,6 +245,11 @@ class Session:
 
     def make_ready(self, cell: Cell) -> None:
         """Run, or wait for, the tasks that may affect a plain cell, before it executes."""
+        from flownb.cells import plain
+
+        if self._has_lines and not self.active:  # a command looks at the files once
+            with self.notebook.lock:
+                plain.notice_changed_files(cell, self.notebook)
         tried: set[tuple[Cell, object]] = set()
         while True:  # each run may show more of what the cell needs
             self._wait_for_tasks_in_flight(cell)
@@ -226,6 +262,9 @@ class Session:
             self._pull(roots, cell)
 
     def _pull(self, roots: list[Cell], cell: Cell) -> None:
+        from flownb.cells import plain
+        from flownb.flow.run import RunRecord
+
         work, run = self.active, None
         if work is not None and self._join(roots):
             self._wait(work, roots)
@@ -242,6 +281,8 @@ class Session:
             raise FlowError(f'this cell needs task "{row.node.name}" ({row.state}: {row.error})')
 
     def _wait_for_tasks_in_flight(self, cell: Cell) -> None:
+        from flownb.cells import plain
+
         while work := self.active:
             with self.notebook.lock:
                 ahead = plain.in_flight(cell, work)
@@ -250,10 +291,10 @@ class Session:
             self._wait(work, ahead)
 
     def _wait(self, work: CellWork, cells: Sequence[Cell]) -> None:
-        names = [f"`{cell.name}`" for cell in cells if cell.name and work.state(cell) in OPEN]
+        names = [f"`{cell.name}`" for cell in cells if cell.name and work.is_open(cell)]
         if names:
             self.say(f"Waiting for {', '.join(names[:5])}{' and others' * (len(names) > 5)}.")
-        _wait_until(lambda: all(work.state(cell) not in OPEN for cell in cells), work)
+        _wait_until(lambda: not any(map(work.is_open, cells)), work)
 
     def report(self, run: Run) -> None:
         """Say what a run for a plain cell did that no status line shows."""
@@ -271,6 +312,4 @@ class Session:
 
 def _wait_until(condition: Callable[[], bool], work: CellWork) -> None:
     """Wait for a condition or for the run's end. An interrupt leaves the run going."""
-    with interrupts.allowed():
-        while not (work.driver.closed.is_set() or condition()):
-            time.sleep(0.005)  # an interrupt in `Event.wait` can leave the event's lock held
+    interrupts.wait_until(lambda: work.driver.closed.is_set() or condition())

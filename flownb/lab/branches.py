@@ -9,7 +9,7 @@ from flownb.engine.errors import FlowError, quoted
 from flownb.engine.reasons import Code, code_of
 from flownb.flow.progress import Progress, Row
 from flownb.flow.trees import Step, step
-from flownb.views.labels import duration
+from flownb.views.basics import duration
 
 KINDS = ("waiting", "computing")
 _KEEPS_LOOP = "both are on the one event loop, and a coroutine that never awaits keeps it"

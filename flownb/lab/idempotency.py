@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from inspect import isfunction, signature
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from flownb.engine.errors import FlowError, quoted
 from flownb.flow.options import RunOptions
+from flownb.flow.trees import Sequence
 from flownb.lab.crashes import AFTER, BEFORE, CrashInjector, CrashPoint, run_handler, run_workflow
 from flownb.lab.memory import Memory
 from flownb.lab.reports import LAB, Experiment
@@ -104,7 +106,7 @@ def check_idempotent(
     most: int = 200,
     seed: int = 0,
 ) -> CrashTest:
-    """Crash a flow, tree or target at each point, run it again, and compare with a clean run.
+    """Crash a flow, tree, target or function at each point, rerun it, and compare with a clean run.
 
     `reset()` is called before each trial and `observe()` after it. The points lie before and after
     each task and, if all of those are safe, between its lines. With `items`, rows as for
@@ -113,6 +115,8 @@ def check_idempotent(
     real; only the store is scratch.
     """
     fixture, most = Fixture(observe, reset), require_positive("most", most)
+    if items is None and isfunction(workflow) and not signature(workflow).parameters:
+        workflow = Sequence(workflow)
     subject = subject_of(workflow, RunOptions.parse({"params": params, "workers": workers}))
     if items is not None:
         rows = list(items) if hasattr(items, "__next__") else items
@@ -158,7 +162,10 @@ def check_idempotent(
             test.trials.append(Trial(point, repeated, result, result == clean))
         if remembered:
             names = ", ".join(f"`{name}`" for name in sorted(remembered))
-            test.untested = f"the tasks may rely on {names}, in memory, which a real crash loses"
+            test.untested = (
+                f"the tasks may rely on {names}, in memory, which a real crash loses. "
+                "If that stands for lasting records, have `observe` return it too"
+            )
         elif len(test.trials) < test.points and not test.untested:
             test.untested = f"only {test.tried} were tried. Use fewer items, or raise `most`"
 

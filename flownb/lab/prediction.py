@@ -12,7 +12,7 @@ from flownb.flow.progress import Progress, Row
 from flownb.flow.run import RunRecord
 from flownb.lab.reports import LAB, LabReport, require_ended
 from flownb.lab.trials import require_positive
-from flownb.views.labels import duration
+from flownb.views.basics import duration
 from flownb.views.macros import frame, svg_uri
 from flownb.views.timeline import Axis
 

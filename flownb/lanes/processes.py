@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
@@ -65,17 +65,6 @@ class WorkerProcess:
                 job.host.post(message)
         self.job = None
         return message  # type: ignore[no-any-return]
-
-    def call_quietly(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Make a call that is no task's. It is an error for it to print."""
-        events: list[Event] = []
-        job = Job(remote.RemoteHost(events.append), function.__name__, 1)
-        job.fn, job.args = function, arguments
-        call, copied = remote.pack_call(job)
-        remote.unpack_outcome(job, self.run(job, call, {}), copied)
-        if job.error or not all(isinstance(event, Started) for event in events):
-            raise job.error or FlowError(f"{job.task} has printed.")
-        return job.value
 
     def send(self, message: object) -> None:
         with self._sending:

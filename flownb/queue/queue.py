@@ -12,7 +12,8 @@ from flownb.db.cipher import Tampered
 from flownb.db.database import Row
 from flownb.engine.context import current
 from flownb.flow import run as runs
-from flownb.flow.run import Displayable, Run, RunEnded
+from flownb.flow.displayable import Displayable
+from flownb.flow.run import Run, RunEnded
 from flownb.lanes import loop
 from flownb.queue import admin, forecast, inputs, reports, transitions
 from flownb.queue.encryption import Encryption

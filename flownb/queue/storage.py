@@ -269,7 +269,10 @@ class Storage:
         )
 
     def no_item(self, item: int) -> QueueError:
-        return QueueError(f'queue "{self.name}" has no item {item}. It may have been purged.')
+        return QueueError(
+            f'queue "{self.name}" has no item {item}. '
+            "It may have been purged, or that is its key and not its id."
+        )
 
 
 def line_digest(batch: str | None, tags: str) -> int:

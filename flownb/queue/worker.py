@@ -249,7 +249,8 @@ class QueueWorker:
         if unfinished or isinstance(error, LeaseLost):
             return
         reason = self._encryption.shown(codec.decode(change.columns["error"])[0])
-        log.info('item %d of queue "%s" failed: %s', item.id, self._storage.name, reason)
+        which = (item.attempt, item.id, self._storage.name)
+        log.info('attempt %d at item %d of queue "%s" failed: %s', *which, reason)
         self._count_failure(item, not business, reason)
 
     def _count_failure(self, item: Item, system_failure: bool, reason: str | None) -> None:

@@ -32,6 +32,7 @@ _RUNS_A_FILE = ("execfile", "get_cells")  # for `%run`
 _ANY_FIELD = ("getattr(", "getatime", "getctime", "getmtime")
 _SENDS = re.compile(rb"(POST|PUT|PATCH|DELETE) \S+ HTTP/")
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
+_FEEDS_WORKERS = "joblib._memmapping_reducer"
 _PLUMBING = ("os", "genericpath", "posixpath", "ntpath", "pathlib", "glob", "collections")
 
 
@@ -42,7 +43,7 @@ def hook(event: str, args: tuple[Any, ...]) -> None:
 
 def handle(handler: Callable[..., None], args: tuple[Any, ...]) -> None:
     trace = observer.get()
-    if trace.closed:
+    if trace.closed or _is_beside_the_point(trace, handler, args):
         return
     # The library frames between the event and the user's code, innermost first.
     callers: list[tuple[str, str]] = []
@@ -55,6 +56,10 @@ def handle(handler: Callable[..., None], args: tuple[Any, ...]) -> None:
             frame = frame.f_back
             continue
         if module in _HOUSEKEEPING or dotted.startswith("importlib.metadata"):
+            return
+        if dotted == _FEEDS_WORKERS:  # its own files are scratch
+            if not trace.follows_workers:
+                trace.outside(Code.CALLS("joblib.Parallel"), external=False)
             return
         if "importlib" in module and frame.f_code.co_name in _IMPORTING:
             return  # a module's code is in the key
@@ -81,6 +86,19 @@ def handle(handler: Callable[..., None], args: tuple[Any, ...]) -> None:
             handler(trace, callers, *args)
     finally:
         observer.reset(token)
+
+
+def _is_beside_the_point(trace: Trace, handler: Callable[..., None], args: tuple[Any, ...]) -> bool:
+    """Tell an import's thousands of events without a walk up the stack for each."""
+    if handler is on_environ:
+        frame = sys._getframe(3)
+        while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_PLUMBING):
+            frame = frame.f_back
+        is_a_librarys = frame.f_code.co_filename.startswith(libraries.INSTALLED)
+        is_shell = str(frame.f_globals.get("__name__")).startswith(("IPython", "flownb"))
+        return is_a_librarys and not (is_shell or _hands_environ_over(trace))
+    path = args[0] if args and handler in (_on_open, on_stat, on_test, _on_listing) else None
+    return type(path) is str and path.startswith(libraries.INSTALLED) and ".." not in path
 
 
 def _is_own_configuration(library: str, path: str) -> bool:
@@ -227,9 +245,12 @@ def _on_copy(trace: Trace, callers: Callers, source: Any, target: Any, *rest: An
 
 def on_environ(trace: Trace, callers: Callers, name: str) -> None:
     # A library's own settings would make every result depend on the machine's whims.
-    is_handed_over = "(environ)" in trace.members or "(environb)" in trace.members
-    if isinstance(name, str | bytes) and (_by_user(callers) or is_handed_over):
+    if isinstance(name, str | bytes) and (_by_user(callers) or _hands_environ_over(trace)):
         trace.environ.setdefault(text := os.fsdecode(name), environ_digest(text))
+
+
+def _hands_environ_over(trace: Trace) -> bool:
+    return "(environ)" in trace.members or "(environb)" in trace.members
 
 
 def on_entropy(trace: Trace, callers: Callers, caller: FrameType) -> None:

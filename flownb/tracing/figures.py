@@ -5,17 +5,16 @@ been drawn is *undrawn*, and is drawn here before any code gets to see it again.
 """
 
 import io
-import locale
 import os
 import pickle
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from importlib import import_module
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from flownb.tracing.figure_helper import Tables, surroundings, tables_now, using
 from flownb.values.pickling import DEFINITIONS
 
 # Code from anywhere else may read what the other process lacks, or take it long to import.
@@ -27,49 +26,20 @@ class Style(NamedTuple):
     """How a figure is to be printed, and the tables that matplotlib consults as it draws."""
 
     print_figure: Callable[[Any], Any]
-    tables: list[dict[Any, Any]]
+    tables: Tables
 
 
 class Copy(NamedTuple):
     data: bytes
     packages: set[str]
+    looks: dict[str, Any]  # what IPython asks of a figure before it has the canvas print it
 
 
 _undrawn: "WeakKeyDictionary[Any, Style]" = WeakKeyDictionary()
 
 
-def _tables() -> list[dict[Any, Any]]:
-    from matplotlib import colors, rcParams, units
-
-    return [rcParams, colors.get_named_colors_mapping(), units.registry]
-
-
-def _surroundings() -> object:
-    """Return what else bears on a picture, and cannot be sent along."""
-    from matplotlib import __version__, font_manager
-
-    return __version__, len(font_manager.fontManager.ttflist), locale.setlocale(locale.LC_ALL)
-
-
 def style_now(print_figure: Callable[[Any], Any]) -> Style:
-    return Style(print_figure, [dict(dict.items(table)) for table in _tables()])
-
-
-@contextmanager
-def _using(style: Style) -> Iterator[None]:
-    def put(tables: list[dict[Any, Any]]) -> None:
-        for table, content in zip(_tables(), tables, strict=True):
-            for key in dict.keys(table) - content.keys():
-                dict.__delitem__(table, key)
-            dict.update(table, content)
-        sys.modules["matplotlib.colors"].get_named_colors_mapping().cache.clear()
-
-    before = style_now(style.print_figure)
-    put(style.tables)
-    try:
-        yield
-    finally:
-        put(before.tables)
+    return Style(print_figure, tables_now())
 
 
 class _Copier(pickle.Pickler):
@@ -97,41 +67,23 @@ def copy_of(figure: Any, style: Style) -> Copy | None:
         copier.dump((figure, style.tables, {name: colormaps[name]}))  # seaborn registers its own
         if (packages := copier.packages - sys.stdlib_module_names) <= _PORTABLE:
             epoch = getattr(sys.modules.get("matplotlib.dates"), "_epoch", None)
-            rest = pickle.dumps((style.print_figure, epoch, _surroundings()))
-            return Copy(file.getvalue() + rest, packages)
+            rest = pickle.dumps((os.getcwd(), epoch, surroundings()))
+            face, edge = figure.get_facecolor(), figure.get_edgecolor()
+            looks = {"get_facecolor": lambda: face, "get_edgecolor": lambda: edge}
+            return Copy(file.getvalue() + rest, packages, looks | {"axes": True, "dpi": figure.dpi})
     return None
 
 
-def draw_copy(data: bytes) -> Any:
+def draw_copy(copy: Copy, style: Style, ask: Callable[[object], bytes | None]) -> Any:
     """Return the picture. Raises an error for anything that the kernel should show itself."""
-    from matplotlib import colormaps, dates, pyplot
 
-    file = io.BytesIO(data)
-    figure, tables, default = pickle.load(file)
-    vars(colormaps)["_cmaps"].update(default)
-    print_figure, vars(dates)["_epoch"], expected = pickle.load(file)
-    pyplot.close(figure)
-    if _surroundings() != expected:
-        raise RuntimeError("this process has other fonts or another locale")
-    with _using(Style(print_figure, tables)), warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always", UserWarning)
-        picture = print_figure(figure)
-    if warned:
-        raise RuntimeError(warned[0].message)
-    return picture
+    def print_figure(file: io.BytesIO, **options: Any) -> None:
+        if (picture := ask((copy.data, options))) is None:
+            raise RuntimeError("the copy gave a warning, or has other fonts or another locale")
+        file.write(picture)
 
-
-def warm_up(packages: list[str]) -> None:
-    """Load what a first picture needs."""
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads would spin on the kernel's core
-    from IPython.core.pylabtools import print_figure
-    from matplotlib import pyplot
-
-    for name in packages:
-        import_module(name)
-    figure, _ = pyplot.subplots()
-    print_figure(figure)  # type: ignore[no-untyped-call]
-    pyplot.close(figure)
+    canvas = SimpleNamespace(print_figure=print_figure)
+    return style.print_figure(SimpleNamespace(canvas=canvas, **copy.looks))
 
 
 def leave_undrawn(figure: Any, style: Style) -> None:
@@ -140,7 +92,7 @@ def leave_undrawn(figure: Any, style: Style) -> None:
 
 def draw_here(figure: Any, style: Style) -> Any:
     _undrawn.pop(figure, None)
-    with _using(style):
+    with using(style.tables):
         return style.print_figure(figure)
 
 

@@ -9,20 +9,22 @@ import gc
 import sys
 import threading
 from collections import deque
-from collections.abc import Container, Iterator
 from contextlib import suppress
-from itertools import chain, count, takewhile
+from itertools import chain, count, filterfalse
 from operator import delitem, is_, setitem
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from flownb.values.aliases import identity
 from flownb.values.info import NOTHING
-from flownb.values.pickling import copy_of_count
+from flownb.values.pickling import DEFINITIONS, copy_of_count
 
 MAX_OBJECTS = 300_000
 _CONTAINERS: tuple[Any, ...] = (dict, list, set, deque)
 _WHOLE = object()  # in place of a key, for a container that has none
+_MEMBER = object()  # or for one thing that was added to such a container
+_CLASS = object()  # or for an object's class, which a lazy proxy swaps
+_DEPTH, _BREADTH = 8, 1000  # enough for a function in a closure or an attribute, inside a list
 
 
 class Change(NamedTuple):
@@ -34,15 +36,31 @@ class Change(NamedTuple):
     def is_current(self) -> bool:
         if self.key is _WHOLE:
             return _is_same(_copy(self.holder), self.new)
-        entries = vars(self.holder) if isinstance(self.holder, type) else self.holder
-        now = entries.get(self.key, NOTHING)
+        if self.key is _MEMBER:
+            return any(member is self.new for member in _copy(self.holder))
+        now = self._entry()
         return now is self.new or (type(now) is count and repr(now) == repr(self.new))
+
+    def is_undone(self) -> bool:
+        """Whether an entry has its old value, as one that is also a setting may."""
+        return self.key is not _WHOLE and self.key is not _MEMBER and self._entry() is self.old
+
+    def _entry(self) -> Any:
+        if self.key is _CLASS:
+            return type(self.holder)
+        entries = vars(self.holder) if isinstance(self.holder, type) else self.holder
+        return entries.get(self.key, NOTHING)
 
     def put(self, value: Any) -> None:
         holder, key = self.holder, self.key
+        if key is _MEMBER:
+            others = [member for member in _copy(holder) if member is not self.new]
+            key, value = _WHOLE, others if value is NOTHING else [*others, value]
         if key is _WHOLE:
             holder.clear()
             (holder.update if isinstance(holder, set) else holder.extend)(value)
+        elif key is _CLASS:
+            object.__setattr__(holder, "__class__", value)
         elif value is NOTHING:
             (type.__delattr__ if isinstance(holder, type) else delitem)(holder, key)
         else:
@@ -53,11 +71,13 @@ def undo(changes: list[Change]) -> bool:
     """Undo all, or else none, if other code has since changed the same or a holder refuses."""
     undone: list[Change] = []
     with suppress(Exception):
-        for change in takewhile(Change.is_current, reversed(changes)):
+        for change in filterfalse(Change.is_undone, reversed(changes)):
+            if not change.is_current():
+                break
             change.put(change.old)
             undone.append(change)
-    if len(undone) == len(changes):
-        return True
+        else:
+            return True
     for change in reversed(undone):
         change.put(change.new)
     return False
@@ -69,7 +89,9 @@ class Snapshot:
         spaces = _spaces_of(library)
         self._library, self._modules = library, len(spaces)
         roots = spaces if root is None else [root]
-        self._copies = [(holder, _copy(holder)) for holder in _holders(library, roots)]
+        holders, instances = _reach(library, roots)
+        self._copies = [(holder, _copy(holder)) for holder in holders]
+        self._classes = [(instance, type(instance)) for instance in instances]
         # A counter changes in place, and can only be replaced by a copy.
         tables = ((holder, old) for holder, old in self._copies if type(old) is dict)
         self._counters = [
@@ -80,19 +102,21 @@ class Snapshot:
             if type(value) is count
         ]
 
-    def changes(self, defined: Container[object]) -> list[Change]:
-        """Return what the code has changed, given the names of the functions and classes in it.
+    def changes(self) -> list[Change]:
+        """Return what the code has changed.
 
-        What an import does happens only once, so after one only entries under those names count.
+        An import happens only once, so its changes must stay. After one, only those count that
+        leave the notebook's own code with the library, which no import does.
         """
         found = self.differences()
         if len(_spaces_of(self._library)) == self._modules:
             return found
-        return [c for c in found if c.key in defined and not isinstance(c.new, ModuleType)]
+        return [c for change in found for c in _by_member(change) if _holds_notebook_code(c.new)]
 
     def differences(self) -> list[Change]:
         moved = (each for each in self._counters if repr(each[2]) != repr(each[3]))
         found = [Change(holder, key, old, copy_of_count(now)) for holder, key, now, old in moved]
+        found += (Change(o, _CLASS, k, type(o)) for o, k in self._classes if type(o) is not k)
         for holder, old in self._copies:
             if _is_same(old, new := _copy(holder)):
                 continue
@@ -103,6 +127,27 @@ class Snapshot:
                 if old.get(key, NOTHING) is not new.get(key, NOTHING):
                     found.append(Change(holder, key, old.get(key, NOTHING), new.get(key, NOTHING)))
         return found
+
+
+def _by_member(change: Change) -> list[Change]:
+    if change.key is not _WHOLE:
+        return [change]
+    old = set(map(identity, change.old))
+    added = (member for member in change.new if identity(member) not in old)
+    return [Change(change.holder, _MEMBER, NOTHING, member) for member in added]
+
+
+def _holds_notebook_code(value: object) -> bool:
+    level = [value]
+    for _ in range(_DEPTH):
+        code = [each for each in level if issubclass(type(each), DEFINITIONS)]
+        if any(getattr(each, "__module__", "") == "__main__" for each in code):
+            return True
+        # A library's function or class leads to all of the library, but for its closure.
+        closures = [each.__closure__ for each in code if type(each) is FunctionType]
+        data = (each for each in level if not issubclass(type(each), (*DEFINITIONS, ModuleType)))
+        level = gc.get_referents(*closures, *data)[:_BREADTH]
+    return False
 
 
 def _spaces_of(library: str) -> list[dict[str, Any]]:
@@ -123,7 +168,9 @@ def keeps_state_by_thread(library: str) -> bool:
     return any(issubclass(kind, threading.local) for kind in kinds)
 
 
-def _holders(library: str, level: list[Any]) -> Iterator[Any]:
+def _reach(library: str, level: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Return the containers and classes within reach, and the library's other objects."""
+    holders, instances = [], []
     shared = (sys.modules, sys.path, vars(builtins), vars(sys.modules["__main__"]))
     seen, is_its_own = set(map(identity, shared)), dict[int, bool]()
     while level and len(seen) + len(level) < MAX_OBJECTS:
@@ -138,15 +185,17 @@ def _holders(library: str, level: list[Any]) -> Iterator[Any]:
             seen.add(key)
             if issubclass(kind, type):
                 if _is_defined_by(library, obj):
-                    yield obj
+                    holders.append(obj)
                     inner += vars(obj).values()
             elif issubclass(kind, _CONTAINERS):
-                yield obj
+                holders.append(obj)
                 inner += gc.get_referents(obj)
             elif kind.__dictoffset__:
+                instances.append(obj)
                 with suppress(AttributeError):
                     inner.append(object.__getattribute__(obj, "__dict__"))
         level = inner
+    return holders, instances
 
 
 def _is_defined_by(library: str, kind: type) -> bool:

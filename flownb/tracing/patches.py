@@ -1,4 +1,4 @@
-"""Every change that flownb makes to the interpreter or to a library. The manual lists them.
+"""The changes that flownb makes to the interpreter and to libraries. The manual lists them all.
 
 The `Patches` below are in place only while some run or cell uses them. The exception is the
 audit hook, which Python cannot remove: it returns at once when nothing is being traced.

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from flownb.engine.context import Attempt, current
@@ -98,7 +98,17 @@ def show_figures(display: Callable[..., object]) -> None:
         display(*map(pyplot.figure, pyplot.get_fignums()))
         close_figures()
     elif "inline" in pyplot.get_backend():
+        _refine_layouts(pyplot)
         sys.modules["matplotlib_inline.backend_inline"].flush_figures()
+
+
+def _refine_layouts(pyplot: Any) -> None:
+    """After a cell pyplot draws each figure once, which shows only in an automatic layout."""
+    managers = sys.modules["matplotlib._pylab_helpers"].Gcf.get_all_fig_managers()
+    for figure in (manager.canvas.figure for manager in managers if pyplot.isinteractive()):
+        if figure.stale and (figure.get_constrained_layout() or figure.get_tight_layout()):
+            with suppress(Exception):  # showing it meets the error again
+                figure.draw_without_rendering()
 
 
 pyplot_lock = PyplotLock()

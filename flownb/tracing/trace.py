@@ -59,6 +59,7 @@ class Trace:
     stamps: dict[str, str] | None = None  # of all those files, when the code began
     watched: Sequence[str] = ()  # the libraries whose adapters are to report to it
     may_change_state: bool = False  # of such a library, as a cell may and a function may not
+    follows_workers: bool = False  # joblib's will report to it
     # Called with the words of a query, which a library is about to look up as variables.
     on_look_up: Callable[[set[str]], None] | None = None
     # A trace hears of an effect before it happens, so raising `EffectRefused` prevents it.
@@ -110,6 +111,7 @@ class Trace:
         self.appends |= other.appends
         self.environ |= other.environ
         self.folder = self.folder or other.folder
+        self.knows_folder |= other.knows_folder
         self.snapshot = self.snapshot or other.snapshot
         self.external = self.external or other.external
         self.every_run |= other.every_run
@@ -306,7 +308,15 @@ class Trace:
         return trace
 
 
-_STORED_AS_IS = ("writes", "appends", "cleared", "environ", "folder", "every_run")
+_STORED_AS_IS = (
+    "writes",
+    "appends",
+    "cleared",
+    "environ",
+    "folder",
+    "every_run",
+    "was_seen_outside",
+)
 
 
 def digest_if_set_to(value: object) -> str:

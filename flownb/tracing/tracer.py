@@ -1,12 +1,14 @@
 """Calls a function with tracing on. This is what a lane is given to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from types import CoroutineType
 from typing import Any
 
+from flownb.engine.collector import sparing_imports
 from flownb.engine.context import observer
-from flownb.tracing import patches
+from flownb.tracing import joblib_workers, patches
 from flownb.tracing.trace import Trace
 
 
@@ -14,6 +16,7 @@ def traced(trace: Trace, fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn`, filling in `trace`. Returns `(value, trace)`, which suits other processes."""
     if trace.watched or trace.suspects or trace.exposed:
         trace.watch()
+    trace.follows_workers = joblib_workers.follow(traced)
     patches.TRACING.acquire()
     token, start = observer.set(trace), perf_counter()
     try:
@@ -40,3 +43,12 @@ async def _traced_coroutine(trace: Trace, coroutine: Any) -> Any:
         observer.reset(token)
         patches.TRACING.release()
         trace.close()
+
+
+@contextmanager
+def loading_library() -> Iterator[None]:
+    """Stands around a cell's `import` of something new, which may bring joblib with it."""
+    with sparing_imports():
+        yield
+    if trace := observer.get():
+        trace.follows_workers = joblib_workers.follow(traced)

@@ -31,6 +31,8 @@ _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
 _SKIP, _PASS, _CONTAINER, _OTHER = range(4)
 _PYTHONS = re.compile(r"__.*|_\w+_|_abc_impl|_field_defaults")  # among the members of a class
 _CODE = ("ufunc", "Dispatcher", "_lru_cache_wrapper", "_descriptor")
+# A logger holds these. To put back what they once held would break the kernel's output.
+_STANDARD_STREAMS = ("flownb.Router", "ipykernel.OutStream")
 _NO_PART_OF_A_VALUE = (
     type,
     types.ModuleType,
@@ -222,7 +224,7 @@ class Walk:
         """Whether they share what a copy could not: a frame's memory or index, or a `__dict__`."""
         pairs = ((self, other), (other, self))
         viewed = (not one.memory.isdisjoint(two._array_memory) for one, two in pairs if one.memory)
-        if (self._has_flat_part or other._has_flat_part) and self.shared_with(other):
+        if any(not one._flat_parts.isdisjoint(two.keys) for one, two in pairs if one._flat_parts):
             return True
         if any(one._reaches(two, is_sibling) for one, two in pairs if one.addresses or one._behind):
             return True
@@ -236,8 +238,10 @@ class Walk:
         return is_state or not self.axes.isdisjoint(other.axes) or any(viewed)
 
     @cached_property
-    def _has_flat_part(self) -> bool:
-        return any(map(_is_pickled_flat, self._others))
+    def _flat_parts(self) -> set[int]:
+        """The objects whose copies would have only their present content, and all inside them."""
+        parts = tuple(filter(_is_pickled_flat, self._others))
+        return set((self if self.sealed else Walk(parts)).keys) if parts else set()
 
     @cached_property
     def _array_memory(self) -> set[int]:
@@ -278,7 +282,8 @@ def _role(kind: type) -> int:
     fixed = kind in ATOMS or is_fixed_type(kind) or issubclass(kind, _NO_PART_OF_A_VALUE)
     is_index = libraries.is_a(kind, "pandas.Index", "pandas.ExtensionDtype")
     is_code = libraries.library_of(kind) and kind.__name__.endswith(_CODE)
-    return _SKIP if fixed or is_index or is_code or "signal" in traits_of(kind) else _OTHER
+    is_shared = "signal" in traits_of(kind) or libraries.is_a(kind, *_STANDARD_STREAMS)
+    return _SKIP if fixed or is_index or is_code or is_shared else _OTHER
 
 
 @lru_cache(maxsize=1024)

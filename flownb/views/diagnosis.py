@@ -7,7 +7,7 @@ from heapq import nlargest
 from flownb.engine.claims import PROCESSES, WORKERS
 from flownb.engine.reasons import Code, Reason, code_of
 from flownb.flow.progress import Progress, Row
-from flownb.views.labels import duration
+from flownb.views.basics import duration
 
 MIN_DELAY = 0.05  # seconds
 MIN_CPU = 0.01  # seconds: two turns at the GIL

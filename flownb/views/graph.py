@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from flownb.flow.progress import Progress, Row
 from flownb.views import graphviz_process, labels
+from flownb.views.basics import duration
 from flownb.views.graphviz_process import NotDrawn
-from flownb.views.labels import StateStyle, duration, one_line, style_of
+from flownb.views.labels import StateStyle, one_line, style_of
 from flownb.views.layout import FONT, Box, Layout, check_size, label, lay_out, shape_of, to_dot
 from flownb.views.macros import GRAPH, PARTS, svg_uri
 

@@ -1,4 +1,4 @@
-"""The labels that all views share: state styles, durations, counts and reasons."""
+"""The labels that all views share: state styles, counts and reasons."""
 
 import re
 from collections import Counter
@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 from flownb.engine.claims import PROCESSES, WORKERS
 from flownb.engine.reasons import Code, Reason, code_of
 from flownb.flow.progress import LIVE, Progress, Row
+from flownb.views.basics import GREY, duration
 from flownb.views.sampled_progress import unlisted
 
 
@@ -21,7 +22,6 @@ class StateStyle(NamedTuple):
         return f"{self.icon} {self.word}"
 
 
-GREY = "#7d8590"
 STYLES = {
     "pending": StateStyle("○", "pending", GREY, "#f3f4f6"),
     "running": StateStyle("►", "running", "#2b7de9", "#d8e8fd"),
@@ -58,13 +58,6 @@ def style_of(row: Row, progress: Progress) -> StateStyle:
 
 def ended(progress: Progress) -> bool:
     return progress.state not in ("running", "stopping")
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
 
 
 def one_line(text: str, limit: int = 200) -> str:

@@ -15,8 +15,9 @@ import graphviz
 
 from flownb.flow.progress import Progress
 from flownb.views import graphviz_process
+from flownb.views.basics import GREY
 from flownb.views.graphviz_process import NotDrawn
-from flownb.views.labels import GREY, one_line
+from flownb.views.labels import one_line
 from flownb.views.sampled_progress import unlisted
 
 MAX_NODES, MAX_EDGES = 1_000, 3_000

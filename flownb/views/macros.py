@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from flownb.views import labels
+from flownb.views.basics import GREY, duration
 
 environment = Environment(
     loader=PackageLoader("flownb.views"),
@@ -14,8 +15,8 @@ environment = Environment(
     lstrip_blocks=True,
     undefined=StrictUndefined,
 )
-environment.filters.update(duration=labels.duration, one_line=labels.one_line)
-environment.globals.update(GREY=labels.GREY, STYLES=labels.STYLES)
+environment.filters.update(duration=duration, one_line=labels.one_line)
+environment.globals.update(GREY=GREY, STYLES=labels.STYLES)
 
 
 # Compiled now, so that neither a task cell nor a run pays for it.

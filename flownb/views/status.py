@@ -19,6 +19,7 @@ from flownb.flow.progress import LIVE, Progress, Row
 from flownb.flow.run import RunEnded
 from flownb.lanes.job import summary
 from flownb.views import kernel, labels, output, page
+from flownb.views.basics import duration
 from flownb.views.dashboard import MAX_BYTES_PER_SECOND
 from flownb.views.labels import NOT_RUN, OUT_OF_DATE, STYLES, StateStyle, one_line
 from flownb.views.macros import PARTS
@@ -134,7 +135,7 @@ class StatusLine:
             # As under any cell, the last output stays until there is a new run of it to show.
             if row.output or row.start is not None or row.state not in ("pending", "reused"):
                 self._take_output(row)
-            took = "" if live or row.start is None else labels.duration(progress.wall(row))
+            took = "" if live or row.start is None else duration(progress.wall(row))
             self._stale_reason = ""
             self._fields = StatusFields(
                 labels.style_of(row, progress),

@@ -7,8 +7,9 @@ from rich.cells import cell_len
 from flownb.engine import events as ev
 from flownb.flow.progress import Progress
 from flownb.views import labels, markup
+from flownb.views.basics import duration
 from flownb.views.diagnosis import diagnose
-from flownb.views.labels import STYLES, duration, one_line, style_of
+from flownb.views.labels import STYLES, one_line, style_of
 from flownb.views.layout import shape_of
 
 TIMES = ("wall", "CPU", "waited", "slack")

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from flownb.flow.progress import Progress, Row
-from flownb.views.labels import STYLES, duration, style_of, task_colours
+from flownb.views.basics import duration
+from flownb.views.labels import STYLES, style_of, task_colours
 
 MAX_THREADS = 64
 RESOLUTION = 0.004  # of the axis: closer bars are merged, which bounds their number

@@ -46,7 +46,8 @@ def run(*tasks, each=None, **options):
         flow.task(task)
     if each is not None:
         flow.task(mail, each="names", limit=1, **each)
-    return flow.start(params={"names": list("abc")} if each is not None else {}, **options).wait()
+    options.setdefault("params", {"names": list("abc")} if each is not None else {})
+    return flow.start(**options).wait()
 
 
 @pytest.mark.parametrize(
@@ -123,3 +124,8 @@ def test_data_is_fetched_again_unless_the_task_that_failed_on_it_was_mended(chec
     at(9, 0)
     rows(lambda f: 1 / 0)
     assert (rows(check)["fetch"].state, Path("sent").read_text()) == (state, "a")
+
+
+def test_resume_says_when_the_unfinished_run_had_other_parameters(at):
+    assert run(publish, params={"fetch": 1}).state == "failed"
+    assert "other parameters" in run(fetch, resume=True).progress.notes[0]

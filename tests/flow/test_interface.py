@@ -207,7 +207,9 @@ def test_what_flownb_does_inside_a_task_is_not_observed(flow):
             print(awaited(asyncio.sleep(0, 1)))
 
     flow.task(lambda: traced(Trace(), watched)[1], name="effects")
-    assert flow.run()["effects"] == Trace(closed=True)
+    trace = flow.run()["effects"]
+    # That field only says whether an earlier test has imported joblib.
+    assert trace == Trace(closed=True, follows_workers=trace.follows_workers)
 
 
 def test_a_large_run_makes_full_collections_rarer_only_while_it_lasts():

@@ -15,3 +15,15 @@ def kernel(tmp_path):
     yield start
     for one in started:
         one.close()
+
+
+@pytest.fixture
+def start(kernel):
+    """Starts one with every-cell on."""
+
+    def started():
+        one = kernel(plain=True)
+        one.execute("%load_ext flownb\n%flow every-cell on", "top")
+        return one
+
+    return started

@@ -1,19 +1,11 @@
 """`%flow every-cell on` in a real kernel: cells feel as they always did."""
 
 import os
+import subprocess
+import sys
 import time
 
 import pytest
-
-
-@pytest.fixture
-def start(kernel):
-    def started():
-        one = kernel(plain=True)
-        one.execute("%load_ext flownb\n%flow every-cell on", "top")
-        return one
-
-    return started
 
 
 def run_all(one, *cells):
@@ -89,9 +81,19 @@ def test_but_not_one_that_reaches_outside(start, tmp_path):
     assert (tmp_path / "log").read_text() == "a"
 
 
+def test_a_seed_imported_by_its_name_is_edited_while_imports_are_put_off(start):
+    imports = "from random import randint, seed\nfrom time import sleep"
+    draw = "sleep(0.1)\nrandint(1, 99)"
+    run_all(one := start(), imports, "seed(2)", draw)
+    for is_reused in (False, True):
+        reply = run_all(one := restart(one, start), imports, "seed(3)", draw)[-1]
+        assert (reply.value, is_marked(reply)) == ("31", is_reused)
+
+
 def test_after_a_restart_output_comes_back_before_anything_is_imported(start):
     cells = [
         "%matplotlib inline\nimport time\nimport matplotlib.pyplot as plt, numpy as np",
+        "from __future__ import annotations\n"
         "from sklearn.ensemble import RandomForestRegressor as Forest\nnp.random.seed(0)",
         "%%time\ntime.sleep(0.1)\nmodel = Forest(3).fit([[0], [1]], [0, 1])",
         "%time guess = model.predict([[1]])\nguess",
@@ -104,12 +106,11 @@ def test_after_a_restart_output_comes_back_before_anything_is_imported(start):
     assert "Wall time" in first[2].text()
     assert not first[4].text()
     one = restart(one, start)
+    slow = {"sklearn", "matplotlib", "flownb.engine.scheduler", "flownb.analysis.predictor"}
     ask = {
         "code": "",
         "silent": True,
-        "user_expressions": {
-            "n": "len({'sklearn', 'matplotlib'} & __import__('sys').modules.keys())"
-        },
+        "user_expressions": {"n": f"len({slow} & __import__('sys').modules.keys())"},
     }
     requests = [one.send(cell, f"c{n}") for n, cell in enumerate(cells)]
     one.client.shell_channel.send(one.client.session.msg("execute_request", ask))
@@ -169,3 +170,25 @@ def test_a_task_line_gives_its_options_and_off_ends_the_mode(start):
     one.execute("%flow every-cell off", "d")
     assert one.execute("%%task later\nprint('not yet')", "e").text() == ""
     assert one.execute("sq", "f").value == "[4, 9]"
+
+
+def test_an_import_leaves_the_collector_as_it_was_and_fails_as_usual(start):
+    one = start()
+    before = one.execute("import gc\ngc.get_threshold()[0]", "a").value
+    assert one.execute("import wave\ngc.get_threshold()[0]", "b").value == before
+    error = one.execute("import no_such_module", "c").error
+    assert "ModuleNotFoundError" in error
+    assert "flownb" not in error
+    assert one.execute("gc.get_threshold()[0] + 0", "d").value == before
+
+
+def test_a_loaded_value_is_checked_before_any_cell_has_imported_load(start, tmp_path):
+    script = "import flownb\nflow = flownb.Flow('f')\nflow.task(lambda: {}, name='n')\nflow.run()"
+    cells, seen = ["import flownb", "flownb.load('make.py', 'n')"], []
+    for number in (1, 1, 22):
+        (tmp_path / "make.py").write_text(script.format(number))
+        subprocess.run([sys.executable, "make.py"], cwd=tmp_path, check=True)
+        seen.append(run_all(one := start(), *cells)[-1].value)
+        one.client.stop_channels()
+        one.manager.shutdown_kernel()
+    assert seen == ["1", "1", "22"]

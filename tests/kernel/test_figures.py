@@ -6,16 +6,13 @@ import time
 from pathlib import Path
 from uuid import uuid4
 
-import pytest
-
 from tests.kernel.test_every_cell import restart, run_all
 
-SWITCH = "%load_ext flownb\n%flow every-cell on"
 DRAWER = (
     "[*__import__('sys').modules['flownb.ipython.extension']._loaded.values()][0][1]"
-    "._every_cell._figures"
+    "._every_cell._runner._figures"
 )
-TOP = ["import matplotlib.pyplot as plt", *["plt.plot([1]);"] * 3, "n = 1"]
+TOP = ["import matplotlib.pyplot as plt", "plt.plot([1]);", "n = 1"]
 CELLS = [
     "fig, ax = plt.subplots(layout='constrained')\nax.bar(['a', 'b'], [10_000, 2]);",
     "plt.style.use('dark_background')\nplt.plot([1, 3], 'C1')\nplt.show()",
@@ -57,16 +54,6 @@ def wait_for_drawer(one):
     ask(one, f"{DRAWER}._warming.result()")
 
 
-@pytest.fixture
-def start(kernel):
-    def started():
-        one = kernel(plain=True)
-        one.execute(SWITCH, "top")
-        return one
-
-    return started
-
-
 def sent(one, cells, first):
     """Hold the kernel until it has all the requests, so that the first cell finds the others."""
     gate = Path(os.environ["FLOWNB_STORE"]).with_name(uuid4().hex)
@@ -98,6 +85,25 @@ def test_the_pictures_and_the_figures_are_as_in_plain_jupyter_also_when_reused(k
     assert below_the_top(one, [*CELLS[:2], CELLS[2] + " + 0"])[0] == want[:3]
 
 
+def test_polar_bars_are_curved_and_a_layout_is_refined_as_often(kernel, start):
+    cells = [
+        "plt.subplot(projection='polar').bar([0, 2], [1, 2], width=2);",
+        "for ax in plt.subplots(2, 2, layout='constrained')[1].flat:\n"
+        "    ax.plot([1, 2])\n"
+        "    ax.set_xlabel('x-label', fontsize=12)\n"
+        "    ax.set_ylabel('y-label', fontsize=12)\n"
+        "    ax.set_title('Title', fontsize=14)",
+        "n",
+    ]
+    plain = kernel(plain=True)
+    want = shown(plain, run_all(plain, *TOP, *cells))[0][len(TOP) :]
+    queued(one := start(), TOP)
+    wait_for_drawer(one)
+    found, late = below_the_top(one, cells)
+    assert found == want
+    assert late
+
+
 def test_a_figure_that_cannot_be_drawn_says_why_in_its_place(start):
     queued(one := start(), TOP)
     wait_for_drawer(one)
@@ -109,7 +115,7 @@ def test_a_figure_that_cannot_be_drawn_says_why_in_its_place(start):
 def test_the_wait_for_a_picture_can_be_interrupted_and_its_cell_then_runs_again(start):
     queued(one := start(), TOP)
     wait_for_drawer(one)
-    os.kill(int(ask(one, f"{DRAWER}._worker._process.pid")), signal.SIGSTOP)
+    os.kill(int(ask(one, f"{DRAWER}._helper.process.pid")), signal.SIGSTOP)
     first, last = sent(one, ["plt.plot([7]);", "n"], len(TOP))
     assert "image/png" not in shown(one, [one.collect(first)])[0][0][1]
     while one.client.get_iopub_msg(timeout=60)["msg_type"] != "execute_result":

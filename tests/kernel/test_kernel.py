@@ -65,7 +65,14 @@ def test_an_interrupt_is_an_immediate_stop(kernel, tmp_path):
 
 def test_a_background_task_prints_into_no_other_cell(kernel, tmp_path):
     one = kernel()
-    chatty = BLOCKED.replace("time.sleep(0.01)", "print('tick'); time.sleep(0.01)")
+    # If it were seen to look for `go`, it would be stale at its end, and run again in silence.
+    chatty = """import os, time
+from flownb.engine.context import unobserved
+open("started", "w").close()
+while True:
+    with unobserved():
+        if os.path.exists("go"): break
+    print("tick"); time.sleep(0.01)"""
     one.execute("import time as clock", "imports")
     declared = one.execute(f"%%task slow\n{chatty}\nslow = 1", "slow")
     one.execute("%flow run --background", "run")

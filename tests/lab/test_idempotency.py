@@ -315,6 +315,11 @@ def test_a_guard_that_is_only_in_memory_is_not_called_safe(kind):
     assert test.status == "not tested" and f"rely on `{name}`, in memory" in repr(test)
 
 
+def test_a_function_with_no_parameter_is_one_task():
+    ledger = []
+    assert check_idempotent(lambda: ledger.append("A"), lambda: ledger, ledger.clear).found
+
+
 def test_what_cannot_be_tested_is_refused():
     lines = []
     with pytest.raises(FlowError, match="two runs with no crash differ"):

@@ -39,6 +39,7 @@ os.environ |= {
 @pytest.fixture(scope="session")
 def interpreters():
     slow = ("torch", "torch._dynamo", "sklearn.model_selection", "sklearn.linear_model")
+    slow += ("tests.libraries.test_cases",)
     both = [Interpreter(1, slow), Interpreter(2, slow)]
     yield both
     for interpreter in both:

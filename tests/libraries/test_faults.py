@@ -231,7 +231,9 @@ def test_a_cell_is_executed_again_unasked_only_if_its_library_has_no_way_out(new
     first = "root = etree.Element('a')\nroot.set('k', 'v')"
     assert new_process(edited_under_every_cell, first) == "['c']"
     piped = f"import os\nends = os.pipe()\n{first}"
-    assert new_process(edited_under_every_cell, piped) == "asked"
+    assert new_process(edited_under_every_cell, piped) == "['c']"
+    with_device = f"import os\nends = os.openpty()\n{first}"
+    assert new_process(edited_under_every_cell, with_device) == "asked"
 
 
 def resumed(cells, divisor):
@@ -276,3 +278,62 @@ def test_a_task_runs_alone_while_its_library_may_capture_what_is_printed(noteboo
     rows = book.runs[-1].progress.rows
     assert rows["mine"].spans[-1].end <= rows["other"].spans[0].start
     assert book.show("mine") == repr("mine\n")
+
+
+def printed_after_each(edits, cells):
+    """Run all cells under every-cell, and then only each edited one and the last."""
+    book, printed = started(cells).run_all(), []
+    for old, new in edits:
+        book.edit(old, new)
+        try:
+            book.execute(cells[-1], f"c{len(cells) - 1}")
+            printed.append(book.printed.splitlines()[0])
+        except RunStopped:
+            printed.append("asked")
+            book.execute(cells[-2], f"c{len(cells) - 2}")
+    return printed
+
+
+def test_an_option_set_for_a_block_does_not_call_for_a_restart(new_process):
+    cells = [
+        "import xarray as xr\ndata = xr.DataArray([1, 2, 3], coords={'n': [1, 2, 3]})",
+        "inner = (data + data[:2]).size",
+        "with xr.set_options(arithmetic_join='outer'):\n    outer = (data + data[:1]).size",
+        "print(inner, outer)",
+    ]
+    assert new_process(printed_after_each, [("[:2]", "[2:]")], cells) == ["1 3"]
+
+
+@pytest.mark.parametrize(
+    ("effect", "want"), [("", ["000", "00", "0000"]), ("os.system('true')", ["asked"] * 3)]
+)
+def test_a_cell_that_came_back_from_the_store_asks_only_if_it_reached_outside(
+    effect, want, new_process
+):
+    cells = [
+        "import os, bitarray.util",
+        "size = 2",
+        f"bits = bitarray.util.ones(size)\nbits.invert()\n{effect}",
+        "print(bits.to01())",
+    ]
+    edits = [("= 2", "= 3"), ("= 3", "= 2"), ("= 2", "= 4")]
+    assert new_process(printed_after_each, edits, cells) == want
+
+
+def test_a_logger_still_prints_after_it_was_put_back(kernel):
+    one = kernel()
+    one.execute("%flow every-cell on", "top")
+    cells = [
+        "from loguru import logger",
+        "logger.info('began')",
+        "rows = 1\nlogger.info('loaded {}', rows)",
+        "logger.info('before')\nlogger.configure(extra=dict(rows=rows))\nlogger.info('after')",
+        "logger.info('kept {}', rows)",
+    ]
+    for place, text in enumerate(cells):
+        one.execute(text, f"c{place}")
+    for rows in "231":
+        edited = one.execute(cells[2].replace("1", rows), "c2").text("stderr")
+        last = one.execute(cells[4], "c4").text("stderr")
+        assert "closed file" not in edited + last
+        assert f"kept {rows}" in last

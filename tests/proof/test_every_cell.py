@@ -153,3 +153,42 @@ def last_printed(cells):
 )
 def test_output_comes_also_after_a_restart(cells, new_process):
     assert [new_process(last_printed, cells).strip() for _ in range(2)] == ["6", "6"]
+
+
+def test_postponed_annotations_count_for_the_cells_below(new_process):
+    cells = ["def f(x: int): pass", "print(f.__annotations__)"]
+    tops = ["from __future__ import annotations"] * 2 + ["pass"]
+    seen = [new_process(last_printed, [top, *cells]).strip() for top in tops]
+    assert seen == ["{'x': 'int'}", "{'x': 'int'}", "{'x': <class 'int'>}"]
+
+
+def cells_that_ran(cells):
+    book = started(cells).run_all()
+    book.execute("get_ipython", "gives the deferred cells their results")
+    return [cell.typed for cell in book.book.tasks if cell.result.finished]
+
+
+FLIP = "def flip(c):\n    if c:\n        c = list(c)\n        c[0] = 'T'\n    return ''.join(c)"
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["Belief = frozenset", FLIP, "a = Belief([flip('HH')])"],
+        ["import random", FLIP, "random.seed(0)\na = flip(random.choice(['HH']))"],
+    ],
+    ids=["a class that is given the result", "the module that has chosen the argument"],
+)
+def test_a_store_into_an_argument_is_not_taken_for_a_patch_of(cells, new_process):
+    assert [new_process(cells_that_ran, cells) for _ in range(2)] == [cells, []]
+
+
+def test_an_ensemble_is_not_fitted_again_to_get_its_base_estimator(new_process):
+    cells = [
+        "from sklearn.ensemble import BaggingRegressor as Bag\n"
+        "from sklearn.tree import DecisionTreeRegressor as Tree",
+        "base = Tree(random_state=0)\nbag = Bag(base, 2, random_state=0).fit([[0], [1]], [0, 1])",
+    ]
+    new_process(cells_that_ran, cells)
+    last = "base.fit([[0]], [7])\nassert bag.estimator.predict([[0]]) == 7"
+    assert new_process(cells_that_ran, [*cells, last]) == [last]

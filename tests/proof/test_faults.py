@@ -25,6 +25,7 @@ from flownb.flow import executor
 from tests.cli.command import flownb as command
 from tests.cli.command import notebook as saved_notebook
 from tests.notebook import Notebook
+from tests.proof.test_every_cell import shown as shown_under_every_cell
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +50,18 @@ def test_a_file_that_changes_after_a_plain_cell_ran_its_reader(notebook):
     book = notebook("%%task total\ntotal = int(open('n').read())\n---\nprint(total)")
     Path("n").write_text("22")
     assert book.run()["total"] == 22
+
+
+def test_a_plain_cell_gets_what_follows_from_the_file_as_it_is_now(notebook):
+    Path("n").write_text("1")
+    book = notebook(
+        "%%task n\nn = int(open('n').read())\n---\n%%task twice\ntwice = 2 * n\n---\nprint(twice)"
+    )
+    Path("n").write_text("22")
+    book.ran()
+    assert (book.show("1"), book.ran()) == ("1", set())
+    assert (book.show("twice"), book.ran()) == ("44", {"n", "twice"})
+    assert (book.show("twice"), book.ran()) == ("44", set())
 
 
 @dataclass
@@ -195,6 +208,72 @@ def stopwatch():
 def test_the_clock(read, then):
     run = runner(read)
     assert [run()[1], run()[1]] == ["done", then]
+
+
+@pytest.mark.parametrize(
+    ("code", "is_reused"),
+    [
+        ("start = time()\nx = time() - start", True),
+        ("x = timed()", True),
+        ("def own():\n    start = time()\n    return time() - start\nx = own()", True),
+        ("x = time()", False),
+        ("start = time()\nx = time() - start, stamp()", False),
+        ("start = time()\nx = time() - start, next(iter(time, 0))", False),
+        ("x = timed(), handed_on()", False),
+        ("x = timed(), by_default()", False),
+        ("x = timed(), clocks[0]()", False),
+        ("x = timed(), eval('time()')", False),
+        ("x = time()\ntime = 0", False),
+    ],
+)
+def test_the_clock_imported_by_its_name(code, is_reused, notebook):
+    book = notebook(f"""
+from time import time
+---
+def timed():
+    start = time()
+    return time() - start
+def stamp(): return time()
+def handed_on(): return next(iter(time, 0))
+def by_default(clock=time): return clock()
+clocks = [time]
+---
+%%task x
+{code}
+""")
+    book.run()
+    book.restart().run_all().run()
+    assert ("x" not in book.ran()) == is_reused
+
+
+def shown_after_a_run(cells, expression):
+    book = Notebook(cells).run_all()
+    book.run()
+    return book.show(expression)
+
+
+@pytest.mark.parametrize("show", [shown_after_a_run, shown_under_every_cell])
+@pytest.mark.parametrize(
+    ("clock", "below", "is_new"),
+    [
+        ("time.time", "seen = start", True),
+        ("time.perf_counter", "def look(): return start\nseen = look()", True),
+        ("time.time", "start = CLOCK()\nseen = CLOCK() - start", False),
+    ],
+)
+def test_a_reading_of_the_clock_that_another_cell_uses(clock, below, is_new, show, new_process):
+    cells = f"""
+import time
+---
+%%task timed
+start = CLOCK()
+print(CLOCK() - start)
+---
+%%task below
+{below}
+""".replace("CLOCK", clock)
+    seen = [new_process(show, cells, "seen") for _ in range(2)]
+    assert (seen[0] != seen[1]) == is_new
 
 
 def test_a_question_is_asked_again_in_a_new_kernel(notebook, monkeypatch):

@@ -20,7 +20,7 @@ def test_changes_are_undone_all_or_none(monkeypatch):
     snapshot = Snapshot("tally")
     tally.Counter.made = 1
     tally.shared.names.append("a")
-    changes = snapshot.changes(())
+    changes = snapshot.changes()
 
     tally.Counter.made = 2
     assert not undo(changes)
