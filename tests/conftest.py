@@ -1,6 +1,12 @@
 import os
 
 import pytest
+from jupyter_client.connect import LocalPortCache
+
+from tests.ports import free_port
+
+# Jupyter's own choice of a kernel's ports is safe only from the same process's other kernels.
+LocalPortCache.find_available_port = staticmethod(free_port)
 
 
 @pytest.fixture(autouse=True)

@@ -85,7 +85,10 @@ class Kernel:
         manager._kernel_spec = self._spec
         names = {"JPY_SESSION_NAME": str(notebook.path), "FLOWNB_STORE": str(notebook.store)}
         # ipykernel repeats on its own streams what a subprocess prints.
-        with tempfile.TemporaryFile() as noise:
+        with tempfile.TemporaryFile() as noise, tempfile.TemporaryDirectory() as private:
+            if os.name == "posix":
+                # Another program can take a TCP port before the kernel does, or read from it.
+                manager.transport, manager.ip = "ipc", os.path.join(private, "kernel")
             try:
                 try:
                     await client.async_start_new_kernel(

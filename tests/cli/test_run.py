@@ -134,6 +134,15 @@ def test_a_kernel_that_dies_is_a_failure_and_the_notebook_is_still_written():
     assert printed(shown("out.ipynb")[1]) == "first\n"
 
 
+def test_the_kernel_is_reached_through_a_private_folder_which_goes_with_it():
+    look = """\
+info = __import__("ipykernel").get_connection_info(unpack=True)
+assert info["transport"] == "ipc" and Path(info["ip"]).parent.stat().st_mode & 0o77 == 0
+Path("address").write_text(info["ip"])"""
+    flownb("run", notebook(LOAD, look))
+    assert not Path(Path("address").read_text()).parent.exists()
+
+
 def test_force_redoes_each_task_once_whoever_asks_for_it():
     path = notebook(
         LOAD,

@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.db.server import free_port
 from tests.interpreter import Interpreter
 from tests.kernel.conftest import kernel  # noqa: F401
+from tests.ports import free_port
 from tests.proof.conftest import new_process, notebook  # noqa: F401
 
 S3_PORT, LLM_PORT = free_port(), free_port()

@@ -9,7 +9,8 @@ import pytest
 import flownb
 from flownb.db.database import Unreachable
 from flownb.db.folder import StoreError
-from tests.db.server import PASSWORD, free_port
+from tests.db.server import PASSWORD
+from tests.ports import free_port
 from tests.queue.helpers import events, eventually, numbered
 from tests.queue.soak import soak
 
