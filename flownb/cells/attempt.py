@@ -1,6 +1,7 @@
 """One attempt at a cell within a run: its namespace before, and what it has changed afterwards."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sized
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -20,6 +21,7 @@ from flownb.engine.access import Kind, Resource, of_kind, variable
 from flownb.engine.errors import TaskError, suggest
 from flownb.engine.reasons import Code, Reason
 from flownb.flow.functions import REMOTE
+from flownb.flow.items import split
 from flownb.flow.runnable import expected_trace
 from flownb.flow.turns import connections_in
 from flownb.flow.version import Version, family
@@ -129,6 +131,7 @@ class CellAttempt(InputGuard):
         self.conflict: Reason | None = None  # why its result cannot count
         self.others_draw: set[Resource] = set()  # the generators of cells that ran meanwhile
         self.snapshots: dict[str, Snapshot] = {}  # of the unknown libraries that it may change
+        self.listed = Trace()  # of the expression that gives its items
         self._unverified: set[Resource] = set()  # inputs that may have changed before it began
         self._own: dict[str, Any] = {}
         self._families: list[list[str]] = []
@@ -199,7 +202,8 @@ class CellAttempt(InputGuard):
     def set_up(self, thread_settings: dict[Resource, Any]) -> None:
         """Put the process and the namespace in the state that the cell should find."""
         cell, prediction = self.cell, self.prediction
-        self.start_trace(expected_trace(self.key, prediction))
+        own = replace(prediction.access, reads=prediction.access.reads - prediction.read_by_listing)
+        self.start_trace(expected_trace(self.key, replace(prediction, access=own)))
         if calls := lingering.heeded(cell, self.notebook):
             self.trace.snapshot = Code.LINGERS(calls[0].function)
         if self.source.opaque:
@@ -291,10 +295,21 @@ class CellAttempt(InputGuard):
         self.let_go()
 
     def collection(self) -> Any:
-        assert self.cell.each is not None
-        space = self._named_values
-        exec(self.cell.each.collection.compile(()), space)
-        return space[LAST]
+        """Evaluate the expression after `--each`, and leave what it touched in `listed`."""
+        each, listing, space = self.cell.each, self.prediction.listing, self._named_values
+        assert each is not None and listing is not None
+
+        def evaluate() -> Any:
+            exec(each.collection.compile(()), space)
+            found = space[LAST]  # a generator such as `Path.glob` has yet to do its reading
+            return found if isinstance(found, Sized) else split(self.cell.name, found)
+
+        key = Key(libraries=listing.libraries)
+        for name in (*each.collection.names.reads, *listing.globals_read):
+            version = self.inputs.get(variable(name))
+            key.traits |= version.info.traits if version else {}
+        found, self.listed = traced(expected_trace(key, listing), evaluate)
+        return found
 
     def give_item(self, job: Job, item: object) -> None:
         """Give the job the call for an item, which gets a namespace of its own."""

@@ -13,6 +13,8 @@ class CellPrediction(Prediction):
 
     inputs: dict[Resource, None] = field(default_factory=dict)  # its variables, in a steady order
     item_inputs: set[Resource] = field(default_factory=set)  # those of an `--each` cell's body
+    listing: Prediction | None = None  # of the expression that gives its items
+    read_by_listing: set[Resource] = field(default_factory=set)  # and not by the items
     outputs: set[Resource] = field(default_factory=set)  # of which it may leave a new version
     mutates: set[Resource] = field(default_factory=set)  # variables and process state, in place
     tracked: set[Resource] = field(default_factory=set)  # its log and caches, if they matter

@@ -13,7 +13,7 @@ from flownb.analysis.effects import LOGS, Prediction, is_for_effect
 from flownb.analysis.predictor import Lookup, predict_cell
 from flownb.analysis.summary import IDENTIFIER, PART, RECEIVER
 from flownb.cells import imports, unknown_libraries
-from flownb.cells.cell import Cell, CellVersion
+from flownb.cells.cell import Cell, CellVersion, Each
 from flownb.cells.cell_prediction import CellPrediction
 from flownb.cells.index import family_above, nearest
 from flownb.cells.notebook import Notebook
@@ -125,14 +125,7 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
     reads = [name for name in reads if name not in own]
     prediction.item_inputs = set(map(variable, reads))
     if cell.each:
-        other, collection = Prediction(), cell.each.collection
-        predict_cell(
-            other, collection.summary, collection.names.reads, lookup, notebook.namespace.values
-        )
-        reads += [*collection.names.reads, *sorted(other.globals_read)]
-        prediction.globals_read |= other.globals_read
-        if not prediction.access.writes.isdisjoint(map(variable, own)):  # it changes its element
-            prediction.access.may_write.update(map(variable, collection.names.reads))
+        reads += _add_listing(prediction, cell, cell.each, notebook, lookup)
 
     if "stdin" in prediction.members and "sys" in prediction.libraries:
         prediction.settings.add("sys.stdin")  # reading moves it on, if a cell has put text there
@@ -163,6 +156,25 @@ def _predict(cell: Cell, notebook: Notebook) -> CellPrediction:
     _choose_namespace(prediction, cell, own)
     prediction.consulted = {*map(variable, infos), *prediction.inputs, RANDOM, NUMPY_RANDOM}
     return prediction
+
+
+def _add_listing(
+    prediction: CellPrediction, cell: Cell, each: Each, notebook: Notebook, lookup: Lookup
+) -> list[str]:
+    """Add what the expression after `--each` touches. Returns the variables that it reads."""
+    names, access = each.collection.names.reads, prediction.access
+    listing = prediction.listing = Prediction()
+    predict_cell(listing, each.collection.summary, names, lookup, notebook.namespace.values)
+    reads = [*names, *sorted(listing.globals_read)]
+    if listing.runs_sql:
+        reads += _read_by_sql(cell, notebook, listing, lookup, reads)
+    prediction.globals_read |= listing.globals_read
+    prediction.read_by_listing = listing.access.reads - access.reads
+    access.reads |= listing.access.reads
+    access.may_write.update(of_kind(Kind.GENERATOR, listing.access.changes))
+    if not access.writes.isdisjoint(map(variable, each.target.names.binds)):  # it changes elements
+        access.may_write.update(map(variable, names))
+    return reads
 
 
 def _read_by_sql(

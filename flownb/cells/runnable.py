@@ -434,8 +434,15 @@ class CellRunnable(Splittable):
 
     def collection(self) -> Any:
         if not self._notebook.active:
+            if self._listing_draws:  # a preview must leave the generator where it is
+                raise TaskError(Code.DRAWS_RANDOM())
             self.start().load_inputs(self._run)
         return self.attempt.collection()
+
+    @property
+    def _listing_draws(self) -> list[Resource]:
+        listing = predict(self.cell, self._notebook).listing
+        return of_kind(Kind.GENERATOR, listing.access.changes) if listing else []
 
     def prepare_items(self) -> None:
         attempt, prediction = self.attempt, self.attempt.prediction
@@ -465,17 +472,23 @@ class CellRunnable(Splittable):
         attempt = self.attempt
         mutated = attempt.mutated(presuming=False)
         self._written, _ = attempt.consume(mutated)
-        moved = [resource for resource in attempt.state.moved() if not resource.is_generator]
+        moved = [r for r in attempt.state.moved() if not r.is_generator or r in self._listing_draws]
+        self._drawn = of_kind(Kind.GENERATOR, moved)
+        if not all(map(attempt.state.inputs.get, self._drawn)):
+            attempt.listed.outside(Code.UNSEEDED(), external=False)
         self._states = attempt.state.outputs(moved, None, lambda: self.key.digest)
         if by_items := sorted(mutated & attempt.prediction.item_inputs):
             raise self._items_change(by_items[0])
 
     def commit_items(self, items: Gathered) -> None:
         written = {r: value for r, value in self._written.items() if value is not NOTHING}
-        result = self._draft = self.attempt.result(written)
+        result = self._draft = self.attempt.result(written, self._drawn)
         result.trace, result.incomplete = items.trace, not items.complete
         result.stored = items.stored
-        result.created = items.oldest or result.started
+        listed = self.attempt.listed
+        is_dated = items.trace.snapshot or self.policy.keep or not listed.snapshot
+        result.created = (is_dated and items.oldest) or result.started
+        result.trace.add(listed)
         resource = variable(self.cell.name)
         self._add_outputs(result, written | {resource: items.value}, self._states, self.key.digest)
         if not result.outputs[resource].is_marker:
