@@ -1,12 +1,14 @@
 """A notebook's present results, as the history keeps them."""
 
+import ast
 from collections.abc import Mapping
 from typing import Any
 
 from flownb.cache.entry import CacheEntry
-from flownb.cache.history import Outcome, small
+from flownb.cache.history import Outcome, shown, small
 from flownb.cells.cell import Cell, Result
 from flownb.cells.notebook import Notebook
+from flownb.cells.parameters import assigned
 from flownb.cells.staleness import root_causes
 from flownb.flow.past_run import variables_in
 
@@ -17,6 +19,8 @@ def outcome_of(notebook: Notebook, replayed: Mapping[Cell, CacheEntry] = {}) -> 
     for cell in notebook.cells:
         result = cell.result if cell.is_fresh and cell not in stale else None
         step: dict[str, Any] = {"cell": cell.title or cell.label, "names": cell.bound_names}
+        if defaults := _defaults(cell):
+            step["defaults"] = defaults
         if cell.name:
             step |= {"task": cell.name, "implicit": cell.is_implicit}
         if result:
@@ -28,6 +32,12 @@ def outcome_of(notebook: Notebook, replayed: Mapping[Cell, CacheEntry] = {}) -> 
             step |= {"names": names, "value": "".join(cell.bound_names[-1:]), "row": entry.id}
         found.steps += [step] * bool(step["names"] or cell.name)
     return found
+
+
+def _defaults(cell: Cell) -> dict[str, str]:
+    """Return the constants that `-p` could replace."""
+    given = ((name, statement.value) for name, statement in assigned(cell.source.body).items())
+    return {name: shown(name, v.value) for name, v in given if isinstance(v, ast.Constant)}
 
 
 def _small_value(cell: Cell, result: Result) -> dict[str, Any]:

@@ -33,7 +33,8 @@ def outdated(result: Result, notebook: Notebook) -> Reason | None:
     """Return why a result does not follow from its cell's code and from the cells above."""
     cell = result.cell
     if not has_same_code(result):
-        return Code.CHANGED(Code.PART_CODE())
+        is_as_typed = not cell.name and result.source and result.source.text == cell.source.text
+        return Code.CHANGED(Code.PART_PARAMETER() if is_as_typed else Code.PART_CODE())
     reads = predict(cell, notebook).inputs if cell.name else ()
     if violation := validate(result, notebook.index, reads):
         return learn(cell, violation)

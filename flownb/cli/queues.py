@@ -4,7 +4,7 @@ import logging
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -57,9 +57,13 @@ def _existing(name: str, store: str | None, url: str | None) -> "Queue":
 
     if database_name(name) not in Location.of(url, store).database_names():
         known = Queue.list_all(url=url, store=store)["name"]
-        where = "that database" if url else store_folder(store)
+        where = _where(store, url)
         raise UsageError(f'there is no queue "{name}" in {where}.{suggest(name, known)}')
     return Queue(name, url=url, store=store)
+
+
+def _where(store: str | None, url: str | None) -> object:
+    return "that database" if url else store_folder(store)
 
 
 def _choosing_items(command: Callable[..., Any]) -> Any:
@@ -83,7 +87,7 @@ def list_all(as_json: bool, **place: Any) -> None:
     """The queues, with their counts."""
     from flownb.queue.queue import Queue
 
-    print_table(Queue.list_all(**place), as_json, "No queues.")
+    print_table(Queue.list_all(**place), as_json, f"No queues in {_where(**place)}.")
 
 
 @_of_a_queue
@@ -141,12 +145,24 @@ def resume(opened: "Queue", as_json: bool) -> None:
 @click.argument("ids", nargs=-1, type=int, metavar="[ID]...")
 @_TAGS
 @_BATCH
+@click.option("--key", "keys", multiple=True, help="The failed item with this key.")
 @click.option("--restart", is_flag=True, help="Forget their status, and start from the first step.")
-def retry(opened: "Queue", as_json: bool, ids: Any, **options: Any) -> None:
-    """Bring back the failed items with these ids (not keys), or all."""
+def retry(opened: "Queue", as_json: bool, ids: Any, keys: Any, **options: Any) -> None:
+    """Bring back the failed items with these ids or keys, or all."""
+    ids += tuple(_failed_with(keys, opened) if keys else ())
     retried = opened.retry(ids or None, **options)
     named = f", by id: {', '.join(map(str, retried))}" if ids and retried else ""
     tell(as_json, {"retried": retried}, f"Failed items brought back: {len(retried):,}{named}.")
+
+
+def _failed_with(keys: Iterable[str], opened: "Queue") -> Iterator[int]:
+    failed = opened.items("failed", reveal=True)
+    parts = (key if isinstance(key, tuple) else [key] for key in failed["key"])
+    latest = dict(zip((",".join(map(str, key)) for key in parts), failed["id"], strict=True))
+    for key in keys:
+        if key not in latest:
+            raise UsageError(f'queue "{opened.name}" has no failed item with the key {key}.')
+        yield int(latest[key])
 
 
 @_of_a_queue
@@ -195,7 +211,8 @@ def work(opened: "Queue", as_json: bool, handler: str, **orders: Any) -> int:
         raise
     except RunFailed as error:
         raise FlowError(str(error)) from None
-    tell(as_json, asdict(worked), f"{worked.summary()}.")
+    among = ", of those that match the filter" * bool(orders["tags"] or orders["batch_name"])
+    tell(as_json, asdict(worked), f"{worked.summary()}{among}.")
     return STATUS["stopped" if worked.paused and worked.left else run.state]
 
 

@@ -105,7 +105,11 @@ class UnattendedSession(Session):
         unnamed = (
             cell.text
             for cell in self.cells
-            if not cell.task and (cell.task == "" or cell.id in self._every or ".task" in cell.text)
+            if self.request.sweep  # which takes any variable
+            or (
+                not cell.task
+                and (cell.task == "" or cell.id in self._every or ".task" in cell.text)
+            )
         )
         known = {*self._named, *re.findall(r"\w+", " ".join(["cell", *unnamed]))}
         for name in self.request.tasks:

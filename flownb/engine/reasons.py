@@ -92,6 +92,7 @@ class Code(Enum):
 
     # The parts of a key, as the subject of "changed".
     PART_CODE = "its code"
+    PART_PARAMETER = "a parameter"
     PART_INPUT = "input `{0}`"
     PART_VARIABLE = "`{0}`"
     PART_FUNCTION = "function `{0}`"
@@ -150,6 +151,7 @@ class Code(Enum):
     ITEM_COUNTS = "{all:, }"
     ONE_ITEM = "1 item"
     ITEMS = "{0} items"
+    NEW_ITEMS = "new items"
     ITEMS_TO_RUN = "{0} of {1} items to run: {2}"
     ITEM_FAILED = "item {0}: {1}"
     ITEMS_FAILED = "some of its items failed"

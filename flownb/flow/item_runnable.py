@@ -242,7 +242,9 @@ class CachedBatch(Batch):
         """Return why items are to run, if any are."""
         if not self.stale:
             return None
-        return Code.ITEMS_TO_RUN(self.stale, len(self.values), self._first_reason)
+        are_added = self._first_reason.code is Code.NEW and self.stale < len(self.values)
+        cause = Code.NEW_ITEMS() if are_added else self._first_reason
+        return Code.ITEMS_TO_RUN(self.stale, len(self.values), cause)
 
     def launch(self, now: float) -> list[ev.Event]:
         name = self.node.name

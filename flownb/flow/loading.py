@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flownb.cache import history
-from flownb.cache.store import open_store
+from flownb.cache.store import Store, open_store
 from flownb.db.folder import flow_name, store_folder
 from flownb.engine.context import observer, unobserved
 from flownb.engine.errors import FlowError
@@ -84,7 +84,7 @@ def _find(path: str, query: _Query, definitions: Definitions | None) -> tuple[Va
             f"{title} has yet to be run.{hint}" if is_there else f"there is no file {title}."
         )
     first, lacking = None, None
-    for past in _chosen(runs, query, title):  # the latest may have been of other tasks only
+    for past in _chosen(store, runs, query, title):  # the latest may have been of other tasks only
         values = Values(store, past, definitions)
         try:
             place = values.place(query.name)
@@ -100,7 +100,9 @@ def _find(path: str, query: _Query, definitions: Definitions | None) -> tuple[Va
     raise UnknownTask(f"{first}{hint}")
 
 
-def _chosen(runs: list[history.Past], query: _Query, title: str) -> list[history.Past]:
+def _chosen(
+    store: Store, runs: list[history.Past], query: _Query, title: str
+) -> list[history.Past]:
     """Return the runs that may be meant, latest first."""
     if query.run is not None:
         return [history.numbered(runs, query.run)]
@@ -114,15 +116,15 @@ def _chosen(runs: list[history.Past], query: _Query, title: str) -> list[history
     found = [
         run
         for run in done
-        if all(history.is_same(run.params.get(name, "\0"), text) for name, text in params.items())
+        if all(history.is_same(_parameter(store, run, name), text) for name, text in params.items())
         and (params or not run.is_swept)
     ]
-    found = [run for run in found if run.params.keys() == params.keys()] or found
+    found = [run for run in found if run.params.keys() <= params.keys()] or found
     asked = ", ".join(f"{name}={text}" for name, text in params.items()) or "no parameters"
     if not found:
         raise FlowError(
             f"no run of {title} with {asked} has succeeded. Run it with those, or leave out any "
-            "that the run was not given and that kept its default."
+            "that kept a default which is not a constant in a notebook."
         )
     if other := next((run for run in found if run.params != found[0].params), None):
         differing = {name for name, _ in other.params.items() ^ found[0].params.items()}
@@ -131,3 +133,12 @@ def _chosen(runs: list[history.Past], query: _Query, title: str) -> list[history
                 f"{title} has run with {asked} and several `{unnamed[0]}`. Give that too."
             )
     return found
+
+
+def _parameter(store: Store, run: history.Past, name: str) -> str:
+    """Return what a run was given, or else its default, if that is known and not in doubt."""
+    if name in run.params:
+        return run.params[name]
+    binders = (step for step in history.steps(store, run) if name in step.get("names", ()))
+    defaults = {step.get("defaults", {}).get(name, "\0") for step in binders}
+    return str(defaults.pop()) if len(defaults) == 1 else "\0"

@@ -146,7 +146,10 @@ class Exploration(Experiment):
                 "never gives: a race, such as a lost update."
             )
         elif len(results) > 1:
-            parts.append(f"The order matters: there are {len(results):,} different results.")
+            parts.append(
+                f"The order matters: there are {len(results):,} different results, though none is "
+                "a race. If all are right, observe only what must hold in each, such as a count."
+            )
         elif results:
             parts.append(f"In {len(results[0].orders):,} {of} the result is {results[0].result}.")
         return " ".join(parts)

@@ -102,6 +102,17 @@ def test_a_sweep_gives_a_table_and_leaves_the_variables(notebook, option):
     assert "mean" not in book.shell.user_ns
 
 
+def test_load_matches_a_parameter_that_kept_its_default(notebook):
+    book = notebook(['region = "north"\nleast = 1', "%%task total\ntotal = region * least"])
+    book.run()
+    row = book.run("-p region=south").progress.tasks()[0]
+    assert "a parameter changed" in str(row.notes)
+    book.run("-p region=north -p least=2")
+    asked = [{"region": "north"}, {"least": 1, "region": "south"}, {"least": 2}, {}]
+    found = [flownb.load("book.ipynb", "total", params=params) for params in asked]
+    assert found == ["north", "south", "northnorth", "north"]
+
+
 def test_combinations_overlap(notebook, monkeypatch):
     monkeypatch.setattr(os, "both", threading.Barrier(2, timeout=30), raising=False)
     book = notebook(["import os", "n = 0", "%%task met\nmet = n and os.both.wait() >= 0"]).run_all()

@@ -1,6 +1,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from flownb import Queue
 from tests.cli.command import data, flownb, notebook, refusal
 
@@ -41,6 +43,19 @@ def test_working_looking_at_and_steering_a_queue():
         assert data("queue", "retry", "invoices") == {"retried": [bad]}
         assert data("queue", "purge", "invoices", "--older-than", "0s") == {"purged": 1}
         assert list(queue.items().state) == ["pending"]
+
+
+@pytest.mark.parametrize(("key", "typed"), [("n", "-2"), (["shop", "n"], "007,-2")])
+def test_an_item_is_retried_by_its_key(key, typed):
+    with Queue("invoices", key=key) as queue:
+        ids = queue.add([{"shop": "007", "n": n} for n in (-1, -2, -3)])
+        for _ in ids:
+            queue.next().fail("negative", retry=False)
+        assert data("queue", "retry", "invoices", "--key", typed) == {"retried": [ids[1]]}
+        assert "no failed item with the key" in refusal(
+            "queue", "retry", "invoices", "--key", typed
+        )
+        assert list(queue.items().state) == ["failed", "pending", "failed"]
 
 
 def test_a_worker_waits_for_items_until_it_is_stopped(start):

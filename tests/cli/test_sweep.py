@@ -13,12 +13,15 @@ def share(n=1, of=1): return n / of
 
 
 def test_a_notebook_is_swept():
-    path = notebook(LOAD, "n = 1\nof = 1", "%%task share\nshare = n / of", "print(share)")
+    path = notebook(
+        LOAD, "n = 1\nof = 1", "%%task share\nleft = 9 - n\nshare = n / of", "print(share)"
+    )
     rows = data("sweep", path, "-p", "n=1,3", "-p", "of=2,0", status=1)
     assert [(row["n"], row["share"]) for row in rows] == [(1, 0.5), (1, None), (3, 1.5), (3, None)]
     assert "ZeroDivisionError" in rows[1]["error"]
     assert flownb("sweep", path, "share", "-p", "n=4").stdout.split() == ["n", "share", "4", "4"]
     assert data("history", path)[-1]["share"] == 4
+    assert [row["left"] for row in data("sweep", path, "left", "-p", "n=1,2")] == [8, 7]
     assert "no cell assigns" in refusal("sweep", path, "-p", "m=1,2")
 
 
