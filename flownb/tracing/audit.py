@@ -32,6 +32,7 @@ _RUNS_A_FILE = ("execfile", "get_cells")  # for `%run`
 _ANY_FIELD = ("getattr(", "getatime", "getctime", "getmtime")
 _SENDS = re.compile(rb"(POST|PUT|PATCH|DELETE) \S+ HTTP/")
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
+_MAX_UNSEEDED = 20  # objects that a trace keeps alive
 _FEEDS_WORKERS = "joblib._memmapping_reducer"
 _PLUMBING = ("os", "genericpath", "posixpath", "ntpath", "pathlib", "glob", "collections")
 
@@ -256,10 +257,12 @@ def _hands_environ_over(trace: Trace) -> bool:
 def on_entropy(trace: Trace, callers: Callers, caller: FrameType) -> None:
     """NumPy asks for some also when it is about to put a seed or a stored state in its place.
 
-    A generator that a constructor makes is part of that object's value, and is mostly never used.
+    A generator that a constructor makes is mostly never used, so it counts only if it then is.
     """
     line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
-    if "default_rng(" in line and caller.f_code.co_name != "__init__":
+    if "default_rng(" in line and caller.f_code.co_name == "__init__":
+        trace.unseeded = [*trace.unseeded[-_MAX_UNSEEDED:], caller.f_locals.get("self")]
+    elif "default_rng(" in line:
         trace.outside(Code.UNSEEDED(), external=False)
 
 

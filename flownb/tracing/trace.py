@@ -21,6 +21,7 @@ from flownb.engine.reasons import Code, Reason, code_of
 from flownb.tracing import files, suspects
 from flownb.values.digests import digest_of
 from flownb.values.info import kind_of
+from flownb.values.libraries import is_a
 
 _MAX_HASHED_LOG = 1 << 16  # bytes; hashing a file anew for every line added would be quadratic
 _installing = threading.Lock()
@@ -67,6 +68,7 @@ class Trace:
     refuses_outside: bool = False
     refusal: Reason | None = None
     draws: object = None  # what the adapters said of NumPy's generator when the code began
+    unseeded: Sequence[object] = ()  # the latest objects that gave themselves such a generator
     only_wasted: bool = False  # whatever was drawn from it meanwhile went unused
     closed: bool = False
 
@@ -181,6 +183,9 @@ class Trace:
         if self.suspects or self.exposed:
             with unobserved():
                 self.stamps = suspects.stamps([*self.suspects, *self.exposed])
+        self.watch_libraries()
+
+    def watch_libraries(self) -> None:
         for library in self.watched:
             try:
                 with unobserved(), _installing:
@@ -220,6 +225,9 @@ class Trace:
         self.closed, self.barrier, self.on_look_up, self.members = True, None, None, ()
         if self.draws:
             self.only_wasted, self.draws = self.draws == self._used_draws(), None
+        if self.unseeded and any(map(_has_drawn, self.unseeded)):
+            self.outside(Code.UNSEEDED(), external=False)
+        self.unseeded = ()
         if self.stamps is not None:
             for path, before in suspects.changed(self.exposed, self.stamps):
                 self.reads.pop(("read", path), None)
@@ -317,6 +325,13 @@ _STORED_AS_IS = (
     "every_run",
     "was_seen_outside",
 )
+
+
+def _has_drawn(owner: object) -> bool:
+    """Whether one of an object's NumPy generators has moved on from its seed."""
+    own = (v for v in getattr(owner, "__dict__", {}).values() if is_a(type(v), "numpy.Generator"))
+    streams = (generator.bit_generator for generator in own)
+    return any(repr(bits.state) != repr(type(bits)(bits.seed_seq).state) for bits in streams)
 
 
 def digest_if_set_to(value: object) -> str:

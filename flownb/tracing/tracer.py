@@ -6,9 +6,10 @@ from time import perf_counter
 from types import CoroutineType
 from typing import Any
 
+from flownb.engine.access import NUMPY_RANDOM
 from flownb.engine.collector import sparing_imports
 from flownb.engine.context import observer
-from flownb.tracing import joblib_workers, patches
+from flownb.tracing import joblib_workers, patches, state
 from flownb.tracing.trace import Trace
 
 
@@ -47,8 +48,11 @@ async def _traced_coroutine(trace: Trace, coroutine: Any) -> Any:
 
 @contextmanager
 def loading_library() -> Iterator[None]:
-    """Stands around a cell's `import` of something new, which may bring joblib with it."""
+    """Stands around a cell's `import` of something new, which may bring joblib or NumPy."""
     with sparing_imports():
         yield
     if trace := observer.get():
         trace.follows_workers = joblib_workers.follow(traced)
+        is_late = trace.watched and not trace.draws  # an adapter may have had to wait for NumPy
+        if is_late and not state.has_moved(NUMPY_RANDOM, None, state.get(NUMPY_RANDOM)):
+            trace.watch_libraries()

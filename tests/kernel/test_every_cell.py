@@ -192,3 +192,11 @@ def test_a_loaded_value_is_checked_before_any_cell_has_imported_load(start, tmp_
         one.client.stop_channels()
         one.manager.shutdown_kernel()
     assert seen == ["1", "1", "22"]
+
+
+@pytest.mark.parametrize(("draw", "is_reused"), [("0", True), ("np.random.rand()", False)])
+def test_a_wasted_seed_is_seen_in_the_cell_that_loads_numpy(start, draw, is_reused):
+    fit = "from sklearn.svm import SVC\nSVC().fit([[0], [1]], [0, 1]).n_iter_"
+    cell = f"import numpy as np\nfirst = getattr(np, 'e') * {draw}\n{fit}"
+    run_all(one := start(), cell)
+    assert is_marked(*run_all(restart(one, start), cell)) == is_reused

@@ -3,7 +3,10 @@
 Set FLOWNB_EXAMPLES to a range such as 0:1000 for a long run, which also takes all the cases.
 """
 
+import linecache
 import os
+import sys
+from types import ModuleType
 
 import pytest
 
@@ -192,3 +195,31 @@ def test_an_ensemble_is_not_fitted_again_to_get_its_base_estimator(new_process):
     new_process(cells_that_ran, cells)
     last = "base.fit([[0]], [7])\nassert bag.estimator.predict([[0]]) == 7"
     assert new_process(cells_that_ran, [*cells, last]) == [last]
+
+
+DICE = """\
+import numpy as np
+class Dice:
+    def __init__(self):
+        self.rng = np.random.default_rng()
+    def roll(self):
+        return self.rng.random()
+"""
+
+
+@pytest.mark.parametrize(("use", "outcomes"), [("roll()", 2), ("rng.bit_generator.state", 1)])
+def test_a_constructors_own_generator_counts_once_it_is_drawn_from(new_process, use, outcomes):
+    cells = f"import scipy.dice\n---\nx = scipy.dice.Dice().{use}"
+    assert len({new_process(shown_with_dice, cells) for _ in range(2)}) == outcomes
+
+
+def shown_with_dice(cells):
+    """As a known library's class, whose source no analysis reads."""
+    import scipy
+
+    file = os.path.join(os.path.dirname(scipy.__file__), "dice.py")
+    linecache.cache[file] = (len(DICE), None, DICE.splitlines(True), file)
+    scipy.dice = sys.modules["scipy.dice"] = ModuleType("scipy.dice")
+    scipy.dice.__file__ = file
+    exec(compile(DICE, file, "exec"), vars(scipy.dice))
+    return shown(cells, "x")
