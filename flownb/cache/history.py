@@ -79,7 +79,7 @@ class Recorder:
         self._saved_at = time.monotonic()
         self._characters: Counter[str] = Counter()
         self._params = {name: shown(name, value) for name, value in params.items()}
-        self._id = store.sql(
+        self.id = store.sql(
             "insert into runs values (null, ?, ?, 'unfinished', 0, '', ?, ?, ?, ?) returning id",
             *(flow, time.time(), source, swept, store.sealing, self._about({})),
         )[0][0]
@@ -96,13 +96,13 @@ class Recorder:
         self._save([*self._unsaved.read(), closed])
         if outcome.steps:
             steps = self._store.seal(zlib.compress(encode(outcome.steps).encode(), 1))
-            self._store.sql("insert or replace into steps values (?, ?)", self._id, steps)
+            self._store.sql("insert or replace into steps values (?, ?)", self.id, steps)
         self._update(closed.state, closed.time, outcome.small)
 
     def _update(self, state: str, seconds: float, small: dict[str, Any] | None = None) -> None:
         statement = "update runs set state = ?, seconds = ?, summary = ?, about = ? where id = ?"
         about = self._about(dict(list((small or {}).items())[-MAX_SMALL:]))
-        self._store.sql(statement, state, seconds, self._summary(), about, self._id)
+        self._store.sql(statement, state, seconds, self._summary(), about, self.id)
 
     def _save(self, events: list[ev.Event]) -> None:
         self._saved_at = time.monotonic()
@@ -126,7 +126,7 @@ class Recorder:
             elif printed := self._as_text(event):
                 rows.append(("Printed", getters[ev.Printed](printed)))
         data = self._store.seal(zlib.compress(encode([layout, rows]).encode(), 1))
-        self._store.sql("insert into logs values (?, ?, ?)", self._id, self._store.sealing, data)
+        self._store.sql("insert into logs values (?, ?, ?)", self.id, self._store.sealing, data)
 
     def _as_text(self, event: Any) -> ev.Printed | None:
         text = event.text if type(event) is ev.Printed else event.data.get("text/plain", "") + "\n"

@@ -9,7 +9,7 @@ from flownb.adapters import adapter
 from flownb.cache import rules
 from flownb.cache.keys import Key, Part
 from flownb.cells import lingering, process_state, program, sets
-from flownb.cells.cell import Cell, CellVersion, Result
+from flownb.cells.cell import Cell, CellVersion, Each, Result
 from flownb.cells.index import nearest
 from flownb.cells.input_guard import InputGuard, is_mutable
 from flownb.cells.keys import globals_in
@@ -298,6 +298,7 @@ class CellAttempt(InputGuard):
         """Evaluate the expression after `--each`, and leave what it touched in `listed`."""
         each, listing, space = self.cell.each, self.prediction.listing, self._named_values
         assert each is not None and listing is not None
+        self._refuse_global_item(each)
 
         def evaluate() -> Any:
             exec(each.collection.compile(()), space)
@@ -308,8 +309,22 @@ class CellAttempt(InputGuard):
         for name in (*each.collection.names.reads, *listing.globals_read):
             version = self.inputs.get(variable(name))
             key.traits |= version.info.traits if version else {}
-        found, self.listed = traced(expected_trace(key, listing), evaluate)
+        trace = expected_trace(key, listing)
+        trace.members = listing.members | self.prediction.members  # an entry's `stat` is not traced
+        found, self.listed = traced(trace, evaluate)
         return found
+
+    def _refuse_global_item(self, each: Each) -> None:
+        """A loop would give its variable to the functions above, but items run side by side."""
+        for resource in sorted(self.prediction.item_inputs & self.values.keys()):
+            version = self.inputs[resource]
+            reads = version.fingerprint.reads if version and version.info.definitions else ()
+            for space, name in reads:
+                if space is self.notebook.namespace.values and name in each.target.names.binds:
+                    raise TaskError(
+                        f"`{resource}` reads a global `{name}`, and would not see the item of that "
+                        f'name in task "{self.cell.name}". Pass it as an argument, or rename one.'
+                    )
 
     def give_item(self, job: Job, item: object) -> None:
         """Give the job the call for an item, which gets a namespace of its own."""

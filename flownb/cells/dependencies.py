@@ -210,7 +210,7 @@ def _givers(cell: Cell, notebook: Notebook) -> dict[Cell, list[Resource]]:
                 mutated = resource in result.mutated or resource in predict(upper, notebook).inputs
             if mutated or (resource.is_variable and resource.name in sure):
                 break
-    for setter in notebook.index.setters:
+    for setter in (*notebook.index.setters, *notebook.index.module_writers):
         if setter.position < cell.position and not setter.name:
             found.setdefault(setter, [])
     return found

@@ -18,6 +18,7 @@ class VersionIndex:
         cell = Cell("", Source("", []), title="an earlier cell", position=-1)
         self.base = cell.result = Result(cell)  # holds what no known cell has made
         self.setters: list[Cell] = []  # the cells that changed a setting
+        self.module_writers: set[Cell] = set()  # those that changed a local module's global
         self.settings_digests: dict[object, tuple[str, list[str]]] = {}  # by libraries and setters
         self.clearers: set[Cell] = set()  # those that have removed a folder
         self._writers: dict[Resource, list[Cell]] = {}  # by their results
@@ -38,7 +39,7 @@ class VersionIndex:
         """Return one in which these cells' copies, which have no results, take their places."""
         other = copy.copy(self)
         other.setters, other._unlinked = self.setters[:], {}
-        other._caching = set()
+        other._caching, other.module_writers = set(), self.module_writers - copies.keys()
         other._binders = {
             n: [copies.get(c, c) for c in cells] for n, cells in self._binders.items()
         }
@@ -88,9 +89,11 @@ class VersionIndex:
             self._table(resource).setdefault(resource, []).append(cell)
         if cell in self.setters:
             self.settings_digests.clear()
+        kinds = {resource.kind for resource in result.outputs} if result else ()
         self.setters = [other for other in self.setters if other is not cell]
-        if result and any(resource.kind is Kind.SETTING for resource in result.outputs):
+        if Kind.SETTING in kinds:
             self.setters.append(cell)
+        (self.module_writers.add if Kind.GLOBAL in kinds else self.module_writers.discard)(cell)
         (self.clearers.add if result and result.trace.cleared else self.clearers.discard)(cell)
         changed = {*_written(old), *_written(result)}
         if old:

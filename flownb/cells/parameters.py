@@ -134,10 +134,25 @@ def typed(params: Mapping[str, object], notebook: Notebook) -> dict[str, object]
         if cell is None and not any(name in task.source.names.reads for task in notebook.tasks):
             known = (n for c in notebook.cells for n in assigned((c.written or c.source).body))
             raise FlowError(f"no cell assigns a parameter `{name}`.{suggest(name, known)}")
+        if cell is None and (binder := _overwriter(name, notebook)):
+            raise FlowError(
+                f"{binder.label} would overwrite the parameter `{name}`. Give it a line of its "
+                f"own there, as in `{name} = 1`, and outside any `if` or loop."
+            )
         default = assigned((cell.written or cell.source).body)[name].value if cell else None
         if isinstance(default, ast.Constant) or cell is None:
             found[name] = convert(name, given, getattr(default, "value", None))
     return found
+
+
+def _overwriter(name: str, notebook: Notebook) -> Cell | None:
+    """Return the cell that assigns a name before any has looked at it."""
+    for cell in notebook.cells:
+        if name in cell.source.names.reads or name in cell.source.summary.strings:
+            break
+        if name in cell.bound_names:
+            return cell
+    return None
 
 
 def use(params: Mapping[str, object], notebook: Notebook) -> None:

@@ -45,3 +45,4 @@ class RunState:
     ran: dict[Cell, "CellAttempt"] = field(default_factory=dict)  # each cell's last attempt
     checked: set[Cell] = field(default_factory=set)  # against the world outside, which is done once
     forced: set[Cell] = field(default_factory=set)  # have had their one forced attempt
+    sharers: set[Cell] = field(default_factory=set)  # have run with `--shared`

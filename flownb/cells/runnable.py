@@ -142,6 +142,8 @@ class CellRunnable(Splittable):
         is_unchecked = cell.state is State.DECLARED or (has_run and cell.state is State.STALE)
         if has_run and not is_unchecked:
             return None
+        if cell.name and cell not in run.checked and (name := self._shared_above()):
+            return Stale(Code.INPUT_CHANGED(name))  # its key will tell
         if cell.name and run.store is None:
             return Stale(Code.REUSE_OFF())
         if not is_unchecked and (run.goal.partial or cell in run.checked):
@@ -149,6 +151,12 @@ class CellRunnable(Splittable):
         else:
             reason = self._changed_outside(cell.result)
         return Stale(reason) if reason else None
+
+    def _shared_above(self) -> str:
+        """Return an input that a task above has just had as `--shared`, and so gave no version."""
+        cell, read = self.cell, predict(self.cell, self._notebook).inputs
+        above = (c for c in self._run.sharers if c.position < cell.position)
+        return next((n for c in above for n in c.options.shared if variable(n) in read), "")
 
     def _undefined_input(self) -> Reason | None:
         """For a preview. A run fails instead, with more to say."""

@@ -80,7 +80,7 @@ class CellWork(Work):
         self._barrier = WriteBarrier(self.run, self.sequencer)
         self._preconditions = Preconditions(self.run, self.sequencer)
         self._runnables: dict[Cell, CellRunnable] = {}  # of the cells that are running
-        self._shown_results: set[Result] = set()  # whose output is in the log
+        self._results: dict[Cell, Result] = {}  # that it gave, and whose output is in its log
         self._tidied: set[Cell] = set()  # were run again only to leave things as they should be
         self._edits = notebook.edits
         self._satisfied = self._learned = False
@@ -240,7 +240,8 @@ class CellWork(Work):
         self.notebook.apply(cell, CellEvent.VERIFIED)
         if result.pulled and not self.goal.partial:
             result.pulled, remark = False, Code.ALREADY_RUN()
-        end = self.executor.reuse(runnable, replay=result not in self._shown_results, remark=remark)
+        is_unshown = self._results.get(cell) is not result
+        end = self.executor.reuse(runnable, replay=is_unshown, remark=remark)
         end.reason = end.reason if cell.name else ""
         conflict = self._succeeded(cell, before)
         return [conflict, end] if conflict else [end]
@@ -294,6 +295,7 @@ class CellWork(Work):
             attempt.others_draw |= other.prediction.mutates
         run.running[cell] = run.ran[cell] = attempt
         run.forced.add(cell)
+        run.sharers.update([cell] * bool(cell.options.shared))
         self._runnables[cell], self.notebook.in_use[cell] = runnable, attempt.inputs.values()
         self.notebook.apply(cell, CellEvent.STARTED)
 
@@ -352,7 +354,7 @@ class CellWork(Work):
         self.run.checked.add(cell)
         if result is None:  # its cell has been removed
             return None
-        self._shown_results.add(result)
+        self._results[cell] = result
         self._learned |= bool(result.trace.writes) or not cell.is_fresh
         if result is before:
             return None
@@ -463,8 +465,11 @@ class CellWork(Work):
     def value(self, task: str) -> Any:
         """Return the variable of the task's name, else its last value, else its last variable."""
         cell = self.nodes.cells[task]
-        if (result := cell.result) is None:
-            raise TaskError(f'task "{task}" has been removed.')
+        result, own = cell.result, self._results.get(cell)
+        if not (result and own and (result is own or (own.stored and result.stored == own.stored))):
+            if self.run.store is None or self.driver.state == "running":
+                raise TaskError(f'task "{task}" has since been removed or run again.')
+            return self.run.store.as_past(self.flow)[cell.name]
         name = result.value_name
         if name != cell.name and (result.last is not None or not name):
             return result.last
@@ -476,7 +481,7 @@ class CellWork(Work):
             ) from None
 
     def item_table(self, task: str, progress: Progress) -> Any:
-        result = self.nodes.cells[task].result
+        result = self._results.get(self.nodes.cells[task])
         if progress.rows[task].state == "reused" and result and result.items:
             return result.items()
         return super().item_table(task, progress)

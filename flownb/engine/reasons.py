@@ -151,6 +151,11 @@ class Code(Enum):
     ITEM_COUNTS = "{all:, }"
     ONE_ITEM = "1 item"
     ITEMS = "{0} items"
+    ROW_LABEL_CHANGED = "its row's label changed"
+    RETRY_ON_CHANGED_ITEM = (
+        "its first attempt changed the item in place and then failed, so it cannot be retried. "
+        "Have it work on a copy."
+    )
     NEW_ITEMS = "new items"
     ITEMS_TO_RUN = "{0} of {1} items to run: {2}"
     ITEM_FAILED = "item {0}: {1}"

@@ -149,7 +149,7 @@ class Executor:
     def gather(self, batch: CachedBatch, now: float) -> ev.Ended:
         """Validate and commit a task whose items have all ended."""
         try:
-            batch.parent.validate_items()
+            batch.validate()
         except FlowError:
             batch.forget()
             raise

@@ -21,6 +21,7 @@ from flownb.values.fingerprint import SLOW_TO_HASH, Fingerprint, fingerprint
 from flownb.values.info import NOTHING, UNKNOWN, is_fixed
 
 _INPUT = Part.INPUT.of("")
+_READS_ARGUMENTS = frozenset({"argv", "parse_args()", "parse_known_args()"})
 _NUMBERS = frozenset({int, float})
 _CONSTANTS = _NUMBERS | {bool, str, type(None)}
 
@@ -119,6 +120,8 @@ class FunctionKeys:
         trace = expected_trace(key, prediction)
         if {*prediction.generators} - {*prediction.seeds}:
             trace.outside(Code.UNSEEDED(), external=False)
+        if not _READS_ARGUMENTS.isdisjoint(prediction.members):
+            trace.outside(Code.USES("`sys.argv`"), external=False)
         if patches := prediction.patches | prediction.procedures:
             trace.outside(Code.CHANGES_GLOBAL(min(patches)), external=False)
         if changed := of_kind(Kind.GLOBAL, prediction.access.changes) or _assigned(key):

@@ -206,6 +206,10 @@ class FunctionRunnable(Splittable):
                     other.release()
                     other.readers = ()
 
+    def has_other_key(self) -> bool:
+        self._keys.forget_globals()
+        return self._keys.key(self.node).digest != self.key.digest
+
     def _describe(self, value: object) -> None:
         self._value, self._found = value, fingerprint(value)
         found, origin = self._found, None

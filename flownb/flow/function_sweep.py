@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from flownb.analysis.predictor import predict_call
 from flownb.cache import history
 from flownb.engine import events as ev
+from flownb.engine.access import Kind, of_kind
 from flownb.engine.graph import select
 from flownb.flow.cached_work import CachedWork
 from flownb.flow.functions import FunctionTask, bind
@@ -34,6 +36,9 @@ class FunctionSweep:
         for node in self._nodes:
             reached = (self._reach.get(name, set()) for name in node.inputs + node.after)
             self._reach[node.name] = set().union(*reached)
+            if self._reach[node.name] and _may_write_files(node):
+                # Its copies may write the same file, so each combination runs whole, in its turn.
+                self._reach[node.name], self._options = {*sweep.values}, replace(options, workers=1)
         needed = {name for node in self._nodes for name in node.needs + node.after}
         last = (n.name for n in self._nodes if n.name not in needed and self._reach[n.name])
         self._wanted = list(wanted or last)
@@ -95,6 +100,10 @@ class FunctionSweep:
             params, log = self._sweep.combinations[number], work.driver.log[:1]
             recorder = work.store.recorder(work.flow, log, lambda: "in a sweep", params, True)
             recorder.close(ev.Closed(0.0, "", "failed" if error else "done"), work.outcome(copies))
+
+
+def _may_write_files(task: FunctionTask) -> bool:
+    return bool(of_kind(Kind.FILE, predict_call(task.fn, {}).access.changes))
 
 
 def _label(name: str, value: Any) -> str:

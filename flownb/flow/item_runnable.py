@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 from flownb.cache import rules
@@ -14,19 +15,21 @@ from flownb.cache.entry import CacheEntry
 from flownb.cache.keys import source_of
 from flownb.cache.portable import item_digest
 from flownb.engine import events as ev
+from flownb.engine.errors import TaskError
 from flownb.engine.reasons import Code, Reason, joined
 from flownb.flow.items import Batch
 from flownb.flow.runnable import Gathered, Runnable, Splittable, pack_value, tokens_for
 from flownb.lanes.job import Job
+from flownb.tracing import files
 from flownb.tracing.output import is_watched_kernel
 from flownb.tracing.trace import Trace
-from flownb.values import secrets
+from flownb.values import libraries, secrets
 from flownb.values.alias_packing import AliasPacker, find
 from flownb.values.aliases import Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import Fingerprint, digest_again, fingerprint
 from flownb.values.info import is_fixed
-from flownb.values.pickling import Packed, pack, unpack
+from flownb.values.pickling import ATOMS, Packed, pack, unpack
 
 MAX_REPEATED = 100  # stored outside items that a run fetches again without asking
 _EXPIRED = (Code.SNAPSHOT_EXPIRED, Code.NOT_FROM_TODAY, Code.TOO_OLD)
@@ -78,6 +81,8 @@ class ItemRunnable(Runnable):
             value = unpack(batch.cache.store.load(entry, 0), self._resolve)
         except Exception:
             return Code.DAMAGED()
+        if "labelled" in entry.info and not _has_label_of(batch.values[self.index], value):
+            return Code.ROW_LABEL_CHANGED()
         found = Fingerprint(entry.info["digest"], traits=entry.info.get("traits", {}))
         if "set" in found.traits:  # its order may be another in this process
             found = fingerprint(value)
@@ -90,8 +95,12 @@ class ItemRunnable(Runnable):
         parent = self._batch.parent
         self.name, self.lane = job.task, parent.lane
         item = self._batch.values[self.index]
-        if self._batch.is_lent and not is_fixed(item):
-            self._before = digest_again(item)
+        if (self._batch.is_lent or parent.options.retries) and not is_fixed(item):
+            now = digest_again(item)
+            if self._before and now != self._before:
+                raise TaskError(Code.RETRY_ON_CHANGED_ITEM())
+            self._before = now
+        self._commits_before = self._batch.commits
         parent.prepare_item(job, item)
 
     def validate(self, value: Any) -> bool:
@@ -104,7 +113,10 @@ class ItemRunnable(Runnable):
         info: dict[str, Any] = {"digest": self._found.digest}
         if self._found.traits:
             info["traits"] = self._found.traits
-        if self._before and self._before != digest_again(self._batch.values[self.index]):
+        if _has_label_of(self._batch.values[self.index], self._value):
+            info["labelled"] = True
+        is_watched = self._before and self._batch.is_lent
+        if is_watched and self._before != digest_again(self._batch.values[self.index]):
             problem = Code.CHANGES_ELEMENT()
             payload = Payload([], info | {"unstored": problem.to_json()}, problem)
         else:
@@ -135,8 +147,17 @@ class ItemRunnable(Runnable):
         batch = self._batch
         batch.saved += [entry.id] if entry else []
         batch.rows[self.index] = entry.id if entry else -1
+        batch.note_files(self.trace, self._commits_before)
         batch.add_result(self.index, self._value, self._found, self.trace, output)
         del batch.pending[self.index]
+
+
+def _has_label_of(element: Any, result: Any) -> bool:
+    """A row's number is no part of its key, but a result that is made of the row has it."""
+    if type(result) in ATOMS or not libraries.is_a(type(result), "pandas.Series"):
+        return False
+    is_row = libraries.is_a(type(element), "pandas.Series") and isinstance(element.name, Integral)
+    return is_row and isinstance(result.name, Integral) and bool(result.name == element.name)
 
 
 class CachedBatch(Batch):
@@ -161,6 +182,9 @@ class CachedBatch(Batch):
         self.oldest: float | None = None  # of the reused items
         self.trace = Trace()
         self.output: ev.Output = []
+        self.commits = 0
+        self._last_writes: dict[str, tuple[int, bool]] = {}  # which commit, and if it read it back
+        self._clash = ""  # a file that an item read back while another could write it
         self._first_reason = NEW
         self._repeats: list[Reason] = []  # for each stored outside item that would run again
         self._written = 0  # how many of those wrote outside, in a run that was left unfinished
@@ -225,6 +249,28 @@ class CachedBatch(Batch):
         self.output += output
         if trace.folder or trace.snapshot or trace.external or trace.environ or trace.writes:
             self.trace.add(trace)
+
+    def note_files(self, trace: Trace, commits_before: int) -> None:
+        self.commits += 1
+        for path in trace.before.keys() - trace.appends.keys() if trace.before else ():
+            commit, was_read = self._last_writes.get(path, (0, False))
+            if commit > commits_before and (was_read or path in trace.read_back):
+                self._clash = path
+            self._last_writes[path] = self.commits, path in trace.read_back
+
+    def validate(self) -> None:
+        """Raise an error if the items have disturbed one another."""
+        self.parent.validate_items()
+        key, is_dear = self.parent.key, self.trace.snapshot or self.parent.policy.keep
+        # Only the first item opens a file that a `cached_property` then holds for the rest.
+        if self.saved and self.trace.reads and not is_dear and self.parent.has_other_key():
+            self.forget()
+        may_lock = "signal" in key.traits or "flownb" in key.libraries
+        if self._clash and not may_lock:
+            raise TaskError(
+                f'the items of task "{self.parent.task}" wrote and read {files.shown(self._clash)} '
+                "at the same time. Give each a file of its own, or give the task a limit of 1."
+            )
 
     def gathered(self) -> Gathered:
         found = Fingerprint(digest_of(self._digests, self._shape), traits=self._traits)

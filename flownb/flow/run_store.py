@@ -12,7 +12,7 @@ from typing import Any
 
 from flownb.cache.cache import Cache
 from flownb.cache.entry import CacheEntry
-from flownb.cache.history import Recorder
+from flownb.cache.history import Recorder, runs_of
 from flownb.cache.journal import Journal
 from flownb.cache.rules import ReusePolicy, age
 from flownb.cache.store import open_store
@@ -21,6 +21,7 @@ from flownb.engine import events as ev
 from flownb.engine.context import observer
 from flownb.engine.reasons import Code, code_of
 from flownb.engine.scheduler import OPEN, TaskState
+from flownb.flow.past_run import PastRun
 from flownb.flow.work import Work
 from flownb.tracing.output import is_watched_kernel
 from flownb.tracing.trace import Trace
@@ -166,6 +167,11 @@ class RunStore:
                 self._locked.pop().unlock()
                 raise
         self._save_later()
+
+    def as_past(self, flow: str) -> PastRun:
+        """Return the run, once it has closed, as the history has it."""
+        own = (run for run in runs_of(self._store, flow) if run.id == self._recorders[flow].id)
+        return PastRun(self._store, next(own), None)
 
     def recorder(
         self,

@@ -84,6 +84,8 @@ class ShellHooks:
                 try:
                     return await self._execute(nodes, name, result, args, options)
                 finally:
+                    if self._session.cell and "%flow" not in info.raw_cell:
+                        self._session.tell_of_parameters(self._session.cell)
                     self._inside, notebook.executing, self._session.cell = False, None, None
                     self._session.after_cell()
                     self._guard_figures()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
-from flownb.cells import declarations
+from flownb.cells import declarations, parameters
 from flownb.cells.cell import Cell, CellEvent, Section, State
 from flownb.cells.every_cell import SWITCH
 from flownb.cells.index import nearest
@@ -237,6 +237,13 @@ class Session:
             self._lines.after_cell(flow_ran=work is not None)
         else:
             self.notebook.departed.clear()
+
+    def tell_of_parameters(self, cell: Cell) -> None:
+        """Nothing else on the page shows that the cell's own value was passed over."""
+        notebook = self.notebook
+        given = notebook.params.keys() - notebook.fixed_params.keys() if cell.written else ()
+        for name in sorted(n for n in given if parameters.owner(n, notebook) is cell):
+            self.say(f"`{name}` still has the value that `-p` gave it. `%flow run` ends that.")
 
     def wait_for_background(self) -> None:
         if work := self.active:

@@ -171,6 +171,8 @@ def _instrument_handler(handler: Any, injector: CrashInjector) -> Callable[[Item
             super()._apply(change)
             crash_point(self, RECORDED, step)
 
+    InstrumentedItem.__name__ = Item.__name__  # for a student's AttributeError
+
     def instrumented(item: Item) -> Any:
         item.__class__ = InstrumentedItem
         crash_point(item, BEFORE)

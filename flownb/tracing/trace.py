@@ -47,6 +47,7 @@ class Trace:
     every_run: bool = False
     max_hashed: int | None = None  # larger files are known by their times, not their content
     before: dict[str, str] = field(default_factory=dict)  # whether each written path was there
+    read_back: Collection[str] = ()  # those of them that it then read
     pattern: str = ""  # of the globs that it has asked for
     cached: tuple[str, ...] = ()  # patterns of the files that its cached functions read
     members: Collection[str] = ()  # the attributes and calls that its code names
@@ -137,7 +138,10 @@ class Trace:
         self.every_run = True
 
     def read(self, how: str, path: str) -> None:
-        if (how, path) not in self.reads and path not in self.writes:
+        if path in self.writes:
+            if how == "read" and path not in self.read_back:
+                self.read_back = {*self.read_back, path}
+        elif (how, path) not in self.reads:
             state = files.content(path, largest=self.max_hashed) if how == "read" else None
             self.reads[how, path] = state or files.state(how, path)
             self.folder = self.folder or os.getcwd()

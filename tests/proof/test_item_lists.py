@@ -101,3 +101,10 @@ def test_an_unseeded_sample_is_drawn_for_each_run(notebook):
     cells = ["import random", "%%task picks --each x in random.sample(range(10**15), 2)\nx"]
     book = notebook(cells)
     assert book.run()["picks"] != book.run_all().run()["picks"]
+
+
+def test_the_size_of_a_listed_entry_counts(notebook, add):
+    book = notebook([IMPORTS, '%%task sizes --each f in os.scandir("data")\nf.stat().st_size'])
+    assert book.run()["sizes"] == [0]
+    Path("data/a").write_text("abc")
+    assert book.run()["sizes"] == [3]
