@@ -3,6 +3,7 @@
 import logging
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
@@ -142,14 +143,16 @@ def resume(opened: "Queue", as_json: bool) -> None:
 
 
 @_of_a_queue
-@click.argument("ids", nargs=-1, type=int, metavar="[ID]...")
+@click.argument("ids", nargs=-1, metavar="[ID]...")
 @_TAGS
 @_BATCH
 @click.option("--key", "keys", multiple=True, help="The failed item with this key.")
 @click.option("--restart", is_flag=True, help="Forget their status, and start from the first step.")
 def retry(opened: "Queue", as_json: bool, ids: Any, keys: Any, **options: Any) -> None:
     """Bring back the failed items with these ids or keys, or all."""
-    ids += tuple(_failed_with(keys, opened) if keys else ())
+    if key := next((text for text in ids if not re.fullmatch(r"[1-9][0-9]*", text)), ""):
+        raise UsageError(f"{key} is not an item's id. For a key, write --key {key}.")
+    ids = [*map(int, ids), *(_failed_with(keys, opened) if keys else ())]
     retried = opened.retry(ids or None, **options)
     named = f", by id: {', '.join(map(str, retried))}" if ids and retried else ""
     tell(as_json, {"retried": retried}, f"Failed items brought back: {len(retried):,}{named}.")

@@ -51,6 +51,7 @@ def test_an_item_is_retried_by_its_key(key, typed):
         ids = queue.add([{"shop": "007", "n": n} for n in (-1, -2, -3)])
         for _ in ids:
             queue.next().fail("negative", retry=False)
+        assert "--key 001" in refusal("queue", "retry", "invoices", "001")
         assert data("queue", "retry", "invoices", "--key", typed) == {"retried": [ids[1]]}
         assert "no failed item with the key" in refusal(
             "queue", "retry", "invoices", "--key", typed
