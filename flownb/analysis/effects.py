@@ -42,6 +42,7 @@ class Prediction:
     libraries: set[str] = field(default_factory=set)
     native: Access = field(default_factory=Access)  # files that compiled code opens, unaudited
     cached_files: set[str] = field(default_factory=set)  # that its cached functions read
+    cached_environ: set[str] = field(default_factory=set)  # the variables that they may read
     caches: list[Any] = field(default_factory=list)  # those functions, and any others
     changed_caches: list[Any] = field(default_factory=list)  # whose results it changes in place
     called: set[str] = field(default_factory=set)  # the dotted names that it calls in libraries

@@ -8,6 +8,7 @@ There are three passes, and none visits anything twice, so the time is linear in
 """
 
 import builtins
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -146,6 +147,9 @@ class _Predictor:
             alone._find_functions()
             alone._add_calls()
             self.prediction.cached_files = {f.name for f in of_kind(Kind.FILE, alone._access.reads)}
+            if not alone.prediction.members.isdisjoint(("environ", "getenv()")):
+                named = (w for w in self.prediction.words if w.isupper() or w in os.environ)
+                self.prediction.cached_environ = set(named)
 
     def _is_new(self, *key: object) -> bool:
         size = len(self._seen)
@@ -295,7 +299,7 @@ class _Predictor:
             return _Ref(variable(name), info)
         if (key := (id(space), name)) not in self._globals:
             self._globals[key] = describe(space[name])
-            if self._globals[key].kind in held.DATA:
+            if self._globals[key].kind not in ("module", "definition"):
                 self._access.reads.add(_global_of(space, name))
         return _Ref(_global_of(space, name), self._globals[key])
 

@@ -82,6 +82,7 @@ class Result:
     trace: Trace = field(default_factory=Trace)
     facts: dict[str, Any] = field(default_factory=dict)  # for `cache.rules`
     modules: str = ""  # a digest of the local modules that it reached
+    module_loads: object = None  # when that was last seen to hold
     settings: str = ""  # a digest of those that it ran under
     started: float = 0.0
     created: float = 0.0  # perhaps in another kernel

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 from flownb.analysis.fields import Fields, fields_read
@@ -25,7 +26,7 @@ from flownb.tracing.module_globals import homes_of
 from flownb.values import bytecode, libraries, secrets
 from flownb.values.aliases import Walk
 from flownb.values.digests import digest_of, without_details
-from flownb.values.fingerprint import BLIND, Fingerprint, fingerprint, members_digest
+from flownb.values.fingerprint import BLIND, Fingerprint, Global, fingerprint, members_digest
 from flownb.values.info import NOTHING
 
 _SEEN_BY_IMPORTS = ("os.", "sys.path", "dotenv")
@@ -158,6 +159,7 @@ def modules_key(
                 with suppress(Exception):  # the cell will meet the error itself
                     reads += fingerprint(load(imported.rsplit(".", depth)[0])).reads
     key.follow(reads, notebook.namespace.values)
+    key.follow(_assigned_by([*classes, *key.definitions]), notebook.namespace.values)
     for kind in filter(_has_state_in_module, [*classes, *key.definitions]):
         key.variables.append((vars(sys.modules[kind.__module__]), kind.__name__))
     notice_reloads(notebook)
@@ -170,6 +172,12 @@ def modules_key(
             }
             key.parts |= dict.fromkeys(parts or [Part.VARIABLE.of(name)] * bool(version), digest)
     return key
+
+
+def _assigned_by(definitions: list[Any]) -> list[Global]:
+    """Return the globals that functions assign, which a setter does without reading them."""
+    functions = (d for d in definitions if type(d) is FunctionType)
+    return [(f.__globals__, n) for f in functions for n in sorted(bytecode.read(f.__code__).writes)]
 
 
 def _has_state_in_module(definition: Any) -> bool:

@@ -48,7 +48,7 @@ def exposed_part(cell: Cell) -> Cell | None:
 
 def notice_changed_files(cell: Cell, notebook: Notebook) -> None:
     """Have the tasks that a plain cell rests on checked again, if a file of theirs has changed."""
-    if any(task.result and task.result.trace.reads for task in notebook.tasks):
+    if any(t.result and (t.result.trace.reads or t.result.modules) for t in notebook.tasks):
         tasks = (other for other in needed([cell], notebook) if other.name and other is not cell)
         for task in changed_files(notebook, filter(attrgetter("is_fresh"), tasks)):
             notebook.apply(task, CellEvent.EXECUTED)

@@ -10,6 +10,7 @@ from flownb.cells.cell import Cell, Result
 from flownb.cells.dependencies import Need, dependencies
 from flownb.cells.index import VersionIndex
 from flownb.cells.input_guard import DRIVERS, InputGuard
+from flownb.cells.keys import modules_digest
 from flownb.cells.notebook import Notebook
 from flownb.cells.prediction import predict
 from flownb.cells.process_state import settings_digest
@@ -17,6 +18,7 @@ from flownb.cells.validation import Violation, validate
 from flownb.engine.access import DATABASE, Kind, Resource, may_meet, of_kind
 from flownb.engine.reasons import Code, Reason, code_of
 from flownb.tracing import files
+from flownb.tracing.module_globals import loads_of_modules
 from flownb.tracing.trace import Trace, digest_if_set_to
 from flownb.values import libraries
 
@@ -142,11 +144,19 @@ def rewritten_by_library(result: Result, notebook: Notebook) -> Reason | None:
 
 
 def changed_files(notebook: Notebook, among: Iterable[Cell] | None = None) -> dict[Cell, Reason]:
-    """Return the results that have read a file which is different now."""
-    cells = notebook.cells if among is None else among
+    """Return the results that rest on a file or a loaded module which is different now."""
+    cells = notebook.cells if among is None else list(among)
     readers = ((c, c.result) for c in cells if c.result and c.result.trace.reads)
     reasons = ((c, r.trace.changed_file(LeftByLowerCell(c, notebook.index))) for c, r in readers)
-    return {cell: reason for cell, reason in reasons if reason}
+    found = {cell: reason for cell, reason in reasons if reason}
+    users = [cell.result for cell in cells if cell.name and cell.result and cell.result.modules]
+    loads = loads_of_modules() if users else None
+    for result in (result for result in users if result.module_loads != loads):
+        if result.modules == modules_digest(result, notebook):
+            result.module_loads = loads
+        else:
+            found[result.cell] = Code.MODULE_CHANGED()
+    return found
 
 
 def root_causes(notebook: Notebook, known: dict[Cell, Reason]) -> dict[Cell, Reason]:

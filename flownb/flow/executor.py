@@ -13,7 +13,7 @@ import math
 import time
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from flownb.cache import rules
 from flownb.cache.cache import Cache, Stale
@@ -125,6 +125,9 @@ class Executor:
 
     def discard(self, node: Node, job: Job) -> None:
         """Hear of a call that did not return."""
+        if job.error and (batch := self._work.batches.get(node.parent)):
+            failed: Trace = job.args[0]  # what has made it fail may be mended
+            cast(CachedBatch, batch).trace.add(Trace(failed.reads, folder=failed.folder))
         if self.store and job.error:
             self.store.note_failure(node.parent or node.name, job.args[0], job.modules)
 

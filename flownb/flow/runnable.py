@@ -25,7 +25,7 @@ from flownb.engine.reasons import Code, Reason
 from flownb.flow.options import Options
 from flownb.flow.version import Lost
 from flownb.lanes.job import Job
-from flownb.tracing.trace import Trace
+from flownb.tracing.trace import Trace, environ_digest
 from flownb.values.aliases import Walk
 from flownb.values.digests import digest_of
 from flownb.values.fingerprint import Fingerprint
@@ -184,6 +184,7 @@ class Splittable(Runnable):
 def expected_trace(key: Key, prediction: Prediction) -> Trace:
     """Return a trace with what is known of a task's effects before it runs."""
     trace = Trace(cached=tuple(prediction.cached_files), members=prediction.members)
+    trace.environ = {name: environ_digest(name) for name in prediction.cached_environ}
     if "queue" in key.traits:
         trace.queue()
     trace.snapshot = trace.snapshot or prediction.snapshot or key.snapshot_cause()

@@ -283,7 +283,8 @@ def _on_http(trace: Trace, callers: Callers, connection: Any, data: Any) -> None
 
 
 def _on_unpickling(trace: Trace, callers: Callers, module: str, name: str) -> None:
-    if module == "__main__":  # no source shows that the result depends on this class
+    is_an_input = any(caller == "flownb" for caller, _ in callers)
+    if libraries.is_local(module) and not is_an_input:  # so no key has this class
         trace.outside(Code.UNPICKLES(name), external=False)
 
 

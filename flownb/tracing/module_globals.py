@@ -15,7 +15,7 @@ from itertools import chain, islice
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
-from flownb.engine.access import Resource
+from flownb.engine.access import Kind, Resource
 from flownb.engine.context import unobserved
 from flownb.values import libraries
 from flownb.values.aliases import Walk, has_only_a_dict, identity, remembered_by
@@ -46,6 +46,13 @@ def _file_time(name: Resource) -> float:
     with unobserved(), suppress(OSError, AttributeError):
         return os.path.getmtime(_module_of(name).__file__)
     return 0.0
+
+
+def loads_of_modules() -> list[object]:
+    """Return what changes when a local module is edited or loaded again, and is quick to get."""
+    spaces = _local_namespaces(tuple(sys.modules.values()))
+    names = (Resource(Kind.GLOBAL, "", space.get("__name__", "")) for space in spaces)
+    return [*(id(space.get("__spec__")) for space in spaces), *map(_file_time, names)]
 
 
 def homes_of(values: Iterable[object]) -> list[Global]:

@@ -96,7 +96,7 @@ class Trace:
         return path
 
     def copy(self) -> "Trace":
-        if self.folder or self.cached:
+        if self.folder or self.cached or self.environ:
             return copy.deepcopy(self)
         return Trace(
             snapshot=self.snapshot,

@@ -20,15 +20,68 @@ def total(): return N + TABLE["n"]
 """
 
 
-@pytest.mark.parametrize("handing", ["hp.N = n", 'hp.TABLE["n"] = n', "hp.configure(n)"])
-def test_a_value_that_a_plain_cell_hands_to_a_module_follows_its_source(notebook, handing):
+HANDING = ["hp.N = n", 'hp.TABLE["n"] = n', "hp.configure(n)", "configure(n)"]
+
+
+@pytest.mark.parametrize("handing", [*HANDING, *(f"%%task give\n{line}" for line in HANDING)])
+def test_a_value_that_a_cell_hands_to_a_module_follows_its_source(notebook, handing):
     Path("hp.py").write_text(HELPER)
-    book = notebook(["import hp", "n = 1", handing, "%%task t\nt = hp.total()"])
+    imports = "import hp\nfrom hp import configure, total"
+    book = notebook([imports, "n = 1", handing, "%%task t\nt = total()"])
+    assert book.show("t") == "1"
     assert [book.run(given)["t"] for given in ("", "-p n=9", "")] == [1, 9, 1]
     book.execute("table = %flow sweep t -p n=2,3", "sweep")
     assert book.show("list(table.t)") == "[2, 3]"
     book.edit("n = 1", "n = 5")
     assert book.run()["t"] == 5
+
+
+def test_a_plain_cell_gets_what_a_reloaded_module_gives(notebook):
+    Path("hp.py").write_text("def f(): return 1")
+    book = notebook(
+        [reloading := "import hp, importlib\nimportlib.reload(hp)", "%%task\nr = hp.f()"]
+    )
+    assert book.show("r") == "1"
+    Path("hp.py").write_text("def f(): return 22")
+    assert book.show("r") == "1"
+    book.execute(reloading, "c0")
+    assert book.show("r") == "22"
+
+
+def test_the_class_of_an_unpickled_object_counts(notebook):
+    Path("m.pkl").write_bytes(b"chp\nModel\n)R.")
+    cell = "%%task r\nr = pickle.loads(Path('m.pkl').read_bytes()).predict()"
+    for answer in (1, 22):
+        Path("hp.py").write_text(f"class Model:\n    def predict(self): return {answer}")
+        assert notebook(["import pickle\nfrom pathlib import Path", cell]).run()["r"] == answer
+
+
+def test_an_input_that_crosses_to_a_process_is_not_taken_for_a_pickle(notebook):
+    Path("hp.py").write_text("class Model: n = 1")
+    cells = ["import hp\nmodel = hp.Model()", "%%task r --on process\nr = model.n"]
+    states = [notebook(cells).run().progress.rows["r"].state for _ in range(2)]
+    assert states == ["done", "reused"]
+
+
+def test_a_variable_that_a_cached_function_has_read_counts(notebook, monkeypatch):
+    Path("hp.py").write_text(
+        "import functools, os\n@functools.cache\ndef f(): return os.getenv('ST')"
+    )
+    book = notebook(run_all=False)
+    for stage in ("dev", "prod"):
+        book.close()
+        monkeypatch.setenv("ST", stage)
+        book = notebook(["from hp import f\nf()", "%%task r\nr = f()"])
+        assert book.run()["r"] == stage
+
+
+def test_a_plain_cell_gets_a_failed_item_once_its_file_is_mended(notebook):
+    Path("a").write_text("x")
+    cell = "%%task r --each name in ['a'] --allow-failures 1\nint(Path(name).read_text())"
+    book = notebook(["from pathlib import Path", cell])
+    assert book.show("r") == "[None]"
+    Path("a").write_text("22")
+    assert book.show("r") == "[22]"
 
 
 @pytest.mark.parametrize("cell", ["a, b = 1, 2", "a = b = 1", "b = 1\nif b: a = 1"])
