@@ -155,7 +155,7 @@ def modules_key(
         top = imported.partition(".")[0]
         if top and (importing or top in sys.modules) and libraries.is_local(top):
             load = imports.load if importing else import_module
-            for depth in range(imported.count(".") + 1):
+            for depth in range(imported.count("."), -1, -1):  # a failed `a.b` would load `a` unseen
                 with suppress(Exception):  # the cell will meet the error itself
                     reads += fingerprint(load(imported.rsplit(".", depth)[0])).reads
     key.follow(reads, notebook.namespace.values)

@@ -48,6 +48,14 @@ def test_a_plain_cell_gets_what_a_reloaded_module_gives(notebook):
     assert book.show("r") == "22"
 
 
+def test_a_name_from_a_module_follows_the_file_that_its_import_has_read(notebook):
+    Path("rate.txt").write_text("1")
+    Path("hp.py").write_text("import pathlib\nRATE = int(pathlib.Path('rate.txt').read_text())")
+    book = notebook(["%flow every-cell on", "from hp import RATE", "r = RATE * 10"])
+    Path("rate.txt").write_text("22")
+    assert book.run_all().show("r") == "220"
+
+
 def test_the_class_of_an_unpickled_object_counts(notebook):
     Path("m.pkl").write_bytes(b"chp\nModel\n)R.")
     cell = "%%task r\nr = pickle.loads(Path('m.pkl').read_bytes()).predict()"
