@@ -58,6 +58,7 @@ class Prediction:
     setters: set[str] = field(default_factory=set)  # of an unknown library's options
     held: dict[str, Any] = field(default_factory=dict)  # its own objects, which may be changed
     registers: set[str] = field(default_factory=set)  # unknown libraries that it gives a subclass
+    calls_setter: bool = False  # of a local module, as opposed to a function that fills a cache
     leaves_code: bool = False  # with a library, as far as such a call is given more than constants
     members: set[str] = field(default_factory=set)  # as in `Summary`, of all code within reach
     asks: str = ""  # a call whose answer depends on all that has happened before

@@ -45,7 +45,7 @@ from flownb.engine.access import (
 )
 from flownb.engine.reasons import Code
 from flownb.values import bytecode, held, libraries
-from flownb.values.info import NOTHING, UNKNOWN, ValueInfo, acts_as, describe
+from flownb.values.info import NOTHING, UNKNOWN, ValueInfo, acts_as, describe, is_fixed
 from flownb.values.pickling import ATOMS, CachedFunction
 
 Lookup = Callable[[str], ValueInfo]
@@ -78,6 +78,7 @@ class _Scope:
     closure: tuple[str, ...] = ()
     imports: Mapping[str, str] = field(default_factory=dict)  # of the scopes around it
     nested: list["_Scope"] = field(default_factory=list)
+    is_setter: bool = False  # it assigns a global of its module
     discarded: bool = False  # some caller throws its result away, so it is called for an effect
 
 
@@ -129,6 +130,7 @@ class _Predictor:
         self._methods: dict[str, dict[_Scope, None]] = {}  # the user's, of any class, by name
         self._sites: dict[Call, _Site] = {}
         self._globals: dict[tuple[int, str], ValueInfo] = {}
+        self._returned: set[Resource] = set()  # the modules' data that functions hand out
         self._has_client = False
         self._cached: list[Any] = []
         self._flows: list[tuple[_Scope, str, _Ref]] = []
@@ -257,6 +259,10 @@ class _Predictor:
                     self.prediction.globals_bound.update(loaded.writes)
                 else:
                     self._access.writes.update(_global_of(space, name) for name in loaded.writes)
+                    scope.is_setter = bool(loaded.writes)
+                    given = (n for n in summary.returned if n in reads and n in space)
+                    mutable = (n for n in given if not is_fixed(space[n]) or n in loaded.writes)
+                    self._returned.update(_global_of(space, name) for name in mutable)
             elif scope is not self.cell:
                 reads = summary.mentions - {*summary.derives, *summary.parameters, *scope.closure}
             for name in reads:
@@ -299,7 +305,7 @@ class _Predictor:
             return _Ref(variable(name), info)
         if (key := (id(space), name)) not in self._globals:
             self._globals[key] = describe(space[name])
-            if self._globals[key].kind not in ("module", "definition"):
+            if self._globals[key].kind != "module":
                 self._access.reads.add(_global_of(space, name))
         return _Ref(_global_of(space, name), self._globals[key])
 
@@ -372,6 +378,7 @@ class _Predictor:
             for call in summary.calls:
                 if not self._sites[call].callee:
                     self._add_call(call, scope)
+            self.prediction.calls_setter |= scope.is_setter and scope.discarded
             self.prediction.members |= summary.members
             self.prediction.words |= summary.words
             if (
@@ -446,8 +453,19 @@ class _Predictor:
         reached = {dotted.partition(".")[0]} if dotted else prediction.libraries
         if (suspects and not self._has_client) or reached & libraries.DRAWS_FROM_ANY_GENERATOR:
             self._access.may_write |= {RANDOM, NUMPY_RANDOM}
+        if not dotted and (call.name in effects.CHANGES_CONTAINER or call.name == "register"):
+            self._change_in_module(call, scope)
         effects.method_call(prediction, call)
         self._use_services(effects.services_called(call, dotted), call, scope)
+
+    def _change_in_module(self, call: Call, scope: _Scope) -> None:
+        """Add the global that a call such as `helpers.TABLE.update(…)` changes."""
+        head, *rest = call.chain or ("",)
+        info = self._global(head, scope).info if head and self._is_global(head, scope) else UNKNOWN
+        if _is_local_module(info):
+            path = [*(info.imported or info.value.__name__).split("."), *rest]
+            reached = of_kind(Kind.GLOBAL, self._access.reads)
+            self._access.may_write.update(g for g in reached if g.name in path[1:-1])
 
     def _is_procedure(self, call: Call, dotted: str, scope: _Scope) -> bool:
         """Whether a call is given no data to change, and so may be there to change its library."""
@@ -600,6 +618,9 @@ class _Predictor:
 
     def _change(self, ref: _Ref, *, sure: bool, is_meant: bool = False) -> None:
         info = ref.info
+        if ref.relation == MADE and is_meant:  # a function may give what its module holds
+            self._access.may_write |= self._returned
+            self.prediction.changed_caches += self.prediction.caches * _is_local_module(info)
         if ref.resource is None or info.kind in ("fixed", "module", "signal", "client"):
             return
         # How far from a value a change still reaches it. A cache keeps what it makes.
@@ -611,6 +632,11 @@ class _Predictor:
 
 
 _REACH = {"frame": SAME, "flat": SAME, "array": PART}
+
+
+def _is_local_module(info: ValueInfo) -> bool:
+    name = info.value.__name__ if isinstance(info.value, ModuleType) else info.imported
+    return bool(name) and libraries.is_local(name.partition(".")[0])
 
 
 def _is_the_users(function: FunctionType) -> bool:

@@ -132,6 +132,12 @@ class Summary:
         return found
 
     @cached_property
+    def returned(self) -> set[str]:
+        """The names whose very objects it returns."""
+        nodes = (node for part in self.body for node in ast.walk(part))
+        return {n.value.id for n in nodes if type(n) is ast.Return and type(n.value) is ast.Name}
+
+    @cached_property
     def hands_on_time(self) -> bool:
         """Whether it does anything with the name `time` other than call it."""
         nodes = [node for part in self.body for node in ast.walk(part)]

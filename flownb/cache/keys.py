@@ -110,8 +110,13 @@ class Key:
             if (found := known.get(id(value))) is None:
                 found = known[id(value)] = find(value)
                 todo += found.reads
+                # A module may have put its functions into this one's table when it was imported.
+                homes = (sys.modules.get(d.__module__) for d in found.definitions)
+                named = (home.__name__ for home in homes if home and hasattr(home, "__file__"))
+                self.modules.update(name for name in named if name != "__main__")
             self.add(part_for(qualified(space, name), value), found, value)
-            if kind_of(value) not in ("module", "definition"):
+            is_dispatcher = type(value) is FunctionType and "registry" in vars(value)
+            if is_dispatcher or kind_of(value) not in ("module", "definition"):
                 self.variables.append((space, name))
                 secrets.note_variable(name, value)
 

@@ -206,6 +206,8 @@ class CellAttempt(InputGuard):
         self.start_trace(expected_trace(self.key, replace(prediction, access=own)))
         if calls := lingering.heeded(cell, self.notebook):
             self.trace.snapshot = Code.LINGERS(calls[0].function)
+        if lasting := self.state.inputs.keys() & self.notebook.initial_globals.lasting:
+            self.trace.outside(Code.USES_UNHASHED(str(min(lasting))), external=False)
         if self.source.opaque:
             self.trace.outside(Code.USES(self.source.opaque), external=False)
         if self.lane not in REMOTE and not (cell.each or self._is_bare):

@@ -414,6 +414,11 @@ def _add_mutations(prediction: CellPrediction, cell: Cell, notebook: Notebook) -
             # It may wait for the threads, and then their changes count as its own.
             inputs |= dict.fromkeys(version.in_flight)
             found.update(version.in_flight)
+        if resource in access.changes:
+            imported = version.origin.cell.source.summary.imports.get(resource.name, "")
+            module, _, name = imported.rpartition(".")
+            if module and libraries.is_local(module):  # whose functions know it by that name
+                access.may_write.add(Resource(Kind.GLOBAL, name, module))
         prediction.open_files |= version.open_files
         if "handle" in version.info.traits:  # a lazy query reads its files when it is used
             access.reads.update(file(path) for _, path in version.origin.trace.reads)

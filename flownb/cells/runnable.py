@@ -488,6 +488,9 @@ class CellRunnable(Splittable):
         if by_items := sorted(mutated & attempt.prediction.item_inputs):
             raise self._items_change(by_items[0])
 
+    def has_other_key(self) -> bool:
+        return bool(of_kind(Kind.GLOBAL, {*self._states, *self.attempt.prediction.access.changes}))
+
     def commit_items(self, items: Gathered) -> None:
         written = {r: value for r, value in self._written.items() if value is not NOTHING}
         result = self._draft = self.attempt.result(written, self._drawn)
@@ -519,6 +522,7 @@ class CellRunnable(Splittable):
 def _takes_turns(cell: Cell, notebook: Notebook) -> bool:
     watched = (r for r in of_kind(Kind.STATE, predict(cell, notebook).mutates) if r.owner)
     is_single = any(adapter(name).takes_turns for name in predict(cell, notebook).libraries)
+    is_single |= predict(cell, notebook).calls_setter or bool(predict(cell, notebook).settings)
     return is_single or bool(connections_of(cell, notebook)) or any(watched)
 
 

@@ -262,7 +262,7 @@ class CachedBatch(Batch):
         """Raise an error if the items have disturbed one another."""
         self.parent.validate_items()
         key, is_dear = self.parent.key, self.trace.snapshot or self.parent.policy.keep
-        # Only the first item opens a file that a `cached_property` then holds for the rest.
+        # Only the first item opens a file that a global or an object then holds for the rest.
         if self.saved and self.trace.reads and not is_dear and self.parent.has_other_key():
             self.forget()
         may_lock = "signal" in key.traits or "flownb" in key.libraries

@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from types import FunctionType
 
@@ -26,7 +27,10 @@ def local_code(modules: Iterable[str]) -> dict[str, str]:
 
 def load_same_code(code: dict[str, str]) -> None:
     for name, digest in code.items():
-        if digest not in (_UNCHANGED, _checked.get(name)):
+        if digest == _UNCHANGED:
+            with suppress(ImportError):  # it is wanted only for what it may register
+                importlib.import_module(name)
+        elif digest != _checked.get(name):
             module = importlib.import_module(name)
             if _digest(name) != digest:
                 raise FlowError(
