@@ -64,7 +64,7 @@ from flownb.tracing.trace import Trace
 from flownb.values.aliases import Walk
 from flownb.values.fingerprint import fingerprint, traits_of
 from flownb.values.info import NOTHING
-from flownb.values.libraries import CLIENTS, unknown_among
+from flownb.values.libraries import CLIENTS, is_local, unknown_among
 
 _TEMPORARY = re.compile(r"[._]context|catch_|redirect_|contextlib|patch(?!.*start)")
 
@@ -520,10 +520,12 @@ class CellRunnable(Splittable):
 
 
 def _takes_turns(cell: Cell, notebook: Notebook) -> bool:
-    watched = (r for r in of_kind(Kind.STATE, predict(cell, notebook).mutates) if r.owner)
-    is_single = any(adapter(name).takes_turns for name in predict(cell, notebook).libraries)
-    is_single |= predict(cell, notebook).calls_setter or bool(predict(cell, notebook).settings)
-    return is_single or bool(connections_of(cell, notebook)) or any(watched)
+    prediction = predict(cell, notebook)
+    watched = (r for r in of_kind(Kind.STATE, prediction.mutates) if r.owner)
+    is_single = any(adapter(name).takes_turns for name in prediction.libraries)
+    owners = (setting.partition(".")[0] for setting in prediction.settings)
+    sets_global = prediction.calls_setter or any(map(is_local, owners))
+    return is_single or sets_global or bool(connections_of(cell, notebook)) or any(watched)
 
 
 def _retire(result: Result) -> None:

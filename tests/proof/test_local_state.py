@@ -8,6 +8,7 @@ import pytest
 HELPER = """\
 import functools, types
 TABLE, PLUGINS, _loaded, _level = {"a": 0}, [], None, 0
+def get(): return TABLE
 def entry(): return TABLE["a"]
 @functools.lru_cache
 def settings(): return types.SimpleNamespace(rate=0)
@@ -45,7 +46,12 @@ def test_a_change_to_what_a_cached_function_gave_counts(notebook, line):
 
 @pytest.mark.parametrize(
     "change",
-    ["hp.TABLE.update(a=1)", "table.update(a=1)", "from hp import TABLE\nTABLE.update(a=1)"],
+    [
+        "hp.TABLE.update(a=1)",
+        "table.update(a=1)",
+        "from hp import TABLE\nTABLE.update(a=1)",
+        "given = hp.get()\ngiven['a'] = 1",
+    ],
 )
 def test_a_task_that_changes_a_table_is_pulled_for_its_reader(notebook, change):
     imports = "import hp\nfrom hp import TABLE as table"
