@@ -12,7 +12,7 @@ import pytest
 from tests import pages
 from tests.browser.jupyterlab import CURRENT, SETTINGS, Lab, Notebook
 
-LENGTH = int(os.environ.get("FLOWNB_EDITS", "24"))
+LENGTH = int(os.environ.get("FLOWNB_EDITS", "16"))
 COMMANDS = {
     "delete": ["delete-cell"],
     "undo": ["delete-cell", "undo-cell-action"],

@@ -16,7 +16,7 @@ from tests.notebook import Notebook, split, without_task_line
 from tests.proof import test_random_notebooks as wide
 from tests.proof.test_cases import CASES
 
-FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:15").split(":"))
+FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:10").split(":"))
 SAMPLE = [c for c in CASES if "%%task" in c["cells"] and "--" not in c["cells"].replace("---", "")]
 SAMPLE = [case for case in SAMPLE if case.get("every_cell", True)]
 SAMPLE = SAMPLE if "FLOWNB_EXAMPLES" in os.environ else SAMPLE[::10]

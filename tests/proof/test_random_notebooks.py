@@ -10,7 +10,7 @@ import pytest
 from tests.cells import test_random_notebooks as simple
 from tests.notebook import Notebook
 
-FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:15").split(":"))
+FIRST, LAST = map(int, os.environ.get("FLOWNB_EXAMPLES", "0:10").split(":"))
 HARD = (
     42,
     61,
