@@ -462,8 +462,8 @@ class _Predictor:
         """Add the global that a call such as `helpers.TABLE.update(…)` changes."""
         head, *rest = call.chain or ("",)
         info = self._global(head, scope).info if head and self._is_global(head, scope) else UNKNOWN
-        if _is_local_module(info):
-            path = [*(info.imported or info.value.__name__).split("."), *rest]
+        if dotted := _local_name(info):
+            path = [*dotted.split("."), *rest]
             reached = of_kind(Kind.GLOBAL, self._access.reads)
             self._access.may_write.update(g for g in reached if g.name in path[1:-1])
 
@@ -620,7 +620,8 @@ class _Predictor:
         info = ref.info
         if ref.relation == MADE and is_meant:  # a function may give what its module holds
             self._access.may_write |= self._returned
-            self.prediction.changed_caches += self.prediction.caches * _is_local_module(info)
+            if _local_name(info):
+                self.prediction.changed_caches += self.prediction.caches
         if ref.resource is None or info.kind in ("fixed", "module", "signal", "client"):
             return
         # How far from a value a change still reaches it. A cache keeps what it makes.
@@ -634,9 +635,10 @@ class _Predictor:
 _REACH = {"frame": SAME, "flat": SAME, "array": PART}
 
 
-def _is_local_module(info: ValueInfo) -> bool:
+def _local_name(info: ValueInfo) -> str:
+    """Return the dotted name of a local module, or of what is imported from one. Else nothing."""
     name = info.value.__name__ if isinstance(info.value, ModuleType) else info.imported
-    return bool(name) and libraries.is_local(name.partition(".")[0])
+    return name if name and libraries.is_local(name.partition(".")[0]) else ""
 
 
 def _is_the_users(function: FunctionType) -> bool:

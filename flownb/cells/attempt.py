@@ -1,7 +1,6 @@
 """One attempt at a cell within a run: its namespace before, and what it has changed afterwards."""
 
 from collections.abc import Collection, Iterable, Sized
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -202,8 +201,7 @@ class CellAttempt(InputGuard):
     def set_up(self, thread_settings: dict[Resource, Any]) -> None:
         """Put the process and the namespace in the state that the cell should find."""
         cell, prediction = self.cell, self.prediction
-        own = replace(prediction.access, reads=prediction.access.reads - prediction.read_by_listing)
-        self.start_trace(expected_trace(self.key, replace(prediction, access=own)))
+        self.start_trace(expected_trace(self.key, prediction.without_listing()))
         if calls := lingering.heeded(cell, self.notebook):
             self.trace.snapshot = Code.LINGERS(calls[0].function)
         if lasting := self.state.inputs.keys() & self.notebook.initial_globals.lasting:

@@ -1,6 +1,6 @@
 """What `prediction` finds out about a cell."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from flownb.analysis.effects import Prediction
 from flownb.engine.access import Resource
@@ -27,3 +27,10 @@ class CellPrediction(Prediction):
     acts_unseen: bool = False  # through an unknown library, on any file or argument
     only_binds: bool = False  # it can affect other cells through names alone
     private: bool = False  # it can run with a namespace of its own
+
+    def without_listing(self) -> "CellPrediction":
+        """Leave out what only the expression after `--each` reads."""
+        if not self.read_by_listing:
+            return self
+        own = replace(self.access, reads=self.access.reads - self.read_by_listing)
+        return replace(self, access=own)

@@ -29,9 +29,7 @@ from flownb.cells.run_state import Goal, RunState
 from flownb.cells.runnable import CellRunnable, ConflictError
 from flownb.cells.sequencer import Sequencer
 from flownb.cells.source import LAST, Source
-from flownb.cells.staleness import (
-    loose_ends,
-)
+from flownb.cells.staleness import loose_ends
 from flownb.engine import events as ev
 from flownb.engine.access import Resource, variable
 from flownb.engine.errors import FlowError, TaskError
@@ -295,7 +293,8 @@ class CellWork(Work):
             attempt.others_draw |= other.prediction.mutates
         run.running[cell] = run.ran[cell] = attempt
         run.forced.add(cell)
-        run.sharers.update([cell] * bool(cell.options.shared))
+        if cell.options.shared:
+            run.sharers.add(cell)
         self._runnables[cell], self.notebook.in_use[cell] = runnable, attempt.inputs.values()
         self.notebook.apply(cell, CellEvent.STARTED)
 

@@ -168,9 +168,9 @@ class Splittable(Runnable):
     def item_result(self, item: object, value: Any, trace: Trace) -> Any:
         return value
 
+    @abstractmethod
     def has_other_key(self) -> bool:
         """Whether its items have changed a global, where `validate_items` allows that."""
-        return False
 
     @abstractmethod
     def validate_items(self) -> None:

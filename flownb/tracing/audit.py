@@ -259,10 +259,11 @@ def on_entropy(trace: Trace, callers: Callers, caller: FrameType) -> None:
 
     A generator that a constructor makes is mostly never used, so it counts only if it then is.
     """
-    line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
-    if "default_rng(" in line and caller.f_code.co_name == "__init__":
+    if "default_rng(" not in linecache.getline(caller.f_code.co_filename, caller.f_lineno):
+        return
+    if caller.f_code.co_name == "__init__":
         trace.unseeded = [*trace.unseeded[-_MAX_UNSEEDED:], caller.f_locals.get("self")]
-    elif "default_rng(" in line:
+    else:
         trace.outside(Code.UNSEEDED(), external=False)
 
 

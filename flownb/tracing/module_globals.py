@@ -15,7 +15,7 @@ from itertools import chain, islice
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
-from flownb.engine.access import Kind, Resource
+from flownb.engine.access import Resource
 from flownb.engine.context import unobserved
 from flownb.values import libraries
 from flownb.values.aliases import Walk, has_only_a_dict, identity, remembered_by
@@ -42,16 +42,16 @@ def digest_now(name: Resource) -> str:
     return fingerprint(value_of(name)).digest
 
 
-def _file_time(name: Resource) -> float:
+def _file_time(module: str) -> float:
     with unobserved(), suppress(OSError, AttributeError):
-        return os.path.getmtime(_module_of(name).__file__)
+        return os.path.getmtime(cast(Any, sys.modules.get(module)).__file__)
     return 0.0
 
 
 def loads_of_modules() -> list[object]:
     """Return what changes when a local module is edited or loaded again, and is quick to get."""
     spaces = _local_namespaces(tuple(sys.modules.values()))
-    names = (Resource(Kind.GLOBAL, "", space.get("__name__", "")) for space in spaces)
+    names = (space.get("__name__", "") for space in spaces)
     return [*(id(space.get("__spec__")) for space in spaces), *map(_file_time, names)]
 
 
@@ -137,7 +137,7 @@ class SavedState(SavedContents):
     def __init__(self, name: Resource, digest: str = "", *, with_arrays: bool = True) -> None:
         super().__init__(value_of(name), digest, with_arrays=with_arrays)
         self.name, self._spec = name, getattr(_module_of(name), "__spec__", None)
-        self.file_time = _file_time(name)
+        self.file_time = _file_time(name.owner)
         # One that cannot be refilled is replaced by a copy, unless it is a mere marker.
         is_sealed = kind_of(self.value) == "object" and self._contents[0][1] is None
         is_sealed &= type(self.value) is not object
@@ -287,7 +287,8 @@ class InitialGlobals:
     def _was_reloaded(self, name: Resource, running: bool) -> bool:
         kept = self._kept[name]
         # `%autoreload` may patch a module in place, which shows only in its file and its values.
-        is_edited = not running and name in self.altered and kept.file_time != _file_time(name)
+        may_be_edited = not running and name in self.altered
+        is_edited = may_be_edited and kept.file_time != _file_time(name.owner)
         is_patched = is_edited and digest_now(name) != self.altered[name]
         return is_patched or not kept.is_current()
 
